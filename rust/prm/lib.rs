@@ -10,6 +10,16 @@
 #![cfg_attr(not(MODULE), no_std)]
 #![forbid(unsafe_code)]
 
+pub mod cmd;
+mod codes;
+pub mod connectx;
+pub mod event;
+pub mod infinihost;
 pub mod layout;
+pub mod mad;
+pub mod packet;
+pub mod qp;
+pub mod regs;
+pub mod wqe;
 
 pub use layout::Layout;

@@ -1,0 +1,316 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The contexts of a ConnectX's objects.
+
+use crate::{
+    layout,
+    qp::{Migration, QpState, Service},
+};
+
+/// [`EqContext::state`] of a new EQ.
+pub const EQ_ARMED: u8 = 9;
+/// [`Mpt::status`] of a plain region in SW2HW_MPT, and of an entry that the card has given back.
+pub const MPT_SOFTWARE_OWNS: u8 = 0xf;
+/// [`Mpt::status`] of a fast region or type 2 window that maps nothing now.
+pub const MPT_FREE: u8 = 3;
+/// [`Mpt::status`] of an entry in force.
+pub const MPT_VALID: u8 = 0;
+/// The opcode modifier with which MODIFY_CQ resizes.
+pub const MODIFY_CQ_RESIZE: u8 = 0;
+/// The opcode modifier with which MODIFY_CQ sets moderation.
+pub const MODIFY_CQ_MODERATE: u8 = 1;
+/// A static rate is InfiniBand's code plus this, or 0 for the port's rate.
+pub const STATIC_RATE_OFFSET: u8 = 5;
+
+layout! {
+    /// A memory region or window.
+    pub struct Mpt[0x40] {
+        /// Who owns it.
+        status: u8 = 0x00[31:28],
+        /// Set in a region.
+        memory_io: bool = 0x00[17],
+        /// Windows may be bound to it.
+        bind: bool = 0x00[15],
+        /// Allow atomics.
+        atomic: bool = 0x00[14],
+        /// Allow remote writes.
+        remote_write: bool = 0x00[13],
+        /// Allow remote reads.
+        remote_read: bool = 0x00[12],
+        /// Allow local writes.
+        local_write: bool = 0x00[11],
+        /// Allow local reads.
+        local_read: bool = 0x00[10],
+        /// Its addresses are bus addresses.
+        physical: bool = 0x00[9],
+        /// It is a region, not a window.
+        region: bool = 0x00[8],
+        /// The QP that a type 2 window is bound to.
+        qpn: u32 = 0x04[31:8],
+        /// It is a type 2 window.
+        bound_to_qp: bool = 0x04[7],
+        /// The key, with the index in the low bits. Work requests give it rotated left by 8.
+        key: u32 = 0x08[31:0],
+        /// Fast registration may allow remote access.
+        remote_access: bool = 0x0c[28],
+        /// Fast registration is allowed.
+        fast_register: bool = 0x0c[27],
+        /// A peer may invalidate it.
+        remote_invalidate: bool = 0x0c[25],
+        /// A work request may invalidate it.
+        local_invalidate: bool = 0x0c[24],
+        /// The protection domain.
+        pd: u32 = 0x0c[23:0],
+        /// The first address.
+        start: u64 = 0x10[63:0],
+        /// The length.
+        length: u64 = 0x18[63:0],
+        /// A window's region.
+        lkey: u32 = 0x20[31:0],
+        /// The windows bound to a region.
+        window_count: u32 = 0x24[23:0],
+        /// The first translation's byte offset in the MTT.
+        mtt_address: u64 = 0x2c[39:0],
+        /// The translations that fast registration may use.
+        mtt_size: u32 = 0x34[31:0],
+        /// Log2 of a page in bytes.
+        log_page_size: u32 = 0x38[20:0],
+        /// Not used with pages.
+        first_byte_offset: u32 = 0x3c[20:0],
+    }
+
+    /// Where a queue's pages are listed.
+    pub struct Ring[8] {
+        /// Log2 of a page in 4 KiB.
+        log_page_size: u8 = 0x00[61:56],
+        /// The first translation's byte offset in the MTT.
+        mtt_address: u64 = 0x00[39:0],
+    }
+
+    /// An event queue.
+    pub struct EqContext[0x40] {
+        /// 0 while all is well.
+        status: u8 = 0x00[31:28],
+        /// Do not check for overflow.
+        ignore_overrun: bool = 0x00[17],
+        /// Whether it is armed.
+        state: u8 = 0x00[11:8],
+        /// The ring's offset in its first page, in 32 bytes.
+        page_offset: u8 = 0x08[11:5],
+        /// Log2 of its entries.
+        log_size: u8 = 0x0c[28:24],
+        /// Moderation: microseconds.
+        period: u16 = 0x10[31:16],
+        /// Moderation: events.
+        max_count: u16 = 0x10[15:0],
+        /// The MSI-X vector; 0 with INTx.
+        intr: u16 = 0x14[9:0],
+        /// The ring's pages.
+        ring: Ring = 0x18,
+        /// The events consumed.
+        consumer_index: u32 = 0x28[23:0],
+        /// The events written.
+        producer_index: u32 = 0x2c[23:0],
+    }
+
+    /// A completion queue.
+    pub struct CqContext[0x40] {
+        /// 0 while all is well, 9 after an overflow.
+        status: u8 = 0x00[31:28],
+        /// Entries carry the time.
+        timestamps: bool = 0x00[19],
+        /// Every entry is written to the first slot.
+        collapsed: bool = 0x00[18],
+        /// Do not check for overflow.
+        ignore_overrun: bool = 0x00[17],
+        /// Whether it is armed.
+        state: u8 = 0x00[11:8],
+        /// The ring's offset in its first page, in 32 bytes.
+        page_offset: u8 = 0x08[11:5],
+        /// Log2 of its entries.
+        log_size: u8 = 0x0c[28:24],
+        /// The UAR of its doorbell.
+        uar: u32 = 0x0c[23:0],
+        /// Moderation: the longest wait for an event, in microseconds.
+        period: u16 = 0x10[31:16],
+        /// Moderation: the entries that end the wait.
+        max_count: u16 = 0x10[15:0],
+        /// The EQ for its completions.
+        eqn: u8 = 0x14[7:0],
+        /// The ring's pages.
+        ring: Ring = 0x18,
+        /// The producer index at the last event.
+        last_notified_index: u32 = 0x20[23:0],
+        /// The producer index at the last solicited entry.
+        solicited_index: u32 = 0x24[23:0],
+        /// The entries consumed.
+        consumer_index: u32 = 0x28[23:0],
+        /// The entries written.
+        producer_index: u32 = 0x2c[23:0],
+        /// The bus address of its [`super::CqRecord`].
+        record: u64 = 0x38[63:0],
+    }
+
+    /// A shared receive queue.
+    pub struct SrqContext[0x40] {
+        /// 0 while all is well.
+        state: u8 = 0x00[31:28],
+        /// Log2 of its descriptors.
+        log_size: u8 = 0x00[27:24],
+        /// Its number.
+        srqn: u32 = 0x00[23:0],
+        /// Log2 of a descriptor in 16 bytes.
+        log_stride: u8 = 0x04[26:24],
+        /// Its XRC domain.
+        xrcd: u16 = 0x04[15:0],
+        /// The buffer's offset in its first page, in 64 bytes.
+        page_offset: u8 = 0x08[31:26],
+        /// XRC: the CQ for its completions.
+        cqn: u32 = 0x08[23:0],
+        /// The buffer's pages.
+        ring: Ring = 0x10,
+        /// The protection domain.
+        pd: u32 = 0x18[23:0],
+        /// The armed limit.
+        limit: u16 = 0x1c[31:16],
+        /// The requests that it holds.
+        wqe_count: u16 = 0x1c[15:0],
+        /// The requests consumed.
+        wqe_counter: u16 = 0x20[15:0],
+        /// The bus address of its [`super::ReceiveRecord`].
+        record: u64 = 0x28[63:0],
+    }
+
+    /// A QP's path.
+    pub struct QpPath[0x2c] {
+        /// Loopback and VLAN options of Ethernet ports.
+        ethernet_control: u16 = 0x00[31:16],
+        /// The P_Key's index.
+        pkey_index: u8 = 0x00[6:0],
+        /// The counter set.
+        counter_index: u8 = 0x04[31:24],
+        /// Send a GRH.
+        grh: bool = 0x04[23],
+        /// The low bits of the SLID.
+        path_bits: u8 = 0x04[22:16],
+        /// The DLID.
+        dlid: u16 = 0x04[15:0],
+        /// The wait for an ACK, as an exponent of 4.096 µs; 0 is without end.
+        ack_timeout: u8 = 0x08[31:27],
+        /// The source GID.
+        gid_index: u8 = 0x08[22:16],
+        /// The rate.
+        static_rate: u8 = 0x08[15:8],
+        /// The GRH's hop limit.
+        hop_limit: u8 = 0x08[7:0],
+        /// The GRH's traffic class.
+        traffic_class: u8 = 0x0c[27:20],
+        /// The GRH's flow label.
+        flow_label: u32 = 0x0c[19:0],
+        /// The DGID.
+        dgid: [u8; 16] = 0x10,
+        /// Set in every schedule queue but QP0's.
+        sched_high: bool = 0x20[31],
+        /// Clear for port 1, set for port 2.
+        port_index: bool = 0x20[30],
+        /// The service level; 15 for QP0.
+        sl: u8 = 0x20[29:26],
+        /// 3.
+        sched_low: u8 = 0x20[25:24],
+    }
+
+    /// A queue pair.
+    pub struct QpContext[0xf8] {
+        /// The state.
+        state: QpState = 0x00[31:28],
+        /// The transport.
+        service: Service = 0x00[19:16],
+        /// The path migration state.
+        migration: Migration = 0x00[12:11],
+        /// The protection domain.
+        pd: u32 = 0x04[23:0],
+        /// The path MTU, as InfiniBand codes it.
+        mtu: u8 = 0x08[31:29],
+        /// Log2 of the longest message.
+        log_max_message: u8 = 0x08[28:24],
+        /// Log2 of the receive descriptors.
+        log_rq_size: u8 = 0x08[22:19],
+        /// Log2 of one in 16 bytes.
+        log_rq_stride: u8 = 0x08[18:16],
+        /// Do not read ahead in the send queue.
+        no_prefetch: bool = 0x08[15],
+        /// Log2 of the send descriptors.
+        log_sq_size: u8 = 0x08[14:11],
+        /// Log2 of one in 16 bytes.
+        log_sq_stride: u8 = 0x08[10:8],
+        /// The reserved L_Key may be used.
+        reserved_lkey: bool = 0x08[4],
+        /// The UAR of its doorbells.
+        uar: u32 = 0x0c[23:0],
+        /// Its number.
+        qpn: u32 = 0x10[23:0],
+        /// Its peer's number.
+        remote_qpn: u32 = 0x14[23:0],
+        /// The primary path.
+        primary: QpPath = 0x18,
+        /// The alternate path.
+        alternate: QpPath = 0x44,
+        /// Log2 of the packets between requests for an ACK.
+        ack_request_frequency: u8 = 0x70[31:28],
+        /// Log2 of the reads and atomics outstanding.
+        log_max_requester: u8 = 0x70[23:21],
+        /// The retries.
+        retry_count: u8 = 0x70[18:16],
+        /// The RNR retries; 7 is without end.
+        rnr_retry: u8 = 0x70[15:13],
+        /// It may register regions.
+        fast_register: bool = 0x70[11],
+        /// The next PSN to send.
+        next_send_psn: u32 = 0x78[23:0],
+        /// The CQ for sends.
+        send_cqn: u32 = 0x7c[23:0],
+        /// RoCE v2: the UDP source port.
+        roce_entropy: u16 = 0x80[31:16],
+        /// The last PSN acknowledged.
+        last_acked_psn: u32 = 0x88[23:0],
+        /// The send sequence number.
+        ssn: u32 = 0x8c[23:0],
+        /// Log2 of the reads and atomics being answered.
+        log_max_responder: u8 = 0x90[23:21],
+        /// Allow reads.
+        remote_read: bool = 0x90[15],
+        /// Allow writes.
+        remote_write: bool = 0x90[14],
+        /// Allow atomics.
+        remote_atomic: bool = 0x90[13],
+        /// Send no end-to-end credits, as with an SRQ.
+        no_credits: bool = 0x90[4],
+        /// The wait that an RNR NAK asks for.
+        min_rnr_timer: u8 = 0x94[28:24],
+        /// The next PSN expected.
+        next_receive_psn: u32 = 0x94[23:0],
+        /// The XRC domain.
+        xrcd: u16 = 0x98[15:0],
+        /// The CQ for receives.
+        receive_cqn: u32 = 0x9c[23:0],
+        /// The bus address of its [`super::ReceiveRecord`].
+        record: u64 = 0xa0[63:0],
+        /// The Q_Key.
+        qkey: u32 = 0xa8[31:0],
+        /// It receives from an SRQ.
+        use_srq: bool = 0xac[24],
+        /// That SRQ.
+        srqn: u32 = 0xac[23:0],
+        /// The message sequence number.
+        msn: u32 = 0xb0[23:0],
+        /// The receives consumed.
+        rq_wqe_counter: u16 = 0xb4[31:16],
+        /// The send blocks consumed.
+        sq_wqe_counter: u16 = 0xb4[15:0],
+        /// Short messages may be written into the receive descriptor.
+        inline_receive: bool = 0xc0[25],
+        /// The buffer's pages. The queue with the larger stride comes first, and the send queue if
+        /// they are equal.
+        ring: Ring = 0xc8,
+    }
+}

@@ -1,0 +1,181 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A ConnectX's work requests, completions and doorbell records.
+
+use crate::{
+    codes::codes,
+    layout,
+    wqe::{SendFlags, SendOpcode, Syndrome},
+};
+
+/// The opcode of the last entry in a resized CQ's old ring.
+pub const CQE_RESIZE: u8 = 0x16;
+/// The opcode of a failed request's completion.
+pub const CQE_ERROR: u8 = 0x1e;
+/// The boundary that no inline segment crosses.
+pub const INLINE_ALIGN: usize = 64;
+/// Starts each 64 bytes but the first of a send descriptor that is not posted yet.
+pub const STAMP: u32 = 0xffff_ffff;
+
+codes! {
+    /// What a receive's completion reports.
+    pub struct ReceiveOpcode(u8) {
+        /// An RDMA write with immediate data.
+        RDMA_WRITE_IMM = 0,
+        /// A send.
+        SEND = 1,
+        /// A send with immediate data.
+        SEND_IMM = 2,
+        /// A send with invalidate.
+        SEND_INVALIDATE = 3,
+    }
+}
+
+layout! {
+    /// The doorbell record of a receive queue or SRQ.
+    pub struct ReceiveRecord[4] {
+        /// The requests posted.
+        counter: u16 = 0x00[15:0],
+    }
+
+    /// The doorbell record of a CQ.
+    pub struct CqRecord[8] {
+        /// The entries consumed.
+        consumer_index: u32 = 0x00[23:0],
+        /// Arming: as in the doorbell.
+        sequence: u8 = 0x04[29:28],
+        /// Arming: as in the doorbell.
+        command: u8 = 0x04[26:24],
+        /// Arming: the consumer index then.
+        arm_index: u32 = 0x04[23:0],
+    }
+
+    /// The first segment of a send request. Write the first word last. On QP0 and QP1
+    /// [`crate::wqe::MlxFlags`] are its second half.
+    pub struct ControlSegment[16] {
+        /// The parity of the pass over the ring that wrote it.
+        owner: bool = 0x00[31],
+        /// BlueFlame: the requests posted before it.
+        blueflame_counter: u16 = 0x00[23:8],
+        /// Its LSO segment passes 64 bytes.
+        big_lso_header: bool = 0x00[6],
+        /// Its operation.
+        opcode: SendOpcode = 0x00[4:0],
+        /// BlueFlame: the QP.
+        blueflame_qpn: u32 = 0x04[31:8],
+        /// Wait for earlier reads and atomics.
+        fence: bool = 0x04[6],
+        /// Its size in 16 bytes.
+        size: u8 = 0x04[5:0],
+        /// Its flags.
+        flags: SendFlags = 0x08,
+        /// The immediate data, or the key to invalidate.
+        immediate: u32 = 0x0c[31:0],
+    }
+
+    /// The first segment of an SRQ's request.
+    pub struct SrqNextSegment[16] {
+        /// The request after it.
+        next_index: u16 = 0x00[15:0],
+    }
+
+    /// Precedes the headers of an LSO send, which are padded to 16 bytes with it.
+    pub struct LsoSegment[4] {
+        /// The most payload in a packet.
+        mss: u16 = 0x00[31:16],
+        /// The headers' length.
+        header_size: u16 = 0x00[15:0],
+    }
+
+    /// Registers a region.
+    pub struct FastRegisterSegment[48] {
+        /// Allow atomics.
+        atomic: bool = 0x00[31],
+        /// Allow remote writes.
+        remote_write: bool = 0x00[30],
+        /// Allow remote reads.
+        remote_read: bool = 0x00[29],
+        /// Allow local writes.
+        local_write: bool = 0x00[28],
+        /// Allow local reads.
+        local_read: bool = 0x00[27],
+        /// The region's new key.
+        key: u32 = 0x04[31:0],
+        /// The bus address of its MTT entries, aligned to 64 bytes.
+        page_list: u64 = 0x08[63:0],
+        /// Its first address.
+        start: u64 = 0x10[63:0],
+        /// Its length.
+        length: u64 = 0x18[63:0],
+        /// Not used with pages.
+        offset: u32 = 0x20[31:0],
+        /// Log2 of a page in bytes.
+        log_page_size: u32 = 0x24[31:0],
+    }
+
+    /// Invalidates a key.
+    pub struct InvalidateSegment[32] {
+        /// The key.
+        key: u32 = 0x08[31:0],
+    }
+
+    /// A completion. In a 64-byte entry it is the second half.
+    pub struct Cqe[32] {
+        /// The QP.
+        qpn: u32 = 0x00[23:0],
+        /// The immediate data, the key invalidated, or else the P_Key index.
+        immediate: u32 = 0x04[31:0],
+        /// The packet had a GRH.
+        grh: bool = 0x08[31],
+        /// The low bits of its DLID.
+        path_bits: u8 = 0x08[30:24],
+        /// The sender's QP; with XRC, the SRQ.
+        remote_qpn: u32 = 0x08[23:0],
+        /// The service level.
+        sl: u8 = 0x0c[31:28],
+        /// Ethernet: the VLAN.
+        vlan: u16 = 0x0c[27:16],
+        /// The SLID.
+        remote_lid: u16 = 0x0c[15:0],
+        /// The IP header is sound.
+        ip_ok: bool = 0x10[28],
+        /// It is UDP.
+        udp: bool = 0x10[27],
+        /// It is TCP.
+        tcp: bool = 0x10[26],
+        /// It is IPv6.
+        ipv6: bool = 0x10[24],
+        /// It is IPv4.
+        ipv4: bool = 0x10[22],
+        /// The TCP or UDP checksum is right.
+        l4_checksum_ok: bool = 0x10[2],
+        /// The length.
+        byte_count: u32 = 0x14[31:0],
+        /// The request's counter; in an SRQ, its index.
+        wqe_index: u16 = 0x18[31:16],
+        /// 0xffff if the TCP or UDP checksum is right.
+        checksum: u16 = 0x18[15:0],
+        /// The parity of the pass over the ring that wrote it.
+        owner: bool = 0x1c[7],
+        /// It is a send's.
+        is_send: bool = 0x1c[6],
+        /// A [`SendOpcode`], a [`ReceiveOpcode`], [`CQE_RESIZE`] or [`CQE_ERROR`].
+        opcode: u8 = 0x1c[4:0],
+    }
+
+    /// What a failed request's [`Cqe`] has in place of `checksum`.
+    pub struct CqeError[32] {
+        /// The card's own reason.
+        vendor_error: u8 = 0x18[15:8],
+        /// Why.
+        syndrome: Syndrome = 0x18[7:0],
+    }
+
+    /// What a [`Cqe`] with a time stamp has in place of the SL and SLID.
+    pub struct CqeTimestamp[32] {
+        /// Bits 47:16 of the clock, less one if `low` is 0.
+        high: u32 = 0x0c[31:0],
+        /// Bits 15:0.
+        low: u16 = 0x1c[23:8],
+    }
+}
