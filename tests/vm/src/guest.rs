@@ -1,0 +1,464 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A running guest.
+
+use crate::console::{self, Console};
+use crate::host::Process;
+use crate::kernel::{Kernel, Module};
+use crate::model::{Card, Model};
+use crate::protocol::{self, Event, Request};
+use crate::{files, oops, qemu, waivers};
+use anyhow::{anyhow, bail, ensure, Context, Error, Result};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufReader, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// How often a wait looks whether the model and QEMU are still there.
+const TICK: Duration = Duration::from_millis(200);
+
+/// Starts OpenSM on the first InfiniBand port, and waits until every port is Active.
+const START_SM: &str = include_str!("../start-sm");
+
+/// The driver that a guest loads for its cards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Driver {
+    /// Linux's own.
+    C,
+    /// This project's.
+    Rust,
+    /// Neither; modprobe finds both.
+    None,
+}
+
+/// What a guest is made of.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Names the guest's logs. Guests on one model need different names.
+    pub name: String,
+    /// Its kernel.
+    pub kernel: Arc<Kernel>,
+    /// The Rust driver, if the guest is to have it.
+    pub module: Option<Module>,
+    /// Which of the model's cards it has.
+    pub cards: Range<usize>,
+    /// The driver to load.
+    pub driver: Driver,
+    /// Module parameters, as `NAME=VALUE`.
+    pub parameters: Vec<String>,
+    /// Its memory, as QEMU takes it.
+    pub memory: String,
+    /// Its number of processors.
+    pub cpus: u8,
+    /// Whether its cards are behind an IOMMU.
+    pub iommu: bool,
+    /// The host's folder to mount at `/share`.
+    pub share: Option<PathBuf>,
+    /// Whether QEMU listens for gdb.
+    pub gdb: bool,
+    /// Whether its `/dev/hvc0` is this process's terminal.
+    pub terminal: bool,
+    /// The time from boot until waits fail.
+    pub timeout: Option<Duration>,
+}
+
+impl Config {
+    /// A guest with no driver and all the cards of `model`.
+    pub fn new(kernel: Arc<Kernel>, model: &Model) -> Self {
+        Self {
+            name: "guest".into(),
+            kernel,
+            module: None,
+            cards: 0..model.cards.len(),
+            driver: Driver::None,
+            parameters: Vec::new(),
+            memory: "2G".into(),
+            cpus: 2,
+            iommu: false,
+            share: None,
+            gdb: false,
+            terminal: false,
+            timeout: None,
+        }
+    }
+}
+
+/// What a finished command left.
+#[derive(Debug, Default)]
+pub struct Output {
+    /// Its status, as a shell gives it.
+    pub status: u8,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+/// A command in a guest.
+#[derive(Clone)]
+pub struct Job {
+    number: u32,
+    agent: Arc<Mutex<UnixStream>>,
+}
+
+fn request(agent: &Mutex<UnixStream>, request: &Request) {
+    // If QEMU has gone, the next wait says so, with the reason.
+    let _ = protocol::send(&*agent.lock().expect("no holder panics"), request);
+}
+
+impl Job {
+    /// Answers [`Event::WantsInput`]. No bytes mean the end of the input.
+    pub fn input(&self, bytes: &[u8]) {
+        request(&self.agent, &Request::Input(self.number, bytes.into()));
+    }
+
+    /// Kills the command's process group.
+    pub fn kill(&self) {
+        request(&self.agent, &Request::Kill(self.number));
+    }
+}
+
+/// A guest. It ends when this is dropped, or when the thread that booted it does.
+pub struct Guest {
+    // QEMU must end before the model, which it complains about losing.
+    qemu: Process,
+    /// The model that serves its cards.
+    pub model: Arc<Model>,
+    config: Config,
+    agent: Arc<Mutex<UnixStream>>,
+    events: Receiver<(u32, Event)>,
+    /// The events of jobs other than the one being waited for.
+    backlog: HashMap<u32, std::collections::VecDeque<Event>>,
+    serial: UnixStream,
+    monitor: UnixStream,
+    console: Console,
+    /// The last number given to a job or a mark.
+    serial_number: u32,
+    deadline: Option<(Instant, Duration)>,
+    /// How many console lines, and how many violations of each card, have been judged.
+    lines_checked: usize,
+    violations_checked: Vec<usize>,
+    lost: bool,
+}
+
+/// Waits for QEMU to connect to `listener`.
+fn accept(
+    listener: &UnixListener,
+    qemu: &mut Process,
+    log: &std::path::Path,
+) -> Result<UnixStream> {
+    listener.set_nonblocking(true)?;
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        match listener.accept() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            accepted => return Ok(accepted?.0),
+        }
+        if qemu.ended().is_some() || Instant::now() > deadline {
+            bail!("QEMU did not start: {}", console::tail(log));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+impl Guest {
+    /// Boots a guest, and loads its driver.
+    pub fn boot(model: Arc<Model>, config: Config) -> Result<Self> {
+        let path = |suffix: &str| model.dir.path().join(format!("{}{suffix}", config.name));
+        files::make(&path(""), &config, &model.cards[config.cards.clone()])?;
+
+        let sockets = format!("{}/{}-", model.dir.alias(), config.name);
+        let listen = |name| UnixListener::bind(format!("{sockets}{name}"));
+        let listeners = (listen("console")?, listen("agent")?, listen("monitor")?);
+        let mut command = qemu::command(&config, &model, &path(""), &sockets);
+        let log = path("-qemu.log");
+        command.stderr(File::create(&log)?);
+        if !config.terminal {
+            command.stdin(Stdio::null()).stdout(Stdio::null());
+        }
+        let mut qemu = Process(command.spawn().context("cannot start QEMU")?);
+        let serial = accept(&listeners.0, &mut qemu, &log)?;
+        let agent = accept(&listeners.1, &mut qemu, &log)?;
+        let monitor = accept(&listeners.2, &mut qemu, &log)?;
+        if config.gdb {
+            let symbols = config.kernel.build.join("vmlinux");
+            let symbols = if symbols.exists() {
+                format!(" {symbols:?}")
+            } else {
+                String::new()
+            };
+            eprintln!("vm: attach with: scripts/env gdb -ex 'target remote {sockets}gdb'{symbols}");
+        }
+
+        let (sender, events) = mpsc::sync_channel(64);
+        let mut reader = BufReader::new(agent.try_clone()?);
+        std::thread::spawn(move || {
+            while protocol::receive(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
+        });
+        let mut guest = Self {
+            qemu,
+            console: Console::follow(serial.try_clone()?, File::create(path("-console.log"))?),
+            agent: Arc::new(Mutex::new(agent)),
+            events,
+            backlog: HashMap::new(),
+            serial,
+            monitor,
+            serial_number: 0,
+            deadline: None,
+            lines_checked: 0,
+            violations_checked: vec![0; model.cards.len()],
+            lost: false,
+            model,
+            config,
+        };
+        guest.set_timeout(guest.config.timeout);
+        // The agent reports the boot as job 0.
+        guest.next_event(&guest.job(0))?;
+        guest.load_driver()?;
+        Ok(guest)
+    }
+
+    fn load_driver(&mut self) -> Result<()> {
+        let mut command = vec!["modprobe", "--all", "ib_uverbs", "ib_umad"];
+        if !self.config.kernel.modules.contains_key("ib_umad") {
+            command.pop();
+        }
+        if self.config.driver != Driver::None {
+            command.extend(files::driver_modules(self.config.driver, self.cards()));
+        }
+        let job = self.spawn(command);
+        let output = self.wait(&job)?;
+        if output.status != 0 {
+            let log = self.kernel_log(0)?;
+            bail!("the driver did not load: {}{log}", output.stderr);
+        }
+        Ok(())
+    }
+
+    /// Starts OpenSM with `options`, and waits until every port is Active.
+    pub fn start_sm(&mut self, options: &[&str]) -> Result<()> {
+        let job = self.spawn(["bash", "-c", START_SM, "start-sm"].iter().chain(options));
+        let output = self.wait(&job)?;
+        ensure!(
+            output.status == 0,
+            "the subnet did not come up: {}",
+            output.stderr.trim_end()
+        );
+        Ok(())
+    }
+
+    /// The guest's cards.
+    pub fn cards(&self) -> &[Card] {
+        &self.model.cards[self.config.cards.clone()]
+    }
+
+    /// Makes waits fail once `timeout` has passed from now.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.deadline = timeout.and_then(|limit| Some((Instant::now().checked_add(limit)?, limit)));
+    }
+
+    /// Whether the guest has crashed or timed out, and is of no more use.
+    pub fn is_lost(&self) -> bool {
+        self.lost
+    }
+
+    fn job(&self, number: u32) -> Job {
+        Job {
+            number,
+            agent: self.agent.clone(),
+        }
+    }
+
+    /// Starts a command.
+    pub fn spawn(&mut self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Job {
+        self.serial_number += 1;
+        let argv = argv.into_iter().map(Into::into).collect();
+        request(&self.agent, &Request::Spawn(self.serial_number, argv));
+        self.job(self.serial_number)
+    }
+
+    /// Waits for the next thing that `job` does. Fails if the guest or the model dies, or at the
+    /// time-out.
+    pub fn next_event(&mut self, job: &Job) -> Result<Event> {
+        ensure!(!self.lost, "the guest has ended");
+        let event = self.receive(job.number);
+        self.lost = event.is_err();
+        event
+    }
+
+    fn receive(&mut self, job: u32) -> Result<Event> {
+        loop {
+            self.model.check_alive()?;
+            if let Some((_, limit)) = self.deadline.filter(|(end, _)| Instant::now() > *end) {
+                return Err(self.timed_out(limit));
+            }
+            if let Some(event) = self.backlog.entry(job).or_default().pop_front() {
+                return Ok(event);
+            }
+            match self.events.recv_timeout(TICK) {
+                Ok((job, event)) => self.backlog.entry(job).or_default().push_back(event),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Err(self.died()),
+            }
+        }
+    }
+
+    /// Waits for `job` to end, and gives it no input.
+    pub fn wait(&mut self, job: &Job) -> Result<Output> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        loop {
+            match self.next_event(job) {
+                Ok(Event::WantsInput) => job.input(&[]),
+                Ok(Event::Stdout(bytes)) => stdout.extend(bytes),
+                Ok(Event::Stderr(bytes)) => stderr.extend(bytes),
+                Ok(Event::Exit(status)) => {
+                    return Ok(Output {
+                        status,
+                        stdout: text(&stdout),
+                        stderr: text(&stderr),
+                    })
+                }
+                Err(error) if stdout.is_empty() && stderr.is_empty() => return Err(error),
+                Err(error) => bail!(
+                    "{error:#}\nThe command had printed:\n{}{}",
+                    text(&stdout),
+                    text(&stderr)
+                ),
+            }
+        }
+    }
+
+    /// The position that the kernel's log has reached, for [`Guest::kernel_log`].
+    pub fn log_position(&mut self) -> Result<usize> {
+        ensure!(!self.lost, "the guest has ended");
+        self.serial_number += 1;
+        let (start, mark) = (self.console.len(), self.serial_number);
+        request(&self.agent, &Request::Mark(mark));
+        let limit = Duration::from_secs(60);
+        if !self
+            .console
+            .wait_for(start, &format!("{}{mark}", protocol::MARK), limit)
+        {
+            self.lost = true;
+            self.console.settle(TICK);
+            return Err(if self.qemu.ended().is_some() {
+                self.died()
+            } else {
+                self.timed_out(limit)
+            });
+        }
+        Ok(self.console.len())
+    }
+
+    /// All that the kernel has logged since `position`.
+    pub fn kernel_log(&mut self, position: usize) -> Result<String> {
+        self.log_position()?;
+        let mut lines = self.console.since(position);
+        lines.retain(|line| !line.contains(protocol::MARK));
+        Ok(lines.join("\n"))
+    }
+
+    /// Fails if the kernel has made a report, or the model has recorded a violation, since the
+    /// last check. `c_driven` tells, by its number in the model, whether a card was on a C driver.
+    pub fn check(&mut self, c_driven: impl Fn(usize) -> bool) -> Result<()> {
+        self.log_position()?;
+        let mut faults = Vec::from_iter(self.report());
+        for (card, stats) in self.model.stats()?.iter().enumerate() {
+            let start =
+                std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
+            let new = stats
+                .violations
+                .iter()
+                .skip(start)
+                .filter(|_| self.config.cards.contains(&card));
+            for violation in new
+                .filter(|violation| !(c_driven(card) && waivers::covers(violation)))
+                .take(10)
+            {
+                let opcode = violation.opcode.as_deref().unwrap_or("no command");
+                let (name, rule, detail) = (
+                    &self.model.cards[card].name,
+                    &violation.rule,
+                    &violation.detail,
+                );
+                faults.push(format!(
+                    "violation on card {card} ({name}): {rule}, {opcode}: {detail}"
+                ));
+            }
+        }
+        ensure!(faults.is_empty(), "{}", faults.join("\n"));
+        Ok(())
+    }
+
+    fn symbolise(&self, lines: &[String]) -> String {
+        let kernel = &self.config.kernel;
+        let object = |name: &str| match name {
+            "vmlinux" => Some(kernel.build.join(name)),
+            "ib_rhca" => self.config.module.as_ref().map(|module| module.0.clone()),
+            _ => kernel.modules.get(name).cloned(),
+        };
+        oops::symbolise(lines, object, self.model.dir.path())
+    }
+
+    /// The first report that the kernel has made since the last call.
+    fn report(&mut self) -> Option<String> {
+        let lines = self.console.since(self.lines_checked);
+        self.lines_checked += lines.len();
+        let report = self.symbolise(console::find_report(&lines)?);
+        Some(format!("the kernel reported:\n{}", report.trim_end()))
+    }
+
+    fn died(&mut self) -> Error {
+        self.console.settle(Duration::from_secs(1));
+        if let Err(error) = self.model.check_alive() {
+            return error;
+        }
+        let log = |suffix| {
+            console::tail(
+                &self
+                    .model
+                    .dir
+                    .path()
+                    .join(format!("{}-{suffix}.log", self.config.name)),
+            )
+        };
+        let (console, qemu) = (log("console"), log("qemu"));
+        match self.report() {
+            Some(report) if !report.contains("Attempted to kill init") => anyhow!(report),
+            _ => anyhow!("the guest stopped\n{}", format!("{console}\n{qemu}").trim()),
+        }
+    }
+
+    fn timed_out(&mut self, limit: Duration) -> Error {
+        let report = self
+            .report()
+            .map(|report| format!("; {report}"))
+            .unwrap_or_default();
+        let start = self.console.len();
+        // A break and a letter on the serial line are a SysRq, which needs no working process.
+        for key in [b"w", b"l"] {
+            let _ = self.monitor.write_all(b"chardev-send-break console\n");
+            std::thread::sleep(TICK);
+            let _ = self.serial.write_all(key);
+            self.console.settle(Duration::from_millis(700));
+        }
+        let lines = self.console.since(start);
+        let blocked = lines
+            .split(|line| line.contains("Show backtrace of all"))
+            .next()
+            .unwrap_or_default();
+        anyhow!(
+            "timed out after {} s{report}\n{}",
+            limit.as_secs(),
+            self.symbolise(blocked).trim_end()
+        )
+    }
+}

@@ -1,0 +1,253 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A guest's kernel: its image, its modules, its initramfs, and the driver built against it.
+
+use crate::host::{lock, output, top};
+use anyhow::{bail, ensure, Context, Result};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+const INIT: &str = include_str!("../init");
+
+/// What the initramfs loads, unless it is built in.
+const BOOT_MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"];
+
+/// The modules that a guest gets, with those that they need. `mlx4_en` is left out on purpose.
+const GUEST_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm ib_ipoib ib_mthca \
+    mlx4_core mlx4_ib mlx5_core mlx5_ib rdma_rxe nvme_rdma nvmet_rdma rpcrdma ib_srp ib_iser \
+    brd loop aer_inject";
+
+/// The options without which a kernel cannot be a guest.
+const NEEDED_OPTIONS: &str = "BLK_DEV_INITRD BINFMT_SCRIPT DEVTMPFS PROC_FS SYSFS MODULES \
+    SERIAL_8250_CONSOLE VIRTIO_PCI VIRTIO_CONSOLE NET_9P_VIRTIO 9P_FS INFINIBAND_USER_ACCESS";
+
+/// Which kernel to boot.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum KernelChoice {
+    /// Debian's.
+    Stock,
+    /// The project's, with sanitizers and KUnit.
+    Debug,
+    /// One that the user built in this folder.
+    Dir(PathBuf),
+}
+
+impl std::str::FromStr for KernelChoice {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match (name, fs::canonicalize(name)) {
+            ("stock", _) => Ok(Self::Stock),
+            ("debug", _) => Ok(Self::Debug),
+            (_, Ok(dir)) if dir.join(".config").exists() => Ok(Self::Dir(dir)),
+            _ => Err("the choices are stock, debug and a kernel's build folder".into()),
+        }
+    }
+}
+
+/// A built `ib_rhca.ko`.
+#[derive(Clone, Debug)]
+pub struct Module(pub PathBuf);
+
+/// A kernel that is ready to boot.
+#[derive(Debug)]
+pub struct Kernel {
+    /// Its build folder.
+    pub build: PathBuf,
+    pub(crate) release: String,
+    pub(crate) image: PathBuf,
+    /// Holds `initramfs` and `modules/`.
+    pub(crate) stage: PathBuf,
+    /// Its modules as they were built, by name.
+    pub(crate) modules: BTreeMap<String, PathBuf>,
+}
+
+fn read(path: &Path) -> Result<String> {
+    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Runs one of the project's scripts, which reports for itself and prints a path.
+fn script(name: &str, arguments: &[&std::ffi::OsStr]) -> Result<PathBuf> {
+    let mut command = Command::new(top().join("scripts").join(name));
+    let path = output(command.args(arguments).stderr(Stdio::inherit()))?;
+    Ok(path.trim_end_matches('\n').into())
+}
+
+/// The modules that `list`, a `modules.dep` or a `modules.order`, names.
+fn list_modules(list: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let entry = |line: &str| {
+        let file = line.split(':').next()?;
+        let file = file
+            .strip_suffix(".o")
+            .map_or(file.into(), |stem| format!("{stem}.ko"));
+        let name = file
+            .rsplit('/')
+            .next()?
+            .split('.')
+            .next()?
+            .replace('-', "_");
+        Some((name, list.with_file_name(file)))
+    };
+    Ok(read(list)?.lines().filter_map(entry).collect())
+}
+
+fn check_options(build: &Path) -> Result<()> {
+    let config = read(&build.join(".config"))?;
+    let missing: Vec<_> = NEEDED_OPTIONS
+        .split_whitespace()
+        .map(|option| format!("CONFIG_{option}"))
+        .filter(|option| !config.contains(&format!("\n{option}=")))
+        .collect();
+    ensure!(
+        missing.is_empty(),
+        "to be a guest, {} needs {}",
+        build.display(),
+        missing.join(", ")
+    );
+    Ok(())
+}
+
+impl Kernel {
+    /// Builds what is stale of the kernel and of its initramfs.
+    pub fn prepare(choice: &KernelChoice) -> Result<Self> {
+        let build = match choice {
+            KernelChoice::Stock => script("kernel", &["stock".as_ref()])?,
+            KernelChoice::Debug => script("kernel", &["debug".as_ref()])?,
+            KernelChoice::Dir(dir) => dir.clone(),
+        };
+        check_options(&build)?;
+        let (release, image, list);
+        if *choice == KernelChoice::Stock {
+            release = read(Path::new("/etc/rhca-kernel"))?;
+            let installed = Path::new("/lib/modules").join(release.trim());
+            (image, list) = (
+                installed.join("vmlinuz.unsigned"),
+                installed.join("modules.dep"),
+            );
+        } else {
+            (image, list) = (
+                build.join("arch/x86/boot/bzImage"),
+                build.join("modules.order"),
+            );
+            if !image.exists() || !list.exists() {
+                bail!(
+                    "{} is not built; run 'make bzImage modules' there",
+                    build.display()
+                );
+            }
+            release = read(&build.join("include/config/kernel.release"))?;
+        }
+        let modules = list_modules(&list)?;
+
+        let mut key = DefaultHasher::new();
+        (&build, INIT, BOOT_MODULES, GUEST_MODULES).hash(&mut key);
+        let wanted = GUEST_MODULES
+            .split_whitespace()
+            .filter_map(|name| modules.get(name));
+        for file in wanted.chain([&image]) {
+            fs::metadata(file)
+                .with_context(|| file.display().to_string())?
+                .modified()?
+                .hash(&mut key);
+        }
+        let stage = top().join(format!("build/guests/{:016x}", key.finish()));
+        let kernel = Self {
+            build,
+            release: release.trim().into(),
+            image,
+            stage,
+            modules,
+        };
+        let _lock = lock(&kernel.stage.with_extension("lock"))?;
+        if !kernel.stage.exists() {
+            kernel.make_stage()?;
+        }
+        Ok(kernel)
+    }
+
+    /// Builds the driver, if it is stale. `variables` are passed to Kbuild.
+    pub fn build_module(&self, variables: &[&str]) -> Result<Module> {
+        let mut arguments = vec![self.build.as_os_str()];
+        arguments.extend(variables.iter().map(std::ffi::OsStr::new));
+        script("module", &arguments).map(Module)
+    }
+
+    /// Appends `name` to `order` after the modules that it needs. A built-in one is passed over.
+    fn add_with_needs(&self, name: &str, order: &mut Vec<String>) -> Result<()> {
+        let name = name.replace('-', "_");
+        if let (Some(file), false) = (self.modules.get(&name), order.contains(&name)) {
+            let needs = output(Command::new("modinfo").args(["-F", "depends"]).arg(file))?;
+            for need in needs.trim().split(',') {
+                self.add_with_needs(need, order)?;
+            }
+            order.push(name);
+        }
+        Ok(())
+    }
+
+    /// Copies modules in the form that an emulated processor loads fastest.
+    fn copy_modules<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+        target: impl Fn(usize, &str) -> PathBuf,
+    ) -> Result<()> {
+        let mut order = Vec::new();
+        for name in names {
+            self.add_with_needs(name, &mut order)?;
+        }
+        for (index, name) in order.iter().enumerate() {
+            let (from, to) = (&self.modules[name], target(index, name));
+            if from.extension().is_some_and(|extension| extension == "xz") {
+                output(
+                    Command::new("xz")
+                        .arg("-dc")
+                        .arg(from)
+                        .stdout(File::create(to)?),
+                )?;
+            } else {
+                strip(from, &to)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn make_stage(&self) -> Result<()> {
+        let new = self.stage.with_extension("new");
+        if new.exists() {
+            fs::remove_dir_all(&new)?;
+        }
+        let (root, modules) = (new.join("root"), new.join("modules"));
+        for dir in ["modules", "dev", "proc", "sys"] {
+            fs::create_dir_all(root.join(dir))?;
+        }
+        fs::create_dir(&modules)?;
+        self.copy_modules(GUEST_MODULES.split_whitespace(), |_, name| {
+            modules.join(format!("{name}.ko"))
+        })?;
+        self.copy_modules(BOOT_MODULES, |index, name| {
+            root.join(format!("modules/{index:02}-{name}.ko"))
+        })?;
+        fs::copy("/usr/bin/busybox", root.join("busybox"))?;
+        fs::write(root.join("init"), INIT)?;
+        fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+        let archive = "find . | cpio --create --format=newc --owner=0:0 --quiet >../initramfs";
+        output(Command::new("sh").args(["-c", archive]).current_dir(&root))?;
+        fs::remove_dir_all(root)?;
+        Ok(fs::rename(new, &self.stage)?)
+    }
+}
+
+/// Copies a module without its debugging information.
+pub(crate) fn strip(from: &Path, to: &Path) -> Result<()> {
+    output(
+        Command::new("llvm-objcopy")
+            .arg("--strip-debug")
+            .arg(from)
+            .arg(to),
+    )
+    .map(drop)
+}

@@ -1,0 +1,23 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Boots QEMU guests whose cards are served by `hcasim`, and runs commands in them.
+//!
+//! `scripts/vm` and the scenario runner are both built on this crate. It expects to run inside
+//! the tool tree, where `scripts/env` puts it.
+
+pub mod cli;
+mod console;
+mod files;
+mod guest;
+mod host;
+mod kernel;
+mod model;
+mod oops;
+pub mod protocol;
+mod qemu;
+mod waivers;
+
+pub use guest::{Config, Driver, Guest, Job, Output};
+pub use host::{output, top, RunDir};
+pub use kernel::{Kernel, KernelChoice, Module};
+pub use model::{Card, Family, Model, Stats, Violation};

@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A running `hcasim`: the cards and the switch between them.
+
+use crate::host::{output, programs, Process, RunDir};
+use anyhow::{bail, Context, Result};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+
+/// A chip family, which decides the C driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    /// Driven by `ib_mthca`.
+    InfiniHost,
+    /// Driven by `mlx4_core` and `mlx4_ib`.
+    ConnectX,
+    /// Driven by `mlx5_core` and `mlx5_ib`.
+    Mlx5,
+}
+
+impl Family {
+    /// The C driver's modules in the order of loading. The first is the PCI driver.
+    pub fn c_modules(self) -> &'static [&'static str] {
+        match self {
+            Self::InfiniHost => &["ib_mthca"],
+            Self::ConnectX => &["mlx4_core", "mlx4_ib"],
+            Self::Mlx5 => &["mlx5_core", "mlx5_ib"],
+        }
+    }
+}
+
+/// A card that the model serves.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Card {
+    /// Its profile's name.
+    pub name: String,
+    /// Its chip family.
+    pub family: Family,
+    /// How many ports it has.
+    pub ports: u8,
+    pub(crate) socket: String,
+    pub(crate) express: bool,
+}
+
+/// A rule of the card's that the driver broke.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Violation {
+    /// The rule's name.
+    pub rule: String,
+    /// The command that broke it, if one did.
+    pub opcode: Option<String>,
+    /// What happened.
+    pub detail: String,
+}
+
+/// One card's entry in `hcactl stats --json`. The model's manual explains the fields.
+#[derive(Clone, Debug, Deserialize)]
+#[allow(missing_docs)]
+pub struct Stats {
+    pub commands: BTreeMap<String, u64>,
+    pub posted: BTreeMap<String, u64>,
+    pub completed: BTreeMap<String, u64>,
+    pub interrupts_by_kind: BTreeMap<String, u64>,
+    pub objects: BTreeMap<String, u64>,
+    pub max_in_flight: u64,
+    pub mapped_bytes: u64,
+    pub violations: Vec<Violation>,
+}
+
+/// The model's process. It ends when this is dropped, or when its parent dies.
+pub struct Model {
+    process: Mutex<Process>,
+    /// The cards, in the order given.
+    pub cards: Vec<Card>,
+    /// The folder for the logs of the model and of its guests.
+    pub dir: RunDir,
+}
+
+impl Model {
+    /// Starts `hcasim serve` with `arguments`, and waits until it listens.
+    pub fn start(dir: RunDir, arguments: &[String]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Greeting {
+            cards: Vec<Card>,
+        }
+
+        let log = dir.path().join("model.log");
+        let child = Command::new(programs().join("hcasim"))
+            .args(["serve", "--dir", &dir.alias()])
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(File::create(&log)?)
+            .spawn();
+        let mut process = Process(child.context("cannot start hcasim")?);
+        let mut line = String::new();
+        BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
+        if line.is_empty() {
+            process.0.wait()?;
+            bail!("{}", fs::read_to_string(log)?.trim_end());
+        }
+        let Greeting { cards } = serde_json::from_str(&line).context("hcasim's greeting")?;
+        Ok(Self {
+            process: Mutex::new(process),
+            cards,
+            dir,
+        })
+    }
+
+    pub(crate) fn control_socket(&self) -> String {
+        format!("{}/control.sock", self.dir.alias())
+    }
+
+    pub(crate) fn log(&self) -> PathBuf {
+        self.dir.path().join("model.log")
+    }
+
+    /// Fails if the model has died.
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        match self.process.lock().expect("no holder panics").ended() {
+            Some(status) => bail!(
+                "the model died ({status})\n{}",
+                crate::console::tail(&self.log())
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs `hcactl` on the host.
+    pub fn control(&self, arguments: &[&str]) -> Result<String> {
+        self.check_alive()?;
+        let mut command = Command::new("timeout");
+        command.arg("30").arg(programs().join("hcactl"));
+        output(
+            command
+                .args(["--control", &self.control_socket()])
+                .args(arguments),
+        )
+        .context("the model does not answer")
+    }
+
+    /// Every card's counts.
+    pub fn stats(&self) -> Result<Vec<Stats>> {
+        serde_json::from_str(&self.control(&["stats", "--json"])?).context("hcactl's statistics")
+    }
+}

@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! QEMU's command line.
+
+use crate::guest::Config;
+use crate::host::env_path;
+use crate::model::Model;
+use crate::protocol::{AGENT_PORT, CONTROL_PORT};
+use serde_json::json;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+/// Keeps the boot short, and ends the guest at an oops.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 printk.devkmsg=on sysrq_always_enabled \
+    oops=panic panic=-1 mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests \
+    audit=0 lsm=capability i8042.nokbd i8042.noaux";
+
+/// A machine may have `/dev/kvm` although its processor cannot run a guest.
+fn kvm_works() -> bool {
+    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace()
+        .any(|flag| flag == "vmx" || flag == "svm")
+        && File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/kvm")
+            .is_ok()
+}
+
+/// Exports `path` to the guest under `tag`.
+fn export(qemu: &mut Command, tag: &str, path: &Path, readonly: &str) {
+    let path = path.to_string_lossy().replace(',', ",,");
+    let options = "security_model=none,multidevs=remap";
+    qemu.args([
+        "-fsdev",
+        &format!("local,id={tag},path={path},{options},readonly={readonly}"),
+    ]);
+    qemu.args([
+        "-device",
+        &format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"),
+    ]);
+}
+
+/// The command that boots a guest. `files` is its `/rhca`, and QEMU connects to the sockets
+/// `console`, `agent` and `monitor`, whose paths start with `sockets`.
+pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &str) -> Command {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut arguments = KERNEL_ARGUMENTS.to_owned();
+    qemu.args([
+        "-nodefaults",
+        "-no-user-config",
+        "-no-reboot",
+        "-display",
+        "none",
+    ]);
+    qemu.args(["-run-with", "exit-with-parent=on"]);
+    qemu.args(if kvm_works() {
+        ["-accel", "kvm", "-cpu", "host"]
+    } else {
+        ["-accel", "tcg", "-cpu", "max,la57=off"]
+    });
+    qemu.args(["-smp", &config.cpus.to_string(), "-m", &config.memory]);
+    qemu.args([
+        "-object",
+        &format!(
+            "memory-backend-memfd,id=ram,size={},share=on",
+            config.memory
+        ),
+    ]);
+    qemu.args([
+        "-machine",
+        "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
+    ]);
+    if config.iommu {
+        qemu.args(["-device", "intel-iommu,caching-mode=on"]);
+        arguments += " intel_iommu=on iommu.strict=1";
+    }
+
+    for (index, card) in model.cards[config.cards.clone()].iter().enumerate() {
+        let (bus, slot) = (format!("slot{index}"), index + 1);
+        let mut device = json!({
+            "driver": "vfio-user-pci",
+            "bus": bus,
+            "socket": { "type": "unix", "path": card.socket },
+        });
+        if card.express {
+            qemu.args([
+                "-device",
+                &format!("pcie-root-port,id={bus},chassis={slot}"),
+            ]);
+        } else {
+            qemu.args(["-device", &format!("pcie-pci-bridge,id={bus}")]);
+            device["addr"] = "1".into();
+        }
+        qemu.args(["-device", &device.to_string()]);
+    }
+
+    export(&mut qemu, "tree", &env_path("RHCA_TREE"), "on");
+    export(&mut qemu, "rhca", files, "on");
+    if let Some(share) = &config.share {
+        export(&mut qemu, "share", share, "off");
+        arguments += " RHCA_SHARE=/share";
+    }
+
+    for name in ["console", "agent", "monitor"] {
+        qemu.args([
+            "-chardev",
+            &format!("socket,id={name},path={sockets}{name}"),
+        ]);
+    }
+    qemu.args([
+        "-chardev",
+        &format!("socket,id=hcactl,path={}", model.control_socket()),
+    ]);
+    qemu.args(["-serial", "chardev:console", "-monitor", "chardev:monitor"]);
+    qemu.args(["-device", "virtio-serial-pci,max_ports=3"]);
+    for (name, port) in [("agent", AGENT_PORT), ("hcactl", CONTROL_PORT)] {
+        qemu.args([
+            "-device",
+            &format!("virtserialport,chardev={name},name={name},nr={port}"),
+        ]);
+    }
+    if config.terminal {
+        qemu.args(["-chardev", "stdio,id=terminal,signal=off"]);
+        qemu.args(["-device", "virtconsole,chardev=terminal,nr=0"]);
+    }
+    if config.gdb {
+        qemu.args([
+            "-chardev",
+            &format!("socket,id=gdb,path={sockets}gdb,server=on,wait=off"),
+        ]);
+        qemu.args(["-gdb", "chardev:gdb"]);
+    }
+
+    qemu.arg("-kernel").arg(&config.kernel.image);
+    qemu.arg("-initrd")
+        .arg(config.kernel.stage.join("initramfs"));
+    qemu.args(["-append", &arguments]);
+    qemu
+}
