@@ -8,6 +8,8 @@
 	KERNEL_SERIES=7.3
 	TOP=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 	BUILD=$TOP/build
+	PLAIN_TOP=/rhca-source
+	PLAIN_CACHE=/rhca-cache
 	CACHE=$(realpath -m "${RHCA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rhca}")
 }
 
@@ -35,25 +37,51 @@ locked() {
 	) 9>"$CACHE/locks/$name"
 }
 
-# logged LOG COMMAND...: runs a long COMMAND with its output in LOG. Shows the
-# latest line twice a minute, and the end of the log if COMMAND fails.
+# progress LOG: shows the latest line of LOG twice a minute, until its input ends.
+progress() {
+	local start=$SECONDS
+	while read -rt 30 || (($? > 128)); do
+		say "  $((SECONDS - start)) s: $(tail -n 1 "$1" | cut -c1-100)"
+	done
+}
+
+# logged LOG COMMAND...: runs a long COMMAND with its output in LOG, and shows
+# the end of that if COMMAND fails.
 logged() {
-	local log=$1 ticker status=0
+	local log=$1 ticker status
 	shift
 	mkdir -p "$(dirname "$log")"
-	(
-		start=$SECONDS
-		while sleep 1 && kill -0 $$; do
-			(((SECONDS - start) % 30)) ||
-				say "  $((SECONDS - start)) s: $(tail -n 1 "$log" | cut -c1-100)"
-		done
-	) >/dev/null 9>&- &
+	exec 8> >(progress "$log" >/dev/null 9>&-)
 	ticker=$!
-	"$@" >"$log" 2>&1 </dev/null || status=$?
-	kill "$ticker"
-	wait "$ticker" || true
+	# Testing the status with || would turn -e off within COMMAND.
+	set +e
+	(
+		set -e
+		"$@"
+	) >"$log" 2>&1 </dev/null 8>&-
+	status=$?
+	set -e
+	exec 8>&-
+	wait "$ticker"
 	if ((status)); then
 		tail -n 25 "$log" >&2
 		die "that step failed; its log is $log"
 	fi
+}
+
+# kbuild_path PATH: prints a name for PATH that Kbuild can use. It takes no spaces
+# and few signs, so the tool tree has the sources and the cache under plain names too.
+kbuild_path() {
+	local path=$1 plain='^[[:alnum:]_./+@-]+$'
+	if [[ ! $path =~ $plain && -n ${RHCA_TREE:-} ]]; then
+		path=${path/#"$CACHE"/$PLAIN_CACHE}
+		path=${path/#"$TOP"/$PLAIN_TOP}
+	fi
+	[[ $path =~ $plain ]] || die "the kernel's build system cannot use '$1'; move it to a path without spaces or signs"
+	echo "$path"
+}
+
+# built_with_this_rustc KDIR: a module needs the very compiler that built its kernel.
+built_with_this_rustc() {
+	grep -qsxF "CONFIG_RUSTC_VERSION_TEXT=\"$("${RUSTC:-rustc}" --version 2>/dev/null)\"" "$1/.config"
 }

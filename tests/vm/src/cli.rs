@@ -3,6 +3,7 @@
 //! Command lines whose mistakes are reported in one line.
 
 use clap::error::{ContextKind, ErrorKind};
+use std::process::ExitCode;
 
 /// Parses the process's arguments. A mistake ends it with status 2 and one line that names the
 /// mistake and the choices.
@@ -35,4 +36,15 @@ fn one_line(command: &clap::Command, error: &clap::Error) -> String {
         .take_while(|line| !line.is_empty())
         .collect();
     summary.join(" ")
+}
+
+/// Runs `body` with the parsed arguments. Its failure is shown after the program's name.
+pub fn run<T: clap::Parser>(body: impl FnOnce(T) -> anyhow::Result<()>) -> ExitCode {
+    match body(parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{}: {error:#}", T::command().get_name());
+            ExitCode::FAILURE
+        }
+    }
 }

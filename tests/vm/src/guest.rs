@@ -259,6 +259,11 @@ impl Guest {
         &self.model.cards[self.config.cards.clone()]
     }
 
+    /// The PCI address of one of the guest's cards.
+    pub fn pci_address(&self, card: usize) -> String {
+        qemu::pci_address(card, &self.cards()[card])
+    }
+
     /// Makes waits fail once `timeout` has passed from now.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.deadline = timeout.and_then(|limit| Some((Instant::now().checked_add(limit)?, limit)));

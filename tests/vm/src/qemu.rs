@@ -4,7 +4,7 @@
 
 use crate::guest::Config;
 use crate::host::env_path;
-use crate::model::Model;
+use crate::model::{Card, Model};
 use crate::protocol::{AGENT_PORT, CONTROL_PORT};
 use serde_json::json;
 use std::fs::{self, File};
@@ -40,6 +40,11 @@ fn export(qemu: &mut Command, tag: &str, path: &Path, readonly: &str) {
         "-device",
         &format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"),
     ]);
+}
+
+/// Each card has a bus of its own. Slot 0 of a conventional one is the hot-plug controller's.
+pub(crate) fn pci_address(index: usize, card: &Card) -> String {
+    format!("0000:{:02x}:{:02x}.0", index + 1, u8::from(!card.express))
 }
 
 /// The command that boots a guest. `files` is its `/rhca`, and QEMU connects to the sockets

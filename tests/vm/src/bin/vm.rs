@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::sync::{mpsc, Arc};
 use std::time::Duration;
 use vm::protocol::Event;
-use vm::{Config, Driver, Guest, Job, Kernel, KernelChoice, Model, RunDir};
+use vm::{Config, Driver, Guest, Job, Kernel, KernelChoice, Model, Module, RunDir};
 
 /// The status of a run that failed for a reason other than its command.
 const FAILED: u8 = 125;
@@ -147,8 +147,10 @@ fn run_shell(guest: &mut Guest) -> Result<u8> {
 
 fn configure(options: &Options, model: &Model) -> Result<Config> {
     let kernel = Arc::new(Kernel::prepare(&options.kernel)?);
+    // scripts/vm builds for a user's kernel beforehand, where the user's compilers are.
+    let built = std::env::var_os("RHCA_MODULE").map(|path| Module(path.into()));
     let module = (options.driver != Driver::C && vm::top().join("Kbuild").exists())
-        .then(|| kernel.build_module(&[]));
+        .then(|| built.map_or_else(|| kernel.build_module(&[]), Ok));
     let terminal = options.command.is_empty() && io::stdin().is_terminal();
     let timeout = options.timeout.unwrap_or(if terminal || options.gdb {
         0

@@ -1,0 +1,23 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Assertions about text.
+
+use anyhow::{Context, Result};
+use regex_lite::Regex;
+
+/// Fails unless `text` matches `pattern`, in which `^` and `$` match at each line. Returns the
+/// first group, or the whole match.
+pub fn find<'a>(text: &'a str, pattern: &str) -> Result<&'a str> {
+    let found = Regex::new(&format!("(?m){pattern}"))?.captures(text);
+    let found = found.and_then(|found| found.get(1).or(found.get(0)));
+    Ok(found
+        .with_context(|| format!("nothing matches /{pattern}/ in:\n{}", text.trim_end()))?
+        .as_str())
+}
+
+/// Fails unless `text` matches every one of `patterns`.
+pub fn has(text: &str, patterns: &[&str]) -> Result<()> {
+    patterns
+        .iter()
+        .try_for_each(|pattern| find(text, pattern).map(drop))
+}

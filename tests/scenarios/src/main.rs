@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Runs the scenarios. See Documentation/testing.rst.
+
+mod check;
+mod differences;
+mod runner;
+mod session;
+mod suite;
+mod suites;
+
+use anyhow::{ensure, Result};
+use regex_lite::Regex;
+use std::process::ExitCode;
+use suite::{Scenario, Suite, Tier};
+use vm::Driver;
+
+const PENDING: &str = include_str!("../pending");
+
+/// Which scenarios a run is for. Each is the make target of that name.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Target {
+    Test,
+    TestQuick,
+    Soak,
+    Kunit,
+}
+
+/// Runs the project's test scenarios.
+#[derive(clap::Parser)]
+#[command(name = "scenarios")]
+pub struct Options {
+    target: Target,
+    /// Run the scenarios whose names match this regular expression, whichever target they are in
+    #[arg(long, value_name = "PATTERN")]
+    only: Option<Regex>,
+    /// The seed of payloads and of the sample [default: a random one]
+    #[arg(long, default_value_t = fastrand::u32(..), hide_default_value = true)]
+    seed: u32,
+    /// How many guests run at once
+    #[arg(long, default_value = "2", value_parser = clap::value_parser!(u8).range(1..))]
+    jobs: u8,
+    /// The KUnit cases to run, as SUITE or SUITE.CASE with wildcards
+    #[arg(long, value_name = "GLOB", default_value = "rhca_*")]
+    filter: String,
+    /// Print the scenarios' names instead of running them
+    #[arg(long)]
+    list: bool,
+}
+
+impl Options {
+    fn wants(&self, suite: &Suite, scenario: &Scenario, driver: Driver) -> bool {
+        if self.target == Target::TestQuick && suite.needs_debug_kernel {
+            return false;
+        }
+        if let Some(only) = &self.only {
+            return only.is_match(&suite.name_of(scenario, driver));
+        }
+        match (self.target, scenario.tier) {
+            (Target::Kunit, _) => suite.name == "kunit",
+            (Target::Soak, tier) => tier != Tier::Always,
+            (_, Tier::Always) => true,
+            (_, Tier::Soak) => false,
+            // Both drivers get the same sample.
+            (_, Tier::OneIn(count)) => scenario.seed(self.seed) % count == 0,
+        }
+    }
+}
+
+fn run(options: Options) -> Result<()> {
+    let pending = PENDING
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let pending = pending.map(Regex::new).collect::<Result<Vec<_>, _>>()?;
+    let suites = suites::all();
+    let (mut plans, mut skipped) = (Vec::new(), Vec::new());
+    for suite in &suites {
+        let plan = suite.plan(|scenario, driver| {
+            let name = suite.name_of(scenario, driver);
+            let wanted = options.wants(suite, scenario, driver);
+            let skip =
+                wanted && options.only.is_none() && pending.iter().any(|line| line.is_match(&name));
+            skipped.extend(skip.then_some(name));
+            wanted && !skip
+        });
+        plans.extend((!plan.is_empty()).then_some((suite, plan)));
+    }
+    let names = Vec::from_iter(suites.iter().map(|suite| suite.name.as_str()));
+    ensure!(
+        !plans.is_empty(),
+        "no scenario matches; names start with {}; LIST=1 shows them",
+        names.join(", ")
+    );
+
+    if options.list {
+        for (suite, plan) in &plans {
+            plan.iter()
+                .for_each(|&(driver, scenario)| println!("{}", suite.name_of(scenario, driver)));
+        }
+        return Ok(());
+    }
+    println!("seed {}", options.seed);
+    let tally = runner::run(&options, &plans)?;
+    for name in &skipped {
+        println!("skip {name} (listed in tests/scenarios/pending)");
+    }
+    for name in &tally.failed {
+        println!("failed: make test ONLY='{name}' SEED={}", options.seed);
+    }
+    let skips = if skipped.is_empty() {
+        String::new()
+    } else {
+        format!(", {} skipped", skipped.len())
+    };
+    println!(
+        "{} passed, {} failed{skips}",
+        tally.passed,
+        tally.failed.len()
+    );
+    if !tally.failed.is_empty() {
+        std::process::exit(1);
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    vm::cli::run(run)
+}

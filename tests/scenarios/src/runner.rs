@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Hands suites to workers, boots their guests and reports each scenario.
+
+use crate::session::Session;
+use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite};
+use crate::Options;
+use anyhow::{anyhow, Context, Result};
+use std::collections::{btree_map::Entry, BTreeMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir};
+
+const BOOT_TIME: Duration = Duration::from_secs(400);
+
+#[derive(Default)]
+pub struct Tally {
+    pub passed: usize,
+    pub failed: Vec<String>,
+}
+
+/// The kernels and drivers that the guests need, built before any guest competes for processors.
+#[derive(Default)]
+struct Builds {
+    kernels: BTreeMap<KernelChoice, Arc<Kernel>>,
+    modules: BTreeMap<(KernelChoice, &'static [&'static str]), Module>,
+}
+
+impl Builds {
+    fn add(&mut self, machine: &Machine, with_module: bool) -> Result<()> {
+        let kernel = match self.kernels.entry(machine.kernel.clone()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Arc::new(Kernel::prepare(&machine.kernel)?)),
+        };
+        if let (true, Entry::Vacant(entry)) = (
+            with_module,
+            self.modules.entry((machine.kernel.clone(), machine.build)),
+        ) {
+            entry.insert(kernel.build_module(machine.build)?);
+        }
+        Ok(())
+    }
+
+    fn boot(&self, machine: &Machine, driver: Driver) -> Result<Guest> {
+        let cards: Vec<_> = machine
+            .cards
+            .iter()
+            .map(|card| format!("--card={card}"))
+            .collect();
+        let model = Arc::new(Model::start(RunDir::new()?, &cards)?);
+        let config = Config {
+            module: self
+                .modules
+                .get(&(machine.kernel.clone(), machine.build))
+                .cloned(),
+            driver: if machine.stage == Stage::Booted {
+                Driver::None
+            } else {
+                driver
+            },
+            memory: machine.memory.into(),
+            iommu: machine.iommu,
+            timeout: Some(BOOT_TIME),
+            ..Config::new(self.kernels[&machine.kernel].clone(), &model)
+        };
+        let boot = || {
+            let mut guest = Guest::boot(model.clone(), config)?;
+            if machine.stage == Stage::Subnet {
+                guest.start_sm(&[])?;
+            }
+            guest.check(|_| driver == Driver::C)?;
+            Ok(guest)
+        };
+        boot().map_err(|error| with_logs(error, &model))
+    }
+}
+
+fn with_logs(error: anyhow::Error, model: &Model) -> anyhow::Error {
+    anyhow!("{error:#}\nlogs: {}", model.dir.path().display())
+}
+
+/// Runs one suite.
+struct Worker<'a> {
+    options: &'a Options,
+    builds: &'a Builds,
+    suite: &'a Suite,
+    guest: Option<(Driver, Guest)>,
+    /// The driver whose guest did not boot, so that it is not tried for every scenario.
+    unbootable: Option<Driver>,
+    c_results: BTreeMap<&'a str, String>,
+}
+
+impl<'a> Worker<'a> {
+    fn guest(&mut self, driver: Driver) -> Result<&mut Guest> {
+        let usable = self
+            .guest
+            .take()
+            .filter(|(loaded, guest)| *loaded == driver && !guest.is_lost());
+        let guest = match usable {
+            Some((_, guest)) => guest,
+            None if self.unbootable == Some(driver) => {
+                return Err(anyhow!("its guest did not boot"))
+            }
+            None => {
+                let machine = self
+                    .suite
+                    .machine
+                    .as_ref()
+                    .context("the suite has no guest")?;
+                self.builds
+                    .boot(machine, driver)
+                    .inspect_err(|_| self.unbootable = Some(driver))?
+            }
+        };
+        Ok(&mut self.guest.insert((driver, guest)).1)
+    }
+
+    fn run(&mut self, scenario: &'a Scenario, driver: Driver) -> Result<()> {
+        let options = self.options;
+        let (body, judge) = match &scenario.body {
+            Body::Host(body) => return body(options),
+            Body::Guest(body, judge) => (body, judge),
+        };
+        let guest = self.guest(driver)?;
+        let result = Session::run(guest, options, scenario, driver, body)
+            .map_err(|error| with_logs(error, &guest.model))?;
+        match (judge, driver) {
+            (Some(judge), Driver::Rust) => judge(
+                self.c_results
+                    .get(&*scenario.name)
+                    .context("the C driver gave nothing to compare with")?,
+                &result,
+            ),
+            _ => {
+                self.c_results.insert(&scenario.name, result);
+                Ok(())
+            }
+        }
+    }
+}
+
+fn report(tally: &Mutex<Tally>, name: String, seconds: f64, result: Result<()>) {
+    let mut tally = tally.lock().expect("no holder panics");
+    println!(
+        "{} {name} ({seconds:.1} s)",
+        if result.is_ok() { "ok  " } else { "FAIL" }
+    );
+    match result {
+        Ok(()) => tally.passed += 1,
+        Err(error) => {
+            format!("{error:#}")
+                .lines()
+                .for_each(|line| println!("     | {line}"));
+            tally.failed.push(name);
+        }
+    }
+}
+
+/// Runs the plans in order, as many at once as `options` allow.
+pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Tally> {
+    let mut builds = Builds::default();
+    for (suite, plan) in plans {
+        if let Some(machine) = &suite.machine {
+            builds.add(
+                machine,
+                plan.iter().any(|&(driver, _)| driver == Driver::Rust),
+            )?;
+        }
+    }
+
+    let (queue, tally) = (Mutex::new(plans.iter()), Mutex::new(Tally::default()));
+    let next = || queue.lock().expect("no holder panics").next();
+    let work = || {
+        while let Some((suite, plan)) = next() {
+            let mut worker = Worker {
+                options,
+                builds: &builds,
+                suite,
+                guest: None,
+                unbootable: None,
+                c_results: BTreeMap::new(),
+            };
+            for &(driver, scenario) in plan {
+                let start = Instant::now();
+                let result = worker.run(scenario, driver);
+                report(
+                    &tally,
+                    suite.name_of(scenario, driver),
+                    start.elapsed().as_secs_f64(),
+                    result,
+                );
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..options.jobs).for_each(|_| drop(scope.spawn(work))));
+    Ok(tally.into_inner().expect("no holder panics"))
+}

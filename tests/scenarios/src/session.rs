@@ -1,0 +1,223 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a scenario can do in its guest.
+
+use crate::suite::Scenario;
+use crate::Options;
+use anyhow::{anyhow, ensure, Context, Result};
+use std::time::Duration;
+use vm::{Driver, Family, Guest, Job, Output, Stats};
+
+/// How much of the kernel's log a failure shows.
+const LOG_LINES: usize = 12;
+
+/// One scenario's use of a guest. Cards are given by their number in it.
+pub struct Session<'a> {
+    pub guest: &'a mut Guest,
+    pub options: &'a Options,
+    pub driver: Driver,
+    pub seed: u64,
+    /// Which cards are on a C driver, and so may break the rules that are waived for it.
+    pub c_driven: Vec<bool>,
+    patience: Duration,
+    log_start: usize,
+    jobs: Vec<Job>,
+}
+
+impl<'a> Session<'a> {
+    /// Runs `body`, then fails if the kernel or the model has reported anything.
+    pub fn run(
+        guest: &'a mut Guest,
+        options: &'a Options,
+        scenario: &Scenario,
+        driver: Driver,
+        body: impl FnOnce(&mut Self) -> Result<String>,
+    ) -> Result<String> {
+        let mut session = Self {
+            options,
+            driver,
+            seed: scenario.seed(options.seed),
+            c_driven: vec![driver == Driver::C; guest.cards().len()],
+            patience: scenario.patience,
+            log_start: guest.log_position()?,
+            jobs: Vec::new(),
+            guest,
+        };
+        let result = body(&mut session);
+        if session.guest.is_lost() {
+            return result.and_then(|_| Err(anyhow!("the guest was lost")));
+        }
+        session.jobs.iter().for_each(Job::kill);
+        match (result, session.guest.check(|card| session.c_driven[card])) {
+            (Err(error), Err(report)) => Err(anyhow!("{error:#}\n{report:#}")),
+            (Err(error), Ok(())) => {
+                let log = session.log()?;
+                let last: Vec<_> = log
+                    .lines()
+                    .skip(log.lines().count().saturating_sub(LOG_LINES))
+                    .collect();
+                Err(anyhow!(
+                    "{}",
+                    format!("{error:#}\n{}", last.join("\n")).trim_end()
+                ))
+            }
+            (result, checked) => checked.and(result),
+        }
+    }
+
+    /// Starts a bash script, which stops at its first failure. It is killed when it has run out
+    /// of patience, or when the scenario ends.
+    pub fn spawn(&mut self, script: &str) -> Job {
+        let seconds = self.patience.as_secs().to_string();
+        let job = self.guest.spawn([
+            "timeout",
+            "--verbose",
+            "-k",
+            "5",
+            &seconds,
+            "bash",
+            "-eo",
+            "pipefail",
+            "-c",
+            script,
+        ]);
+        self.guest
+            .set_timeout(Some(self.patience + Duration::from_secs(30)));
+        self.jobs.push(job.clone());
+        job
+    }
+
+    /// Runs a script that may fail.
+    pub fn attempt(&mut self, script: &str) -> Result<Output> {
+        let job = self.spawn(script);
+        self.guest.wait(&job).with_context(|| format!("`{script}`"))
+    }
+
+    /// Runs a script that must succeed, and returns its output.
+    pub fn sh(&mut self, script: &str) -> Result<String> {
+        succeeded(script, self.attempt(script)?)
+    }
+
+    /// Runs `server`, and `client` once that listens on TCP `port`. Returns the client's output.
+    pub fn serve(&mut self, port: u16, server: &str, client: &str) -> Result<String> {
+        let job = self.spawn(server);
+        let listening = format!("[[ $(</proc/net/tcp) =~ :{port:04X}\\ 0+:0000\\ 0A ]] || grep -qsE ':{port:04X} 0+:0000 0A' /proc/net/tcp6");
+        let output = self.attempt(&format!(
+            "until {listening} || ((SECONDS > 20)); do sleep 0.05; done; exec {client}"
+        ))?;
+        if output.status != 0 {
+            job.kill();
+        }
+        match (
+            succeeded(client, output),
+            succeeded(server, self.guest.wait(&job)?),
+        ) {
+            (Err(client), Err(server)) => Err(anyhow!("{client}\n{server}")),
+            (client, server) => server.and(client),
+        }
+    }
+
+    /// What the kernel has logged during this scenario.
+    pub fn log(&mut self) -> Result<String> {
+        self.guest.kernel_log(self.log_start)
+    }
+
+    pub fn stats(&self, card: usize) -> Result<Stats> {
+        Ok(self.guest.model.stats()?.swap_remove(card))
+    }
+
+    pub fn fault(&self, card: usize, spec: &str) -> Result<()> {
+        self.guest
+            .model
+            .control(&["--card", &card.to_string(), "fault", spec])
+            .map(drop)
+    }
+
+    pub fn family(&self, card: usize) -> Family {
+        self.guest.cards()[card].family
+    }
+
+    /// The card's folder in sysfs.
+    pub fn pci(&self, card: usize) -> String {
+        format!("/sys/bus/pci/devices/{}", self.guest.pci_address(card))
+    }
+
+    /// The name of the card's RDMA device.
+    pub fn device(&mut self, card: usize) -> Result<String> {
+        let found = self.sh(&format!("cd {}/infiniband; echo *", self.pci(card)));
+        Ok(found
+            .with_context(|| format!("card {card} has no RDMA device"))?
+            .trim()
+            .into())
+    }
+
+    /// The modules of `driver` for `card`. The first is the PCI driver.
+    pub fn modules(&self, driver: Driver, card: usize) -> &'static [&'static str] {
+        match driver {
+            Driver::C => self.family(card).c_modules(),
+            _ => &["ib_rhca"],
+        }
+    }
+
+    /// Loads `driver` with `parameters`, and offers it `card` alone.
+    pub fn bind(&mut self, driver: Driver, card: usize, parameters: &str) -> Result<()> {
+        let modules = self.modules(driver, card);
+        let (first, address) = (modules[0], self.guest.pci_address(card));
+        let all = modules.join(" ");
+        self.c_driven[card] = driver == Driver::C;
+        self.sh(&format!(
+            "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe {first} {parameters}; modprobe -a {all}; \
+             echo {address} >/sys/bus/pci/drivers/{first}/bind"
+        ))
+        .map(drop)
+    }
+
+    /// Unloads `driver`, and checks that it left nothing on `card`.
+    pub fn unload(&mut self, driver: Driver, card: usize) -> Result<()> {
+        let modules = Vec::from_iter(self.modules(driver, card).iter().rev().copied());
+        self.sh(&format!("rmmod {}", modules.join(" ")))?;
+        let Stats {
+            objects,
+            mapped_bytes,
+            ..
+        } = self.stats(card)?;
+        ensure!(
+            objects.values().all(|&count| count == 0),
+            "objects are left on the card: {objects:?}"
+        );
+        ensure!(
+            mapped_bytes == 0,
+            "the card still has {mapped_bytes} bytes of the host's memory"
+        );
+        Ok(())
+    }
+
+    /// Runs `body` between [`Session::bind`] and [`Session::unload`].
+    pub fn with_card<T>(
+        &mut self,
+        card: usize,
+        parameters: &str,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let result = self
+            .bind(self.driver, card, parameters)
+            .and_then(|()| body(self));
+        let unloaded = self.unload(self.driver, card);
+        result.and_then(|value| unloaded.map(|()| value))
+    }
+}
+
+fn succeeded(script: &str, output: Output) -> Result<String> {
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = output;
+    let lines: Vec<_> = stdout.lines().chain(stderr.lines()).collect();
+    ensure!(
+        status == 0,
+        "`{script}` gave status {status}\n{}",
+        lines[lines.len().saturating_sub(30)..].join("\n")
+    );
+    Ok(stdout)
+}

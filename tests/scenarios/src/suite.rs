@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Scenarios, and the suites in which they share a guest.
+
+use crate::session::Session;
+use crate::Options;
+use anyhow::Result;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+use vm::{Driver, KernelChoice};
+
+/// When a scenario runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    /// In `make test`.
+    Always,
+    /// In `make soak`, and in `make test` for one seed in so many.
+    OneIn(u64),
+    /// In `make soak`.
+    Soak,
+}
+
+/// Compares what the C driver gave with what the Rust driver gave.
+pub type Judge = fn(&str, &str) -> Result<()>;
+type OnHost = Box<dyn Fn(&Options) -> Result<()> + Sync>;
+type InGuest = Box<dyn Fn(&mut Session<'_>) -> Result<String> + Sync>;
+
+pub enum Body {
+    Host(OnHost),
+    Guest(InGuest, Option<Judge>),
+}
+
+pub struct Scenario {
+    pub name: String,
+    pub tier: Tier,
+    pub rust_only: bool,
+    /// The longest that one of its commands may take.
+    pub patience: Duration,
+    pub body: Body,
+}
+
+impl Scenario {
+    pub fn tier(&mut self, tier: Tier) -> &mut Self {
+        self.tier = tier;
+        self
+    }
+
+    /// For what the C driver does not do, or does not survive.
+    pub fn rust_only(&mut self) -> &mut Self {
+        self.rust_only = true;
+        self
+    }
+
+    pub fn minutes(&mut self, minutes: u64) -> &mut Self {
+        self.patience = Duration::from_secs(60 * minutes);
+        self
+    }
+
+    /// Its own seed, which does not depend on what else runs.
+    pub fn seed(&self, run: u32) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (run, &self.name).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// How far a guest is brought before its scenarios start.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub enum Stage {
+    /// No driver has a card; scenarios use [`Session::with_card`].
+    Booted,
+    /// The driver has every card.
+    Loaded,
+    /// And every port is Active.
+    Subnet,
+}
+
+/// The guest of a suite.
+pub struct Machine {
+    pub cards: Vec<&'static str>,
+    pub stage: Stage,
+    pub kernel: KernelChoice,
+    /// Variables for the driver's build.
+    pub build: &'static [&'static str],
+    pub memory: &'static str,
+    pub iommu: bool,
+}
+
+impl Machine {
+    pub fn new(cards: &[&'static str], stage: Stage) -> Self {
+        Self {
+            cards: cards.into(),
+            stage,
+            kernel: KernelChoice::Stock,
+            build: &[],
+            memory: "2G",
+            iommu: false,
+        }
+    }
+}
+
+/// Scenarios that run one after another: on the host, or in one guest for each driver.
+pub struct Suite {
+    pub name: String,
+    pub machine: Option<Machine>,
+    pub needs_debug_kernel: bool,
+    scenarios: Vec<Scenario>,
+}
+
+/// The scenarios to run, in order. One on the host has [`Driver::None`].
+pub type Plan<'a> = Vec<(Driver, &'a Scenario)>;
+
+impl Suite {
+    pub fn on_host(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            machine: None,
+            needs_debug_kernel: false,
+            scenarios: Vec::new(),
+        }
+    }
+
+    pub fn in_guest(name: &str, machine: Machine) -> Self {
+        Self {
+            needs_debug_kernel: machine.kernel == KernelChoice::Debug,
+            machine: Some(machine),
+            ..Self::on_host(name)
+        }
+    }
+
+    fn push(&mut self, name: String, body: Body) -> &mut Scenario {
+        let patience = Duration::from_secs(if self.needs_debug_kernel { 300 } else { 90 });
+        self.scenarios.push(Scenario {
+            name,
+            tier: Tier::Always,
+            rust_only: false,
+            patience,
+            body,
+        });
+        self.scenarios.last_mut().expect("one was just added")
+    }
+
+    /// Adds a scenario that runs on the host.
+    pub fn host(
+        &mut self,
+        name: &str,
+        body: impl Fn(&Options) -> Result<()> + Sync + 'static,
+    ) -> &mut Scenario {
+        self.push(name.into(), Body::Host(Box::new(body)))
+    }
+
+    /// Adds a scenario that must pass on each driver.
+    pub fn add(
+        &mut self,
+        name: impl Into<String>,
+        body: impl Fn(&mut Session<'_>) -> Result<()> + Sync + 'static,
+    ) -> &mut Scenario {
+        self.push(
+            name.into(),
+            Body::Guest(
+                Box::new(move |session| body(session).map(|()| String::new())),
+                None,
+            ),
+        )
+    }
+
+    /// Adds a scenario whose results on the two drivers must satisfy `judge`.
+    pub fn compare(
+        &mut self,
+        name: impl Into<String>,
+        judge: Judge,
+        body: impl Fn(&mut Session<'_>) -> Result<String> + Sync + 'static,
+    ) -> &mut Scenario {
+        self.push(name.into(), Body::Guest(Box::new(body), Some(judge)))
+    }
+
+    /// The guest's cards, with their numbers.
+    pub fn cards(&self) -> Vec<(usize, &'static str)> {
+        self.machine
+            .iter()
+            .flat_map(|machine| machine.cards.iter().copied().enumerate())
+            .collect()
+    }
+
+    pub fn name_of(&self, scenario: &Scenario, driver: Driver) -> String {
+        let driver = match driver {
+            Driver::C => "/c",
+            Driver::Rust => "/rust",
+            Driver::None => "",
+        };
+        format!("{}/{}{driver}", self.name, scenario.name)
+    }
+
+    /// Those that are `wanted`, the C driver's first. A comparison brings its C half along.
+    pub fn plan(&self, mut wanted: impl FnMut(&Scenario, Driver) -> bool) -> Plan<'_> {
+        let mut plan = Plan::new();
+        for scenario in &self.scenarios {
+            let Body::Guest(_, judge) = &scenario.body else {
+                plan.extend(wanted(scenario, Driver::None).then_some((Driver::None, scenario)));
+                continue;
+            };
+            let rust = wanted(scenario, Driver::Rust);
+            let c =
+                !scenario.rust_only && (wanted(scenario, Driver::C) || (rust && judge.is_some()));
+            plan.extend(c.then_some((Driver::C, scenario)));
+            plan.extend(rust.then_some((Driver::Rust, scenario)));
+        }
+        plan.sort_by_key(|&(driver, _)| driver);
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comparison_brings_its_c_half_and_that_runs_first() {
+        let mut suite = Suite::in_guest("s", Machine::new(&["sinai"], Stage::Loaded));
+        suite.add("plain", |_| Ok(()));
+        suite.compare("compared", |_, _| Ok(()), |_| Ok(String::new()));
+        let plan = suite.plan(|_, driver| driver == Driver::Rust);
+        let names: Vec<_> = plan
+            .iter()
+            .map(|&(driver, scenario)| suite.name_of(scenario, driver))
+            .collect();
+        assert_eq!(names, ["s/compared/c", "s/plain/rust", "s/compared/rust"]);
+    }
+}

@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Every suite.
+
+mod bring_up;
+mod debug;
+mod devices;
+mod host;
+mod query;
+mod rdma_core;
+mod tools;
+mod verbs;
+mod vm;
+
+use crate::suite::Suite;
+
+/// The six cards.
+const CARDS: [&str; 6] = [
+    "tavor",
+    "arbel-compat",
+    "arbel",
+    "sinai",
+    "connectx2",
+    "connectx3",
+];
+/// One card of each queue format.
+const FORMATS: [&str; 3] = ["tavor", "sinai", "connectx3"];
+
+/// The suites in the order of starting: the fast layers, then the long suites, then short ones,
+/// so that the workers end together.
+pub fn all() -> Vec<Suite> {
+    let mut suites = vec![
+        host::quick(),
+        devices::suite(),
+        debug::kunit(),
+        debug::cycles(),
+        debug::traffic(),
+    ];
+    suites.extend(verbs::pairs());
+    suites.extend([
+        bring_up::commands(),
+        bring_up::variants(),
+        vm::suite(),
+        host::user_kernel(),
+    ]);
+    suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
+    suites.extend(FORMATS.map(rdma_core::suite));
+    suites.extend(CARDS.map(verbs::limits));
+    suites
+}

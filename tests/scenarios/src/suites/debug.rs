@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What needs the debug kernel: KUnit, and runs under KASAN, lockdep, DMA debugging and kmemleak.
+
+use super::{verbs, CARDS, FORMATS};
+use crate::check::has;
+use crate::session::Session;
+use crate::suite::{Machine, Stage, Suite, Tier};
+use anyhow::{ensure, Result};
+use vm::KernelChoice;
+
+fn debug_machine(cards: &[&'static str], stage: Stage) -> Machine {
+    Machine {
+        kernel: KernelChoice::Debug,
+        ..Machine::new(cards, stage)
+    }
+}
+
+/// The cases in `ktap`: whether each passed, and its suite and name. A skipped one is left out.
+fn cases(ktap: &str) -> Vec<(bool, String)> {
+    let (mut suite, mut cases) = ("", Vec::new());
+    for line in ktap.lines() {
+        // A case's result is indented, and a suite's is not.
+        let words: Vec<_> = line.split_whitespace().collect();
+        match words[..] {
+            ["#", "Subtest:", name] => suite = name,
+            ["ok", _, name] if line.starts_with(' ') => {
+                cases.push((true, format!("{suite}.{name}")))
+            }
+            ["not", "ok", _, name, ..] => cases.push((false, format!("{suite}.{name}"))),
+            _ => {}
+        }
+    }
+    cases
+}
+
+fn run_kunit(t: &mut Session<'_>) -> Result<()> {
+    let filter = t.options.filter.clone();
+    let job = t.guest.spawn([
+        "sh",
+        "-c",
+        r#"printf %s "$0" >/sys/module/kunit/parameters/filter_glob"#,
+        &filter,
+    ]);
+    ensure!(t.guest.wait(&job)?.status == 0, "cannot set the filter");
+    t.sh("echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca")?;
+    let log = t.log()?;
+    let ktap: String = log
+        .lines()
+        .map(|line| {
+            line.split_once("] ")
+                .map_or(line, |(_, text)| text)
+                .to_owned()
+                + "\n"
+        })
+        .collect();
+    let saved = vm::top().join("build/kunit.ktap");
+    std::fs::write(&saved, &ktap)?;
+
+    let cases = cases(&ktap);
+    for (passed, name) in &cases {
+        println!("     {} {name}", if *passed { "ok  " } else { "FAIL" });
+    }
+    println!(
+        "     {} KUnit cases; their KTAP is in {}",
+        cases.len(),
+        saved.display()
+    );
+    ensure!(!cases.is_empty(), "no case matches '{filter}'");
+    ensure!(cases.iter().all(|case| case.0), "a case failed:\n{ktap}");
+    t.sh("rmmod ib_rhca").map(drop)
+}
+
+pub fn kunit() -> Suite {
+    let machine = Machine {
+        build: &["RHCA_KUNIT=1"],
+        ..debug_machine(&["sinai"], Stage::Booted)
+    };
+    let mut suite = Suite::in_guest("kunit", machine);
+    suite.add("suites", run_kunit).rust_only();
+    suite
+}
+
+/// kmemleak reports only what is five seconds old, and has not changed between two scans.
+fn no_leaks(t: &mut Session<'_>) -> Result<()> {
+    let leaks = t.sh("cd /sys/kernel/debug; echo scan >kmemleak; sleep 5; echo scan >kmemleak; cat kmemleak; echo clear >kmemleak")?;
+    ensure!(leaks.is_empty(), "kmemleak found:\n{leaks}");
+    // Either checker turns itself off when it runs out of room, and then reports nothing.
+    has(
+        &t.sh("cat /proc/lockdep_stats /sys/kernel/debug/dma-api/disabled")?,
+        &[r"debug_locks:\s+1$", "^N$"],
+    )
+}
+
+pub fn cycles() -> Suite {
+    let mut suite = Suite::in_guest("cycles", debug_machine(&CARDS, Stage::Booted));
+    for (card, name) in suite.cards() {
+        let ten_times = move |t: &mut Session<'_>| {
+            for round in 0..10 {
+                let parameters = if round % 3 == 2 { "msi_x=0" } else { "" };
+                t.with_card(card, parameters, |t| {
+                    has(&t.sh("ibv_devinfo")?, &["PORT_INIT"])
+                })?;
+            }
+            no_leaks(t)
+        };
+        if ["sinai", "connectx3"].contains(&name) {
+            suite.add(format!("ten/{name}"), ten_times).rust_only();
+        }
+        suite
+            .add(format!("soak/{name}"), ten_times)
+            .tier(Tier::Soak);
+    }
+    suite
+}
+
+/// Traffic, errors and hostile commands, with the cards in a ring.
+pub fn traffic() -> Suite {
+    let mut suite = Suite::in_guest("debug", debug_machine(&FORMATS, Stage::Subnet));
+    for (card, name) in suite.cards() {
+        let peer = (card + 1) % FORMATS.len();
+        for case in verbs::cases(name) {
+            let tier = if case.hostile {
+                Tier::Always
+            } else {
+                Tier::OneIn(8)
+            };
+            // A case for ConnectX needs that card at both ends.
+            let peer = if name.starts_with("connectx") {
+                card
+            } else {
+                peer
+            };
+            let body =
+                move |t: &mut Session<'_>| verbs::verbs_test(t, case.name, card, peer).map(drop);
+            suite
+                .add(format!("{}/{name}", case.name), body)
+                .tier(tier)
+                .rust_only();
+        }
+        suite
+            .add(format!("killed/{name}"), move |t| {
+                verbs::killed(t, card, peer)
+            })
+            .rust_only();
+    }
+    // It takes the guest's subnet and driver away, so it comes last.
+    suite
+        .add("unload", |t| {
+            t.sh("sm=$(</run/opensm.pid); kill $sm; while [[ -e /proc/$sm ]]; do sleep 0.2; done")?;
+            t.unload(t.driver, 0)?;
+            no_leaks(t)
+        })
+        .rust_only();
+    suite
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn ktap_gives_cases_but_not_suites_or_skips() {
+        let ktap = "KTAP version 1\n1..1\n    # Subtest: rhca_a\n    1..3\n    ok 1 wraps\n    \
+            not ok 2 stale\n    ok 3 later # SKIP\n# rhca_a: pass:1\nok 1 rhca_a\n";
+        assert_eq!(
+            super::cases(ktap),
+            [
+                (true, "rhca_a.wraps".into()),
+                (false, "rhca_a.stale".into())
+            ]
+        );
+    }
+}

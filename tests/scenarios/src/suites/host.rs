@@ -1,0 +1,190 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The user's commands, run as a user runs them.
+
+use crate::check::has;
+use crate::suite::Suite;
+use anyhow::{ensure, Context, Result};
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use vm::{Kernel, KernelChoice, Output};
+
+/// A command at the top of the tree, which does not inherit this run's make variables.
+pub fn command(argv: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command
+        .args(argv)
+        .current_dir(vm::top())
+        .stdin(Stdio::null());
+    for name in [
+        "MAKEFLAGS",
+        "MAKELEVEL",
+        "ONLY",
+        "SEED",
+        "JOBS",
+        "LIST",
+        "FILTER",
+    ] {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Runs `command`, which must end with `status`.
+pub fn ends_with(status: u8, command: &mut Command) -> Result<Output> {
+    let output = command.output()?;
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    let arguments = Vec::from_iter(command.get_args());
+    ensure!(
+        output.status.code() == Some(status.into()),
+        "{arguments:?} ended with {}, not {status}\n{stdout}{stderr}",
+        output.status
+    );
+    Ok(Output {
+        status,
+        stdout,
+        stderr,
+    })
+}
+
+/// An empty folder under `build`.
+pub fn scratch(name: &str) -> Result<PathBuf> {
+    let dir = vm::top().join("build/scratch").join(name);
+    if dir.exists() {
+        fs::remove_dir_all(&dir)?;
+    }
+    fs::create_dir_all(&dir)?;
+    Ok(dir)
+}
+
+fn cargo_test() -> Result<()> {
+    let output = ends_with(
+        0,
+        &mut command(&[
+            "cargo",
+            "test",
+            "--quiet",
+            "--workspace",
+            "--manifest-path",
+            "tests/Cargo.toml",
+        ]),
+    )?;
+    let counts = output.stdout.lines().filter_map(|line| {
+        line.strip_prefix("test result: ok. ")?
+            .split(' ')
+            .next()?
+            .parse::<u32>()
+            .ok()
+    });
+    let passed: u32 = counts.sum();
+    println!("     {passed} host tests");
+    ensure!(passed > 0, "no test ran");
+    Ok(())
+}
+
+/// Each mistake gets one line that names it and the choices.
+fn mistakes() -> Result<()> {
+    let profile = scratch("mistakes")?.join("typo.toml");
+    fs::write(
+        &profile,
+        "base = \"sinai\"\r\n[query_dev_lim]\r\nlog_max_qsp = 20\r\n",
+    )?;
+    let profile = profile.to_str().context("the path is not UTF-8")?;
+    let mistakes: [(&[&str], u8, &str); 10] = [
+        (&["--card", "conectx3"], 125, "conectx3.*tavor.*connectx3"),
+        (&["--card", profile], 125, "log_max_qsp.*log_max_qps"),
+        (&["--fault", "drop-msi"], 125, "drop-msi.*drop-intx"),
+        (&["--driver", "c", "--param", "msix=0"], 125, "msix.*msi_x"),
+        (&["--param", "msi_x"], 2, "msi_x.*NAME=VALUE"),
+        (&["--drvier", "c"], 2, "--drvier.*--card.*--driver"),
+        (&["--driver", "go"], 2, "'go'.*c, rust, none"),
+        (&["--kernel", "stok"], 2, "stok.*stock, debug"),
+        (&["--memory", "lots"], 2, "lots.*4G"),
+        (&["--share", "nowhere"], 2, "nowhere.*No such file"),
+    ];
+    for (arguments, status, pattern) in mistakes {
+        let output = ends_with(
+            status,
+            command(&["scripts/vm"])
+                .args(arguments)
+                .args(["--", "true"]),
+        )?;
+        // Another run's build may be waited for, and announced.
+        let lines: Vec<_> = output
+            .stderr
+            .lines()
+            .filter(|line| !line.starts_with("rhca: "))
+            .collect();
+        ensure!(
+            output.stdout.is_empty() && lines.len() == 1,
+            "{arguments:?} gave:\n{}{}",
+            output.stdout,
+            output.stderr
+        );
+        has(lines[0], &[pattern])?;
+    }
+    has(
+        &ends_with(2, &mut command(&["make", "KDIR=/nowhere"]))?.stderr,
+        &["/nowhere.*has no .config"],
+    )?;
+    has(
+        &ends_with(2, &mut command(&["make", "test", "ONLY=no such scenario"]))?.stderr,
+        &["no scenario matches"],
+    )
+}
+
+pub fn quick() -> Suite {
+    let mut suite = Suite::on_host("host");
+    suite.host("cargo-test", |_| cargo_test());
+    suite.host("mistakes", |_| mistakes());
+    suite
+}
+
+pub fn demo() -> Suite {
+    let mut suite = Suite::on_host("make");
+    suite.host("run", |_| {
+        let patterns = [
+            r"mlx4_0: +ib_rhca$",
+            r"^\d+ iters in",
+            r"completion timestamp_mask:\s+0x0000ffffffffffff$",
+            r"hca_core_clock:\s+427000kHZ$",
+            r"^measured rate:\s+4[23]\d{4} kHz$",
+        ];
+        has(
+            &ends_with(0, &mut command(&["make", "run"]))?.stdout,
+            &patterns,
+        )
+    });
+    suite
+}
+
+/// The debug kernel's folder stands for a kernel that the user built.
+pub fn user_kernel() -> Suite {
+    let mut suite = Suite::on_host("make");
+    suite.needs_debug_kernel = true;
+    suite.host("user-kernel", |_| {
+        let dir = Kernel::prepare(&KernelChoice::Debug)?
+            .build
+            .display()
+            .to_string();
+        ends_with(0, &mut command(&["make", &format!("KDIR={dir}")]))?;
+        let share = scratch("user-kernel")?;
+        fs::copy(vm::top().join("ib_rhca.ko"), share.join("ib_rhca.ko"))?;
+        let mut vm = command(&[
+            "scripts/vm",
+            "--card",
+            "sinai",
+            "--driver",
+            "none",
+            "--kernel",
+            &dir,
+            "--share",
+        ]);
+        vm.arg(share)
+            .args(["--", "sh", "-c", "insmod /share/ib_rhca.ko && ibv_devinfo"]);
+        has(&ends_with(0, &mut vm)?.stdout, &[r"^hca_id:\s+mthca0"])
+    });
+    suite
+}

@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! rdma-core's own test suite, as Debian ships it.
+
+use crate::session::Session;
+use crate::suite::{Machine, Stage, Suite, Tier};
+use anyhow::{ensure, Result};
+use regex_lite::Regex;
+use std::collections::BTreeMap;
+
+const RUN: &str = "cp -r /usr/share/doc/rdma-core/tests /tmp; cd /tmp; gunzip tests/*.gz; \
+    python3 tests/run_tests.py --verbose --port 1 --dev";
+
+/// Each test's outcome in unittest's verbose output: `ok`, `skipped`, `FAIL` or `ERROR`.
+fn outcomes(text: &str) -> BTreeMap<&str, &str> {
+    let start = Regex::new(r"(?m)^test\w* \(tests\.([\w.]+)\)").expect("a valid pattern");
+    // What a test prints comes between its name and its outcome.
+    let outcome =
+        Regex::new(r"(?m)(?:\.\.\. |^)(ok$|skipped|FAIL$|ERROR$)").expect("a valid pattern");
+    let tests = start.captures_iter(text).filter_map(|found| {
+        let name = found.get(1)?;
+        Some((
+            name.as_str(),
+            outcome.captures(&text[name.end()..])?.get(1)?.as_str(),
+        ))
+    });
+    tests.collect()
+}
+
+fn run(t: &mut Session<'_>, card: &str) -> Result<String> {
+    let device = t.device(0)?;
+    let text = t.attempt(&format!("{RUN} {device} 2>&1"))?.stdout;
+    let saved = vm::top().join(format!("build/rdma-core-{card}-{:?}.log", t.driver).to_lowercase());
+    std::fs::write(&saved, &text)?;
+    ensure!(
+        text.contains("\nRan "),
+        "the suite did not finish; see {}",
+        saved.display()
+    );
+    let outcomes = outcomes(&text);
+    let count = |wanted| {
+        outcomes
+            .values()
+            .filter(|&&outcome| outcome == wanted)
+            .count()
+    };
+    let (passed, skipped) = (count("ok"), count("skipped"));
+    println!(
+        "     {card}: {passed} ok, {skipped} skipped, {} failing; see {}",
+        outcomes.len() - passed - skipped,
+        saved.display()
+    );
+    ensure!(passed > 0, "no test passed");
+    Ok(text)
+}
+
+fn no_worse(c: &str, rust: &str) -> Result<()> {
+    let rust = outcomes(rust);
+    let mut lost = outcomes(c);
+    lost.retain(|name, outcome| *outcome == "ok" && rust.get(name) != Some(&"ok"));
+    ensure!(
+        lost.is_empty(),
+        "these pass only on the C driver:\n{}",
+        Vec::from_iter(lost.into_keys()).join("\n")
+    );
+    Ok(())
+}
+
+pub fn suite(card: &'static str) -> Suite {
+    let mut suite = Suite::in_guest("rdma-core", Machine::new(&[card], Stage::Subnet));
+    suite
+        .compare(card, no_worse, move |t| run(t, card))
+        .tier(Tier::Soak)
+        .minutes(40);
+    suite
+}
+
+#[cfg(test)]
+mod tests {
+    use super::no_worse;
+
+    #[test]
+    fn a_pass_that_becomes_a_skip_is_worse() {
+        let c = "test_a (tests.t.T.test_a)\nIts purpose ... noise\nok\ntest_b (tests.t.T.test_b) ... ERROR\n";
+        assert!(no_worse(c, &c.replace("ERROR", "ok")).is_ok());
+        assert!(no_worse(c, &c.replace("\nok", "\nskipped 'no'")).is_err());
+    }
+}

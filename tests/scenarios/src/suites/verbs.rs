@@ -1,0 +1,239 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Traffic between cards, checked by the guest's `verbs-test`.
+
+use super::{tools, CARDS, FORMATS};
+use crate::check::{find, has};
+use crate::session::Session;
+use crate::suite::{Machine, Stage, Suite, Tier};
+use anyhow::{bail, ensure, Result};
+use std::time::{Duration, Instant};
+use vm::protocol::Event;
+use vm::Driver;
+
+/// A case of `verbs-test`.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub name: &'static str,
+    /// The C drivers do not check what it sends, and some of it corrupts their memory.
+    pub hostile: bool,
+}
+
+const DATA: [&str; 5] = ["rc-data", "uc-data", "ud-data", "atomics", "chains"];
+
+/// The cases for which `card` has the features.
+pub fn cases(card: &str) -> Vec<Case> {
+    let connectx = card.starts_with("connectx");
+    let mem_free = matches!(card, "arbel" | "sinai");
+    let groups: [(&[&str], bool, bool); 10] = [
+        (&DATA, true, false),
+        (
+            &[
+                "local-errors",
+                "remote-errors",
+                "short-receive",
+                "rnr",
+                "retry-exhaustion",
+                "flush",
+            ],
+            true,
+            false,
+        ),
+        (
+            &["cq-overrun", "cq-resize", "cq-notify", "srq", "srq-limit"],
+            true,
+            false,
+        ),
+        (
+            &["qp-states", "sqd", "path-migration", "multicast"],
+            true,
+            false,
+        ),
+        (&["iova", "huge-pages", "driver-data"], true, false),
+        (&["cq-moderation", "reregister", "windows"], connectx, false),
+        (&["time-stamps"], card == "connectx3", false),
+        (&["absurd-sizes"], true, true),
+        (&["foreign-objects"], !connectx, true),
+        (&["bad-doorbells"], connectx || mem_free, true),
+    ];
+    let groups = groups.into_iter().filter(|&(_, applies, _)| applies);
+    groups
+        .flat_map(|(names, _, hostile)| names.iter().map(move |name| Case { name, hostile }))
+        .collect()
+}
+
+fn command(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<String> {
+    Ok(format!(
+        "verbs-test {case} --device {} --peer {} --seed {}",
+        t.device(card)?,
+        t.device(peer)?,
+        t.seed
+    ))
+}
+
+pub fn verbs_test(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<String> {
+    let command = command(t, case, card, peer)?;
+    t.sh(&command)
+}
+
+/// What a process can hold: objects on two cards, and pinned pages.
+fn holdings(t: &mut Session<'_>, cards: [usize; 2]) -> Result<impl PartialEq + std::fmt::Debug> {
+    let vmstat = t.sh("echo 1 >/proc/sys/vm/stat_refresh; cat /proc/vmstat")?;
+    let count = |what| {
+        Ok::<i64, anyhow::Error>(find(&vmstat, &format!(r"^nr_foll_pin_{what} (\d+)"))?.parse()?)
+    };
+    Ok((
+        t.stats(cards[0])?.objects,
+        t.stats(cards[1])?.objects,
+        ("pinned", count("acquired")? - count("released")?),
+    ))
+}
+
+/// A process that is killed in mid-traffic leaves nothing behind.
+pub fn killed(t: &mut Session<'_>, card: usize, peer: usize) -> Result<()> {
+    let before = holdings(t, [card, peer])?;
+    let command = command(t, "endless", card, peer)?;
+    let job = t.spawn(&command);
+    loop {
+        match t.guest.next_event(&job)? {
+            Event::WantsInput => {}
+            Event::Stdout(_) => break,
+            _ => bail!("`{command}` failed: {}", t.guest.wait(&job)?.stderr),
+        }
+    }
+    ensure!(
+        holdings(t, [card, peer])? != before,
+        "the running process holds nothing"
+    );
+    job.kill();
+    t.guest.wait(&job)?;
+    // The job's first process may end before the one that holds the objects.
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        let after = holdings(t, [card, peer])?;
+        if after == before {
+            return Ok(());
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "before: {before:?}\nafter:  {after:?}"
+        );
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// One guest for each two cards of a queue format. Each card makes requests of the other.
+pub fn pairs() -> Vec<Suite> {
+    let suite = |cards: &[&'static str]| {
+        let mut suite = Suite::in_guest("verbs", Machine::new(cards, Stage::Subnet));
+        for (card, name) in suite.cards() {
+            let peer = 1 - card;
+            let sample = if FORMATS.contains(&name) {
+                Tier::Always
+            } else {
+                Tier::OneIn(3)
+            };
+            for case in cases(name) {
+                // Stamps are taken by the receiver.
+                let peer = if case.name == "time-stamps" {
+                    card
+                } else {
+                    peer
+                };
+                let body =
+                    move |t: &mut Session<'_>| verbs_test(t, case.name, card, peer).map(drop);
+                let scenario = suite.add(format!("{}/{name}", case.name), body);
+                scenario
+                    .tier(if DATA.contains(&case.name) {
+                        Tier::Always
+                    } else {
+                        sample
+                    })
+                    .rust_only = case.hostile;
+            }
+            suite
+                .add(format!("loopback-data/{name}"), move |t| {
+                    verbs_test(t, "rc-data", card, card).map(drop)
+                })
+                .tier(sample);
+            suite
+                .add(format!("killed/{name}"), move |t| killed(t, card, peer))
+                .tier(sample);
+            tools::add(&mut suite, card, name, peer);
+        }
+        suite
+    };
+    CARDS.chunks(2).map(suite).collect()
+}
+
+/// With an IOMMU, the card reaches only what the driver has mapped for it.
+pub fn behind_iommu() -> Suite {
+    let mut suite = Suite::in_guest(
+        "iommu",
+        Machine {
+            iommu: true,
+            ..Machine::new(&FORMATS, Stage::Subnet)
+        },
+    );
+    for (card, name) in suite.cards() {
+        let peer = (card + 1) % FORMATS.len();
+        suite.add(format!("data/{name}"), move |t| {
+            has(
+                &t.sh(&format!("cat {}/iommu_group/type", t.pci(card)))?,
+                &["^DMA$"],
+            )?;
+            ["rc-data", "ud-data", "cq-resize"]
+                .iter()
+                .try_for_each(|case| verbs_test(t, case, card, peer).map(drop))
+        });
+        suite.add(format!("killed/{name}"), move |t| killed(t, card, peer));
+    }
+    suite
+}
+
+/// One card on each driver, in one guest.
+pub fn mixed() -> Suite {
+    let mut suite = Suite::in_guest(
+        "mixed",
+        Machine::new(&["sinai", "connectx3", "connectx3", "tavor"], Stage::Booted),
+    );
+    let body = |t: &mut Session<'_>| {
+        for (card, driver) in [Driver::C, Driver::Rust, Driver::C, Driver::Rust]
+            .into_iter()
+            .enumerate()
+        {
+            t.bind(driver, card, "")?;
+        }
+        t.guest.start_sm(&[])?;
+        for (card, peer) in [(0, 1), (1, 2), (2, 3), (3, 0)] {
+            for case in ["rc-data", "ud-data", "atomics"] {
+                verbs_test(t, case, card, peer)?;
+            }
+            tools::pingpong(t, "rc", "", card, peer)?;
+        }
+        Ok(())
+    };
+    suite.add("ring", body).rust_only();
+    suite
+}
+
+pub fn limits(name: &'static str) -> Suite {
+    let mut suite = Suite::in_guest(
+        "limits",
+        Machine {
+            memory: "10G",
+            ..Machine::new(&[name], Stage::Loaded)
+        },
+    );
+    for case in ["max-qp", "max-cq", "max-mr", "max-srq"] {
+        let body = move |t: &mut Session<'_>| {
+            print!("     {name}, {case}: {}", verbs_test(t, case, 0, 0)?);
+            Ok(())
+        };
+        suite
+            .add(format!("{case}/{name}"), body)
+            .tier(Tier::Soak)
+            .minutes(120);
+    }
+    suite
+}

@@ -1,0 +1,357 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a program can put in a command's driver data without libibverbs. Each hostile command
+//! differs in one respect from an honest one, which must succeed.
+
+use crate::rig::FULL_ACCESS;
+use crate::Options;
+use anyhow::{ensure, Context, Result};
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+use verbs::abi::*;
+use verbs::uverbs::{device_node, Dialect, Plain, Uverbs};
+use verbs::{Buffer, PAGE};
+
+/// An address at which nothing is mapped.
+const UNMAPPED: u64 = 0x1000_0000_0000;
+
+/// All that a queue's command can say.
+#[derive(Clone, Copy)]
+struct Queue {
+    entries: u32,
+    scatter: u32,
+    inline: u32,
+    vector: u32,
+    pdn: u32,
+    lkey: u32,
+    buffer: u64,
+    doorbell: u64,
+    doorbell_index: u32,
+    log_blocks: u8,
+    log_stride: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Cq,
+    Qp,
+    Srq,
+}
+
+const ALL: &[Kind] = &[Kind::Cq, Kind::Qp, Kind::Srq];
+
+/// A user context with a domain, registered memory and a completion queue.
+struct User {
+    device: Uverbs,
+    /// A page of doorbell records, then the queues' memory.
+    memory: Rc<Buffer>,
+    pd: u32,
+    pdn: u32,
+    lkey: u32,
+    cq: u32,
+    doorbells_used: Cell<u32>,
+}
+
+impl User {
+    fn open(options: &Options) -> Result<Self> {
+        let device = Uverbs::open(&device_node(&options.device)?)?;
+        let memory = Buffer::new(32 * PAGE)?;
+        let (pd, pdn): (ib_uverbs_alloc_pd_resp, _) = device
+            .command(
+                IB_USER_VERBS_CMD_ALLOC_PD,
+                &ib_uverbs_alloc_pd::default(),
+                &[],
+                8,
+            )
+            .context("alloc_pd")?;
+        let request = ib_uverbs_reg_mr {
+            start: memory.address() + PAGE as u64,
+            length: (memory.size() - PAGE) as u64,
+            pd_handle: pd.pd_handle,
+            access_flags: FULL_ACCESS,
+            ..Default::default()
+        };
+        let attributes = mthca_reg_mr::default();
+        let driver_data = if device.dialect == Dialect::Mlx4 {
+            &[]
+        } else {
+            attributes.bytes()
+        };
+        let (mr, _): (ib_uverbs_reg_mr_resp, _) = device
+            .command(IB_USER_VERBS_CMD_REG_MR, &request, driver_data, 0)
+            .context("reg_mr")?;
+        let (pd, pdn, lkey) = (pd.pd_handle, u32::from_prefix(&pdn), mr.lkey);
+        let mut user = Self {
+            device,
+            memory,
+            pd,
+            pdn,
+            lkey,
+            cq: 0,
+            doorbells_used: 0.into(),
+        };
+        user.cq = user.create_cq(&user.honest()).context("create_cq")?;
+        Ok(user)
+    }
+
+    fn honest(&self) -> Queue {
+        Queue {
+            entries: 15,
+            scatter: 1,
+            inline: 0,
+            vector: 0,
+            pdn: self.pdn,
+            lkey: self.lkey,
+            buffer: self.memory.address() + PAGE as u64,
+            doorbell: self.memory.address(),
+            doorbell_index: self.doorbells_used.replace(self.doorbells_used.get() + 2),
+            log_blocks: 6,
+            log_stride: 6,
+        }
+    }
+
+    /// Sends a command with the driver data of the device's dialect.
+    fn create<R: Plain>(
+        &self,
+        command: u32,
+        request: &impl Plain,
+        mthca: &impl Plain,
+        mlx4: &impl Plain,
+        room: usize,
+    ) -> io::Result<R> {
+        let driver_data = if self.device.dialect == Dialect::Mlx4 {
+            mlx4.bytes()
+        } else {
+            mthca.bytes()
+        };
+        Ok(self.device.command(command, request, driver_data, room)?.0)
+    }
+
+    fn create_cq(&self, queue: &Queue) -> io::Result<u32> {
+        let request = ib_uverbs_create_cq {
+            cqe: queue.entries,
+            comp_vector: queue.vector,
+            comp_channel: -1,
+            ..Default::default()
+        };
+        let mthca = mthca_create_cq {
+            lkey: queue.lkey,
+            pdn: queue.pdn,
+            arm_db_page: queue.doorbell,
+            set_db_page: queue.doorbell,
+            arm_db_index: queue.doorbell_index,
+            set_db_index: queue.doorbell_index ^ 1,
+        };
+        let mlx4 = mlx4_ib_create_cq {
+            buf_addr: queue.buffer,
+            db_addr: queue.doorbell,
+        };
+        let reply: ib_uverbs_create_cq_resp =
+            self.create(IB_USER_VERBS_CMD_CREATE_CQ, &request, &mthca, &mlx4, 8)?;
+        Ok(reply.cq_handle)
+    }
+
+    fn create_qp(&self, queue: &Queue) -> io::Result<ib_uverbs_create_qp_resp> {
+        let request = ib_uverbs_create_qp {
+            pd_handle: self.pd,
+            send_cq_handle: self.cq,
+            recv_cq_handle: self.cq,
+            max_send_wr: queue.entries,
+            max_recv_wr: queue.entries,
+            max_send_sge: queue.scatter,
+            max_recv_sge: queue.scatter,
+            max_inline_data: queue.inline,
+            qp_type: IB_UVERBS_QPT_RC as u8,
+            ..Default::default()
+        };
+        let mthca = mthca_create_qp {
+            lkey: queue.lkey,
+            reserved: 0,
+            sq_db_page: queue.doorbell,
+            rq_db_page: queue.doorbell,
+            sq_db_index: queue.doorbell_index,
+            rq_db_index: queue.doorbell_index ^ 1,
+        };
+        let mlx4 = mlx4_ib_create_qp {
+            buf_addr: queue.buffer,
+            db_addr: queue.doorbell,
+            log_sq_bb_count: queue.log_blocks,
+            log_sq_stride: queue.log_stride,
+            ..Default::default()
+        };
+        self.create(IB_USER_VERBS_CMD_CREATE_QP, &request, &mthca, &mlx4, 0)
+    }
+
+    fn create_srq(&self, queue: &Queue) -> io::Result<ib_uverbs_create_srq_resp> {
+        let request = ib_uverbs_create_srq {
+            pd_handle: self.pd,
+            max_wr: queue.entries,
+            max_sge: queue.scatter,
+            ..Default::default()
+        };
+        let mthca = mthca_create_srq {
+            lkey: queue.lkey,
+            db_index: queue.doorbell_index,
+            db_page: queue.doorbell,
+        };
+        let mlx4 = mlx4_ib_create_srq {
+            buf_addr: queue.buffer,
+            db_addr: queue.doorbell,
+        };
+        self.create(IB_USER_VERBS_CMD_CREATE_SRQ, &request, &mthca, &mlx4, 8)
+    }
+
+    /// Resizes the completion queue of an InfiniHost.
+    fn resize_cq(&self, lkey: u32) -> io::Result<()> {
+        let request = ib_uverbs_resize_cq {
+            cq_handle: self.cq,
+            cqe: 63,
+            ..Default::default()
+        };
+        let driver_data = mthca_resize_cq { lkey, reserved: 0 };
+        self.device
+            .command::<ib_uverbs_resize_cq_resp>(
+                IB_USER_VERBS_CMD_RESIZE_CQ,
+                &request,
+                driver_data.bytes(),
+                0,
+            )
+            .map(drop)
+    }
+
+    fn attempt(&self, kind: Kind, queue: &Queue) -> io::Result<()> {
+        match kind {
+            Kind::Cq => self.create_cq(queue).map(drop),
+            Kind::Qp => self.create_qp(queue).map(drop),
+            Kind::Srq => self.create_srq(queue).map(drop),
+        }
+    }
+
+    /// Checks that each of `kinds` is refused once `spoil` has changed its honest command.
+    fn refuses(&self, kinds: &[Kind], what: &str, spoil: impl Fn(&mut Queue)) -> Result<()> {
+        for &kind in kinds {
+            let mut queue = self.honest();
+            spoil(&mut queue);
+            ensure!(
+                self.attempt(kind, &queue).is_err(),
+                "a {kind:?} with {what} was accepted"
+            );
+        }
+        Ok(())
+    }
+
+    fn still_works(&self) -> Result<()> {
+        ALL.iter().try_for_each(|&kind| {
+            self.attempt(kind, &self.honest())
+                .with_context(|| format!("an honest {kind:?}"))
+        })
+    }
+}
+
+pub fn honest(options: &Options) -> Result<()> {
+    let user = User::open(options)?;
+    if user.device.dialect != Dialect::Mlx4 {
+        user.resize_cq(user.lkey).context("an honest resize")?;
+    }
+    user.still_works()
+}
+
+/// Only InfiniHost's ABI lets a program name a domain or a region by its number on the card.
+pub fn foreign(options: &Options) -> Result<()> {
+    let (victim, user) = (User::open(options)?, User::open(options)?);
+    user.refuses(ALL, "another process's key", |queue| {
+        queue.lkey = victim.lkey
+    })?;
+    user.refuses(ALL, "a key that was never given", |queue| {
+        queue.lkey ^= 0x00a5_5a00
+    })?;
+    user.refuses(&[Kind::Cq], "another process's domain", |queue| {
+        queue.pdn = victim.pdn
+    })?;
+    user.refuses(&[Kind::Cq], "another process's domain and key", |queue| {
+        (queue.pdn, queue.lkey) = (victim.pdn, victim.lkey)
+    })?;
+    // The lowest numbers are the kernel's.
+    for pdn in (0..8).chain([u32::MAX]).filter(|&pdn| pdn != user.pdn) {
+        user.refuses(&[Kind::Cq], &format!("domain {pdn}"), |queue| {
+            queue.pdn = pdn
+        })?;
+    }
+    ensure!(
+        user.resize_cq(victim.lkey).is_err(),
+        "a resize into another process's region was accepted"
+    );
+    user.still_works()
+}
+
+pub fn doorbells(options: &Options) -> Result<()> {
+    let user = User::open(options)?;
+    if user.device.dialect == Dialect::MemFree {
+        let records =
+            mthca_alloc_ucontext_resp::from_prefix(&user.device.context_reply).uarc_size / 8;
+        for index in [records, records + 2, i32::MAX as u32, u32::MAX] {
+            user.refuses(ALL, &format!("doorbell index {index}"), |queue| {
+                queue.doorbell_index = index
+            })?;
+        }
+        user.refuses(ALL, "a second page for the same doorbells", |queue| {
+            queue.doorbell += PAGE as u64
+        })?;
+        user.refuses(ALL, "an unaligned doorbell page", |queue| {
+            (queue.doorbell_index, queue.doorbell) = (records - 2, queue.doorbell + 8);
+        })?;
+        user.refuses(ALL, "an unmapped doorbell page", |queue| {
+            (queue.doorbell_index, queue.doorbell) = (records - 2, UNMAPPED)
+        })?;
+    } else {
+        user.refuses(ALL, "an unmapped doorbell", |queue| {
+            queue.doorbell = UNMAPPED
+        })?;
+        user.refuses(ALL, "a doorbell across the end of its page", |queue| {
+            queue.doorbell += PAGE as u64 - 2
+        })?;
+        user.refuses(ALL, "an unmapped buffer", |queue| queue.buffer = UNMAPPED)?;
+        user.refuses(ALL, "a buffer that wraps", |queue| {
+            queue.buffer = u64::MAX - 63
+        })?;
+    }
+    user.still_works()
+}
+
+pub fn sizes(options: &Options) -> Result<()> {
+    let user = User::open(options)?;
+    for size in [1 << 24, i32::MAX as u32, 1 << 31, u32::MAX] {
+        user.refuses(ALL, &format!("{size} entries"), |queue| {
+            queue.entries = size
+        })?;
+        user.refuses(
+            &[Kind::Qp, Kind::Srq],
+            &format!("{size} scatter entries"),
+            |queue| queue.scatter = size,
+        )?;
+        user.refuses(&[Kind::Cq], &format!("vector {size}"), |queue| {
+            queue.vector = size
+        })?;
+        if user.device.dialect != Dialect::Mlx4 {
+            user.refuses(&[Kind::Qp], &format!("{size} inline bytes"), |queue| {
+                queue.inline = size
+            })?;
+        }
+    }
+    user.refuses(&[Kind::Cq], "no entries", |queue| queue.entries = 0)?;
+    if user.device.dialect == Dialect::Mlx4 {
+        for log in [24, 31, 32, 64, 255] {
+            user.refuses(&[Kind::Qp], &format!("2^{log} send blocks"), |queue| {
+                queue.log_blocks = log
+            })?;
+            user.refuses(&[Kind::Qp], &format!("a send stride of 2^{log}"), |queue| {
+                queue.log_stride = log
+            })?;
+        }
+        user.refuses(&[Kind::Qp], "a send stride of 1", |queue| {
+            queue.log_stride = 0
+        })?;
+    }
+    user.still_works()
+}

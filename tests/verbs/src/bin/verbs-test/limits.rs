@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The advertised numbers of objects can be reached, and not passed.
+
+use crate::Options;
+use anyhow::{ensure, Context as _, Result};
+use std::io;
+use verbs::sys::*;
+use verbs::{Buffer, Context, Cq, Mr, Pd, Qp, Srq, PAGE};
+
+/// The most objects of one kind that the kernel and this test's own set-up may hold.
+const HELD_ELSEWHERE: usize = 64;
+/// An InfiniHost context has doorbell records for not many more.
+const PER_CONTEXT: usize = 8192;
+
+/// Makes objects until that fails. `prepare` gives the way to make them in one context.
+fn exhaust<T, F: Fn() -> io::Result<T>>(
+    options: &Options,
+    limit: fn(&ibv_device_attr) -> i32,
+    prepare: impl Fn(Context, Pd) -> io::Result<F>,
+) -> Result<()> {
+    std::fs::write("/proc/sys/vm/max_map_count", "4000000")?;
+    let limit = limit(
+        &Context::open(Some(&options.device))?
+            .attributes()?
+            .orig_attr,
+    ) as usize;
+    let mut makers = Vec::new();
+    for _ in 0..=limit / PER_CONTEXT {
+        let context = Context::open(Some(&options.device))?;
+        makers.push(prepare(context.clone(), Pd::new(&context)?)?);
+    }
+    let mut objects = Vec::new();
+    let error = loop {
+        ensure!(
+            objects.len() <= limit,
+            "made more than the limit of {limit}"
+        );
+        match makers[objects.len() / PER_CONTEXT]() {
+            Ok(object) => objects.push(object),
+            Err(error) => break error,
+        }
+    };
+    let made = objects.len();
+    println!("made {made} of {limit}; one more: {error}");
+    ensure!(
+        made + HELD_ELSEWHERE >= limit,
+        "only {made} of {limit} could be made: {error}"
+    );
+    ensure!(
+        error.kind() == io::ErrorKind::OutOfMemory,
+        "one more gave {error}, not ENOMEM"
+    );
+    objects.swap_remove(0);
+    makers[0]().map(drop).context("after one was destroyed")
+}
+
+pub fn queue_pairs(options: &Options) -> Result<()> {
+    let cap = ibv_qp_cap {
+        max_send_wr: 1,
+        max_recv_wr: 1,
+        max_send_sge: 1,
+        max_recv_sge: 1,
+        max_inline_data: 0,
+    };
+    exhaust(
+        options,
+        |device| device.max_qp,
+        |context, pd| {
+            let cq = Cq::new(&context, 1)?;
+            Ok(move || Qp::new(&pd, IBV_QPT_RC, &cq, None, cap))
+        },
+    )
+}
+
+pub fn completion_queues(options: &Options) -> Result<()> {
+    exhaust(
+        options,
+        |device| device.max_cq,
+        |context, _| Ok(move || Cq::new(&context, 1)),
+    )
+}
+
+pub fn regions(options: &Options) -> Result<()> {
+    let buffer = &Buffer::new(PAGE)?;
+    exhaust(
+        options,
+        |device| device.max_mr,
+        |_, pd| Ok(move || Mr::new(&pd, buffer, 0)),
+    )
+}
+
+pub fn shared_queues(options: &Options) -> Result<()> {
+    exhaust(
+        options,
+        |device| device.max_srq,
+        |_, pd| Ok(move || Srq::new(&pd, 1, 1)),
+    )
+}

@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Checks of the verbs that stock tools do not make, one case for each run.
+
+mod data;
+mod device;
+mod driver_data;
+mod errors;
+mod limits;
+mod memory;
+mod multicast;
+mod queues;
+mod rig;
+mod states;
+
+use anyhow::{Context, Result};
+use std::process::ExitCode;
+
+/// Runs one check between the first ports of two RDMA devices.
+#[derive(clap::Parser)]
+#[command(name = "verbs-test")]
+pub struct Options {
+    /// The case to run
+    case: String,
+    /// The device that sends requests
+    #[arg(short, long, value_name = "NAME")]
+    device: String,
+    /// The device that answers them [default: the same]
+    #[arg(long, value_name = "NAME")]
+    peer: Option<String>,
+    /// The seed of all random choices
+    #[arg(long, default_value = "1")]
+    seed: u64,
+    /// How many random operations a data case makes
+    #[arg(long, default_value = "60")]
+    rounds: u64,
+}
+
+type Case = fn(&Options) -> Result<()>;
+
+const CASES: &[(&str, Case)] = &[
+    ("port-threads", device::port_threads),
+    ("contexts", device::contexts),
+    ("mappings", device::mappings),
+    ("rc-data", data::reliable),
+    ("uc-data", data::unreliable),
+    ("ud-data", data::datagrams),
+    ("atomics", data::atomics),
+    ("chains", data::chains),
+    ("endless", data::endless),
+    ("local-errors", errors::local),
+    ("remote-errors", errors::remote),
+    ("short-receive", errors::short_receive),
+    ("rnr", errors::receiver_not_ready),
+    ("retry-exhaustion", errors::retry_exhaustion),
+    ("flush", errors::flush),
+    ("cq-overrun", queues::overrun),
+    ("cq-resize", queues::resize),
+    ("cq-notify", queues::notify),
+    ("cq-moderation", queues::moderation),
+    ("time-stamps", queues::time_stamps),
+    ("srq", queues::shared),
+    ("srq-limit", queues::shared_limit),
+    ("qp-states", states::transitions),
+    ("sqd", states::drain),
+    ("path-migration", states::migration),
+    ("multicast", multicast::chains),
+    ("iova", memory::iova),
+    ("huge-pages", memory::huge_pages),
+    ("reregister", memory::reregister),
+    ("windows", memory::windows),
+    ("driver-data", driver_data::honest),
+    ("foreign-objects", driver_data::foreign),
+    ("bad-doorbells", driver_data::doorbells),
+    ("absurd-sizes", driver_data::sizes),
+    ("max-qp", limits::queue_pairs),
+    ("max-cq", limits::completion_queues),
+    ("max-mr", limits::regions),
+    ("max-srq", limits::shared_queues),
+];
+
+fn main() -> ExitCode {
+    vm::cli::run(|options: Options| {
+        let names = || Vec::from_iter(CASES.iter().map(|case| case.0)).join(", ");
+        let case = CASES.iter().find(|case| case.0 == options.case);
+        let case = case
+            .with_context(|| format!("no case '{}'; the choices are {}", options.case, names()))?;
+        fastrand::seed(options.seed);
+        case.1(&options)
+    })
+}

@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Multicast groups, on one card: it hands its own datagrams to its own members.
+
+use crate::rig::*;
+use crate::{same, Options};
+use anyhow::{ensure, Context, Result};
+use verbs::sys::*;
+use verbs::{Ah, Cq, Qp, Work};
+
+pub const LID: u16 = 0xc0fe;
+/// Among this many groups, some twenty pairs share one of the table's 4096 hash buckets.
+const GROUPS: usize = 400;
+
+pub fn random_group() -> [u8; 16] {
+    let mut gid = fastrand::u128(..).to_be_bytes();
+    gid[..2].copy_from_slice(&[0xff, 0x12]);
+    gid
+}
+
+struct Member {
+    qp: Qp,
+    cq: Cq,
+}
+
+/// A group, and which of the two members are in it.
+type Group = ([u8; 16], [bool; 2]);
+
+/// Sends to each group. A datagram that reaches a wrong member is found by its number.
+fn check_delivery(end: &End, sender: &Qp, members: &[Member], groups: &[Group]) -> Result<()> {
+    for (number, (gid, joined)) in (0..).zip(groups) {
+        let ah = Ah::new(
+            &end.pd,
+            global(
+                ibv_ah_attr {
+                    dlid: LID,
+                    ..end.path()
+                },
+                *gid,
+            ),
+        )?;
+        sender.send(
+            Work::new(0, IBV_WR_SEND_WITH_IMM, &[])
+                .immediate(number)
+                .to(&ah, 0xff_ffff, QKEY),
+        )?;
+        end.cq.success(0)?;
+        for (member, _) in members.iter().zip(joined).filter(|(_, &joined)| joined) {
+            same!(
+                member
+                    .cq
+                    .success(0)
+                    .with_context(|| format!("group {number}"))?
+                    .immediate(),
+                number
+            );
+            member.qp.receive(0, &[end.mr.sge(0..GRH)])?;
+        }
+    }
+    members
+        .iter()
+        .try_for_each(|member| member.cq.expect_none())
+}
+
+pub fn chains(options: &Options) -> Result<()> {
+    let mut end = End::open(&options.device)?;
+    let mut members = Vec::new();
+    for _ in 0..2 {
+        let qp = end.datagram_qp()?;
+        (0..8).try_for_each(|_| qp.receive(0, &[end.mr.sge(0..GRH)]))?;
+        members.push(Member {
+            qp,
+            cq: std::mem::replace(&mut end.cq, Cq::new(&end.context, 16)?),
+        });
+    }
+    let sender = end.datagram_qp()?;
+    let set = |(gid, joined): &mut Group, member: usize, wanted: bool| {
+        if std::mem::replace(&mut joined[member], wanted) == wanted {
+            return Ok(());
+        }
+        members[member]
+            .qp
+            .set_member(*gid, LID, wanted)
+            .with_context(|| format!("membership {wanted} in {gid:02x?}"))
+    };
+
+    let mut groups: Vec<Group> = (0..GROUPS).map(|_| (random_group(), [false; 2])).collect();
+    for group in &mut groups {
+        set(group, 0, true)?;
+        set(group, 1, fastrand::u8(..4) == 0)?;
+    }
+    ensure!(
+        members[0]
+            .qp
+            .set_member(random_group(), LID, false)
+            .is_err(),
+        "left a group that it was not in"
+    );
+    // Leaving in another order takes entries from the heads, the middles and the ends of chains.
+    fastrand::shuffle(&mut groups);
+    let left = groups[..GROUPS / 2]
+        .iter_mut()
+        .try_for_each(|group| set(group, 0, false));
+    let delivered = left.and_then(|()| check_delivery(&end, &sender, &members, &groups));
+    // A queue pair cannot be destroyed while it is a member.
+    for group in &mut groups {
+        set(group, 0, false)?;
+        set(group, 1, false)?;
+    }
+    delivered?;
+    check_delivery(&end, &sender, &members, &groups[GROUPS - 20..])
+}
