@@ -362,6 +362,49 @@ layout! {
         details: [u8; 54] = 0x0a,
     }
 
+    /// The ClassPortInfo attribute, which every class but subnet management has.
+    ///
+    /// `capability_mask2` and `response_time` share a word. Neither can spill into the other, and
+    /// [`Layout::overflow`](crate::Layout::overflow) names one that is too wide.
+    pub struct ClassPortInfo[72] {
+        /// The highest MAD version.
+        base_version: u8 = 0x00[31:24],
+        /// The highest version of the class.
+        class_version: u8 = 0x00[23:16],
+        /// What the agent can do.
+        capability_mask: u16 = 0x00[15:0],
+        /// More of the same.
+        capability_mask2: u32 = 0x04[31:5],
+        /// The longest wait for a response, as an exponent of 4.096 µs.
+        response_time: u8 = 0x04[4:0],
+        /// Where to send requests instead.
+        redirect: ClassAddress = 0x08,
+        /// Where traps go.
+        trap: ClassAddress = 0x28,
+    }
+
+    /// An address in [`ClassPortInfo`].
+    pub struct ClassAddress[32] {
+        /// The GID, or zero within the subnet.
+        gid: [u8; 16] = 0x00,
+        /// The traffic class.
+        traffic_class: u8 = 0x10[31:24],
+        /// The service level.
+        sl: u8 = 0x10[23:20],
+        /// The flow label.
+        flow_label: u32 = 0x10[19:0],
+        /// The LID.
+        lid: u16 = 0x14[31:16],
+        /// The P_Key.
+        pkey: u16 = 0x14[15:0],
+        /// The hop limit, for traps.
+        hop_limit: u8 = 0x18[31:24],
+        /// The QP.
+        qpn: u32 = 0x18[23:0],
+        /// The Q_Key.
+        qkey: u32 = 0x1c[31:0],
+    }
+
     /// The PortCounters attribute. Each counter sticks at its largest value.
     pub struct PortCounters[44] {
         /// The port.

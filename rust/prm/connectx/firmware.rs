@@ -66,6 +66,14 @@ layout! {
         log_page_size: u8 = 0x00[7:0],
     }
 
+    /// MOD_STAT_CFG's reply when it is asked for a port's GUID.
+    pub struct PortGuid[0x20] {
+        /// The high half.
+        high: u32 = 0x14[31:0],
+        /// The low half.
+        low: u32 = 0x1c[31:0],
+    }
+
     /// QUERY_DEV_CAP's reply.
     pub struct QueryDevCap[0x100] {
         /// Log2 of the most work requests in an SRQ.
@@ -337,7 +345,7 @@ layout! {
         log_mc_entry_size: u8 = 0xd0[4:0],
         /// Log2 of the entries that the hash reaches.
         log_mc_hash_size: u8 = 0xd4[4:0],
-        /// B0 steering, in which a group's GID holds its port.
+        /// B0 steering, which Ethernet ports use for unicast addresses.
         unicast_steering: bool = 0xd8[27],
         /// Log2 of all entries.
         log_mc_table_size: u8 = 0xd8[4:0],

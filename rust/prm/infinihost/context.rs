@@ -263,7 +263,7 @@ layout! {
         /// The buffer's region.
         wqe_lkey: u32 = 0x6c[31:0],
         /// Log2 of the packets between requests for an ACK.
-        ack_request_frequency: u8 = 0x70[30:28],
+        ack_request_frequency: u8 = 0x70[31:28],
         /// Log2 of the packets in flight.
         flight_limit: u8 = 0x70[27:24],
         /// Log2 of the reads and atomics outstanding.

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The performance management agent.
+
+use crate::packet::Packet;
+use prm::{
+    mad::{
+        ClassPortInfo, MadHeader, MadStatus, Method, PerformanceAttribute, PortCounters,
+        PortCountersExtended, MAD_SIZE, PMA_DATA,
+    },
+    Layout,
+};
+
+/// About a second.
+const RESPONSE_TIME: u8 = 18;
+
+/// What a port has counted. The two attributes are cleared apart, so each has its own traffic.
+#[derive(Default)]
+pub struct Counters {
+    pub link_downs: u64,
+    pub relay_errors: u64,
+    pub transmit_discards: u64,
+    pub receive_constraint_errors: u64,
+    pub vl15_dropped: u64,
+    /// Words sent and received, then packets sent and received.
+    basic: [u64; 4],
+    /// The same, then unicast packets sent and received, then multicast ones.
+    extended: [u64; 8],
+}
+
+impl Counters {
+    pub fn sent(&mut self, packet: &Packet) {
+        self.count(packet, 0);
+    }
+
+    pub fn received(&mut self, packet: &Packet) {
+        self.count(packet, 1);
+    }
+
+    fn count(&mut self, packet: &Packet, direction: usize) {
+        for counters in [&mut self.basic[..], &mut self.extended[..]] {
+            counters[direction] += u64::from(packet.lrh.words);
+            counters[2 + direction] += 1;
+        }
+        self.extended[if packet.is_multicast() { 6 } else { 4 } + direction] += 1;
+    }
+
+    fn basic(&mut self, request: PortCounters, clear: u16) -> PortCounters {
+        let errors = [
+            (2, &mut self.link_downs),
+            (5, &mut self.relay_errors),
+            (6, &mut self.transmit_discards),
+            (8, &mut self.receive_constraint_errors),
+            (11, &mut self.vl15_dropped),
+        ];
+        clear_selected(errors.into_iter().chain((12..).zip(&mut self.basic)), clear);
+        let [transmit_words, receive_words, transmit_packets, receive_packets] =
+            self.basic.map(|count| count.try_into().unwrap_or(u32::MAX));
+        PortCounters {
+            port: request.port,
+            select: request.select,
+            link_downs: self.link_downs.try_into().unwrap_or(u8::MAX),
+            switch_relay_errors: self.relay_errors.try_into().unwrap_or(u16::MAX),
+            transmit_discards: self.transmit_discards.try_into().unwrap_or(u16::MAX),
+            receive_constraint_errors: self.receive_constraint_errors.try_into().unwrap_or(u8::MAX),
+            vl15_dropped: self.vl15_dropped.try_into().unwrap_or(u16::MAX),
+            transmit_words,
+            receive_words,
+            transmit_packets,
+            receive_packets,
+            ..Default::default()
+        }
+    }
+
+    fn extended(&mut self, request: PortCounters, clear: u16) -> PortCountersExtended {
+        clear_selected((0..).zip(&mut self.extended), clear);
+        let counts = self.extended;
+        PortCountersExtended {
+            port: request.port,
+            select: request.select,
+            transmit_words: counts[0],
+            receive_words: counts[1],
+            transmit_packets: counts[2],
+            receive_packets: counts[3],
+            unicast_transmit_packets: counts[4],
+            unicast_receive_packets: counts[5],
+            multicast_transmit_packets: counts[6],
+            multicast_receive_packets: counts[7],
+        }
+    }
+}
+
+fn clear_selected<'a>(counters: impl Iterator<Item = (u32, &'a mut u64)>, select: u16) {
+    counters
+        .filter(|(bit, _)| (select >> bit) & 1 != 0)
+        .for_each(|(_, counter)| *counter = 0);
+}
+
+/// A node's agent.
+#[derive(Clone, Copy)]
+pub struct Performance {
+    pub capability_mask: u16,
+    pub capability_mask2: u32,
+}
+
+impl Performance {
+    /// Answers a request. `counters` finds those of the port that it names.
+    pub fn answer<'a>(
+        self,
+        request: &[u8],
+        counters: impl FnOnce(u8) -> Option<&'a mut Counters>,
+    ) -> Option<[u8; MAD_SIZE]> {
+        let header = MadHeader::decode(request);
+        if ![Method::GET, Method::SET].contains(&header.method) {
+            return None;
+        }
+        let mut reply = [0; MAD_SIZE];
+        let data = &mut reply[PMA_DATA..];
+        // Both counter attributes start alike.
+        let wanted = PortCounters::decode(request.get(PMA_DATA..)?);
+        let clear = if header.method == Method::SET {
+            wanted.select
+        } else {
+            0
+        };
+        let result = match (
+            PerformanceAttribute(header.attribute),
+            counters(wanted.port),
+        ) {
+            _ if (header.base_version, header.class_version) != (1, 1) => {
+                Err(MadStatus::BAD_VERSION)
+            }
+            (PerformanceAttribute::CLASS_PORT_INFO, _) if header.method == Method::GET => {
+                let info = ClassPortInfo {
+                    base_version: 1,
+                    class_version: 1,
+                    capability_mask: self.capability_mask,
+                    capability_mask2: self.capability_mask2,
+                    response_time: RESPONSE_TIME,
+                    ..Default::default()
+                };
+                info.encode_into(data);
+                Ok(())
+            }
+            (PerformanceAttribute::PORT_COUNTERS, counters) => counters
+                .map(|counters| counters.basic(wanted, clear).encode_into(data))
+                .ok_or(MadStatus::BAD_VALUE),
+            (PerformanceAttribute::PORT_COUNTERS_EXTENDED, counters) => counters
+                .map(|counters| counters.extended(wanted, clear).encode_into(data))
+                .ok_or(MadStatus::BAD_VALUE),
+            _ => Err(MadStatus::BAD_ATTRIBUTE),
+        };
+        let status = result.err().unwrap_or(MadStatus::OK);
+        MadHeader {
+            method: Method::GET_RESPONSE,
+            status,
+            ..header
+        }
+        .encode_into(&mut reply);
+        Some(reply)
+    }
+}

@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Talks to the card model, outside the cards' own interface.
+
+use anyhow::{anyhow, Context, Result};
+use clap::{Parser, Subcommand, ValueEnum};
+use hcasim::control::{call, Action, Reply};
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    os::unix::{fs::FileTypeExt, net::UnixStream},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Reads the card model's counts, gives a card faults, and pulls cables.
+#[derive(Parser)]
+struct Args {
+    /// The model's control socket or, in a guest, the serial port that leads to it
+    #[arg(
+        long,
+        global = true,
+        value_name = "PATH",
+        default_value = "/dev/virtio-ports/hcactl"
+    )]
+    control: PathBuf,
+    /// The card, counted from 0
+    #[arg(long, global = true, value_name = "N", default_value_t = 0)]
+    card: usize,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show every card's counts and violations
+    Stats {
+        /// Print them on one line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Give the card a fault, such as fail:SW2HW_CQ#2 or drop-msix; `clear` removes all
+    Fault { spec: String },
+    /// Plug or pull a port's cable
+    Link { port: u8, state: Link },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Link {
+    Up,
+    Down,
+}
+
+fn send(path: &Path, action: Action) -> Result<Reply> {
+    let context = || format!("cannot reach the model at {}", path.display());
+    let kind = fs::metadata(path).with_context(context)?.file_type();
+    if !kind.is_char_device() {
+        return call(UnixStream::connect(path).with_context(context)?, action);
+    }
+    // Only one process at a time can have a virtio port open.
+    loop {
+        match File::options().read(true).write(true).open(path) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                thread::sleep(Duration::from_millis(10))
+            }
+            port => return call(port.with_context(context)?, action),
+        }
+    }
+}
+
+fn run(
+    Args {
+        control,
+        card,
+        command,
+    }: Args,
+) -> Result<()> {
+    let action = match &command {
+        Command::Stats { .. } => Action::Stats,
+        Command::Fault { spec } => Action::Fault {
+            card,
+            spec: spec.clone(),
+        },
+        &Command::Link { port, state } => Action::Link {
+            card,
+            port,
+            up: state == Link::Up,
+        },
+    };
+    let (done, result) = mpsc::channel();
+    thread::spawn(move || done.send(send(&control, action)));
+    let reply = result
+        .recv_timeout(TIMEOUT)
+        .map_err(|_| anyhow!("the model did not answer in {TIMEOUT:?}"))??;
+    let text = match command {
+        Command::Stats { json: true } => serde_json::to_string(&reply.stats)?,
+        Command::Stats { json: false } => serde_json::to_string_pretty(&reply.stats)?,
+        _ => return Ok(()),
+    };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn main() -> ExitCode {
+    hcasim::exit_code("hcactl", run(Args::parse()))
+}

@@ -1,0 +1,256 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One adapter.
+//!
+//! [`registers`] takes the host's accesses, and [`firmware`] its commands, which make the objects in
+//! [`eq`], [`cq`], [`srq`] and [`qp`]. [`transport`] runs the QPs. All of them reach memory through
+//! [`tables`] and [`protection`].
+
+mod boot;
+mod cq;
+mod eq;
+mod firmware;
+mod multicast;
+mod placement;
+mod ports;
+mod protection;
+mod qp;
+mod receive_queue;
+mod registers;
+mod send_queue;
+mod srq;
+mod tables;
+mod transport;
+
+use crate::{
+    fabric::{Next, Options},
+    fault::{Fault, Faults},
+    interrupts::Interrupts,
+    memory::Memory,
+    packet::Packet,
+    pci::Config,
+    profile::Profile,
+    stats::{Objects, Rule, Stats, Violation, MAX_VIOLATIONS},
+};
+use prm::cmd::Opcode;
+use rustc_hash::FxHashMap;
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+/// The first card's node GUID. Each card's ports and system image take the numbers after its own.
+const FIRST_GUID: u64 = 0x0002_c903_0000_1000;
+
+/// How long after a reset commands are refused. A driver must wait a second, but it counts from
+/// its write, and the model from when that write arrives.
+const RESET_TIME: Duration = Duration::from_millis(750);
+
+/// An object that wants to be looked at again later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Qp(u32),
+    Cq(u32),
+}
+
+/// What a reset clears. Objects are kept by their index in their table.
+#[derive(Default)]
+struct State {
+    boot: boot::Boot,
+    commands: firmware::Commands,
+    /// ConnectX's ownership word and flash semaphore.
+    owned: bool,
+    flash_locked: bool,
+    /// Firmware has died, and has filled the error buffer.
+    catastrophic: bool,
+    events: eq::Events,
+    cqs: FxHashMap<u32, cq::Cq>,
+    srqs: FxHashMap<u32, srq::Srq>,
+    qps: FxHashMap<u32, Box<qp::Qp>>,
+    /// The numbers of port 1's QP0 and QP1. Port 2's follow them.
+    special_qps: [u32; 2],
+    groups: multicast::Groups,
+    /// The QPs that have work.
+    runnable: VecDeque<u32>,
+    timers: BTreeSet<(Instant, Timer)>,
+    /// Packets that the card has sent to itself, each with its port.
+    looped: VecDeque<(u8, Packet)>,
+}
+
+pub struct Card {
+    pub profile: Profile,
+    pub(crate) now: Instant,
+    pub(crate) interrupts: Interrupts,
+    /// Packets on their way to the switch, each with its port.
+    pub(crate) output: Vec<(u8, Packet)>,
+    index: usize,
+    log_commands: bool,
+    random: fastrand::Rng,
+    started: Instant,
+    /// When the last reset is over.
+    ready_at: Instant,
+    config: Config,
+    faults: Faults,
+    stats: Stats,
+    tables: tables::Tables,
+    node: ports::Node,
+    state: State,
+}
+
+impl Card {
+    pub(crate) fn new(index: usize, profile: Profile, options: &Options, now: Instant) -> Self {
+        let guid = match profile.node_info.node_guid {
+            0 => FIRST_GUID + 0x10 * index as u64,
+            guid => guid,
+        };
+        Self {
+            now,
+            interrupts: Interrupts::new(profile.pci.msix_vectors),
+            output: Vec::new(),
+            index,
+            log_commands: options.log_commands,
+            random: fastrand::Rng::with_seed(options.seed ^ index as u64),
+            started: now,
+            ready_at: now,
+            config: Config::new(&profile.pci, guid),
+            faults: Faults::default(),
+            stats: Stats {
+                name: profile.name.clone(),
+                ..Default::default()
+            },
+            tables: tables::Tables::new(&profile, Memory::default()),
+            node: ports::Node::new(&profile, guid),
+            state: State::default(),
+            profile,
+        }
+    }
+
+    pub fn memory(&mut self) -> &mut Memory {
+        &mut self.tables.memory
+    }
+
+    /// Puts the card as it is when the machine starts.
+    pub fn power_on(&mut self) {
+        self.config = Config::new(&self.profile.pci, self.node.guid);
+        self.tables = tables::Tables::new(&self.profile, std::mem::take(&mut self.tables.memory));
+        self.node = ports::Node::new(&self.profile, self.node.guid);
+        self.state = State::default();
+        self.interrupts.reset();
+        self.output.clear();
+        self.ready_at = self.now;
+    }
+
+    /// The reset that a driver asks for.
+    fn reset(&mut self) {
+        let owned = self.state.owned;
+        self.power_on();
+        self.state.owned = owned;
+        self.ready_at = self.now + RESET_TIME;
+        self.faults.vanished |= self.faults.dead_reset;
+        self.stats.resets += 1;
+    }
+
+    pub fn inject(&mut self, fault: Fault) {
+        match fault {
+            Fault::Command(trigger) => self.faults.triggers.push(trigger),
+            Fault::DropMsix => self.faults.drop_msix = true,
+            Fault::DropIntx => self.faults.drop_intx = true,
+            Fault::DropDoorbells => self.faults.drop_doorbells = true,
+            Fault::DeadReset => self.faults.dead_reset = true,
+            Fault::Catastrophic => self.state.catastrophic = true,
+            Fault::Vanish => self.faults.vanished = true,
+            Fault::Clear => self.faults = Faults::default(),
+        }
+    }
+
+    fn is_dead(&self) -> bool {
+        self.state.catastrophic || self.faults.vanished
+    }
+
+    fn objects(&self) -> Objects {
+        Objects {
+            eq: self.state.events.count(),
+            cq: self.state.cqs.len(),
+            qp: self.state.qps.len(),
+            srq: self.state.srqs.len(),
+            mpt: self.tables.regions.count(),
+            mcg: self.count_groups(),
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            objects: self.objects(),
+            mapped_bytes: self.mapped_bytes(),
+            ..self.stats.clone()
+        }
+    }
+
+    fn violation(&mut self, rule: Rule, opcode: Option<Opcode>, detail: String) {
+        if self.stats.violations.len() < MAX_VIOLATIONS {
+            let opcode = opcode
+                .map(|opcode| self.command_name(opcode))
+                .unwrap_or_default();
+            log!("card{}: violation: {rule:?} {opcode}: {detail}", self.index);
+            self.stats.violations.push(Violation {
+                rule,
+                opcode,
+                detail,
+            });
+        }
+    }
+
+    fn note_stray_dma(&mut self, opcode: Option<Opcode>) {
+        if let Some(address) = self.tables.memory.take_stray() {
+            self.violation(
+                Rule::StrayDma,
+                opcode,
+                format!("no memory at bus address {address:#x}"),
+            );
+        }
+    }
+
+    /// The free-running clock.
+    fn ticks(&self) -> u64 {
+        ((self.now - self.started).as_nanos() * u128::from(self.clock_mhz()) / 1000) as u64
+    }
+
+    pub(crate) fn next(&self) -> Next {
+        let state = &self.state;
+        if self.is_dead() {
+            Next::Idle
+        } else if !(state.runnable.is_empty() && state.looped.is_empty() && self.output.is_empty())
+        {
+            Next::Now
+        } else {
+            let timer = state.timers.first().map(|&(time, _)| time);
+            let first = timer.into_iter().chain(state.commands.next_due()).min();
+            first.map_or(Next::Idle, Next::At)
+        }
+    }
+
+    /// Does a bounded piece of whatever work is due.
+    pub(crate) fn step(&mut self) {
+        if self.is_dead() {
+            return;
+        }
+        self.run_commands();
+        while let Some(&(time, timer)) = self
+            .state
+            .timers
+            .first()
+            .filter(|(time, _)| *time <= self.now)
+        {
+            self.state.timers.remove(&(time, timer));
+            match timer {
+                Timer::Qp(index) => self.qp_timer(index),
+                Timer::Cq(index) => self.cq_timer(index),
+            }
+        }
+        self.run_next_qp();
+        while let Some((port, packet)) = self.state.looped.pop_front() {
+            self.accept(port, packet);
+        }
+        self.note_stray_dma(None);
+    }
+}

@@ -1,0 +1,573 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use super::{
+    eq::{Ring, INDEX_MASK},
+    firmware::{not_owned, require, Outcome},
+    placement::Kind,
+    protection::Buffer,
+    tables::Tables,
+    Card, Timer,
+};
+use crate::{
+    memory::Denied,
+    packet::{Extra, Operation},
+    profile::{limit, Chip},
+};
+use prm::{
+    cmd::{Hcr, Opcode, Status},
+    connectx::{self, CqRecord, CqeError, CqeTimestamp, ReceiveOpcode},
+    event::{Eqe, EventType, ObjectEvent, CQ_ACCESS_VIOLATION, CQ_OVERRUN},
+    infinihost,
+    regs::{CqCommand, CqDoorbell, TavorCqCommand},
+    wqe::Syndrome,
+    Layout,
+};
+use std::time::{Duration, Instant};
+
+/// A context's status after an overflow.
+const OVERFLOWED: u8 = 9;
+/// SW2HW_CQ's opcode modifier when software has prepared the ring.
+const PREPARED: u8 = 1;
+
+/// What a completion says, in any family's terms.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Completion {
+    pub qpn: u32,
+    /// The request's offset in its buffer on InfiniHost, and its counter or index on ConnectX.
+    pub wqe: u32,
+    pub is_send: bool,
+    /// A send's opcode, or the BTH opcode of a receive's last packet.
+    pub opcode: u8,
+    pub byte_count: u32,
+    pub error: Option<Syndrome>,
+    /// Tavor: the later doorbells whose requests fail with this one.
+    pub doorbell_count: u16,
+    pub solicited: bool,
+    pub immediate: Option<u32>,
+    pub pkey_index: u16,
+    pub remote_qpn: u32,
+    pub remote_lid: u16,
+    pub sl: u8,
+    pub path_bits: u8,
+    pub grh: bool,
+    pub checksum_ok: bool,
+}
+
+impl Completion {
+    fn infinihost(&self) -> [u8; 32] {
+        let Self { qpn, wqe, .. } = *self;
+        if let Some(syndrome) = self.error {
+            let opcode = if self.is_send {
+                infinihost::CQE_SEND_ERROR
+            } else {
+                infinihost::CQE_RECEIVE_ERROR
+            };
+            return infinihost::ErrorCqe {
+                qpn,
+                wqe,
+                syndrome,
+                opcode,
+                doorbell_count: self.doorbell_count,
+                ..Default::default()
+            }
+            .encode();
+        }
+        let checksum = if self.checksum_ok { 0xff } else { 0 };
+        let cqe = infinihost::Cqe {
+            qpn,
+            wqe,
+            checksum_high: checksum,
+            checksum_low: checksum,
+            ip_ok: self.checksum_ok,
+            remote_qpn: self.remote_qpn,
+            sl: self.sl,
+            grh: self.grh,
+            path_bits: self.path_bits,
+            remote_lid: self.remote_lid,
+            immediate: self.immediate.unwrap_or(u32::from(self.pkey_index) << 16),
+            byte_count: self.byte_count,
+            opcode: self.opcode,
+            is_send: self.is_send,
+            owner: false,
+        };
+        cqe.encode()
+    }
+
+    fn connectx(&self, owner: bool, time: Option<u64>) -> [u8; 32] {
+        let opcode = match Operation::from_opcode(self.opcode) {
+            _ if self.error.is_some() => connectx::CQE_ERROR,
+            _ if self.is_send => self.opcode,
+            Some(Operation::Write(..)) => ReceiveOpcode::RDMA_WRITE_IMM.0,
+            Some(Operation::Send(_, Extra::Immediate)) => ReceiveOpcode::SEND_IMM.0,
+            Some(Operation::Send(_, Extra::Invalidate)) => ReceiveOpcode::SEND_INVALIDATE.0,
+            _ => ReceiveOpcode::SEND.0,
+        };
+        let cqe = connectx::Cqe {
+            qpn: self.qpn,
+            immediate: self.immediate.unwrap_or(self.pkey_index.into()),
+            grh: self.grh,
+            path_bits: self.path_bits,
+            remote_qpn: self.remote_qpn,
+            sl: self.sl,
+            remote_lid: self.remote_lid,
+            ip_ok: self.checksum_ok,
+            l4_checksum_ok: self.checksum_ok,
+            checksum: if self.checksum_ok { 0xffff } else { 0 },
+            byte_count: self.byte_count,
+            wqe_index: self.wqe as u16,
+            owner,
+            is_send: self.is_send,
+            opcode,
+            ..Default::default()
+        };
+        let mut bytes = cqe.encode();
+        if let Some(time) = time {
+            // The kernel and rdma-core read a low part of 0 differently, so none is written.
+            CqeTimestamp {
+                high: (time >> 16) as u32,
+                low: (time as u16).max(1),
+            }
+            .encode_into(&mut bytes);
+        }
+        if let Some(syndrome) = self.error {
+            CqeError {
+                vendor_error: 0,
+                syndrome,
+            }
+            .encode_into(&mut bytes);
+        }
+        bytes
+    }
+}
+
+/// How far `a` is ahead of `b`; 0 if it is behind.
+fn ahead(a: u32, b: u32) -> u32 {
+    Some(a.wrapping_sub(b) & INDEX_MASK)
+        .filter(|&lead| lead <= INDEX_MASK / 2)
+        .unwrap_or(0)
+}
+
+/// A request for an event.
+#[derive(Clone, Copy)]
+struct Armed {
+    solicited_only: bool,
+    sequence: u8,
+}
+
+pub struct Cq {
+    cqn: u32,
+    context: Vec<u8>,
+    ring: Ring,
+    uar: u32,
+    eqn: u32,
+    /// Where the consumer index is: in context memory on a mem-free card, on the bus on a ConnectX.
+    record: u64,
+    timestamps: bool,
+    ignore_overrun: bool,
+    failed: bool,
+    producer: u32,
+    /// As last read from the record, or as Tavor's doorbells have set it.
+    consumer: u32,
+    /// The entries since the last event.
+    fresh: u32,
+    /// The producer index after the last solicited entry, if there is one since the last event.
+    solicited: Option<u32>,
+    armed: Option<Armed>,
+    /// The sequence number of the last event. No more are sent until the driver shows that it saw it.
+    unacknowledged: Option<u8>,
+    period: Duration,
+    max_count: u32,
+    /// When an event that moderation holds back must be sent.
+    deadline: Option<Instant>,
+}
+
+impl Cq {
+    /// The entries that software has not consumed.
+    fn unread(&mut self, tables: &Tables) -> Result<u32, Denied> {
+        match tables.chip {
+            Chip::Tavor => {}
+            Chip::Memfree => self.consumer = tables.record(self.record)?.counter,
+            Chip::Connectx => {
+                let mut bytes = [0; CqRecord::SIZE];
+                tables.memory.read(self.record, &mut bytes)?;
+                self.consumer = CqRecord::decode(&bytes).consumer_index;
+            }
+        }
+        Ok(ahead(self.producer, self.consumer))
+    }
+
+    /// One entry is always kept free.
+    fn is_full(&mut self, tables: &Tables) -> Result<bool, Denied> {
+        let most = self.ring.size() - 1;
+        if self.ignore_overrun
+            || ahead(self.producer, self.consumer) < most
+            || self.unread(tables)? < most
+        {
+            return Ok(false);
+        }
+        // Tavor's index comes by a posted write and so lags, but the ring itself tells.
+        Ok(tables.chip != Chip::Tavor
+            || !self.ring.is_returned(tables, self.producer.wrapping_add(1)))
+    }
+
+    fn append(&mut self, tables: &Tables, entry: &[u8; 32]) -> Result<(), Denied> {
+        self.ring.write(tables, self.producer, entry)?;
+        self.producer = self.producer.wrapping_add(1);
+        Ok(())
+    }
+}
+
+impl Card {
+    fn check_cq_size(&self, log_size: u8) -> Outcome {
+        let most = limit!(self.profile, log_max_cq_size).min(22);
+        require!(
+            u64::from(log_size) <= most,
+            Parameter,
+            BAD_PARAM,
+            "a CQ of 2^{log_size} entries, with a limit of 2^{most}"
+        );
+        Ok(())
+    }
+
+    pub(super) fn has_cq(&self, cqn: u32) -> bool {
+        self.state
+            .cqs
+            .contains_key(&self.tables.placement.index(Kind::Cq, cqn))
+    }
+
+    pub(super) fn sw2hw_cq(&mut self, command: &Hcr) -> Outcome {
+        let cqn = command.in_modifier & INDEX_MASK;
+        let index = self.tables.usable(Kind::Cq, cqn)?;
+        require!(
+            !self.has_cq(cqn),
+            ObjectState,
+            BAD_RES_STATE,
+            "the card owns CQ {cqn:#x} already"
+        );
+        let format = self.tables.placement.cqe;
+        // The members that both families' contexts have.
+        macro_rules! cq {
+            ($context:ident, $buffer:expr, $record:expr) => {
+                Cq {
+                    cqn,
+                    context: $context.encode().into(),
+                    ring: Ring {
+                        buffer: $buffer,
+                        log_size: $context.log_size,
+                        format,
+                    },
+                    uar: $context.uar,
+                    eqn: $context.eqn.into(),
+                    record: $record,
+                    timestamps: false,
+                    ignore_overrun: $context.ignore_overrun,
+                    failed: false,
+                    producer: 0,
+                    consumer: 0,
+                    fresh: 0,
+                    solicited: None,
+                    armed: None,
+                    unacknowledged: None,
+                    period: Duration::ZERO,
+                    max_count: 0,
+                    deadline: None,
+                }
+            };
+        }
+        let cq = if self.profile.chip == Chip::Connectx {
+            let context: connectx::CqContext = self.input(command)?;
+            Cq {
+                timestamps: context.timestamps,
+                period: Duration::from_micros(context.period.into()),
+                max_count: context.max_count.into(),
+                ..cq!(
+                    context,
+                    self.tables
+                        .ring(context.ring, u64::from(context.page_offset) * 32)?,
+                    context.record
+                )
+            }
+        } else {
+            let context: infinihost::CqContext = self.input(command)?;
+            let mut record = 0;
+            if self.profile.chip == Chip::Memfree {
+                self.tables
+                    .record_address(context.uar, context.arm_record)?;
+                record = self.tables.record_address(context.uar, context.ci_record)?;
+            }
+            cq!(
+                context,
+                Buffer::Region {
+                    lkey: context.lkey,
+                    pd: context.pd,
+                    start: context.start
+                },
+                record
+            )
+        };
+        self.check_cq_size(cq.ring.log_size)?;
+        if !self.state.events.has(cq.eqn) {
+            return Err(not_owned("EQ", cq.eqn));
+        }
+        if self.profile.chip == Chip::Connectx && command.control.op_modifier != PREPARED {
+            cq.ring.prepare(&self.tables, 0)?;
+        }
+        self.state.cqs.insert(index, cq);
+        self.tables.set_live(Kind::Cq, index, true);
+        Ok(())
+    }
+
+    /// QUERY_CQ, and HW2SW_CQ, which then gives the CQ up.
+    pub(super) fn read_cq(&mut self, command: &Hcr) -> Outcome {
+        let index = self.tables.placement.index(Kind::Cq, command.in_modifier);
+        let cq = self
+            .state
+            .cqs
+            .get(&index)
+            .ok_or_else(|| not_owned("CQ", command.in_modifier))?;
+        macro_rules! reply {
+            ($family:ident) => {
+                self.reply_if_wanted(
+                    command,
+                    $family::CqContext {
+                        status: if cq.failed { OVERFLOWED } else { 0 },
+                        log_size: cq.ring.log_size,
+                        consumer_index: cq.consumer & INDEX_MASK,
+                        producer_index: cq.producer & INDEX_MASK,
+                        ..Layout::decode(&cq.context)
+                    },
+                )?
+            };
+        }
+        match self.profile.chip {
+            Chip::Connectx => reply!(connectx),
+            _ => reply!(infinihost),
+        }
+        if command.control.opcode == Opcode::HW2SW_CQ {
+            self.state.cqs.remove(&index);
+            self.tables.set_live(Kind::Cq, index, false);
+        }
+        Ok(())
+    }
+
+    pub(super) fn modify_cq(&mut self, command: &Hcr) -> Outcome {
+        let index = self.tables.placement.index(Kind::Cq, command.in_modifier);
+        let missing = || not_owned("CQ", command.in_modifier);
+        let old = self.state.cqs.get(&index).ok_or_else(missing)?.ring;
+        let ring = match (old.buffer, command.control.op_modifier) {
+            (Buffer::Region { pd, .. }, _) => {
+                let new: infinihost::CqContext = self.input(command)?;
+                Ring {
+                    buffer: Buffer::Region {
+                        lkey: new.lkey,
+                        pd,
+                        start: new.start,
+                    },
+                    log_size: new.log_size,
+                    ..old
+                }
+            }
+            (_, connectx::MODIFY_CQ_RESIZE) => {
+                let new: connectx::CqContext = self.input(command)?;
+                Ring {
+                    buffer: self
+                        .tables
+                        .ring(new.ring, u64::from(new.page_offset) * 32)?,
+                    log_size: new.log_size,
+                    ..old
+                }
+            }
+            (_, modifier) => {
+                require!(
+                    modifier == connectx::MODIFY_CQ_MODERATE,
+                    Parameter,
+                    BAD_OP,
+                    "opcode modifier {modifier}"
+                );
+                let new: connectx::CqContext = self.input(command)?;
+                let cq = self.state.cqs.get_mut(&index).ok_or_else(missing)?;
+                cq.period = Duration::from_micros(new.period.into());
+                cq.max_count = new.max_count.into();
+                return Ok(());
+            }
+        };
+        self.check_cq_size(ring.log_size)?;
+
+        let (cq, tables) = (
+            self.state.cqs.get_mut(&index).ok_or_else(missing)?,
+            &self.tables,
+        );
+        let unread = cq.unread(tables)?;
+        if cq.failed || unread >= ring.size() {
+            return Err(if cq.failed {
+                Status::BAD_RES_STATE
+            } else {
+                Status::BAD_SIZE
+            }
+            .into());
+        }
+        // Software copies the unread entries over, and the card goes on after them.
+        match tables.chip {
+            Chip::Connectx => {
+                ring.prepare(tables, cq.producer.wrapping_add(1))?;
+                let last = connectx::Cqe {
+                    opcode: connectx::CQE_RESIZE,
+                    owner: old.owner(tables, cq.producer),
+                    ..Default::default()
+                };
+                cq.append(tables, &last.encode())?;
+            }
+            Chip::Tavor => {
+                // Its indexes have no bits beyond the ring's.
+                cq.producer &= old.size() - 1;
+                cq.consumer = cq.producer.wrapping_sub(unread);
+                cq.solicited = cq.solicited.map(|_| cq.producer);
+            }
+            Chip::Memfree => {}
+        }
+        cq.ring = ring;
+        Ok(())
+    }
+
+    /// Writes a completion. If that fails, so does the CQ, and the QP must.
+    pub(super) fn complete(&mut self, cqn: u32, completion: &Completion) -> Result<(), Denied> {
+        let index = self.tables.placement.index(Kind::Cq, cqn);
+        let time = self
+            .state
+            .cqs
+            .get(&index)
+            .filter(|cq| cq.timestamps)
+            .map(|_| self.ticks());
+        let cq = self
+            .state
+            .cqs
+            .get_mut(&index)
+            .filter(|cq| !cq.failed)
+            .ok_or(Denied)?;
+        let tables = &self.tables;
+        let entry = match tables.chip {
+            Chip::Connectx => completion.connectx(cq.ring.owner(tables, cq.producer), time),
+            _ => completion.infinihost(),
+        };
+        let syndrome = match cq.is_full(tables) {
+            Ok(true) => CQ_OVERRUN,
+            Ok(false) if cq.append(tables, &entry).is_ok() => {
+                cq.fresh = cq.fresh.saturating_add(1);
+                if completion.solicited || completion.error.is_some() {
+                    cq.solicited = Some(cq.producer);
+                }
+                self.notify(index);
+                return Ok(());
+            }
+            _ => CQ_ACCESS_VIOLATION,
+        };
+        cq.failed = true;
+        let number = cq.cqn;
+        self.raise(
+            EventType::CQ_ERROR,
+            0,
+            ObjectEvent { number, syndrome }.encode(),
+        );
+        Err(Denied)
+    }
+
+    /// Sends a completion event if one is due.
+    fn notify(&mut self, index: u32) {
+        let Some(cq) = self.state.cqs.get_mut(&index) else {
+            return;
+        };
+        let Some(armed) = cq.armed.filter(|_| cq.unacknowledged.is_none()) else {
+            return;
+        };
+        if cq.fresh == 0 || (armed.solicited_only && cq.solicited.is_none()) {
+            return;
+        }
+        if cq.fresh < cq.max_count && !cq.period.is_zero() {
+            let deadline = *cq.deadline.get_or_insert(self.now + cq.period);
+            if self.now < deadline {
+                self.state.timers.insert((deadline, Timer::Cq(index)));
+                return;
+            }
+        }
+        (cq.armed, cq.fresh, cq.solicited, cq.deadline) = (None, 0, None, None);
+        cq.unacknowledged = Some(armed.sequence);
+        let (eqn, data) = (
+            cq.eqn,
+            ObjectEvent {
+                number: cq.cqn,
+                syndrome: 0,
+            }
+            .encode(),
+        );
+        self.raise_on(
+            eqn,
+            Eqe {
+                kind: EventType::COMPLETION,
+                data,
+                ..Default::default()
+            },
+        );
+    }
+
+    pub(super) fn cq_timer(&mut self, index: u32) {
+        self.notify(index);
+    }
+
+    /// Tavor's way of saying that an event was seen.
+    pub(super) fn acknowledge_cq_event(&mut self, cqn: u32) {
+        let index = self.tables.placement.index(Kind::Cq, cqn);
+        if let Some(cq) = self.state.cqs.get_mut(&index) {
+            cq.unacknowledged = None;
+            self.notify(index);
+        }
+    }
+
+    pub(super) fn ring_cq(&mut self, uar: u32, doorbell: CqDoorbell) {
+        let CqDoorbell {
+            sequence,
+            command,
+            cqn,
+            param,
+        } = doorbell;
+        let index = self.tables.placement.index(Kind::Cq, cqn);
+        let Some(cq) = self.state.cqs.get_mut(&index).filter(|cq| cq.uar == uar) else {
+            return self.stats.doorbells.ignored += 1;
+        };
+        self.stats.doorbells.cq += 1;
+        let (solicited_only, consumed) = match (
+            self.profile.chip,
+            TavorCqCommand(command),
+            CqCommand(command),
+        ) {
+            (Chip::Tavor, TavorCqCommand::INCREMENT_CI, _) => {
+                return cq.consumer = cq.consumer.wrapping_add(param).wrapping_add(1)
+            }
+            (Chip::Tavor, TavorCqCommand::SET_CI, _) => {
+                return cq.consumer = cq
+                    .producer
+                    .wrapping_sub(cq.producer.wrapping_sub(param) & (cq.ring.size() - 1));
+            }
+            (Chip::Tavor, TavorCqCommand::ARM, _) => (false, cq.consumer),
+            (Chip::Tavor, TavorCqCommand::ARM_SOLICITED, _) => (true, cq.consumer),
+            (Chip::Tavor, ..) => return,
+            // The driver has not yet seen the event that answered this very request.
+            _ if cq.unacknowledged == Some(sequence) => return,
+            (_, _, command @ (CqCommand::ARM | CqCommand::ARM_SOLICITED)) => {
+                cq.unacknowledged = None;
+                (command == CqCommand::ARM_SOLICITED, param)
+            }
+            _ => return,
+        };
+        // Entries that software has consumed need no event; those that crossed the doorbell do.
+        cq.fresh = cq.fresh.min(ahead(cq.producer, consumed));
+        cq.solicited = cq.solicited.filter(|&after| ahead(after, consumed) > 0);
+        let solicited_only = solicited_only && cq.armed.is_none_or(|armed| armed.solicited_only);
+        cq.armed = Some(Armed {
+            solicited_only,
+            sequence,
+        });
+        self.notify(index);
+    }
+}

@@ -1,0 +1,419 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Event queues and interrupts.
+
+use super::{
+    firmware::{not_owned, require, Outcome},
+    placement::{EntryFormat, Kind},
+    protection::Buffer,
+    tables::Tables,
+    Card,
+};
+use crate::{memory::Denied, profile::Chip, stats::Rule};
+use prm::{
+    cmd::{Hcr, Opcode, MAP_EQ_UNMAP},
+    connectx,
+    event::{Eqe, EventType, ObjectEvent},
+    infinihost,
+    regs::{TavorEqCommand, TavorEqDoorbell, INFINIHOST_MSIX_BASE},
+    Layout,
+};
+use std::collections::{BTreeMap, VecDeque};
+
+/// Indexes have 24 bits.
+pub const INDEX_MASK: u32 = 0xff_ffff;
+const MAX_LOG_SIZE: u8 = 22;
+/// The consumer index comes by a posted write and so lags, and events wait for it, up to this many.
+const MAX_BACKLOG: usize = 1 << 16;
+
+/// A ring of 32-byte entries that the card writes: an EQ's or a CQ's.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    pub buffer: Buffer,
+    pub log_size: u8,
+    pub format: EntryFormat,
+}
+
+impl Ring {
+    pub fn size(&self) -> u32 {
+        1 << self.log_size
+    }
+
+    fn offset(&self, index: u32) -> u64 {
+        u64::from(index & (self.size() - 1)) * self.format.stride + self.format.offset
+    }
+
+    /// The owner bit of the entry at `index` once it is software's.
+    pub fn owner(&self, tables: &Tables, index: u32) -> bool {
+        tables.chip == Chip::Connectx && index & self.size() != 0
+    }
+
+    pub fn write(&self, tables: &Tables, index: u32, entry: &[u8; 32]) -> Result<(), Denied> {
+        tables.write_queue(self.buffer, self.offset(index), entry)
+    }
+
+    /// Whether an InfiniHost driver has given the entry at `index` back.
+    pub fn is_returned(&self, tables: &Tables, index: u32) -> bool {
+        let mut entry = [0; Eqe::SIZE];
+        tables
+            .read_queue(self.buffer, self.offset(index), &mut entry)
+            .is_ok()
+            && Eqe::decode(&entry).owner
+    }
+
+    /// Marks every entry from `start` on as not yet written, as ConnectX firmware does.
+    pub fn prepare(&self, tables: &Tables, start: u32) -> Result<(), Denied> {
+        (0..self.size())
+            .map(|i| start.wrapping_add(i))
+            .try_for_each(|index| {
+                self.write(
+                    tables,
+                    index,
+                    &Eqe {
+                        owner: !self.owner(tables, index),
+                        ..Default::default()
+                    }
+                    .encode(),
+                )
+            })
+    }
+}
+
+struct Eq {
+    context: Vec<u8>,
+    ring: Ring,
+    uar: u32,
+    /// As the context has it.
+    intr: u16,
+    armed: bool,
+    always_armed: bool,
+    producer: u32,
+    consumer: u32,
+    backlog: VecDeque<Eqe>,
+}
+
+impl Eq {
+    fn unread(&self) -> u32 {
+        self.producer.wrapping_sub(self.consumer) & INDEX_MASK
+    }
+}
+
+#[derive(Default)]
+pub struct Events {
+    queues: BTreeMap<u32, Eq>,
+    /// The EQ of each type of event but completions.
+    routes: BTreeMap<EventType, u32>,
+    /// Tavor's cause register.
+    pub cause: u32,
+    /// INTx is wanted.
+    asserted: bool,
+}
+
+impl Events {
+    pub fn count(&self) -> usize {
+        self.queues.len()
+    }
+
+    pub fn has(&self, eqn: u32) -> bool {
+        self.queues.contains_key(&eqn)
+    }
+}
+
+impl Card {
+    pub(super) fn sw2hw_eq(&mut self, command: &Hcr) -> Outcome {
+        let eqn = self.tables.usable(Kind::Eq, command.in_modifier)?;
+        require!(
+            !self.state.events.has(eqn),
+            ObjectState,
+            BAD_RES_STATE,
+            "the card owns EQ {eqn:#x} already"
+        );
+        let chip = self.profile.chip;
+        let (context, buffer, log_size, uar, intr) = if chip == Chip::Connectx {
+            let first = 4 * u32::from(self.profile.dev_cap.reserved_uars);
+            require!(
+                eqn >= first,
+                Parameter,
+                BAD_RESOURCE,
+                "the doorbell of EQ {eqn} is in firmware's UAR"
+            );
+            let context: connectx::EqContext = self.input(command)?;
+            let buffer = self
+                .tables
+                .ring(context.ring, u64::from(context.page_offset) * 32)?;
+            (context.encode(), buffer, context.log_size, 0, context.intr)
+        } else {
+            let context: infinihost::EqContext = self.input(command)?;
+            let pin = self.profile.adapter.inta_pin;
+            require!(
+                context.intr >= INFINIHOST_MSIX_BASE || context.intr == pin,
+                Parameter,
+                BAD_PARAM,
+                "interrupt {} is neither MSI-X nor pin {pin}",
+                context.intr
+            );
+            let pd = if chip == Chip::Tavor {
+                context.tavor_pd
+            } else {
+                context.memfree_pd
+            };
+            let buffer = Buffer::Region {
+                lkey: context.lkey,
+                pd,
+                start: context.start,
+            };
+            (
+                context.encode(),
+                buffer,
+                context.log_size,
+                context.uar,
+                context.intr.into(),
+            )
+        };
+        require!(
+            (1..=MAX_LOG_SIZE).contains(&log_size),
+            Parameter,
+            BAD_PARAM,
+            "an EQ of 2^{log_size} entries"
+        );
+        let ring = Ring {
+            buffer,
+            log_size,
+            format: self.tables.placement.eqe,
+        };
+        let usable = match chip {
+            Chip::Connectx => ring.prepare(&self.tables, 0).is_ok(),
+            _ => [0, ring.size() - 1]
+                .iter()
+                .all(|&index| ring.is_returned(&self.tables, index)),
+        };
+        require!(
+            usable,
+            Parameter,
+            BAD_PARAM,
+            "the ring cannot be reached, or its entries are not the card's"
+        );
+        let eq = Eq {
+            context: context.into(),
+            ring,
+            uar,
+            intr,
+            armed: true,
+            always_armed: false,
+            producer: 0,
+            consumer: 0,
+            backlog: VecDeque::new(),
+        };
+        self.state.events.queues.insert(eqn, eq);
+        self.tables.set_live(Kind::Eq, eqn, true);
+        Ok(())
+    }
+
+    /// QUERY_EQ, and HW2SW_EQ, which then gives the EQ up.
+    pub(super) fn read_eq(&mut self, command: &Hcr) -> Outcome {
+        let eqn = command.in_modifier;
+        let eq = self
+            .state
+            .events
+            .queues
+            .get(&eqn)
+            .ok_or_else(|| not_owned("EQ", eqn))?;
+        let (consumer_index, producer_index) = (eq.consumer & INDEX_MASK, eq.producer & INDEX_MASK);
+        match self.profile.chip {
+            Chip::Connectx => self.reply_if_wanted(
+                command,
+                connectx::EqContext {
+                    consumer_index,
+                    producer_index,
+                    ..Layout::decode(&eq.context)
+                },
+            ),
+            _ => self.reply_if_wanted(
+                command,
+                infinihost::EqContext {
+                    consumer_index,
+                    producer_index,
+                    ..Layout::decode(&eq.context)
+                },
+            ),
+        }?;
+        if command.control.opcode == Opcode::HW2SW_EQ {
+            let events = &mut self.state.events;
+            events.queues.remove(&eqn);
+            events.routes.retain(|_, route| *route != eqn);
+            events.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
+            events.asserted &= !events.queues.is_empty();
+            self.tables.set_live(Kind::Eq, eqn, false);
+            self.update_line();
+        }
+        Ok(())
+    }
+
+    pub(super) fn map_eq(&mut self, command: &Hcr) -> Outcome {
+        let eqn = command.in_modifier & !MAP_EQ_UNMAP;
+        let events = &mut self.state.events;
+        if !events.has(eqn) {
+            return Err(not_owned("EQ", eqn));
+        }
+        for kind in (0..64)
+            .filter(|bit| (command.in_param >> bit) & 1 != 0)
+            .map(EventType)
+        {
+            match command.in_modifier & MAP_EQ_UNMAP {
+                0 => events.routes.insert(kind, eqn),
+                _ => events.routes.remove(&kind),
+            };
+        }
+        Ok(())
+    }
+
+    /// Sends an event to the EQ that MAP_EQ chose for its type, if any.
+    pub(super) fn raise(&mut self, kind: EventType, subtype: u8, data: [u8; 24]) {
+        if let Some(&eqn) = self.state.events.routes.get(&kind) {
+            self.raise_on(
+                eqn,
+                Eqe {
+                    kind,
+                    subtype,
+                    data,
+                    owner: false,
+                },
+            );
+        }
+    }
+
+    /// Sends an event about a QP or an SRQ.
+    pub(super) fn raise_for(&mut self, kind: EventType, number: u32) {
+        self.raise(
+            kind,
+            0,
+            ObjectEvent {
+                number,
+                syndrome: 0,
+            }
+            .encode(),
+        );
+    }
+
+    pub(super) fn raise_on(&mut self, eqn: u32, event: Eqe) {
+        let Some(eq) = self.state.events.queues.get_mut(&eqn) else {
+            return;
+        };
+        if eq.backlog.len() >= MAX_BACKLOG {
+            return self.violation(Rule::EqOverflow, None, format!("EQ {eqn} is full"));
+        }
+        eq.backlog.push_back(event);
+        self.service_eq(eqn);
+    }
+
+    /// Writes the events that there is room for, and interrupts if that is due.
+    fn service_eq(&mut self, eqn: u32) {
+        let Some(eq) = self.state.events.queues.get_mut(&eqn) else {
+            return;
+        };
+        while eq.unread() < eq.ring.size() - 1 {
+            let Some(event) = eq.backlog.pop_front() else {
+                break;
+            };
+            let event = Eqe {
+                owner: eq.ring.owner(&self.tables, eq.producer),
+                ..event
+            };
+            if eq
+                .ring
+                .write(&self.tables, eq.producer, &event.encode())
+                .is_err()
+            {
+                return self.violation(
+                    Rule::StrayDma,
+                    None,
+                    format!("the ring of EQ {eqn} has gone"),
+                );
+            }
+            eq.producer = eq.producer.wrapping_add(1);
+            eq.armed |= eq.always_armed;
+        }
+        if eq.armed && eq.unread() > 0 {
+            eq.armed = false;
+            let intr = eq.intr;
+            self.interrupt(eqn, intr);
+        }
+    }
+
+    fn interrupt(&mut self, eqn: u32, intr: u16) {
+        let vector = match self.profile.chip {
+            Chip::Connectx => self.config.msix_enabled().then_some(intr),
+            _ => intr.checked_sub(INFINIHOST_MSIX_BASE.into()),
+        };
+        match vector {
+            Some(_) if self.faults.drop_msix || !self.config.msix_enabled() => return,
+            None if self.faults.drop_intx => return,
+            Some(vector) => {
+                self.stats.interrupts_by_kind.msix += 1;
+                self.interrupts.send(vector.into());
+            }
+            None => {
+                self.stats.interrupts_by_kind.intx += 1;
+                self.state.events.cause |= 1u32.checked_shl(eqn).unwrap_or(0);
+                self.state.events.asserted = true;
+                self.update_line();
+            }
+        }
+        self.stats.interrupts += 1;
+    }
+
+    pub(super) fn update_line(&mut self) {
+        self.interrupts
+            .set_line(self.state.events.asserted && self.config.intx_enabled());
+    }
+
+    pub(super) fn clear_interrupt(&mut self, pins: u64) {
+        if (pins >> (self.profile.adapter.inta_pin & 63)) & 1 != 0 {
+            self.state.events.asserted = false;
+            self.update_line();
+        }
+    }
+
+    pub(super) fn arm_eq(&mut self, eqn: u32) {
+        if let Some(eq) = self.state.events.queues.get_mut(&eqn) {
+            eq.armed = true;
+            self.service_eq(eqn);
+        }
+    }
+
+    /// Only the bits of `index` that choose an entry count, since Tavor drivers give no more.
+    pub(super) fn set_eq_consumer(&mut self, eqn: u32, index: u32) {
+        if let Some(eq) = self.state.events.queues.get_mut(&eqn) {
+            eq.consumer = eq
+                .producer
+                .wrapping_sub(eq.producer.wrapping_sub(index) & (eq.ring.size() - 1));
+            self.service_eq(eqn);
+        }
+    }
+
+    pub(super) fn ring_tavor_eq(&mut self, uar: u32, doorbell: TavorEqDoorbell) {
+        let eqn = doorbell.eqn.into();
+        let Some(eq) = self
+            .state
+            .events
+            .queues
+            .get_mut(&eqn)
+            .filter(|eq| eq.uar == uar)
+        else {
+            return self.stats.doorbells.ignored += 1;
+        };
+        match doorbell.command {
+            TavorEqCommand::INCREMENT_CI => {
+                let next = eq.consumer.wrapping_add(1);
+                self.set_eq_consumer(eqn, next);
+            }
+            TavorEqCommand::SET_CI => self.set_eq_consumer(eqn, doorbell.param),
+            TavorEqCommand::ARM | TavorEqCommand::ALWAYS_ARM => {
+                eq.always_armed = doorbell.command == TavorEqCommand::ALWAYS_ARM;
+                self.arm_eq(eqn);
+            }
+            TavorEqCommand::DISARM_CQ => self.acknowledge_cq_event(doorbell.param),
+            _ => self.stats.doorbells.ignored += 1,
+        }
+    }
+}

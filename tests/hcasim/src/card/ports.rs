@@ -1,0 +1,453 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A card's ports, and the agents that MAD_IFC reaches.
+
+use super::{
+    firmware::{require, Outcome},
+    Card,
+};
+use crate::{
+    agent::{self, Data, Performance, Port},
+    packet::Packet,
+    profile::{Chip, Profile},
+};
+use prm::{
+    cmd::{cap, Hcr, Status, MAD_IFC_IGNORE_MKEY},
+    connectx,
+    event::{
+        EventType, PortEvent, PortInfoEvent, PortManagement, SlToVlEvent, TableEvent, PORT_ACTIVE,
+        PORT_DOWN,
+    },
+    infinihost,
+    mad::{
+        Class, MadHeader, MadStatus, Method, NodeInfo, Notice, PortInfo, PortState, Smp,
+        SubnetAttribute, MAD_SIZE,
+    },
+    Layout,
+};
+
+const LOCAL_CHANGE_TRAP: u16 = 144;
+
+pub struct CardPort {
+    pub link: Port,
+    /// INIT_IB has been sent.
+    pub enabled: bool,
+}
+
+pub struct Node {
+    pub guid: u64,
+    system_image_guid: u64,
+    description: Data,
+    pub ports: Vec<CardPort>,
+    /// A port has been brought up since the reset, which can change the clock.
+    clock_changed: bool,
+    traps: u64,
+}
+
+/// A number of data VLs as PortInfo codes it.
+fn vl_code(count: u8) -> u8 {
+    match count {
+        15.. => 5,
+        _ => count.max(1).ilog2() as u8 + 1,
+    }
+}
+
+impl Node {
+    pub fn new(profile: &Profile, guid: u64) -> Self {
+        let port = |number: u8| {
+            let (limits, port) = (
+                &profile.dev_lim,
+                &profile.query_port[usize::from(number) - 1],
+            );
+            let (mtu_cap, vl_cap, log_gids, log_pkeys) = match profile.chip {
+                Chip::Connectx => (
+                    port.max_mtu,
+                    vl_code(port.max_vl),
+                    port.log_max_gids,
+                    port.log_max_pkeys,
+                ),
+                _ => (
+                    limits.max_mtu,
+                    limits.max_vl,
+                    limits.log_max_gids,
+                    limits.log_max_pkeys,
+                ),
+            };
+            let info = PortInfo {
+                mtu_cap,
+                vl_cap,
+                neighbor_mtu: mtu_cap,
+                ..profile.port_info
+            };
+            let mut link = Port::new(
+                info,
+                profile.mlnx_port_info,
+                guid.wrapping_add(number.into()),
+                1 << log_gids,
+                1 << log_pkeys,
+            );
+            // The switch's end may still be up from before a reset.
+            link.retrain = true;
+            CardPort {
+                link,
+                enabled: false,
+            }
+        };
+        Self {
+            guid,
+            system_image_guid: match profile.node_info.system_image_guid {
+                0 => guid.wrapping_add(3),
+                given => given,
+            },
+            description: agent::description(&profile.description),
+            ports: (1..=profile.ports()).map(port).collect(),
+            clock_changed: false,
+            traps: 0,
+        }
+    }
+}
+
+impl Card {
+    /// Checks a port's number. The functions that take a `u8` need one that has passed.
+    pub(super) fn port_number(&self, number: u32) -> Outcome<u8> {
+        require!(
+            (1..=self.profile.ports().into()).contains(&number),
+            Parameter,
+            BAD_PARAM,
+            "there is no port {number}"
+        );
+        Ok(number as u8)
+    }
+
+    pub(super) fn port(&self, number: u8) -> &Port {
+        &self.node.ports[usize::from(number) - 1].link
+    }
+
+    pub(super) fn port_mut(&mut self, number: u8) -> &mut Port {
+        &mut self.node.ports[usize::from(number) - 1].link
+    }
+
+    pub(super) fn clock_mhz(&self) -> u16 {
+        match self.node.clock_changed {
+            true => self.profile.clock_mhz_after_init_port,
+            false => self.profile.clock_mhz,
+        }
+    }
+
+    /// Whether a port would have a link, and whether it wants to train it again.
+    pub(crate) fn take_link_wish(&mut self, number: u8) -> (bool, bool) {
+        let alive = !self.is_dead();
+        let port = &mut self.node.ports[usize::from(number) - 1];
+        (
+            alive && port.enabled && !port.link.is_disabled(),
+            std::mem::take(&mut port.link.retrain),
+        )
+    }
+
+    pub(crate) fn set_link(&mut self, port: u8, up: bool) {
+        let was_active = self.port(port).info.state == PortState::ACTIVE;
+        self.port_mut(port).set_link(up);
+        if was_active && !self.is_dead() {
+            self.raise(
+                EventType::PORT_CHANGE,
+                PORT_DOWN,
+                PortEvent { port }.encode(),
+            );
+        }
+    }
+
+    pub(super) fn query_port(&mut self, command: &Hcr) -> Outcome {
+        let number = self.port_number(command.in_modifier)?;
+        let given = self.profile.query_port[usize::from(number) - 1];
+        self.reply(
+            command,
+            connectx::QueryPort {
+                link_up: self.port(number).is_up(),
+                ..given
+            },
+        )
+    }
+
+    pub(super) fn init_port(&mut self, command: &Hcr) -> Outcome {
+        let number = self.port_number(command.in_modifier)?;
+        if self.profile.chip != Chip::Connectx {
+            let init: infinihost::InitIb = self.input(command)?;
+            let (limits, port) = (&self.profile.dev_lim, self.port(number));
+            require!(
+                (1..=limits.max_mtu).contains(&init.mtu_cap)
+                    && (1..=limits.max_vl).contains(&init.vl_cap)
+                    && usize::from(init.max_gids) <= port.guid_count()
+                    && usize::from(init.max_pkeys) <= port.pkey_count(),
+                Parameter,
+                BAD_PARAM,
+                "{init:x?} is outside the limits"
+            );
+            let port = self.port_mut(number);
+            (port.info.mtu_cap, port.info.vl_cap) = (init.mtu_cap, init.vl_cap);
+            if init.set_guid0 {
+                port.set_guid(init.guid0);
+            }
+            if init.set_node_guid {
+                self.node.guid = init.node_guid;
+            }
+            if init.set_system_image_guid {
+                self.node.system_image_guid = init.system_image_guid;
+            }
+        }
+        self.node.clock_changed = true;
+        self.node.ports[usize::from(number) - 1].enabled = true;
+        Ok(())
+    }
+
+    pub(super) fn close_port(&mut self, command: &Hcr) -> Outcome {
+        let number = self.port_number(command.in_modifier)?;
+        self.node.ports[usize::from(number) - 1].enabled = false;
+        Ok(())
+    }
+
+    pub(super) fn set_port(&mut self, command: &Hcr) -> Outcome {
+        let number = self.port_number(command.in_modifier)?;
+        let (capability_mask, reset_violations) = if self.profile.chip == Chip::Connectx {
+            require!(
+                command.control.op_modifier == 0,
+                Parameter,
+                BAD_OP,
+                "the model's ports are InfiniBand only"
+            );
+            let set: connectx::SetPort = self.input(command)?;
+            let most = self.profile.query_port[usize::from(number) - 1];
+            if set.set_vl_cap && set.vl_cap > most.max_vl {
+                return Err(Status::EXCEED_LIM.into());
+            }
+            let info = &mut self.port_mut(number).info;
+            if set.set_vl_cap {
+                info.vl_cap = vl_code(set.vl_cap);
+            }
+            if set.set_mtu_cap {
+                info.mtu_cap = set.mtu_cap.min(most.max_mtu);
+                info.neighbor_mtu = info.neighbor_mtu.min(info.mtu_cap);
+            }
+            (set.capability_mask, set.reset_qkey_violations)
+        } else {
+            let set: infinihost::SetIb = self.input(command)?;
+            if set.set_system_image_guid {
+                self.node.system_image_guid = set.system_image_guid;
+            }
+            (set.capability_mask, set.reset_qkey_violations)
+        };
+        let info = &mut self.port_mut(number).info;
+        if reset_violations {
+            info.qkey_violations = 0;
+        }
+        if std::mem::replace(&mut info.capability_mask, capability_mask) != capability_mask {
+            self.send_change_trap(number, false);
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_node(&mut self, command: &Hcr) -> Outcome {
+        let text = self.read_mailbox(command, size_of::<Data>())?;
+        self.node.description.copy_from_slice(&text);
+        (1..=self.profile.ports()).for_each(|number| self.send_change_trap(number, true));
+        Ok(())
+    }
+
+    /// Firmware cannot send a trap itself. It gives it to QP0 as if from LID 0, and the driver does.
+    fn send_change_trap(&mut self, number: u8, description: bool) {
+        let info = self.port(number).info;
+        if info.state == PortState::ACTIVE && info.sm_lid != 0 {
+            let mut notice = Notice {
+                kind: 4,
+                producer: 1,
+                trap: LOCAL_CHANGE_TRAP,
+                issuer_lid: info.lid,
+                ..Default::default()
+            };
+            notice.details[2..4].copy_from_slice(&info.lid.to_be_bytes());
+            notice.details[5] = description.into();
+            notice.details[6..10].copy_from_slice(&info.capability_mask.to_be_bytes());
+            notice.details[11] = description.into();
+            self.node.traps += 1;
+            let trap = agent::trap(notice, info.mkey, self.node.traps);
+            self.state
+                .looped
+                .push_back((number, Packet::management(0, 0, info.lid, &trap.encode())));
+        }
+    }
+
+    pub(super) fn mad_ifc(&mut self, command: &Hcr) -> Outcome {
+        let via = self.port_number(command.in_modifier & 0xff)?;
+        let request = self.read_mailbox(command, MAD_SIZE)?;
+        let header = MadHeader::decode(&request);
+        if self.log_commands {
+            log!("card{}:   in {header:x?}", self.index);
+        }
+        let reply = match header.class {
+            _ if header.method == Method::TRAP_REPRESS => Some([0; MAD_SIZE]),
+            Class::SUBNET | Class::SUBNET_DIRECTED => {
+                let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
+                let reply = agent::answer(
+                    self,
+                    |card| &mut card.port_mut(via).info,
+                    &Smp::decode(&request),
+                    check_key,
+                    |card, attribute, set| card.attribute(via, attribute, header.modifier, set),
+                );
+                reply.map(|smp| smp.encode())
+            }
+            Class::PERFORMANCE => {
+                let agent = Performance {
+                    capability_mask: self.profile.pma_capability_mask,
+                    capability_mask2: self.profile.pma_capability_mask2,
+                };
+                agent.answer(&request, |port| {
+                    let port = if port == 0 { via } else { port };
+                    Some(
+                        &mut self
+                            .node
+                            .ports
+                            .get_mut(usize::from(port) - 1)?
+                            .link
+                            .counters,
+                    )
+                })
+            }
+            _ => {
+                let mut reply = [0; MAD_SIZE];
+                MadHeader {
+                    method: Method::GET_RESPONSE,
+                    status: MadStatus::BAD_ATTRIBUTE,
+                    ..header
+                }
+                .encode_into(&mut reply);
+                Some(reply)
+            }
+        };
+        self.write_mailbox(command, &reply.ok_or(Status::BAD_PKT)?)
+    }
+
+    fn attribute(
+        &mut self,
+        via: u8,
+        attribute: SubnetAttribute,
+        modifier: u32,
+        set: Option<&Data>,
+    ) -> Result<Data, MadStatus> {
+        let (high, low) = ((modifier >> 16) as usize, (modifier & 0xffff) as usize);
+        let (number, index) = match attribute {
+            SubnetAttribute::NODE_DESCRIPTION if set.is_none() => return Ok(self.node.description),
+            SubnetAttribute::NODE_INFO if set.is_none() => return Ok(self.node_info(via).encode()),
+            SubnetAttribute::PORT_INFO | SubnetAttribute::MLNX_PORT_INFO => match low {
+                0 => (via, 0),
+                _ if low <= self.profile.ports().into() => (low as u8, 0),
+                _ => return Err(MadStatus::BAD_VALUE),
+            },
+            SubnetAttribute::VL_ARBITRATION => (via, high),
+            _ => (via, low),
+        };
+        let port = self.port_mut(number);
+        let before = port.attribute(attribute, index, via, None)?;
+        if set.is_none() {
+            return Ok(before);
+        }
+        let after = port.attribute(attribute, index, via, set)?;
+        self.report_change(number, attribute, index as u32, &before, &after);
+        Ok(after)
+    }
+
+    fn node_info(&self, via: u8) -> NodeInfo {
+        NodeInfo {
+            num_ports: self.profile.ports(),
+            system_image_guid: self.node.system_image_guid,
+            node_guid: self.node.guid,
+            port_guid: self.port(via).guid(0),
+            partition_cap: self.port(via).pkey_count() as u16,
+            local_port: via,
+            ..self.profile.node_info
+        }
+    }
+
+    /// Sends the events for what the subnet manager has set.
+    fn report_change(
+        &mut self,
+        port: u8,
+        attribute: SubnetAttribute,
+        block: u32,
+        before: &Data,
+        after: &Data,
+    ) {
+        // One bit for each entry of `size` bytes that differs.
+        let differences = |size: usize| {
+            let pairs = before.chunks(size).zip(after.chunks(size)).enumerate();
+            pairs.fold(0u32, |bits, (i, (old, new))| {
+                bits | (u32::from(old != new) << i)
+            })
+        };
+        let (subtype, data) = match attribute {
+            SubnetAttribute::PORT_INFO => {
+                let (old, new) = (PortInfo::decode(before), PortInfo::decode(after));
+                if old.state != new.state && new.state == PortState::ACTIVE {
+                    self.raise(
+                        EventType::PORT_CHANGE,
+                        PORT_ACTIVE,
+                        PortEvent { port }.encode(),
+                    );
+                }
+                let unchanged = PortInfoEvent {
+                    port,
+                    sm_lid: new.sm_lid,
+                    lid: new.lid,
+                    sm_sl: new.sm_sl,
+                    gid_prefix: new.gid_prefix,
+                    ..Default::default()
+                };
+                let event = PortInfoEvent {
+                    sm_sl_changed: old.sm_sl != new.sm_sl,
+                    client_reregister: new.client_reregister,
+                    lid_changed: old.lid != new.lid,
+                    gid_prefix_changed: old.gid_prefix != new.gid_prefix,
+                    sm_lid_changed: old.sm_lid != new.sm_lid,
+                    ..unchanged
+                };
+                if event == unchanged {
+                    return;
+                }
+                (PortManagement::PORT_INFO, event.encode())
+            }
+            _ if before == after => return,
+            SubnetAttribute::PKEY_TABLE => (
+                PortManagement::PKEY_TABLE,
+                TableEvent {
+                    port,
+                    block,
+                    changed: differences(2),
+                }
+                .encode(),
+            ),
+            SubnetAttribute::GUID_INFO => {
+                let changed = differences(8) << (8 * (block % 4));
+                (
+                    PortManagement::GUID_INFO,
+                    TableEvent {
+                        port,
+                        block: block / 4,
+                        changed,
+                    }
+                    .encode(),
+                )
+            }
+            SubnetAttribute::SL_TO_VL if self.profile.dev_cap.sl_to_vl_event => (
+                PortManagement::SL_TO_VL,
+                SlToVlEvent {
+                    port,
+                    table: self.port(port).sl_to_vl,
+                }
+                .encode(),
+            ),
+            _ => return,
+        };
+        if self.profile.dev_cap.flags & cap::PORT_MANAGEMENT_EVENT != 0 {
+            self.raise(EventType::PORT_MANAGEMENT, subtype.0, data);
+        }
+    }
+}

@@ -1,0 +1,310 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A QP's context in either family's form, and its attributes in a common one.
+
+use super::Qp;
+use crate::{
+    card::{
+        firmware::{require, Outcome},
+        protection::Buffer,
+        receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
+        send_queue::SendQueue,
+        tables::Tables,
+        Card,
+    },
+    profile::Chip,
+};
+use prm::{
+    cmd::Hcr,
+    connectx,
+    infinihost::{self, RecordType},
+    qp::{Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
+    Layout,
+};
+
+/// The byte of a context that holds the receive queue's size and stride.
+const RQ_SHAPE: usize = 9;
+
+/// Copies the members that two structures have under the same names.
+macro_rules! copy {
+    ($to:expr, $from:expr, address) => {
+        copy!($to, $from, [grh, path_bits, dlid, gid_index, static_rate, hop_limit, traffic_class, flow_label, dgid])
+    };
+    ($to:expr, $from:expr, path) => {{
+        copy!($to, $from, address);
+        copy!($to, $from, [pkey_index, ack_timeout, sl]);
+    }};
+    ($to:expr, $from:expr, context) => {{
+        copy!($to, $from, [
+            service, migration, mtu, log_max_message, uar, remote_qpn, pd, log_max_requester, retry_count,
+            next_send_psn, send_cqn, log_max_responder, remote_read, remote_write, remote_atomic,
+            min_rnr_timer, next_receive_psn, receive_cqn, qkey
+        ]);
+        copy!($to.primary, $from.primary, path);
+        copy!($to.alternate, $from.alternate, path);
+    }};
+    ($to:expr, $from:expr, [$($member:ident),*]) => {{
+        $($to.$member = $from.$member;)*
+    }};
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Path {
+    pub port: u8,
+    pub pkey_index: u8,
+    pub sl: u8,
+    pub ack_timeout: u8,
+    pub rnr_retry: u8,
+    pub grh: bool,
+    pub path_bits: u8,
+    pub dlid: u16,
+    pub gid_index: u8,
+    pub static_rate: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub flow_label: u32,
+    pub dgid: [u8; 16],
+}
+
+impl Path {
+    /// The path of a datagram from a QP whose own path is `self`.
+    pub fn toward(mut self, av: &prm::qp::AddressVector) -> Self {
+        copy!(self, av, address);
+        Self { sl: av.sl, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attributes {
+    pub service: Service,
+    pub migration: Migration,
+    pub mtu: u8,
+    pub log_max_message: u8,
+    pub uar: u32,
+    pub remote_qpn: u32,
+    pub pd: u32,
+    pub primary: Path,
+    pub alternate: Path,
+    pub log_max_requester: u8,
+    pub log_max_responder: u8,
+    pub retry_count: u8,
+    pub min_rnr_timer: u8,
+    pub next_send_psn: u32,
+    pub next_receive_psn: u32,
+    pub send_cqn: u32,
+    pub receive_cqn: u32,
+    pub remote_read: bool,
+    pub remote_write: bool,
+    pub remote_atomic: bool,
+    pub qkey: u32,
+    pub srqn: Option<u32>,
+    pub xrcd: u16,
+    pub signal_all_sends: bool,
+    pub reserved_lkey: bool,
+    pub fast_register: bool,
+}
+
+impl Attributes {
+    /// Takes from `new` what `options` select.
+    pub fn update(&mut self, new: &Self, options: QpOptions, chip: Chip) {
+        macro_rules! take {
+            ($($option:expr => $($member:ident).+),*) => {$(
+                if $option {
+                    self.$($member).+ = new.$($member).+;
+                }
+            )*};
+        }
+        if options.primary_path {
+            copy!(self.primary, new.primary, address);
+        }
+        // ConnectX keeps the port and the SL in the schedule queue, and one RNR count for both paths.
+        let (port, sl, rnr_retry) = match chip {
+            Chip::Connectx => (options.sched_queue, options.sched_queue, options.rnr_retry),
+            _ => (
+                options.port,
+                options.primary_path,
+                options.infinihost_rnr_retry,
+            ),
+        };
+        if options.alternate_path {
+            self.alternate = Path {
+                rnr_retry: self.alternate.rnr_retry,
+                ..new.alternate
+            };
+        }
+        take!(
+            port && self.service != Service::MLX => primary.port,
+            sl => primary.sl,
+            rnr_retry => primary.rnr_retry,
+            options.rnr_retry => alternate.rnr_retry,
+            options.pkey_index => primary.pkey_index,
+            options.ack_timeout => primary.ack_timeout,
+            options.remote_read => remote_read,
+            options.remote_write => remote_write,
+            options.remote_atomic => remote_atomic,
+            options.qkey => qkey,
+            options.min_rnr_timer => min_rnr_timer,
+            options.max_requester => log_max_requester,
+            options.max_responder => log_max_responder,
+            options.migration => migration,
+            options.retry_count => retry_count
+        );
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Context {
+    Infinihost(infinihost::QpContext),
+    Connectx(connectx::QpContext),
+}
+
+impl Context {
+    pub fn attributes(&self) -> Attributes {
+        let mut to = Attributes::default();
+        match self {
+            Self::Infinihost(from) => {
+                copy!(to, from, context);
+                copy!(to, from, [signal_all_sends]);
+                copy!(to.primary, from.primary, [port, rnr_retry]);
+                copy!(to.alternate, from.alternate, [port, rnr_retry]);
+                to.srqn = from.use_srq.then_some(from.srqn);
+            }
+            Self::Connectx(from) => {
+                copy!(to, from, context);
+                copy!(to, from, [xrcd, reserved_lkey, fast_register]);
+                for (to, path) in [
+                    (&mut to.primary, from.primary),
+                    (&mut to.alternate, from.alternate),
+                ] {
+                    to.port = u8::from(path.port_index) + 1;
+                    to.rnr_retry = from.rnr_retry;
+                }
+                to.srqn = from.use_srq.then_some(from.srqn);
+            }
+        }
+        to
+    }
+
+    /// The queues of a new QP.
+    pub fn queues(&self, tables: &Tables, qpn: u32) -> Outcome<(SendQueue, Option<ReceiveQueue>)> {
+        match self {
+            Self::Infinihost(qp) => {
+                let buffer = Buffer::Region {
+                    lkey: qp.wqe_lkey,
+                    pd: qp.pd,
+                    start: u64::from(qp.wqe_base) << 32,
+                };
+                let (mut send_record, mut source) = (0, Source::doorbells());
+                if tables.chip == Chip::Memfree {
+                    send_record = tables.record_address(qp.uar, qp.send_record)?;
+                    let record = tables.record_address(qp.uar, qp.receive_record)?;
+                    source = Source::Memfree {
+                        record,
+                        kind: RecordType::RQ,
+                        number: qpn,
+                    };
+                }
+                let receives = ReceiveQueue::ring(
+                    source,
+                    buffer,
+                    qp.receive_wqe_base,
+                    qp.log_rq_size,
+                    SIZE_UNIT << qp.log_rq_stride,
+                );
+                let sends = SendQueue::new(
+                    buffer,
+                    qp.send_wqe_base,
+                    qp.log_sq_size,
+                    qp.log_sq_stride,
+                    send_record,
+                );
+                Ok((sends, (!qp.use_srq).then_some(receives)))
+            }
+            Self::Connectx(qp) => {
+                let buffer = tables.ring(qp.ring, 0)?;
+                let receives = qp.record != 0 && !qp.use_srq;
+                let bytes =
+                    |log_size: u8, log_stride: u8| (SIZE_UNIT as u32) << log_size << log_stride;
+                let (sq_base, rq_base) = match receives && qp.log_rq_stride > qp.log_sq_stride {
+                    true => (bytes(qp.log_rq_size, qp.log_rq_stride), 0),
+                    false => (0, bytes(qp.log_sq_size, qp.log_sq_stride)),
+                };
+                let source = Source::Connectx { record: qp.record };
+                let queue = ReceiveQueue::ring(
+                    source,
+                    buffer,
+                    rq_base,
+                    qp.log_rq_size,
+                    SIZE_UNIT << qp.log_rq_stride,
+                );
+                Ok((
+                    SendQueue::new(buffer, sq_base, qp.log_sq_size, qp.log_sq_stride, 0),
+                    receives.then_some(queue),
+                ))
+            }
+        }
+    }
+
+    /// QUERY_QP's mailbox.
+    pub fn report(qp: &Qp, chip: Chip) -> Vec<u8> {
+        let from = Attributes {
+            next_send_psn: qp.requester.next_psn(),
+            next_receive_psn: qp.responder.expected_psn(),
+            ..qp.attributes
+        };
+        macro_rules! progress {
+            ($to:ident) => {
+                copy!($to, from, context);
+                $to.state = qp.state;
+                $to.qpn = qp.qpn;
+                $to.sq_wqe_counter = qp.sends.as_ref().map_or(0, |queue| queue.consumed as u16);
+                $to.rq_wqe_counter = qp.receives.as_ref().map_or(0, |queue| queue.consumed);
+            };
+        }
+        let blank = match chip {
+            Chip::Connectx => Self::Connectx(Default::default()),
+            _ => Self::Infinihost(Default::default()),
+        };
+        let context = match qp.context.unwrap_or(blank) {
+            Self::Infinihost(mut to) => {
+                progress!(to);
+                copy!(to.primary, from.primary, [port, rnr_retry]);
+                copy!(to.alternate, from.alternate, [port, rnr_retry]);
+                to.encode().to_vec()
+            }
+            Self::Connectx(mut to) => {
+                progress!(to);
+                to.primary.port_index = from.primary.port == 2;
+                to.alternate.port_index = from.alternate.port == 2;
+                to.rnr_retry = from.primary.rnr_retry;
+                to.encode().to_vec()
+            }
+        };
+        [&[0; QP_CONTEXT_OFFSET][..], &context].concat()
+    }
+}
+
+impl Card {
+    /// The mailbox of a command that changes a QP.
+    pub(super) fn qp_input(&self, command: &Hcr) -> Outcome<(QpOptions, Context)> {
+        let mut bytes =
+            self.read_mailbox(command, QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE)?;
+        let (options, context) = bytes.split_at_mut(QP_CONTEXT_OFFSET);
+        let (context, qpn) = if self.profile.chip == Chip::Connectx {
+            // For a QP with no receive queue mlx4_ib puts a negative stride here, and the card ignores it.
+            context[RQ_SHAPE] &= 0x7f;
+            let context: connectx::QpContext = self.parse(context)?;
+            (Context::Connectx(context), context.qpn)
+        } else {
+            let context: infinihost::QpContext = self.parse(context)?;
+            (Context::Infinihost(context), context.qpn)
+        };
+        require!(
+            qpn == command.in_modifier & super::NUMBER_MASK,
+            Parameter,
+            BAD_PARAM,
+            "the context is for QP {qpn:#x}"
+        );
+        Ok((self.parse(options)?, context))
+    }
+}

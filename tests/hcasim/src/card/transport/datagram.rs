@@ -1,0 +1,157 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Unreliable datagrams, and the special QPs, whose packets software builds.
+
+use super::{offload, responder::Refusal};
+use crate::{
+    card::{qp::Qp, send_queue::Request, Card},
+    packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
+};
+use prm::{
+    packet::{Deth, Grh},
+    qp::Service,
+    wqe::{DatagramSegment, MlxFlags, SendOpcode, Syndrome},
+    Layout,
+};
+
+/// A Q_Key with this bit in a request stands for the QP's own.
+const OWN_QKEY: u32 = 1 << 31;
+/// Room for any packet's headers.
+const MAX_HEADERS: u64 = 128;
+const MAX_LSO: u64 = 1 << 20;
+
+impl Card {
+    pub(super) fn send_datagram(
+        &mut self,
+        qp: &mut Qp,
+        request: &Request,
+        target: &DatagramSegment,
+        lso: Option<&(u16, Vec<u8>)>,
+    ) -> Result<(), Syndrome> {
+        let (av, own) = (&target.av, qp.attributes.primary);
+        if av.pd != qp.attributes.pd || (self.tables.placement.check_av_port && av.port != own.port)
+        {
+            return Err(Syndrome::LOCAL_QP_OPERATION);
+        }
+        let fits = match lso {
+            Some((mss, headers)) => {
+                *mss > 0
+                    && u64::from(*mss) + headers.len() as u64 <= qp.mtu()
+                    && request.len <= MAX_LSO
+            }
+            None => request.len <= qp.mtu(),
+        };
+        if !fits {
+            return Err(Syndrome::LOCAL_LENGTH);
+        }
+        let data = self
+            .tables
+            .gather(qp.owner(), &request.data, 0, request.len as usize)?;
+        let payloads = match lso {
+            Some((mss, headers)) => offload::segment(headers, &data, usize::from(*mss))
+                .ok_or(Syndrome::LOCAL_QP_OPERATION)?,
+            None => vec![data],
+        };
+        let extra = if request.opcode == SendOpcode::SEND_IMM {
+            Extra::Immediate
+        } else {
+            Extra::None
+        };
+        for mut payload in payloads {
+            if lso.is_some() || (self.tables.placement.checksums && request.flags.l4_checksum) {
+                offload::fill_checksums(&mut payload);
+            }
+            let psn = qp.requester.take_psn();
+            let mut packet = self.packet(
+                qp,
+                &own.toward(av),
+                Operation::Send(Position::ONLY, extra),
+                psn,
+            );
+            packet.bth.qpn = target.qpn;
+            packet.bth.solicited = request.flags.solicited;
+            let qkey = if target.qkey & OWN_QKEY != 0 {
+                qp.attributes.qkey
+            } else {
+                target.qkey
+            };
+            packet.deth = Deth {
+                qkey,
+                source_qpn: qp.qpn,
+            };
+            self.transmit(
+                own.port,
+                Packet {
+                    immediate: request.immediate,
+                    payload,
+                    ..packet
+                },
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_raw(
+        &mut self,
+        qp: &Qp,
+        request: &Request,
+        flags: MlxFlags,
+    ) -> Result<(), Syndrome> {
+        if request.len > qp.mtu() + MAX_HEADERS {
+            return Err(Syndrome::LOCAL_LENGTH);
+        }
+        let bytes = self
+            .tables
+            .gather(qp.owner(), &request.data, 0, request.len as usize)?;
+        let mut packet = Packet::parse(&bytes)
+            .filter(|packet| packet.is_for(Service::UD))
+            .ok_or(Syndrome::LOCAL_QP_OPERATION)?;
+        let number = self
+            .port_number(qp.attributes.primary.port.into())
+            .map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
+        let port = self.port(number);
+        packet.lrh.vl = if flags.vl15 {
+            MANAGEMENT_VL
+        } else {
+            port.vl(flags.sl)
+        };
+        if !flags.keep_slid {
+            packet.lrh.slid = port.info.lid | packet.lrh.slid & port.path_mask();
+        }
+        self.transmit(number, packet);
+        Ok(())
+    }
+
+    pub(super) fn receive_datagram(&mut self, qp: &mut Qp, packet: &Packet) {
+        if let Err(refusal) = self.place_datagram(qp, packet) {
+            self.refuse(qp, packet.bth.psn, refusal);
+        }
+    }
+
+    /// The first bytes of a receive are kept for a GRH, whether or not there is one.
+    fn place_datagram(&mut self, qp: &mut Qp, packet: &Packet) -> Result<(), Refusal> {
+        if !matches!(
+            packet.operation(),
+            Some(Operation::Send(
+                Position::ONLY,
+                Extra::None | Extra::Immediate
+            ))
+        ) {
+            return Err(Refusal::Invalid);
+        }
+        self.claim_receive(qp, self.target(qp, packet)?)?;
+        self.fill_receive(qp, Grh::SIZE as u64, &packet.payload)?;
+        if let Some(grh) = packet.grh {
+            self.fill_receive(qp, 0, &grh.encode())?;
+        }
+        let checksum_ok =
+            self.tables.placement.checksums && offload::checksums_hold(&packet.payload);
+        self.finish_receive(
+            qp,
+            packet,
+            (Grh::SIZE + packet.payload.len()) as u64,
+            checksum_ok,
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,675 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The receiving half of a connected QP.
+
+use super::BURST;
+use crate::{
+    card::{
+        cq::Completion,
+        protection::{Access, Owner},
+        qp::Qp,
+        receive_queue::Receive,
+        Card,
+    },
+    memory::Denied,
+    packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
+    profile::Chip,
+};
+use prm::{
+    event::EventType,
+    packet::{Aeth, Reth},
+    qp::{QpState, Service},
+    wqe::{AtomicSegment, Syndrome},
+    Layout,
+};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+/// An ACK's credit code when the responder does not count credits.
+const NO_CREDITS: u8 = 0x1f;
+/// The most atomics whose results are kept for a retry, and the most answers that wait to be sent.
+const HISTORY: usize = 128;
+const MAX_REPLIES: usize = 1024;
+/// A Tavor receive doorbell is a posted write, which on this bus can be overtaken by a packet that
+/// was sent after it. So a packet that finds no request waits this long, looking this often.
+const DOORBELL_GRACE: Duration = Duration::from_millis(10);
+const DOORBELL_POLL: Duration = Duration::from_micros(200);
+const MAX_HELD: usize = 4096;
+
+/// Where a request's data and completion go. With XRC each packet chooses.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub owner: Owner,
+    srqn: Option<u32>,
+    cqn: u32,
+}
+
+/// The message that is arriving.
+#[derive(Clone, Copy)]
+struct Message {
+    /// `None` for a send.
+    write: Option<Reth>,
+    received: u64,
+}
+
+enum Reply {
+    Ack {
+        psn: u32,
+        aeth: Aeth,
+        original: Option<u64>,
+    },
+    /// `reth` is what is left to send.
+    Read {
+        psn: u32,
+        reth: Reth,
+        owner: Owner,
+        first: bool,
+    },
+}
+
+/// Why a request was not carried out.
+pub(super) enum Refusal {
+    NotReady,
+    Invalid,
+    Access,
+    /// The receive request is at fault.
+    Receive(Syndrome),
+    /// The receive queue cannot be read.
+    Broken,
+}
+
+#[derive(Default)]
+pub struct Responder {
+    expected: u32,
+    msn: u32,
+    /// A NAK has been sent, and no packet is answered until the expected one comes.
+    resyncing: bool,
+    established: bool,
+    message: Option<Message>,
+    /// The receive request in use.
+    receive: Option<(Receive, Target)>,
+    replies: VecDeque<Reply>,
+    /// Recent atomics' PSNs and results.
+    atomics: VecDeque<(u32, u64)>,
+    /// Packets that wait for a doorbell, each until its time.
+    held: VecDeque<(Instant, Packet)>,
+    pub failed_at: Option<Instant>,
+    pub report_last_wqe: bool,
+}
+
+impl Responder {
+    pub fn start(&mut self, psn: u32) {
+        self.expected = psn;
+    }
+
+    fn count_message(&mut self) {
+        self.msn = (self.msn + 1) & PSN_MASK;
+    }
+
+    pub fn expected_psn(&self) -> u32 {
+        self.expected
+    }
+}
+
+/// The result of an atomic on `old`.
+fn combine(operation: Operation, packet: &Packet, old: u64) -> u64 {
+    let (operand, compare) = (packet.atomic.swap_add, packet.atomic.compare);
+    let masks = match operation {
+        Operation::FetchAdd => return old.wrapping_add(operand),
+        // `compare` marks the top bit of each field, from which no carry goes on.
+        Operation::MaskedFetchAdd => {
+            return (old & !compare).wrapping_add(operand & !compare) ^ ((old ^ operand) & compare)
+        }
+        Operation::MaskedCompareSwap => AtomicSegment::decode(&packet.payload),
+        _ => AtomicSegment {
+            swap_add: !0,
+            compare: !0,
+        },
+    };
+    match (old ^ compare) & masks.compare {
+        0 => old & !masks.swap_add | operand & masks.swap_add,
+        _ => old,
+    }
+}
+
+impl Card {
+    pub(super) fn run_responder(&mut self, qp: &mut Qp) {
+        while let Some((until, packet)) = qp.responder.held.pop_front() {
+            if self.now < until && self.lacks_receive(qp, &packet) {
+                qp.responder.held.push_front((until, packet));
+                self.wake_at(qp, self.now + DOORBELL_POLL);
+                break;
+            }
+            self.process(qp, &packet);
+        }
+        if (0..BURST).all(|_| self.send_reply(qp)) {
+            self.wake(qp);
+        }
+    }
+
+    pub(super) fn take_request(&mut self, qp: &mut Qp, packet: Packet) {
+        let held = qp.responder.held.len();
+        if held == 0 && !(self.profile.chip == Chip::Tavor && self.lacks_receive(qp, &packet)) {
+            self.process(qp, &packet);
+        } else if held < MAX_HELD {
+            qp.responder
+                .held
+                .push_back((self.now + DOORBELL_GRACE, packet));
+            self.wake(qp);
+        }
+    }
+
+    fn lacks_receive(&self, qp: &Qp, packet: &Packet) -> bool {
+        let needs = matches!(
+            packet.operation(),
+            Some(
+                Operation::Send(Position { first: true, .. }, _)
+                    | Operation::Write(_, Extra::Immediate)
+            )
+        );
+        let shared = qp
+            .attributes
+            .srqn
+            .and_then(|srqn| self.state.srqs.get(&srqn))
+            .map(|srq| &srq.queue);
+        needs
+            && shared
+                .or(qp.receives.as_ref())
+                .is_some_and(|queue| queue.available(&self.tables) == Ok(0))
+    }
+
+    fn process(&mut self, qp: &mut Qp, packet: &Packet) {
+        if qp.state == QpState::ERROR {
+            return;
+        }
+        if [Service::UD, Service::MLX].contains(&qp.attributes.service) {
+            return self.receive_datagram(qp, packet);
+        }
+        if qp.state == QpState::RTR && !std::mem::replace(&mut qp.responder.established, true) {
+            self.raise_for(EventType::COMM_ESTABLISHED, qp.qpn);
+        }
+        let psn = packet.bth.psn;
+        let lead = psn.wrapping_sub(qp.responder.expected) & PSN_MASK;
+        if lead != 0 {
+            if !qp.is_reliable() {
+                // The message in progress is lost, and the next that starts is taken.
+                qp.responder.message = None;
+            } else if lead > PSN_MASK / 2 {
+                return self.answer_duplicate(qp, packet);
+            } else {
+                if !std::mem::replace(&mut qp.responder.resyncing, true) {
+                    self.answer(qp, qp.responder.expected, NAK, Nak::Sequence as u8, None);
+                }
+                return;
+            }
+        }
+        qp.responder.resyncing = false;
+        match self.carry_out(qp, packet) {
+            Ok(psns) => qp.responder.expected = psn.wrapping_add(psns) & PSN_MASK,
+            Err(refusal) => self.refuse(qp, psn, refusal),
+        }
+    }
+
+    pub(super) fn refuse(&mut self, qp: &mut Qp, psn: u32, refusal: Refusal) {
+        let (nak, event, syndrome) = match refusal {
+            Refusal::NotReady | Refusal::Invalid | Refusal::Access if !qp.is_reliable() => {
+                return qp.responder.message = None
+            }
+            Refusal::NotReady => {
+                self.stats.packets.rnr_naks += 1;
+                qp.responder.resyncing = true;
+                return self.answer(qp, psn, RNR_NAK, qp.attributes.min_rnr_timer, None);
+            }
+            Refusal::Invalid => (
+                Nak::InvalidRequest,
+                Some(EventType::WQ_INVALID_REQUEST),
+                Syndrome::FLUSHED,
+            ),
+            Refusal::Access => (
+                Nak::RemoteAccess,
+                Some(EventType::WQ_ACCESS_ERROR),
+                Syndrome::FLUSHED,
+            ),
+            Refusal::Broken => (
+                Nak::RemoteOperation,
+                Some(EventType::WQ_CATASTROPHIC),
+                Syndrome::FLUSHED,
+            ),
+            Refusal::Receive(syndrome @ Syndrome::LOCAL_LENGTH) => {
+                (Nak::InvalidRequest, None, syndrome)
+            }
+            Refusal::Receive(syndrome) => (Nak::RemoteOperation, None, syndrome),
+        };
+        if qp.is_reliable() {
+            self.answer(qp, psn, NAK, nak as u8, None);
+        }
+        self.abort_receive(qp, syndrome);
+        // A datagram that is too long costs its request, but anyone could have sent it.
+        if !(syndrome == Syndrome::LOCAL_LENGTH
+            && [Service::UD, Service::MLX].contains(&qp.attributes.service))
+        {
+            self.fail_qp(qp, event);
+        }
+    }
+
+    pub(super) fn target(&self, qp: &Qp, packet: &Packet) -> Result<Target, Refusal> {
+        let xrc = qp.attributes.service == Service::XRC;
+        let srqn = if xrc {
+            Some(packet.xrc_srq)
+        } else {
+            qp.attributes.srqn
+        };
+        let mut target = Target {
+            owner: qp.owner(),
+            srqn,
+            cqn: qp.attributes.receive_cqn,
+        };
+        if xrc {
+            let srq = self
+                .state
+                .srqs
+                .get(&packet.xrc_srq)
+                .filter(|srq| srq.xrcd == qp.attributes.xrcd && srq.cqn != 0);
+            let srq = srq.ok_or(Refusal::Access)?;
+            (target.owner.pd, target.cqn) = (srq.pd, srq.cqn);
+        }
+        Ok(target)
+    }
+
+    /// Makes sure that the QP has a receive request in hand.
+    pub(super) fn claim_receive(&mut self, qp: &mut Qp, mut target: Target) -> Result<(), Refusal> {
+        if qp.responder.receive.is_none() {
+            let taken = match (target.srqn, &mut qp.receives) {
+                (Some(srqn), _) => {
+                    target.owner.pd = self.state.srqs.get(&srqn).ok_or(Refusal::Broken)?.pd;
+                    self.take_shared(srqn)
+                }
+                (None, Some(queue)) => queue.take(&self.tables),
+                (None, None) => Ok(None),
+            };
+            qp.responder.receive = Some((
+                taken
+                    .map_err(|Denied| Refusal::Broken)?
+                    .ok_or(Refusal::NotReady)?,
+                target,
+            ));
+        }
+        Ok(())
+    }
+
+    /// Writes to the receive request in hand.
+    pub(super) fn fill_receive(&self, qp: &Qp, offset: u64, data: &[u8]) -> Result<(), Refusal> {
+        let (receive, target) = qp.responder.receive.as_ref().ok_or(Refusal::Invalid)?;
+        self.tables
+            .scatter(target.owner, &receive.scatter, offset, data)
+            .map_err(Refusal::Receive)
+    }
+
+    fn end_receive(&mut self, qp: &mut Qp, mut completion: Completion) {
+        if let Some((receive, target)) = qp.responder.receive.take() {
+            if qp.attributes.service == Service::XRC {
+                completion.remote_qpn = target.srqn.unwrap_or(0);
+            }
+            self.report(
+                qp,
+                target.cqn,
+                Completion {
+                    wqe: receive.id,
+                    ..completion
+                },
+            );
+        }
+    }
+
+    pub(super) fn abort_receive(&mut self, qp: &mut Qp, syndrome: Syndrome) {
+        self.end_receive(
+            qp,
+            Completion {
+                error: Some(syndrome),
+                ..Default::default()
+            },
+        );
+    }
+
+    /// Completes the receive request in hand, with the message that `packet` ends.
+    pub(super) fn finish_receive(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet,
+        len: u64,
+        checksum_ok: bool,
+    ) {
+        let extra = matches!(packet.operation(), Some(Operation::Send(_, extra) | Operation::Write(_, extra)) if extra != Extra::None);
+        let datagram = packet.is_for(Service::UD);
+        let completion = Completion {
+            opcode: packet.bth.opcode,
+            byte_count: len as u32,
+            solicited: packet.bth.solicited,
+            immediate: extra.then_some(packet.immediate),
+            pkey_index: self.pkey_index(qp, packet).unwrap_or(0) as u16,
+            remote_qpn: if datagram {
+                packet.deth.source_qpn
+            } else {
+                qp.attributes.remote_qpn
+            },
+            remote_lid: packet.lrh.slid,
+            sl: packet.lrh.sl,
+            path_bits: self
+                .port_number(qp.attributes.primary.port.into())
+                .map_or(0, |port| {
+                    (packet.lrh.dlid & self.port(port).path_mask()) as u8
+                }),
+            grh: datagram && packet.grh.is_some(),
+            checksum_ok,
+            ..Default::default()
+        };
+        self.end_receive(qp, completion);
+    }
+
+    /// Does what a packet in sequence asks, and gives the number of PSNs that it takes.
+    fn carry_out(&mut self, qp: &mut Qp, packet: &Packet) -> Result<u32, Refusal> {
+        let target = self.target(qp, packet)?;
+        let psn = packet.bth.psn;
+        match packet.operation().ok_or(Refusal::Invalid)? {
+            Operation::Send(position, extra) => {
+                self.place(qp, target, packet, position, extra, false)?
+            }
+            Operation::Write(position, extra) => {
+                self.place(qp, target, packet, position, extra, true)?
+            }
+            _ if !qp.is_reliable() || qp.responder.message.is_some() => {
+                return Err(Refusal::Invalid)
+            }
+            Operation::ReadRequest => {
+                self.start_read(qp, target, packet)?;
+                qp.responder.count_message();
+                return Ok(u64::from(packet.reth.length).div_ceil(qp.mtu()).max(1) as u32);
+            }
+            operation => {
+                let original = self.run_atomic(qp, target, operation, packet)?;
+                let responder = &mut qp.responder;
+                responder.atomics.truncate(HISTORY - 1);
+                responder.atomics.push_front((psn, original));
+                responder.count_message();
+                self.answer(qp, psn, ACK, NO_CREDITS, Some(original));
+                return Ok(1);
+            }
+        }
+        if packet.bth.ack_request && qp.is_reliable() {
+            self.answer(qp, psn, ACK, NO_CREDITS, None);
+        }
+        Ok(1)
+    }
+
+    /// Places one packet of a send or a write.
+    fn place(
+        &mut self,
+        qp: &mut Qp,
+        target: Target,
+        packet: &Packet,
+        position: Position,
+        extra: Extra,
+        write: bool,
+    ) -> Result<(), Refusal> {
+        let message = match (qp.responder.message, position.first) {
+            (Some(message), false) if message.write.is_some() == write => message,
+            (old, true) if old.is_none() || !qp.is_reliable() => Message {
+                write: write.then_some(packet.reth),
+                received: 0,
+            },
+            _ => return Err(Refusal::Invalid),
+        };
+        let len = packet.payload.len() as u64;
+        let received = message.received + len;
+        if len > qp.mtu() || (!position.last && len != qp.mtu()) {
+            return Err(Refusal::Invalid);
+        }
+        if let Some(reth) = message.write {
+            let total = u64::from(reth.length);
+            if !qp.attributes.remote_write
+                || received > total
+                || (position.last && received != total)
+            {
+                return Err(Refusal::Invalid);
+            }
+            // With no data there is nothing for a key to guard.
+            let span = (total > 0).then(|| {
+                self.tables.resolve(
+                    target.owner,
+                    reth.rkey,
+                    Access::RemoteWrite,
+                    reth.address,
+                    total,
+                )
+            });
+            let span = span.transpose().map_err(|Denied| Refusal::Access)?;
+            if extra == Extra::Immediate {
+                self.claim_receive(qp, target)?;
+            }
+            span.map_or(Ok(()), |span| {
+                self.tables.write(span, message.received, &packet.payload)
+            })
+            .map_err(|Denied| Refusal::Access)?;
+        } else {
+            self.claim_receive(qp, target)?;
+            self.fill_receive(qp, message.received, &packet.payload)?;
+            if extra == Extra::Invalidate {
+                self.tables
+                    .invalidate(target.owner, packet.immediate, true)
+                    .map_err(|Denied| Refusal::Access)?;
+            }
+        }
+        qp.responder.message = (!position.last).then_some(Message {
+            received,
+            ..message
+        });
+        if position.last {
+            qp.responder.count_message();
+            if !write || extra == Extra::Immediate {
+                self.finish_receive(qp, packet, received, false);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_read(&mut self, qp: &mut Qp, target: Target, packet: &Packet) -> Result<(), Refusal> {
+        let reth = packet.reth;
+        if !qp.attributes.remote_read || u64::from(reth.length) > 1 << qp.attributes.log_max_message
+        {
+            return Err(Refusal::Invalid);
+        }
+        if reth.length > 0 {
+            let span = self.tables.resolve(
+                target.owner,
+                reth.rkey,
+                Access::RemoteRead,
+                reth.address,
+                reth.length.into(),
+            );
+            span.map_err(|Denied| Refusal::Access)?;
+        }
+        self.queue_reply(
+            qp,
+            Reply::Read {
+                psn: packet.bth.psn,
+                reth,
+                owner: target.owner,
+                first: true,
+            },
+        );
+        Ok(())
+    }
+
+    /// INIT_HCA said that the host is little-endian, so the value is kept in that order.
+    fn run_atomic(
+        &mut self,
+        qp: &Qp,
+        target: Target,
+        operation: Operation,
+        packet: &Packet,
+    ) -> Result<u64, Refusal> {
+        let mut bytes = [0; 8];
+        if !operation.is_atomic()
+            || !qp.attributes.remote_atomic
+            || packet.atomic.address % bytes.len() as u64 != 0
+        {
+            return Err(Refusal::Invalid);
+        }
+        let tables = &self.tables;
+        let span = tables.resolve(
+            target.owner,
+            packet.atomic.rkey,
+            Access::Atomic,
+            packet.atomic.address,
+            bytes.len() as u64,
+        );
+        let result = span.and_then(|span| {
+            tables.read(span, 0, &mut bytes)?;
+            let old = u64::from_le_bytes(bytes);
+            let new = combine(operation, packet, old);
+            if new != old {
+                tables.write(span, 0, &new.to_le_bytes())?;
+            }
+            Ok(old)
+        });
+        result.map_err(|Denied| Refusal::Access)
+    }
+
+    /// Answers a packet that has been carried out already.
+    fn answer_duplicate(&mut self, qp: &mut Qp, packet: &Packet) {
+        let psn = packet.bth.psn;
+        match packet.operation() {
+            Some(Operation::ReadRequest) => {
+                // The requester has gone back to here, so what is still queued is of no use to it.
+                qp.responder.replies.retain(|reply| match reply {
+                    Reply::Read { psn: next, .. } | Reply::Ack { psn: next, .. } => {
+                        next.wrapping_sub(psn) & PSN_MASK > PSN_MASK / 2
+                    }
+                });
+                if let Err(refusal) = self
+                    .target(qp, packet)
+                    .and_then(|target| self.start_read(qp, target, packet))
+                {
+                    self.refuse(qp, psn, refusal);
+                }
+            }
+            Some(operation) if operation.is_atomic() => {
+                if let Some(&(_, original)) =
+                    qp.responder.atomics.iter().find(|(done, _)| *done == psn)
+                {
+                    self.answer(qp, psn, ACK, NO_CREDITS, Some(original));
+                }
+            }
+            _ if packet.bth.ack_request => self.answer(qp, psn, ACK, NO_CREDITS, None),
+            _ => {}
+        }
+    }
+
+    fn answer(&mut self, qp: &mut Qp, psn: u32, kind: u8, code: u8, original: Option<u64>) {
+        let aeth = Aeth {
+            kind,
+            code,
+            msn: qp.responder.msn,
+        };
+        self.queue_reply(
+            qp,
+            Reply::Ack {
+                psn,
+                aeth,
+                original,
+            },
+        );
+    }
+
+    /// Answers go out in order. One with none before it starts at once.
+    fn queue_reply(&mut self, qp: &mut Qp, reply: Reply) {
+        let replies = &mut qp.responder.replies;
+        if replies.len() < MAX_REPLIES {
+            replies.push_back(reply);
+        }
+        if replies.len() == 1 {
+            self.send_reply(qp);
+        }
+        if !qp.responder.replies.is_empty() {
+            self.wake(qp);
+        }
+    }
+
+    /// Sends one packet of an answer, if there is one to send.
+    fn send_reply(&mut self, qp: &mut Qp) -> bool {
+        let path = qp.attributes.primary;
+        let packet = match qp.responder.replies.pop_front() {
+            None => return false,
+            Some(Reply::Ack {
+                psn,
+                aeth,
+                original,
+            }) => {
+                let operation = if original.is_some() {
+                    Operation::AtomicAck
+                } else {
+                    Operation::Ack
+                };
+                Packet {
+                    aeth,
+                    original: original.unwrap_or(0),
+                    ..self.packet(qp, &path, operation, psn)
+                }
+            }
+            Some(Reply::Read {
+                psn,
+                reth,
+                owner,
+                first,
+            }) => {
+                let len = qp.mtu().min(reth.length.into());
+                let mut payload = vec![0; len as usize];
+                // The key is checked for each packet, since the region can go at any time.
+                let span = || {
+                    self.tables
+                        .resolve(owner, reth.rkey, Access::RemoteRead, reth.address, len)
+                };
+                if len > 0
+                    && span()
+                        .and_then(|span| self.tables.read(span, 0, &mut payload))
+                        .is_err()
+                {
+                    qp.responder.replies.clear();
+                    self.refuse(qp, psn, Refusal::Access);
+                    return false;
+                }
+                let rest = Reth {
+                    address: reth.address.wrapping_add(len),
+                    length: reth.length - len as u32,
+                    ..reth
+                };
+                if rest.length > 0 {
+                    qp.responder.replies.push_front(Reply::Read {
+                        psn: (psn + 1) & PSN_MASK,
+                        reth: rest,
+                        owner,
+                        first: false,
+                    });
+                }
+                let operation = Operation::ReadResponse(Position {
+                    first,
+                    last: rest.length == 0,
+                });
+                let aeth = Aeth {
+                    kind: ACK,
+                    code: NO_CREDITS,
+                    msn: qp.responder.msn,
+                };
+                Packet {
+                    aeth,
+                    payload,
+                    ..self.packet(qp, &path, operation, psn)
+                }
+            }
+        };
+        self.transmit(path.port, packet);
+        true
+    }
+}

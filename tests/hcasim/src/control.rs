@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The control protocol: one JSON request a line, answered by one JSON line.
+
+use crate::{fabric::Fabric, stats::Stats};
+use anyhow::{bail, Context, Result};
+use serde::{Deserialize, Serialize};
+use std::io::{BufRead, BufReader, Read, Write};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", tag = "op")]
+pub enum Action {
+    Stats,
+    Fault { card: usize, spec: String },
+    Link { card: usize, port: u8, up: bool },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// Comes back in the reply. A serial port may still hold the reply to a client that was killed.
+    #[serde(default)]
+    pub id: u64,
+    #[serde(flatten)]
+    pub action: Action,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Reply {
+    pub id: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stats: Vec<Stats>,
+}
+
+/// Carries out the request in `line`.
+pub fn answer(fabric: &mut Fabric, line: &[u8]) -> Reply {
+    let mut reply = Reply::default();
+    let result = serde_json::from_slice(line)
+        .context("bad request")
+        .and_then(|request: Request| {
+            reply.id = request.id;
+            match request.action {
+                Action::Stats => reply.stats = fabric.stats(),
+                Action::Fault { card, spec } => fabric.card(card)?.inject(spec.parse()?),
+                Action::Link { card, port, up } => fabric.set_cable(card, port, up)?,
+            }
+            Ok(())
+        });
+    reply.error = result.err().map(|error| format!("{error:#}"));
+    reply
+}
+
+/// Sends a request and waits for its reply.
+pub fn call(mut channel: impl Read + Write, action: Action) -> Result<Reply> {
+    let id = fastrand::u32(1..).into();
+    channel.write_all((serde_json::to_string(&Request { id, action })? + "\n").as_bytes())?;
+    for line in BufReader::new(channel).split(b'\n') {
+        match serde_json::from_slice::<Reply>(&line?) {
+            Ok(reply) if reply.id == id => match reply.error {
+                Some(error) => bail!(error),
+                None => return Ok(reply),
+            },
+            _ => continue,
+        }
+    }
+    bail!("the model closed the connection")
+}

@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The cards, the switch and the cables between them.
+
+use crate::{
+    capture::Capture,
+    card::Card,
+    packet::Packet,
+    profile::Profile,
+    stats::Stats,
+    switch::{Switch, MAX_PORTS},
+};
+use anyhow::{ensure, Context, Result};
+use std::{
+    collections::VecDeque,
+    mem,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+fn percent(text: &str) -> Result<f64> {
+    let share = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    share
+        .filter(|share| (0.0..=100.0).contains(share))
+        .context("must be a percentage from 0 to 100, such as 0.5")
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Options {
+    /// Log each firmware command, with its mailbox decoded
+    #[arg(long)]
+    pub log_commands: bool,
+    /// Write every packet that a card or the switch sends to FILE, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pub capture: Option<PathBuf>,
+    /// Lose this share of the packets that cards send, but for subnet management
+    #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = percent)]
+    pub drop: f64,
+    /// Hold back this share of them, so that later ones overtake
+    #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = percent)]
+    pub delay: f64,
+    /// For how long
+    #[arg(long, value_name = "MS", default_value_t = 5)]
+    pub delay_ms: u32,
+    /// Chooses those packets, and the time that each command takes
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+}
+
+/// When the fabric next has work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Next {
+    Now,
+    At(Instant),
+    Idle,
+}
+
+/// Cable n joins a card's port to port n + 1 of the switch.
+struct Cable {
+    card: usize,
+    port: u8,
+    plugged: bool,
+}
+
+pub struct Fabric {
+    cards: Vec<Card>,
+    switch: Switch,
+    cables: Vec<Cable>,
+    /// Packets on their way to a port of the switch, in order of arrival.
+    delayed: VecDeque<(Instant, u8, Packet)>,
+    capture: Option<Capture>,
+    options: Options,
+    random: fastrand::Rng,
+    now: Instant,
+}
+
+impl Fabric {
+    pub fn new(profiles: &[Profile], options: &Options, now: Instant) -> Result<Self> {
+        let cables = Vec::from_iter(profiles.iter().enumerate().flat_map(|(card, profile)| {
+            (1..=profile.ports()).map(move |port| Cable {
+                card,
+                port,
+                plugged: true,
+            })
+        }));
+        ensure!(
+            cables.len() <= MAX_PORTS,
+            "the cards have {} ports, and the switch has {MAX_PORTS}",
+            cables.len()
+        );
+        let peers = cables.iter().map(|cable| &profiles[cable.card]);
+        let peers =
+            Vec::from_iter(peers.map(|profile| (profile.port_info, profile.mlnx_port_info)));
+        let cards = profiles.iter().enumerate();
+        Ok(Self {
+            cards: cards
+                .map(|(index, profile)| Card::new(index, profile.clone(), options, now))
+                .collect(),
+            switch: Switch::new(&peers),
+            cables,
+            delayed: VecDeque::new(),
+            capture: options
+                .capture
+                .as_deref()
+                .map(Capture::create)
+                .transpose()?,
+            options: options.clone(),
+            random: fastrand::Rng::with_seed(options.seed),
+            now,
+        })
+    }
+
+    pub fn card(&mut self, index: usize) -> Result<&mut Card> {
+        let last = self.cards.len().saturating_sub(1);
+        self.cards
+            .get_mut(index)
+            .with_context(|| format!("there is no card {index}: the cards are 0 to {last}"))
+    }
+
+    pub fn stats(&self) -> Vec<Stats> {
+        self.cards.iter().map(Card::stats).collect()
+    }
+
+    pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
+        let ports = self.card(card)?.profile.ports();
+        let cable = self
+            .cables
+            .iter_mut()
+            .find(|cable| (cable.card, cable.port) == (card, port));
+        cable
+            .with_context(|| format!("card {card} has no port {port}: its ports are 1 to {ports}"))?
+            .plugged = plugged;
+        self.train_links();
+        Ok(())
+    }
+
+    pub fn set_time(&mut self, now: Instant) {
+        self.now = now;
+        self.cards.iter_mut().for_each(|card| card.now = now);
+    }
+
+    pub fn next(&self) -> Next {
+        let delayed = self.delayed.front().map(|&(time, ..)| Next::At(time));
+        let switch = (!self.switch.output.is_empty()).then_some(Next::Now);
+        self.cards
+            .iter()
+            .map(Card::next)
+            .chain(delayed)
+            .chain(switch)
+            .min()
+            .unwrap_or(Next::Idle)
+    }
+
+    /// Does a bounded piece of whatever work is due.
+    pub fn step(&mut self) {
+        while self
+            .delayed
+            .front()
+            .is_some_and(|&(time, ..)| time <= self.now)
+        {
+            if let Some((_, port, packet)) = self.delayed.pop_front() {
+                self.switch.receive(port, packet);
+            }
+        }
+        self.deliver();
+        for card in 0..self.cards.len() {
+            self.cards[card].step();
+            for (port, packet) in mem::take(&mut self.cards[card].output) {
+                self.carry(card, port, packet);
+            }
+            self.deliver();
+        }
+        self.train_links();
+        if let Some(capture) = &mut self.capture {
+            capture.flush();
+        }
+    }
+
+    /// Takes a packet from a card to the switch.
+    fn carry(&mut self, card: usize, port: u8, packet: Packet) {
+        let Some(index) = self
+            .cables
+            .iter()
+            .position(|cable| (cable.card, cable.port) == (card, port))
+        else {
+            return;
+        };
+        let port = index as u8 + 1;
+        if let Some(capture) = &mut self.capture {
+            capture.record(&packet);
+        }
+        let mut befalls =
+            |share: f64| share > 0.0 && !packet.is_smp() && self.random.f64() * 100.0 < share;
+        if befalls(self.options.drop) {
+            return;
+        }
+        if befalls(self.options.delay) {
+            let arrival = self.now + Duration::from_millis(self.options.delay_ms.into());
+            self.delayed.push_back((arrival, port, packet));
+        } else {
+            self.switch.receive(port, packet);
+        }
+    }
+
+    /// Takes packets from the switch to the cards.
+    fn deliver(&mut self) {
+        for (port, packet, own) in self.switch.output.drain(..) {
+            if let (Some(capture), true) = (&mut self.capture, own) {
+                capture.record(&packet);
+            }
+            if let Some(cable) = self.cables.get(usize::from(port) - 1) {
+                self.cards[cable.card].receive(cable.port, packet);
+            }
+        }
+    }
+
+    /// Brings each link to the state that its cable and its two ends allow.
+    fn train_links(&mut self) {
+        for (number, cable) in (1u8..).zip(&self.cables) {
+            let card = &mut self.cards[cable.card];
+            let far = &mut self.switch.ports[usize::from(number)];
+            let (ready, retrain) = card.take_link_wish(cable.port);
+            let retrain = retrain | mem::take(&mut far.retrain);
+            let wanted = cable.plugged && ready && !far.is_disabled();
+            let mut up = far.is_up();
+            for next in [up && wanted && !retrain, wanted] {
+                if mem::replace(&mut up, next) != next {
+                    card.set_link(cable.port, next);
+                    self.switch.set_link(number, next);
+                }
+            }
+        }
+    }
+}

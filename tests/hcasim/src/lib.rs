@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A model of Mellanox InfiniBand adapters and of the switch between them.
+//!
+//! A [`fabric::Fabric`] holds all state, has no thread of its own and is told the time, so tests
+//! can drive it step by step. [`server`] puts it behind vfio-user sockets and runs it.
+
+/// Writes a line to the log, which is standard error. A closed log is no reason to stop.
+macro_rules! log {
+    ($($arg:tt)*) => {{
+        use std::io::Write;
+        let line = format!($($arg)*) + "\n";
+        let _ = std::io::stderr().write_all(line.as_bytes());
+    }};
+}
+
+mod agent;
+mod capture;
+pub mod card;
+pub mod control;
+pub mod fabric;
+pub mod fault;
+mod interrupts;
+pub mod memory;
+pub mod packet;
+mod pci;
+pub mod profile;
+pub mod server;
+pub mod stats;
+mod switch;
+
+use std::process::ExitCode;
+
+/// Ends one of this crate's programs. An error is one line on standard error, and status 2.
+pub fn exit_code(program: &str, result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    log!("{program}: {error:#}");
+    ExitCode::from(2)
+}
