@@ -64,7 +64,7 @@ struct Cable {
 
 pub struct Fabric {
     cards: Vec<Card>,
-    switch: Switch,
+    pub(crate) switch: Switch,
     cables: Vec<Cable>,
     /// Packets on their way to a port of the switch, in order of arrival.
     delayed: VecDeque<(Instant, u8, Packet)>,

@@ -28,6 +28,8 @@ pub mod profile;
 pub mod server;
 pub mod stats;
 mod switch;
+#[cfg(test)]
+mod tests;
 
 use std::process::ExitCode;
 

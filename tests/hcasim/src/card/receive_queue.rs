@@ -189,8 +189,9 @@ impl ReceiveQueue {
             .unwrap_or_default()
             .chunks_exact(DataSegment::SIZE)
             .map(DataSegment::decode);
+        // On Tavor the key that ends a list is also a real one, so the length must be 0 too.
         let scatter = entries
-            .take_while(|entry| entry.lkey != INVALID_LKEY)
+            .take_while(|entry| entry.lkey != INVALID_LKEY || entry.byte_count != 0)
             .filter(|entry| !entry.inline)
             .collect();
         Ok(Some(Receive { id, scatter }))

@@ -131,6 +131,7 @@ impl Tables {
         self.icm.len() as u64
     }
 
+    /// A page may be mapped anew, as ib_mthca does with a page of doorbell records.
     pub fn map_icm(&mut self, block: &MapEntry) -> Outcome {
         let first = block.icm_address / PAGE;
         let pages = 0..1u64 << block.log_pages;
@@ -144,10 +145,10 @@ impl Tables {
         require!(
             !pages
                 .clone()
-                .any(|page| self.icm.contains_key(&(first + page))),
-            ObjectState,
-            BAD_PARAM,
-            "context memory at {:#x} is mapped already",
+                .any(|page| self.in_use.contains_key(&(first + page))),
+            IcmInUse,
+            RESOURCE_BUSY,
+            "a live context is in the memory at {:#x}",
             block.icm_address
         );
         self.icm

@@ -1,0 +1,109 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Profiles, as shipped and as users write them.
+
+use crate::profile::{Profile, SHIPPED};
+use prm::Layout;
+
+fn error(text: &str) -> String {
+    format!("{:#}", Profile::parse("test", text).unwrap_err())
+}
+
+#[test]
+fn every_shipped_profile_loads() {
+    for (name, _) in SHIPPED {
+        assert!(Profile::load(name).unwrap().ports() > 0, "{name}");
+    }
+}
+
+#[test]
+fn replies_have_their_bytes_where_the_c_drivers_read_them() {
+    let sinai = Profile::load("sinai").unwrap();
+    assert_eq!(
+        sinai.infinihost_fw.encode()[..8],
+        [0x05, 0x04, 0, 1, 0, 0, 0, 2]
+    );
+    assert_eq!(sinai.dev_lim.encode()[0x44..0x48], [0x00, 0x37, 0x03, 0x47]);
+    assert_eq!(&sinai.adapter.encode()[0xf0..0xf8], b"0_TM10B3");
+
+    let topspin = Profile::load("tavor-topspin").unwrap().adapter.encode();
+    assert_eq!(
+        (&topspin[0x20..0x22], &topspin[0xfe..], &topspin[0x40..0x43]),
+        (&[5, 0xad][..], &[5, 0xad][..], &b"HCA"[..])
+    );
+    assert_eq!(
+        Profile::load("connectx3").unwrap().dev_cap.encode()[0xc1],
+        0x80
+    );
+    assert_eq!(
+        Profile::load("connectx3-private-clock")
+            .unwrap()
+            .dev_cap
+            .encode()[0xc1],
+        0
+    );
+}
+
+#[test]
+fn a_profile_changes_only_what_it_names() {
+    let clean = "base = \"connectx3\"\n[query_dev_cap]\nlog_max_qps = 18\n";
+    for text in [
+        clean.into(),
+        clean.replace('\n', "\r\n"),
+        format!("\u{feff}{clean}"),
+    ] {
+        let caps = Profile::parse("test", &text).unwrap().dev_cap;
+        assert_eq!(
+            (caps.log_max_qps, caps.log_max_cqs, caps.flags >> 60),
+            (18, 24, 0xe)
+        );
+    }
+}
+
+#[test]
+fn a_mistake_gets_one_line_that_names_it() {
+    for (text, part) in [
+        (
+            "base = 'sinia'",
+            "unknown card `sinia`: the choices are tavor, ",
+        ),
+        (
+            "base = 'sinai'\nbord_id = ''",
+            "unknown field `bord_id`, expected one of `base`",
+        ),
+        ("base = 'sinai'\npci.devic = 1", "unknown field `devic`"),
+        (
+            "base = 'sinai'\nquery_dev_lim.max_qps = 1",
+            "unknown key `query_dev_lim.max_qps`: the choices are ",
+        ),
+        (
+            "base = 'sinai'\nquery_dev_lim.log_max_qps = 32",
+            "`query_dev_lim.log_max_qps`: must be a number from 0 to 0x1f",
+        ),
+        (
+            "base = 'sinai'\nquery_dev_cap.flags = 1",
+            "`query_dev_cap` is for the other chip family",
+        ),
+        (
+            "base = 'sinai'\nquery_fw.doorbell_offsets = [1]",
+            "an array of 16 bytes",
+        ),
+        (
+            "base = 'sinai'\nfw_version = '1.2'",
+            "`fw_version` must be three numbers",
+        ),
+        (
+            "base = 'sinai'\nboard_id = '12345678901234567'",
+            "room for 16 bytes",
+        ),
+        (
+            "base = 'sinai'\npci.capabilities = [['pm', 0xfc]]",
+            "from 0x40 to 0xf8",
+        ),
+        ("base = 'sinai'\n\nchip = ", "line 3: "),
+        ("", "missing field `chip`"),
+    ] {
+        let error = error(text);
+        assert!(error.contains(part) && !error.contains('\n'), "{error}");
+    }
+}

@@ -1,0 +1,80 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Packets as bytes, guest memory, and the control protocol.
+
+use super::{host::Host, seeded};
+use crate::{
+    control::answer,
+    memory::{Denied, Memory},
+    packet::Packet,
+};
+use proptest::prelude::*;
+use std::sync::Arc;
+use vm_memory::MmapRegion;
+
+proptest! {
+    #![proptest_config(seeded(512))]
+
+    #[test]
+    fn a_packet_survives_the_wire(bytes in proptest::collection::vec(any::<u8>(), 0..160)) {
+        if let Some(mut packet) = Packet::parse(&bytes) {
+            packet.seal();
+            let wire = packet.to_bytes();
+            prop_assert_eq!(wire.len(), 4 * usize::from(packet.lrh.words));
+            prop_assert_eq!(Packet::parse(&wire), Some(packet));
+        }
+    }
+
+    /// Memory agrees with a table that has an entry for each byte.
+    #[test]
+    fn windows_can_overlap_and_be_cut(changes in proptest::collection::vec((any::<bool>(), 0..64u64, 0..32u64, 0..200u64), 1..12)) {
+        let ram = Arc::new(MmapRegion::new(4096).unwrap());
+        let mut memory = Memory::default();
+        memory.map(0, 256, ram.clone(), 0, true);
+        memory.write(0, &Vec::from_iter(0..=255)).unwrap();
+        memory.unmap(0, u64::MAX);
+        let mut expected = [Err(Denied); 96];
+        for (map, address, len, offset) in changes {
+            match map {
+                true => memory.map(address, len, ram.clone(), offset, false),
+                false => memory.unmap(address, len),
+            }
+            (0..len).for_each(|i| expected[(address + i) as usize] = map.then_some((offset + i) as u8).ok_or(Denied));
+        }
+        for (address, expected) in (0..).zip(expected) {
+            let mut byte = [0];
+            prop_assert_eq!(memory.read(address, &mut byte).map(|()| byte[0]), expected);
+            prop_assert_eq!(memory.write(address, &byte), Err(Denied));
+        }
+    }
+}
+
+#[test]
+fn the_icrc_ignores_the_virtual_lane_and_nothing_else() {
+    let packet = Packet::management(1, 1, 2, b"data");
+    let icrc = |packet: &Packet| packet.to_bytes().last_chunk::<4>().copied();
+    let mut changed = packet.clone();
+    changed.lrh.vl = 3;
+    assert_eq!(icrc(&changed), icrc(&packet));
+    changed.lrh.sl = 3;
+    assert_ne!(icrc(&changed), icrc(&packet));
+}
+
+#[test]
+fn control_requests_are_answered_or_refused() {
+    let mut host = Host::open("sinai");
+    let mut ask = |line: &str| answer(&mut host.fabric, line.as_bytes());
+    let reply = ask(r#"{"id":4,"op":"stats"}"#);
+    assert_eq!((reply.id, reply.stats[0].commands["RUN_FW"]), (4, 1));
+    assert_eq!(
+        ask(r#"{"op":"fault","card":0,"spec":"vanish"}"#).error,
+        None
+    );
+    assert_eq!(
+        ask(r#"{"op":"link","card":1,"port":1,"up":true}"#)
+            .error
+            .unwrap(),
+        "there is no card 1: the cards are 0 to 0"
+    );
+    assert!(ask("hello").error.unwrap().starts_with("bad request"));
+}
