@@ -10,7 +10,12 @@ macro_rules! log {
     ($($arg:tt)*) => {{
         use std::io::Write;
         let line = format!($($arg)*) + "\n";
-        let _ = std::io::stderr().write_all(line.as_bytes());
+        if cfg!(test) {
+            // The test runner shows this only for a test that fails.
+            eprint!("{line}");
+        } else {
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
     }};
 }
 

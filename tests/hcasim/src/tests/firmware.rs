@@ -117,10 +117,10 @@ fn each_rule_catches_its_mistake() {
             assert_eq!(host.command(Opcode::SW2HW_CQ, 0x90, &[]), Status::ICM_ERROR);
         }),
         (Rule::IcmInUse, |host| {
-            drop(host.immediate(Opcode::UNMAP_ICM, 0, (SLOT / PAGE) as u32, 3 * SLOT))
+            host.immediate(Opcode::UNMAP_ICM, 0, (SLOT / PAGE) as u32, 3 * SLOT);
         }),
         (Rule::StrayDma, |host| {
-            drop(host.immediate(Opcode::MGID_HASH, 0, 0, RAM))
+            host.immediate(Opcode::MGID_HASH, 0, 0, RAM);
         }),
         (Rule::Leak, |host| host.must(Opcode::CLOSE_HCA, 0, &[])),
     ];
