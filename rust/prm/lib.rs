@@ -10,6 +10,7 @@
 #![cfg_attr(not(MODULE), no_std)]
 #![forbid(unsafe_code)]
 
+pub mod checked;
 pub mod cmd;
 mod codes;
 pub mod connectx;
@@ -18,6 +19,8 @@ pub mod infinihost;
 pub mod layout;
 pub mod mad;
 pub mod packet;
+pub mod pages;
+pub mod profile;
 pub mod qp;
 pub mod regs;
 pub mod wqe;

@@ -1,0 +1,229 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! QUERY_FW, QUERY_DDR, QUERY_ADAPTER and QUERY_HCA.
+
+use super::{power, require, Checked, Format};
+use crate::{cmd, connectx, infinihost};
+use core::fmt;
+
+/// The most commands that a driver has in flight, however many the firmware allows.
+const MAX_COMMANDS: u32 = 256;
+
+/// A firmware version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u16, pub u16, pub u16);
+
+impl From<Version> for u64 {
+    fn from(Version(major, minor, subminor): Version) -> Self {
+        (u64::from(major) << 32) | (u64::from(minor) << 16) | u64::from(subminor)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+/// Where a register lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// The BAR.
+    pub bar: u32,
+    /// The offset in it.
+    pub offset: u64,
+}
+
+/// Whether commands can be posted through a doorbell page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CommandDoorbells {
+    /// The firmware does not offer it.
+    #[default]
+    Absent,
+    /// The words at this address do not lie aligned in one page.
+    CrossPage(u64),
+    /// It can be done.
+    Present {
+        /// The page's offset in BAR 2.
+        page: u64,
+        /// Each word's offset in the page.
+        words: [usize; cmd::DOORBELL_WORDS],
+    },
+}
+
+/// What QUERY_FW says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Firmware {
+    /// The version.
+    pub version: Version,
+    /// How many commands may be in flight: a power of two.
+    pub commands: u32,
+    /// The 4 KiB pages of host memory that it needs; 0 on Tavor.
+    pub pages: u32,
+    /// Tavor: where it starts in attached memory.
+    pub start: u64,
+    /// The 64-bit register that lowers INTx.
+    pub clear_interrupt: Location,
+    /// Mem-free: the offset in BAR 0 of the register that arms event queues.
+    pub eq_arm: u64,
+    /// Mem-free: the offset in BAR 0 of the event queues' consumer indexes.
+    pub eq_consumer: u64,
+    /// InfiniHost: the command doorbells.
+    pub doorbells: CommandDoorbells,
+    /// ConnectX: the clock, if its 8 bytes lie in a BAR.
+    pub clock: Option<Location>,
+}
+
+/// Whether `len` aligned bytes at `offset` lie in a BAR of `size` bytes.
+fn lies_in(offset: u64, len: u64, size: u64) -> bool {
+    offset % 4 == 0 && offset.checked_add(len).is_some_and(|end| end <= size)
+}
+
+macro_rules! common {
+    ($raw:ident) => {
+        Firmware {
+            version: Version(
+                $raw.version.major,
+                $raw.version.minor,
+                $raw.version.subminor,
+            ),
+            commands: power!($raw.log_max_commands, 0..=16)?.min(MAX_COMMANDS),
+            ..Firmware::default()
+        }
+    };
+}
+
+impl Firmware {
+    /// Checks an InfiniHost's reply. `bars` has the sizes of BARs 0, 2 and 4.
+    pub fn infinihost(
+        raw: &infinihost::QueryFw,
+        format: Format,
+        bars: [u64; 3],
+        page_size: u64,
+    ) -> Checked<Self> {
+        // The addresses are as the card sees them, so only the offset in the BAR counts.
+        let within = |address: u64, bar: usize| address & bars[bar].wrapping_sub(1);
+        let mut firmware = common!(raw);
+        if format == Format::Tavor {
+            firmware.start = raw.fw_start_or_clear_int;
+            firmware.clear_interrupt.offset = crate::regs::TAVOR_CLEAR_INT as u64;
+        } else {
+            let version = raw.version;
+            let fits = |len| move |address| lies_in(within(address, 0), len, bars[0]);
+            firmware.pages = require!(version.fw_pages, |pages| pages > 0)?.into();
+            firmware.clear_interrupt.offset =
+                within(require!(raw.fw_start_or_clear_int, fits(8))?, 0);
+            firmware.eq_arm = within(require!(raw.eq_arm_base, fits(8))?, 0);
+            firmware.eq_consumer = within(require!(raw.eq_set_ci_base, fits(32 * 8))?, 0);
+        }
+        if raw.command_doorbells {
+            let base = within(raw.doorbell_base, 1);
+            let first = base & page_size.wrapping_sub(1);
+            let mut words = [0; cmd::DOORBELL_WORDS];
+            for (word, bytes) in words.iter_mut().zip(raw.doorbell_offsets.chunks_exact(2)) {
+                *word = (first as usize)
+                    .saturating_add(u16::from_be_bytes([bytes[0], bytes[1]]).into());
+            }
+            firmware.doorbells = match words.iter().all(|&word| lies_in(word as u64, 4, page_size))
+            {
+                true => CommandDoorbells::Present {
+                    page: base - first,
+                    words,
+                },
+                false => CommandDoorbells::CrossPage(raw.doorbell_base),
+            };
+        }
+        Ok(firmware)
+    }
+
+    /// Checks a ConnectX's reply. `bars` has the sizes of BARs 0, 2 and 4.
+    pub fn connectx(raw: &connectx::QueryFw, bars: [u64; 3]) -> Checked<Self> {
+        let version = raw.version;
+        let size = |bar: u8| bars.get(usize::from(bar)).copied().unwrap_or(0);
+        let at = |bar: u8, offset| Location {
+            bar: u32::from(bar) * 2,
+            offset,
+        };
+        // Revision 2 describes its ports in another way.
+        require!(raw.interface_revision, |revision| revision == 3)?;
+        let clear = require!(raw.clear_int, |offset| lies_in(
+            offset,
+            8,
+            size(raw.clear_int_bar)
+        ))?;
+        Ok(Self {
+            pages: require!(version.fw_pages, |pages| pages > 0)?.into(),
+            clear_interrupt: at(raw.clear_int_bar, clear),
+            clock: lies_in(raw.clock, 8, size(raw.clock_bar)).then(|| at(raw.clock_bar, raw.clock)),
+            ..common!(raw)
+        })
+    }
+
+    /// The clock's rate in kHz, from QUERY_HCA. It is 0 if there is no clock.
+    pub fn clock_khz(raw: &connectx::InitHca) -> u32 {
+        u32::from(raw.core_clock_mhz) * 1000
+    }
+}
+
+/// The memory in which a card's context tables must fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// Its first address.
+    pub start: u64,
+    /// Its size in bytes. The sum with `start` does not overflow.
+    pub size: u64,
+}
+
+impl Memory {
+    /// Tavor's attached memory below the firmware, from QUERY_DDR.
+    pub fn attached(raw: &infinihost::QueryDdr, firmware: &Firmware) -> Checked<Self> {
+        let start = require!(raw.start, |start| start < firmware.start
+            && start % 4096 == 0)?;
+        require!(raw.end, |end| end >= firmware.start)?;
+        Ok(Self {
+            start,
+            size: firmware.start - start,
+        })
+    }
+}
+
+/// What QUERY_ADAPTER says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Adapter {
+    /// The bit for INTx in the register that lowers it: below 64.
+    pub inta_pin: u8,
+    /// Tavor: the hardware revision.
+    pub revision: u32,
+    board_id: [u8; 64],
+}
+
+impl Adapter {
+    /// Checks the reply.
+    pub fn new(raw: &cmd::QueryAdapter) -> Checked<Self> {
+        let signature2 = u16::from_be_bytes([raw.board_id[14], raw.board_id[15]]);
+        let mut board_id = [0; 64];
+        if [raw.signature1, signature2] == [cmd::TOPSPIN_SIGNATURE; 2] {
+            board_id[..63].copy_from_slice(&raw.topspin_board_id[..63]);
+        } else {
+            board_id[..16].copy_from_slice(&raw.board_id);
+            board_id.chunks_exact_mut(4).for_each(<[u8]>::reverse);
+        }
+        Ok(Self {
+            inta_pin: require!(raw.inta_pin, |pin| pin < 64)?,
+            revision: raw.revision_id,
+            board_id,
+        })
+    }
+
+    /// The board's id, with `?` for a byte that cannot be printed.
+    pub fn board_id(&self) -> impl Iterator<Item = char> + '_ {
+        let text = self.board_id.iter().take_while(|&&byte| byte != 0);
+        text.map(|&byte| {
+            if matches!(byte, b' '..=b'~') {
+                byte.into()
+            } else {
+                '?'
+            }
+        })
+    }
+}
