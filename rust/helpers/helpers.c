@@ -1,0 +1,102 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Inline functions and macros that Rust cannot call directly. This file is also
+ * bindgen's input, so its includes decide what the bindings hold.
+ */
+
+#include <linux/mm.h>
+#include <linux/pci.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_mad.h>
+#include <rdma/ib_umem.h>
+#include <rdma/ib_verbs.h>
+#include <rdma/iter.h>
+#include <rdma/mlx4-abi.h>
+#include <rdma/mthca-abi.h>
+#include <rdma/uverbs_ioctl.h>
+
+/* Only Rust calls these, so they have no prototypes. */
+__diag_ignore_all("-Wmissing-prototypes", "called from Rust");
+__diag_ignore_all("-Wmissing-declarations", "called from Rust");
+
+unsigned long rust_helper_totalram_pages(void)
+{
+	return totalram_pages();
+}
+
+unsigned int rust_helper_num_online_cpus(void)
+{
+	return num_online_cpus();
+}
+
+unsigned int rust_helper_cache_line_size(void)
+{
+	return cache_line_size();
+}
+
+/* Allows one message a second on average, from all callers together. */
+bool rust_helper_log_ratelimit(void)
+{
+	static DEFINE_RATELIMIT_STATE(state, 10 * HZ, 10);
+
+	return __ratelimit(&state);
+}
+
+struct pci_dev *rust_helper_pci_upstream_bridge(struct pci_dev *dev)
+{
+	return pci_upstream_bridge(dev);
+}
+
+struct ib_device *rust_helper_ib_alloc_device(size_t size)
+{
+	return _ib_alloc_device(size, &init_net);
+}
+
+struct ib_ucontext *rust_helper_rdma_udata_to_context(struct ib_udata *udata)
+{
+	return rdma_udata_to_uverbs_attr_bundle(udata)->context;
+}
+
+struct ib_umem *rust_helper_ib_umem_get_va(struct ib_device *device,
+					   unsigned long addr, size_t size,
+					   int access)
+{
+	return ib_umem_get_va(device, addr, size, access);
+}
+
+size_t rust_helper_ib_umem_num_dma_blocks(struct ib_umem *umem,
+					  unsigned long pgsz)
+{
+	return ib_umem_num_dma_blocks(umem, pgsz);
+}
+
+void rust_helper_rdma_umem_block_iter_start(struct ib_block_iter *biter,
+					    struct ib_umem *umem,
+					    unsigned long pgsz)
+{
+	__rdma_umem_block_iter_start(biter, umem, pgsz);
+}
+
+bool rust_helper_rdma_umem_block_iter_next(struct ib_block_iter *biter,
+					   u64 *address)
+{
+	if (!__rdma_umem_block_iter_next(biter))
+		return false;
+	*address = rdma_block_iter_dma_address(biter);
+	return true;
+}
+
+int rust_helper_rdma_user_mmap_page(struct ib_ucontext *context,
+				    struct vm_area_struct *vma,
+				    unsigned long pfn, bool write_combine)
+{
+	pgprot_t prot = write_combine ? pgprot_writecombine(vma->vm_page_prot) :
+					pgprot_noncached(vma->vm_page_prot);
+
+	return rdma_user_mmap_io(context, vma, pfn, PAGE_SIZE, prot, NULL);
+}
+
+struct ib_udata *rust_helper_uverbs_bundle_udata(struct uverbs_attr_bundle *attrs)
+{
+	return attrs ? &attrs->driver_udata : NULL;
+}

@@ -1,0 +1,13 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a PCI driver needs and the `kernel` crate lacks. Nothing here knows of RDMA.
+
+pub mod completion;
+pub mod dma;
+pub mod io;
+pub mod irq;
+pub mod param;
+pub mod pci;
+pub mod system;
+
+use rdma_bindings as bindings;

@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An enabled PCI function, and resets that the PCI core does not know of.
+
+use crate::bindings;
+use kernel::{
+    device::{self, Bound, Core},
+    dma::{Device as _, DmaMask},
+    error::to_result,
+    pci,
+    prelude::*,
+    sync::aref::ARef,
+};
+
+/// Where a memory BAR lies. One that is absent has size 0.
+#[derive(Clone, Copy, Default)]
+pub struct Bar {
+    /// The physical address.
+    pub start: u64,
+    /// The size in bytes.
+    pub size: u64,
+}
+
+/// A PCI function that is enabled, with its BARs claimed and 64-bit DMA set up.
+///
+/// # Invariants
+///
+/// The device is bound and enabled, and its regions are requested.
+pub struct Function(ARef<pci::Device>);
+
+fn as_raw(device: &pci::Device) -> *mut bindings::pci_dev {
+    // CAST: `pci::Device` is a transparent wrapper of `Opaque<pci_dev>`.
+    core::ptr::from_ref(device).cast_mut().cast()
+}
+
+impl Function {
+    /// Enables `device`, with bus mastering off.
+    ///
+    /// # Safety
+    ///
+    /// The device has no DMA mapping yet, and the result is dropped before the device is unbound.
+    pub unsafe fn enable(device: &pci::Device<Core<'_>>, name: &'static CStr) -> Result<Self> {
+        // SAFETY: By the safety requirement, no mapping is being made.
+        unsafe {
+            device.dma_set_mask_and_coherent(DmaMask::new::<64>())?;
+            device.dma_set_max_seg_size(1 << 30);
+        }
+        device.enable_device_mem()?;
+        let raw = as_raw(device);
+        // SAFETY: The device is valid, and `name` is static.
+        if let Err(error) =
+            to_result(unsafe { bindings::pci_request_regions(raw, name.as_char_ptr()) })
+        {
+            // SAFETY: The device was enabled above.
+            unsafe { bindings::pci_disable_device(raw) };
+            return Err(error);
+        }
+        let function = Self(device.into());
+        function.set_master(false);
+        Ok(function)
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut bindings::pci_dev {
+        as_raw(&self.0)
+    }
+
+    /// The PCI device.
+    pub fn pci(&self) -> &pci::Device {
+        &self.0
+    }
+
+    /// The generic device.
+    pub fn bound(&self) -> &device::Device<Bound> {
+        let device: &device::Device = self.pci().as_ref();
+        // SAFETY: By the type invariant.
+        unsafe { device.as_bound() }
+    }
+
+    /// Memory BAR `index`.
+    pub fn bar(&self, index: u32) -> Bar {
+        // SAFETY: The device is valid, and its resources do not change while it is bound.
+        let resources = unsafe { &(*self.as_raw()).resource };
+        match resources.get(index as usize) {
+            Some(bar) if bar.flags & bindings::IORESOURCE_MEM as usize != 0 => Bar {
+                start: bar.start,
+                size: self.0.resource_len(index).unwrap_or(0),
+            },
+            _ => Bar::default(),
+        }
+    }
+
+    /// Allows or forbids DMA.
+    pub fn set_master(&self, on: bool) {
+        let set = if on {
+            bindings::pci_set_master
+        } else {
+            bindings::pci_clear_master
+        };
+        // SAFETY: The device is valid.
+        unsafe { set(self.as_raw()) };
+    }
+
+    /// Raises the size of DMA reads to the most that PCI-X or PCI Express allows.
+    pub fn maximise_reads(&self) -> Result {
+        let raw = self.as_raw();
+        // SAFETY: The device is valid, and each call checks its value.
+        to_result(unsafe {
+            match bindings::pcix_get_max_mmrbc(raw) {
+                size @ 1.. => bindings::pcix_set_mmrbc(raw, size),
+                _ => bindings::pcie_set_readrq(raw, 4096),
+            }
+        })
+    }
+
+    /// Saves the function's configuration space.
+    pub fn save_config(&self) -> Result<SavedConfig> {
+        SavedConfig::new(&self.0)
+    }
+
+    /// Saves the configuration space of the bridge above, if it has this vendor and `device_id`.
+    pub fn save_bridge_config(&self, device_id: u16) -> Result<Option<SavedConfig>> {
+        // SAFETY: The device is valid. A bridge outlives the devices below it, and `pci::Device`
+        // is a transparent wrapper of `pci_dev`.
+        let bridge = unsafe {
+            bindings::pci_upstream_bridge(self.as_raw())
+                .cast::<pci::Device>()
+                .as_ref()
+        };
+        bridge
+            .filter(|bridge| {
+                bridge.vendor_id() == self.0.vendor_id() && bridge.device_id() == device_id
+            })
+            .map(SavedConfig::new)
+            .transpose()
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe {
+            bindings::pci_release_regions(self.as_raw());
+            bindings::pci_disable_device(self.as_raw());
+        }
+    }
+}
+
+/// A device's configuration space, kept across a reset.
+pub struct SavedConfig {
+    device: ARef<pci::Device>,
+    /// The offset and value of a PCI-X bridge's split transaction controls, which the PCI core
+    /// does not save.
+    split_controls: Option<[(c_int, u32); 2]>,
+}
+
+impl SavedConfig {
+    fn new(device: &pci::Device) -> Result<Self> {
+        let raw = as_raw(device);
+        let mut saved = Self {
+            device: device.into(),
+            split_controls: None,
+        };
+        // SAFETY: The device is valid.
+        let (is_bridge, pcix) = unsafe {
+            to_result(bindings::pci_save_state(raw))?;
+            (
+                !(*raw).subordinate.is_null(),
+                c_int::from(bindings::pci_find_capability(
+                    raw,
+                    bindings::PCI_CAP_ID_PCIX as c_int,
+                )),
+            )
+        };
+        if is_bridge && pcix != 0 {
+            saved.split_controls = Some([pcix + 8, pcix + 12].map(|at| (at, saved.read(at))));
+        }
+        Ok(saved)
+    }
+
+    /// Reads a word. A failed read gives all ones.
+    fn read(&self, offset: c_int) -> u32 {
+        let mut value = u32::MAX;
+        // SAFETY: The device is valid, and so is `value`.
+        unsafe { bindings::pci_read_config_dword(as_raw(&self.device), offset, &mut value) };
+        value
+    }
+
+    /// Whether the device answers configuration reads.
+    pub fn is_present(&self) -> bool {
+        self.read(0) != u32::MAX
+    }
+
+    /// Writes the saved state back.
+    pub fn restore(&self) {
+        let raw = as_raw(&self.device);
+        for &(offset, value) in self.split_controls.iter().flatten() {
+            // SAFETY: The device is valid, and the value is the one that the register had.
+            unsafe { bindings::pci_write_config_dword(raw, offset, value) };
+        }
+        // SAFETY: The device is valid, and `new` saved its state.
+        unsafe { bindings::pci_restore_state(raw) };
+    }
+}

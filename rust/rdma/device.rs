@@ -1,0 +1,428 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Devices: what every driver implements, and registration.
+
+use crate::{
+    attr::{DeviceAttr, Guid, PortAttr, PortChange},
+    bindings::{self, ib_device, ib_device_ops},
+    context::{self, IoPage, Udata},
+    event::DeviceHandle,
+    macros::{enumeration, ops},
+    mad::TrapAgents,
+    object::Object,
+    sysfs,
+};
+use core::{fmt, marker::PhantomData, ptr::NonNull};
+use kernel::{
+    error::{from_result, to_result},
+    pci,
+    prelude::*,
+    str::NullTerminatedFormatter,
+    sync::{aref::ARef, Arc},
+};
+
+/// A node's description: text, padded with zeros.
+pub type NodeDesc = [u8; bindings::IB_DEVICE_NODE_DESC_MAX as usize];
+
+/// A piece of text that identifies a device in sysfs.
+#[derive(Clone, Copy)]
+pub enum Label {
+    /// `fw_ver`.
+    FwVer,
+    /// `hca_type`.
+    HcaType,
+    /// `hw_rev`.
+    HwRev,
+    /// `board_id`.
+    BoardId,
+}
+
+/// What every device can do. Ports are numbered from 1.
+pub trait Driver: Send + Sync + Sized + 'static {
+    /// The driver's part of a process's open device.
+    type Context: Send + Sync;
+
+    /// Reports the device's attributes. `user` is there for the extended command only.
+    fn query_device(&self, user: Option<Udata<'_>>) -> Result<DeviceAttr>;
+
+    /// Reports a port's attributes.
+    fn query_port(&self, port: u8) -> Result<PortAttr>;
+
+    /// Reads an entry of a port's GID table.
+    fn query_gid(&self, port: u8, index: u16) -> Result<[u8; 16]>;
+
+    /// Reads an entry of a port's P_Key table.
+    fn query_pkey(&self, port: u8, index: u16) -> Result<u16>;
+
+    /// Changes a port's attributes.
+    fn modify_port(&self, port: u8, change: PortChange) -> Result;
+
+    /// Changes the node's description.
+    fn set_node_desc(&self, desc: &NodeDesc) -> Result;
+
+    /// Writes a label, with no line end.
+    fn label(&self, label: Label, out: &mut dyn fmt::Write) -> fmt::Result;
+
+    /// Opens the device for a process.
+    fn alloc_context(&self, data: Udata<'_>) -> Result<Self::Context>;
+
+    /// Chooses the page that a process maps at page offset `index`.
+    fn mmap(&self, context: &Self::Context, index: usize) -> Result<IoPage>;
+}
+
+enumeration! {
+    /// Which user-space provider serves a device.
+    pub enum Provider {
+        /// libmthca. It matches by PCI id only.
+        Mthca = RDMA_DRIVER_MTHCA,
+        /// libmlx4.
+        Mlx4 = RDMA_DRIVER_MLX4,
+    }
+}
+
+/// What the core must know before it registers an InfiniBand channel adapter.
+pub struct Identity {
+    /// The device's name, with `%d` for its number.
+    pub name: &'static CStr,
+    /// The user-space provider.
+    pub provider: Provider,
+    /// The version of the provider's ABI.
+    pub abi_version: u32,
+    /// The node's GUID.
+    pub node_guid: Guid,
+    /// The node's description.
+    pub node_desc: NodeDesc,
+    /// The number of ports.
+    pub ports: u8,
+    /// The number of completion vectors.
+    pub comp_vectors: u16,
+    /// The L_Key that covers all DMA addresses, if the attributes say that there is one.
+    pub local_dma_lkey: u32,
+}
+
+#[pin_data]
+pub(crate) struct Shared<T> {
+    pub(crate) driver: T,
+    parent: ARef<pci::Device>,
+    handle: Arc<DeviceHandle>,
+    #[pin]
+    pub(crate) traps: TrapAgents,
+}
+
+/// The `ib_device` can outlive the registration, so it holds only a pointer to the rest.
+type DeviceObject<T> = Object<ib_device, *const Shared<T>>;
+
+/// # Safety
+///
+/// A `Builder<T>` made `device`, which is being registered or is registered during `'a`.
+pub(crate) unsafe fn shared<'a, T>(device: *mut ib_device) -> &'a Shared<T> {
+    // SAFETY: The builder stored the pointer, and what it points to outlives the registration.
+    unsafe { &**DeviceObject::<T>::data(device) }
+}
+
+/// # Safety
+///
+/// As for [`shared`].
+pub(crate) unsafe fn driver<'a, T>(device: *mut ib_device) -> &'a T {
+    // SAFETY: By the safety requirement.
+    &unsafe { shared::<T>(device) }.driver
+}
+
+/// # Safety
+///
+/// As for [`shared`].
+pub(crate) unsafe fn parent<'a, T: 'a>(device: *mut ib_device) -> &'a pci::Device {
+    // SAFETY: By the safety requirement.
+    &unsafe { shared::<T>(device) }.parent
+}
+
+/// The `struct device` inside `device`.
+pub(crate) fn generic(device: *mut ib_device) -> *mut bindings::device {
+    // CAST: Both members of the union start with it.
+    device
+        .wrapping_byte_add(core::mem::offset_of!(ib_device, __bindgen_anon_1))
+        .cast()
+}
+
+/// A device that is not registered yet. Each group of verbs adds a method that installs it.
+///
+/// # Invariants
+///
+/// `raw` is a `DeviceObject<T>` from `ib_alloc_device` that points to `shared`.
+pub struct Builder<T: Driver> {
+    raw: NonNull<ib_device>,
+    name: &'static CStr,
+    shared: Pin<KBox<Shared<T>>>,
+    _driver: PhantomData<T>,
+}
+
+// SAFETY: An `ib_device` belongs to no thread, and `T` is `Send`.
+unsafe impl<T: Driver> Send for Builder<T> {}
+
+impl<T: Driver> Builder<T> {
+    /// Makes a device for `driver`. `handle` delivers events while the device is registered.
+    pub fn new(
+        module: &'static ThisModule,
+        parent: &pci::Device,
+        identity: &Identity,
+        handle: Arc<DeviceHandle>,
+        driver: T,
+    ) -> Result<Self> {
+        let init =
+            pin_init!(Shared { driver, parent: parent.into(), handle, traps <- TrapAgents::new() });
+        let shared = KBox::pin_init(init, GFP_KERNEL)?;
+        // SAFETY: The size is at least that of an `ib_device`.
+        let raw = unsafe { bindings::ib_alloc_device(DeviceObject::<T>::SIZE) };
+        let builder = Self {
+            raw: NonNull::new(raw).ok_or(ENOMEM)?,
+            name: identity.name,
+            shared,
+            _driver: PhantomData,
+        };
+
+        let parent: &kernel::device::Device = builder.shared.parent.as_ref();
+        // SAFETY: The device is new, and nobody else knows of it. `kernel::device::Device` is a
+        // transparent wrapper of `struct device`, and `shared` keeps the parent alive.
+        let device = unsafe {
+            DeviceObject::<T>::init(raw, &*builder.shared)?;
+            (*generic(raw)).parent = core::ptr::from_ref(parent).cast_mut().cast();
+            &mut *raw
+        };
+        device.node_type = bindings::RDMA_NODE_IB_CA as u8;
+        device.node_guid = identity.node_guid.into();
+        device.node_desc = identity.node_desc;
+        device.phys_port_cnt = identity.ports.into();
+        device.num_comp_vectors = identity.comp_vectors.into();
+        device.local_dma_lkey = identity.local_dma_lkey;
+        device.ops.owner = module.as_ptr();
+        device.ops.driver_id = identity.provider.into();
+        device.ops.uverbs_abi_ver = identity.abi_version;
+        device.ops.device_group = sysfs::Group::<T>::GROUP;
+        device
+            .ops
+            .set_uverbs_no_driver_id_binding((identity.provider == Provider::Mthca).into());
+
+        Ok(builder.install(true, context::table::<T>()).install(
+            true,
+            ops! {
+                enable_driver: enable::<T>,
+                query_device: query_device::<T>,
+                query_port: query_port::<T>,
+                query_gid: query_gid::<T>,
+                query_pkey: query_pkey::<T>,
+                get_port_immutable: port_immutable::<T>,
+                get_dev_fw_str: firmware_version::<T>,
+                modify_device: modify_device::<T>,
+                modify_port: modify_port::<T>,
+            },
+        ))
+    }
+
+    pub(crate) fn install(self, supported: bool, table: &'static ib_device_ops) -> Self {
+        if supported {
+            // SAFETY: The device is not registered, and the table's operations are those of `T`.
+            unsafe { bindings::ib_set_device_ops(self.raw.as_ptr(), table) };
+        }
+        self
+    }
+
+    /// Registers the device. The core and its clients call verbs before this returns.
+    pub fn register(self) -> Result<Registration<T>> {
+        let raw = self.raw.as_ptr();
+        // SAFETY: The device is set up, and its parent does its DMA.
+        to_result(unsafe {
+            bindings::ib_register_device(raw, self.name.as_char_ptr(), (*generic(raw)).parent)
+        })?;
+        let registration = Registration(self);
+        // SAFETY: The device is registered, and stops the agents before that ends.
+        unsafe { registration.0.shared.traps.start(raw) }?;
+        Ok(registration)
+    }
+}
+
+impl<T: Driver> Drop for Builder<T> {
+    fn drop(&mut self) {
+        self.shared.handle.detach();
+        // SAFETY: By the type invariant, and the device is not registered.
+        unsafe { bindings::ib_dealloc_device(self.raw.as_ptr()) };
+    }
+}
+
+/// A registered device. Dropping it destroys every object, also those of running processes.
+///
+/// # Invariants
+///
+/// The builder's device is registered.
+pub struct Registration<T: Driver>(Builder<T>);
+
+impl<T: Driver> Registration<T> {
+    /// The name that the core gave the device.
+    pub fn device(&self) -> &kernel::device::Device {
+        // SAFETY: The builder holds a reference to the device.
+        unsafe { kernel::device::Device::from_raw(generic(self.0.raw.as_ptr())) }
+    }
+}
+
+impl<T: Driver> Drop for Registration<T> {
+    fn drop(&mut self) {
+        // The core flushes its event work while it unregisters, so no event may come after.
+        self.0.shared.handle.detach();
+        self.0.shared.traps.stop();
+        // SAFETY: By the type invariant.
+        unsafe { bindings::ib_unregister_device(self.0.raw.as_ptr()) };
+    }
+}
+
+/// Runs when the caches are set up, and before any client is added.
+///
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn enable<T: Driver>(device: *mut ib_device) -> c_int {
+    // SAFETY: By the callback contract. The builder detaches the handle before the device goes.
+    unsafe { shared::<T>(device).handle.set(device) };
+    0
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn query_device<T: Driver>(
+    device: *mut ib_device,
+    attr: *mut bindings::ib_device_attr,
+    udata: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    let (driver, attr, user) = unsafe { (driver::<T>(device), &mut *attr, Udata::from_raw(udata)) };
+    from_result(|| {
+        *attr = Default::default();
+        driver.query_device(user)?.store(attr);
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn query_port<T: Driver>(
+    device: *mut ib_device,
+    port: u32,
+    attr: *mut bindings::ib_port_attr,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    let (driver, attr) = unsafe { (driver::<T>(device), &mut *attr) };
+    from_result(|| {
+        driver.query_port(port.try_into()?)?.store(attr);
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn query_gid<T: Driver>(
+    device: *mut ib_device,
+    port: u32,
+    index: c_int,
+    gid: *mut bindings::ib_gid,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    from_result(|| unsafe {
+        (*gid).raw = driver::<T>(device).query_gid(port.try_into()?, index.try_into()?)?;
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn query_pkey<T: Driver>(
+    device: *mut ib_device,
+    port: u32,
+    index: u16,
+    pkey: *mut u16,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    from_result(|| unsafe {
+        *pkey = driver::<T>(device).query_pkey(port.try_into()?, index)?;
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn port_immutable<T: Driver>(
+    device: *mut ib_device,
+    port: u32,
+    immutable: *mut bindings::ib_port_immutable,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    let (driver, immutable) = unsafe { (driver::<T>(device), &mut *immutable) };
+    from_result(|| {
+        let attr = driver.query_port(port.try_into()?)?;
+        *immutable = bindings::ib_port_immutable {
+            pkey_tbl_len: attr.pkey_tbl_len.into(),
+            gid_tbl_len: attr.gid_tbl_len.into(),
+            core_cap_flags: bindings::RDMA_CORE_PORT_IBA_IB,
+            max_mad_size: bindings::IB_MGMT_MAD_SIZE,
+        };
+        Ok(0)
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn firmware_version<T: Driver>(device: *mut ib_device, text: *mut c_char) {
+    const LEN: usize = bindings::IB_FW_VERSION_NAME_MAX as usize;
+    let mut buffer = [0; LEN];
+    if let Some(mut out) = NullTerminatedFormatter::new(&mut buffer) {
+        // SAFETY: By the callback contract.
+        let driver = unsafe { driver::<T>(device) };
+        // A version that is too long is shown as far as it fits.
+        let _ = driver.label(Label::FwVer, &mut out);
+    }
+    // SAFETY: By the callback contract, `text` has room for `LEN` bytes.
+    unsafe { text.cast::<[u8; LEN]>().write(buffer) };
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn modify_device<T: Driver>(
+    device: *mut ib_device,
+    mask: c_int,
+    change: *mut bindings::ib_device_modify,
+) -> c_int {
+    from_result(|| match mask as u32 {
+        0 => Ok(0),
+        // SAFETY: By the callback contract. The core leaves `node_desc` to the driver, and reads
+        // it with a bound, so a racing reader sees a mixture of two texts at worst.
+        bindings::IB_DEVICE_MODIFY_NODE_DESC => unsafe {
+            driver::<T>(device).set_node_desc(&(*change).node_desc)?;
+            (&raw mut (*device).node_desc).write_volatile((*change).node_desc);
+            Ok(0)
+        },
+        _ => Err(EOPNOTSUPP),
+    })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn modify_port<T: Driver>(
+    device: *mut ib_device,
+    port: u32,
+    mask: c_int,
+    change: *mut bindings::ib_port_modify,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    let (driver, change) = unsafe { (driver::<T>(device), &*change) };
+    let change = PortChange {
+        set_caps: change.set_port_cap_mask,
+        clear_caps: change.clr_port_cap_mask,
+        reset_qkey_counter: mask as u32 & bindings::IB_PORT_RESET_QKEY_CNTR != 0,
+    };
+    from_result(|| driver.modify_port(port.try_into()?, change).map(|()| 0))
+}

@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Events, from a driver's interrupt handler to the owner of an object.
+
+use crate::{
+    bindings::{self, ib_cq, ib_device, ib_event, ib_qp, ib_srq},
+    macros::enumeration,
+};
+use core::ptr::null_mut;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_spinlock_irq, Arc, SpinLockIrq,
+    },
+};
+
+enumeration! {
+    /// What can happen to a queue pair.
+    pub enum QpEvent {
+        /// It went to the error state.
+        Fatal = IB_EVENT_QP_FATAL,
+        /// It received an invalid request.
+        RequestError = IB_EVENT_QP_REQ_ERR,
+        /// It received a request that broke access rights.
+        AccessError = IB_EVENT_QP_ACCESS_ERR,
+        /// Its first packet arrived in RTR.
+        Established = IB_EVENT_COMM_EST,
+        /// Its send queue has drained.
+        Drained = IB_EVENT_SQ_DRAINED,
+        /// It moved to the alternate path.
+        Migrated = IB_EVENT_PATH_MIG,
+        /// It could not move to the alternate path.
+        MigrationFailed = IB_EVENT_PATH_MIG_ERR,
+        /// It will take no more from its shared receive queue.
+        LastWqe = IB_EVENT_QP_LAST_WQE_REACHED,
+    }
+}
+
+enumeration! {
+    /// What can happen to a shared receive queue.
+    pub enum SrqEvent {
+        /// It failed.
+        Error = IB_EVENT_SRQ_ERR,
+        /// It fell below its limit.
+        Limit = IB_EVENT_SRQ_LIMIT_REACHED,
+    }
+}
+
+enumeration! {
+    /// What can happen to a port.
+    pub enum PortEvent {
+        /// It became active.
+        Active = IB_EVENT_PORT_ACTIVE,
+        /// It went down.
+        Down = IB_EVENT_PORT_ERR,
+        /// It has another LID.
+        LidChange = IB_EVENT_LID_CHANGE,
+        /// Its P_Key table changed.
+        PkeyChange = IB_EVENT_PKEY_CHANGE,
+        /// Its GID table changed.
+        GidChange = IB_EVENT_GID_CHANGE,
+        /// It has another subnet manager.
+        SmChange = IB_EVENT_SM_CHANGE,
+        /// The subnet manager asks clients to register again.
+        ClientReregister = IB_EVENT_CLIENT_REREGISTER,
+    }
+}
+
+/// A way to notify an object's owner, in any context. It may outlive the object, and does nothing
+/// then. Two notifications of one object never run at once.
+///
+/// # Invariants
+///
+/// `object` is null or points to a live `C`. It changes only under `lock`.
+#[pin_data]
+pub struct Handle<C> {
+    #[pin]
+    lock: SpinLockIrq<()>,
+    object: Atomic<*mut C>,
+    completions: Atomic<u32>,
+}
+
+/// Notifies a device's users.
+pub type DeviceHandle = Handle<ib_device>;
+/// Notifies a completion queue's owner.
+pub type CqHandle = Handle<ib_cq>;
+/// Notifies a queue pair's owner.
+pub type QpHandle = Handle<ib_qp>;
+/// Notifies a shared receive queue's owner.
+pub type SrqHandle = Handle<ib_srq>;
+
+// SAFETY: The core's objects belong to no thread.
+unsafe impl<C> Send for Handle<C> {}
+
+// SAFETY: The object is reached only under the lock.
+unsafe impl<C> Sync for Handle<C> {}
+
+impl<C> Handle<C> {
+    /// Makes a handle with no object yet.
+    pub fn new() -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            lock <- new_spinlock_irq!(()),
+            object: Atomic::new(null_mut()),
+            completions: Atomic::new(0),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    /// # Safety
+    ///
+    /// `object` is null, or stays alive until it is replaced.
+    pub(crate) unsafe fn set(&self, object: *mut C) {
+        let _guard = self.lock.lock();
+        self.object.store(object, Relaxed);
+    }
+
+    pub(crate) fn detach(&self) {
+        // SAFETY: Null is always allowed.
+        unsafe { self.set(null_mut()) };
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut C {
+        self.object.load(Relaxed)
+    }
+
+    /// Calls `notify` with the object, which stays alive meanwhile.
+    fn with(&self, notify: impl FnOnce(*mut C)) {
+        let _guard = self.lock.lock();
+        let object = self.as_raw();
+        if !object.is_null() {
+            notify(object);
+        }
+    }
+}
+
+/// Calls the event handler of `$handle`'s object, which an event names in `$element`.
+macro_rules! deliver {
+    ($handle:expr, $event:expr, $element:ident, $context:ident) => {
+        // SAFETY: The object is alive, and its handler expects an event that names it.
+        $handle.with(|object| unsafe {
+            let mut event = ib_event {
+                device: (*object).device,
+                element: bindings::ib_event__bindgen_ty_1 { $element: object },
+                event: $event,
+            };
+            if let Some(handler) = (*object).event_handler {
+                handler(&mut event, (*object).$context);
+            }
+        })
+    };
+}
+
+impl DeviceHandle {
+    /// Tells every user of the device, and the core's caches.
+    pub fn port_event(&self, port: u8, event: PortEvent) {
+        self.with(|device| {
+            // SAFETY: The device is alive, and its number of ports does not change.
+            if port == 0 || u32::from(port) > unsafe { (*device).phys_port_cnt } {
+                return;
+            }
+            let element = bindings::ib_event__bindgen_ty_1 {
+                port_num: port.into(),
+            };
+            let event = ib_event {
+                device,
+                element,
+                event: event.into(),
+            };
+            // SAFETY: The device is registered and has this port. The core copies the event.
+            unsafe { bindings::ib_dispatch_event(&event) };
+        });
+    }
+}
+
+impl CqHandle {
+    /// Reports a completion on the armed queue.
+    pub fn completion(&self) {
+        self.with(|cq| {
+            self.completions.add(1, Relaxed);
+            // SAFETY: The queue is alive, and its handler expects these arguments.
+            unsafe {
+                if let Some(handler) = (*cq).comp_handler {
+                    handler(cq, (*cq).cq_context);
+                }
+            }
+        });
+    }
+
+    /// How many times [`Self::completion`] has been called. It wraps.
+    pub fn completions(&self) -> u32 {
+        self.completions.load(Relaxed)
+    }
+
+    /// Reports that the queue has failed.
+    pub fn error(&self) {
+        deliver!(self, bindings::IB_EVENT_CQ_ERR, cq, cq_context);
+    }
+}
+
+impl QpHandle {
+    /// Reports `event`.
+    pub fn event(&self, event: QpEvent) {
+        deliver!(self, event.into(), qp, qp_context);
+    }
+}
+
+impl SrqHandle {
+    /// Reports `event`.
+    pub fn event(&self, event: SrqEvent) {
+        deliver!(self, event.into(), srq, srq_context);
+    }
+}
+
+/// Ties a handle to its object for as long as this lives.
+pub(crate) struct Attached<C>(pub(crate) Arc<Handle<C>>);
+
+impl<C> Attached<C> {
+    /// # Safety
+    ///
+    /// `object` outlives the result, which is not leaked.
+    pub(crate) unsafe fn new(object: *mut C) -> Result<Self> {
+        let handle = Handle::new()?;
+        // SAFETY: By the safety requirement, and as `drop` detaches it.
+        unsafe { handle.set(object) };
+        Ok(Self(handle))
+    }
+}
+
+impl<C> Drop for Attached<C> {
+    fn drop(&mut self) {
+        self.0.detach();
+    }
+}
