@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0
+#
+# One module, linked from several crates. RHCA_KUNIT=1 adds the KUnit suites.
+
+# "make clean" runs without the configuration.
+ifdef CONFIG_MODULES
+$(foreach option,CONFIG_64BIT CONFIG_PCI CONFIG_RUST CONFIG_INFINIBAND_USER_ACCESS, \
+	$(if $($(option)),,$(error ib_rhca needs a kernel with $(option))))
+endif
+
+obj-m := ib_rhca.o
+ib_rhca-y := rust/helpers/helpers.o
+
+# $(call crate,NAME,OBJECT,CRATES THAT IT USES)
+define crate
+ib_rhca-y += $2
+object-$1 := $(obj)/$2
+RUSTFLAGS_$2 := --crate-name $1 --emit=metadata=$(obj)/lib$1.rmeta -L $(obj) \
+	$(addprefix --extern ,$3) $(if $(RHCA_KUNIT),--cfg kunit)
+clean-files += lib$1.rmeta
+$(obj)/$2: $$(foreach used,$3,$$(object-$$(used)))
+endef
+
+$(eval $(call crate,rdma_bindings,rust/bindings/lib.o,))
+$(eval $(call crate,prm,rust/prm/lib.o,))
+$(eval $(call crate,kext,rust/kext/lib.o,rdma_bindings))
+$(eval $(call crate,rdma,rust/rdma/lib.o,rdma_bindings))
+$(eval $(call crate,rhca_uapi,uapi/lib.o,rdma_bindings))
+$(eval $(call crate,ib_rhca,drivers/infiniband/hw/rhca/rhca.o,prm kext rdma rhca_uapi))
+
+# libclang does not know all of gcc's flags, so it gets only those that can
+# change a declaration or a layout.
+bindgen-target-x86 := x86_64-linux-gnu
+bindgen-target-arm64 := aarch64-linux-gnu
+bindgen-target-powerpc := powerpc64le-linux-gnu
+bindgen-gcc-flags = -w $(addprefix --target=,$(bindgen-target-$(SRCARCH))) \
+	-Wp,-MMD,$(depfile) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) \
+	-include $(srctree)/include/linux/compiler_types.h \
+	$(filter -D% -std=% -fms-% -fshort-wchar -funsigned-char -O%,$(_c_flags) $(modkern_cflags)) \
+	$(basename_flags) $(modname_flags)
+bindgen-flags = $(if $(CONFIG_CC_IS_GCC),$(bindgen-gcc-flags),$(filter-out $(CC_FLAGS_LTO),$(c_flags)))
+
+quiet_cmd_bindgen = BINDGEN $@
+      cmd_bindgen = $(BINDGEN) $< \
+	$(shell grep -hEv '^$(pound)|^$$' $(src)/rust/bindings/parameters) \
+	-o $@ -- $(bindgen-flags) -DMODULE -fno-builtin -D__BINDGEN__ && \
+	sed -Ei 's/pub fn rust_helper_(\w*)/$(pound)[link_name = "rust_helper_\1"] pub fn \1/' $@
+
+targets += rust/bindings/generated.rs
+$(obj)/rust/bindings/generated.rs: $(src)/rust/helpers/helpers.c $(src)/rust/bindings/parameters FORCE
+	$(call if_changed_dep,bindgen)
+
+$(obj)/rust/bindings/lib.o: private export RDMA_BINDINGS := $(abspath $(obj))/rust/bindings/generated.rs
+$(obj)/rust/bindings/lib.o: $(obj)/rust/bindings/generated.rs

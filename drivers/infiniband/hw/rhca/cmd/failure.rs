@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a command failed.
+
+use core::fmt;
+use kernel::prelude::*;
+use prm::{
+    checked::Format,
+    cmd::{Opcode, Status},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cause {
+    /// The firmware refused it, with this immediate output.
+    Status(Status, u64),
+    /// It was posted and did not complete. The firmware may yet run it.
+    Timeout,
+    /// It was not posted, because the go bit stayed set.
+    Busy,
+    /// It was not posted, because no slot came free.
+    NoSlot,
+    /// The card's registers read as all ones.
+    Gone,
+    /// The card has been stopped.
+    Stopped,
+    /// Its input or its reply could not be made.
+    Driver(Error),
+}
+
+impl From<Error> for Cause {
+    fn from(error: Error) -> Self {
+        Self::Driver(error)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Failure {
+    pub(crate) opcode: Opcode,
+    pub(crate) cause: Cause,
+}
+
+impl Failure {
+    pub(crate) fn is(&self, status: Status) -> bool {
+        matches!(self.cause, Cause::Status(given, _) if given == status)
+    }
+
+    /// For a status, the errno that programs get from the family's C driver.
+    pub(crate) fn errno(&self, format: Format) -> Error {
+        let status = match self.cause {
+            Cause::Status(status, _) => status,
+            Cause::Timeout | Cause::Busy | Cause::NoSlot => return ETIMEDOUT,
+            Cause::Gone | Cause::Stopped => return EIO,
+            Cause::Driver(error) => return error,
+        };
+        match (status, format == Format::ConnectX) {
+            (Status::INTERNAL_ERR, _) => EIO,
+            (Status::BAD_OP, _) => EPERM,
+            (Status::BAD_PARAM | Status::BAD_QP_STATE, _) | (Status::BAD_PKT, true) => EINVAL,
+            (Status::BAD_SYS_STATE, _) => ENXIO,
+            (Status::BAD_RESOURCE | Status::BAD_RES_STATE | Status::BAD_INDEX, _) => EBADF,
+            (Status::RESOURCE_BUSY | Status::REG_BOUND, _) => EBUSY,
+            (Status::EXCEED_LIM | Status::BAD_SIZE, _) | (Status::DDR_MEM_ERR, false) => ENOMEM,
+            (Status::BAD_NVMEM | Status::BAD_SEG_PARAM, _) => EFAULT,
+            (Status::LAM_NOT_PRE, _) => EAGAIN,
+            (Status::BAD_PKT, false) => EBADMSG,
+            (Status::ICM_ERROR, true) => ENFILE,
+            (Status::MULTI_FUNC_REQ, true) => EACCES,
+            (_, true) => EIO,
+            (_, false) => EINVAL,
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} failed: ", self.opcode)?;
+        match self.cause {
+            Cause::Status(status, _) => write!(f, "{status}"),
+            Cause::Timeout => f.write_str("timed out"),
+            Cause::Busy => f.write_str("the go bit stays set"),
+            Cause::NoSlot => f.write_str("no command slot is free"),
+            Cause::Gone => f.write_str("the card does not answer"),
+            Cause::Stopped => f.write_str("the card is stopped"),
+            Cause::Driver(error) => write!(f, "{error:?}"),
+        }
+    }
+}
+
+#[cfg(kunit)]
+#[kunit_tests(rhca_status)]
+mod tests {
+    use super::*;
+    use kernel::str::CString;
+
+    fn failure(status: u8) -> Failure {
+        Failure {
+            opcode: Opcode::MAD_IFC,
+            cause: Cause::Status(Status(status), 0),
+        }
+    }
+
+    #[test]
+    fn each_status_has_the_errno_of_the_c_driver() {
+        let table = [
+            (0x01, EIO, EIO),
+            (0x02, EPERM, EPERM),
+            (0x03, EINVAL, EINVAL),
+            (0x04, ENXIO, ENXIO),
+            (0x05, EBADF, EBADF),
+            (0x06, EBUSY, EBUSY),
+            (0x07, ENOMEM, EIO),
+            (0x08, ENOMEM, ENOMEM),
+            (0x09, EBADF, EBADF),
+            (0x0a, EBADF, EBADF),
+            (0x0b, EFAULT, EFAULT),
+            (0x0c, EINVAL, ENFILE),
+            (0x10, EINVAL, EINVAL),
+            (0x20, EFAULT, EFAULT),
+            (0x21, EBUSY, EBUSY),
+            (0x22, EAGAIN, EAGAIN),
+            (0x30, EBADMSG, EINVAL),
+            (0x40, ENOMEM, ENOMEM),
+            (0x50, EINVAL, EACCES),
+        ];
+        for status in 1..=u8::MAX {
+            let known = table.iter().find(|row| row.0 == status);
+            let (_, mthca, mlx4) = known.copied().unwrap_or((status, EINVAL, EIO));
+            assert_eq!(failure(status).errno(Format::Tavor), mthca);
+            assert_eq!(failure(status).errno(Format::MemFree), mthca);
+            assert_eq!(failure(status).errno(Format::ConnectX), mlx4);
+        }
+    }
+
+    #[test]
+    fn a_time_out_is_not_taken_for_a_status() {
+        let timeout = Failure {
+            opcode: Opcode::NOP,
+            cause: Cause::Timeout,
+        };
+        assert!(!timeout.is(Status::RESOURCE_BUSY));
+        assert_eq!(timeout.errno(Format::MemFree), ETIMEDOUT);
+    }
+
+    #[test]
+    fn the_message_names_the_opcode_and_the_status() -> Result {
+        let text = |status| CString::try_from_fmt(format_args!("{}", failure(status)));
+        assert_eq!(text(0x30)?.to_bytes(), b"MAD_IFC failed: BAD_PKT");
+        assert_eq!(text(0x77)?.to_bytes(), b"MAD_IFC failed: 0x77");
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The two ways to post a command: the command register, and the doorbell page.
+
+use super::{slots::Outcome, Args, Cause};
+use crate::card::{Card, Chip, UAR_BAR};
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::Arc,
+    time::{delay::fsleep, Delta, Instant, Monotonic},
+};
+use kext::{io::Registers, pci::Function};
+use prm::{
+    cmd::{self, Control, Opcode, DOORBELL_WORDS, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM},
+    Layout,
+};
+
+/// How long the previous command may keep the go bit set.
+const GO_TIMEOUT: Delta = Delta::from_secs(10);
+
+/// A command whose mailboxes are ready.
+pub(super) struct Message {
+    pub(super) opcode: Opcode,
+    pub(super) args: Args,
+    /// The output mailbox's address, or 0.
+    pub(super) outbox: u64,
+}
+
+impl Message {
+    /// The words of the register. The last starts the command.
+    fn words(&self, token: u16, event: bool, toggle: bool) -> [u32; 7] {
+        let bytes = cmd::Hcr {
+            in_param: self.args.param,
+            in_modifier: self.args.modifier,
+            out_param: self.outbox,
+            token,
+            control: Control {
+                go: true,
+                event,
+                toggle,
+                op_modifier: self.args.op_modifier,
+                opcode: self.opcode,
+                ..Default::default()
+            },
+        }
+        .encode();
+        core::array::from_fn(|word| {
+            u32::from_be_bytes(core::array::from_fn(|byte| bytes[word * 4 + byte]))
+        })
+    }
+}
+
+/// The command register.
+pub(super) struct Hcr {
+    /// The toggle bit of the last command. ConnectX shows it when it has taken that command.
+    toggle: bool,
+}
+
+impl Hcr {
+    pub(super) fn new() -> Self {
+        Self { toggle: false }
+    }
+
+    /// Sleeps until the register is ours, a little longer each time. Gives `None` on a time-out.
+    fn wait(&self, card: &Card, timeout: Delta) -> Result<Option<Control>, Cause> {
+        let start = Instant::<Monotonic>::now();
+        let mut micros = 20;
+        loop {
+            // Read the time first, so that being preempted cannot look like a time-out.
+            let expired = start.elapsed() > timeout;
+            let word = card.registers.read32(HCR_BASE + HCR_CONTROL)?;
+            let control = Control::decode(&word.to_be_bytes());
+            if word == u32::MAX {
+                return Err(Cause::Gone);
+            }
+            if !control.go && (card.chip != Chip::ConnectX || control.toggle == self.toggle) {
+                return Ok(Some(control));
+            }
+            if expired {
+                return Ok(None);
+            }
+            card.check_running()?;
+            fsleep(Delta::from_micros(micros));
+            micros = (micros * 2).min(5000);
+        }
+    }
+
+    pub(super) fn post(
+        &mut self,
+        card: &Card,
+        message: &Message,
+        token: u16,
+        event: bool,
+        timeout: Delta,
+    ) -> Result<(), Cause> {
+        self.wait(card, timeout.min(GO_TIMEOUT))?
+            .ok_or(Cause::Busy)?;
+        self.toggle = !self.toggle && card.chip == Chip::ConnectX;
+        for (index, word) in message
+            .words(token, event, self.toggle)
+            .into_iter()
+            .enumerate()
+        {
+            card.registers.write32(HCR_BASE + index * 4, word)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a polled command.
+    pub(super) fn outcome(
+        &self,
+        card: &Card,
+        message: &Message,
+        timeout: Delta,
+    ) -> Result<Outcome, Cause> {
+        let status = self.wait(card, timeout)?.ok_or(Cause::Timeout)?.status;
+        let half = |offset| {
+            card.registers
+                .read32(HCR_BASE + HCR_OUT_PARAM + offset)
+                .map(u64::from)
+        };
+        let immediate = if message.outbox == 0 {
+            (half(0)? << 32) | half(4)?
+        } else {
+            0
+        };
+        Ok(Outcome { status, immediate })
+    }
+}
+
+/// InfiniHost's doorbell page. It has no go bit to wait for, and always completes by event.
+pub(super) struct Doorbells {
+    page: Registers,
+    offsets: [usize; DOORBELL_WORDS],
+}
+
+impl Doorbells {
+    pub(super) fn new(
+        function: &Arc<Function>,
+        page: u64,
+        offsets: [usize; DOORBELL_WORDS],
+    ) -> Result<Self> {
+        Ok(Self {
+            page: Registers::map(function, UAR_BAR, page, PAGE_SIZE as u64)?,
+            offsets,
+        })
+    }
+
+    pub(super) fn post(&self, message: &Message, token: u16) -> Result<(), Cause> {
+        let words = Iterator::chain(message.words(token, true, false).into_iter(), [0]);
+        Ok(self
+            .offsets
+            .iter()
+            .zip(words)
+            .try_for_each(|(&offset, word)| self.page.write32(offset, word))?)
+    }
+}

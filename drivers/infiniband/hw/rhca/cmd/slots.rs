@@ -1,0 +1,353 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The slots of commands that complete by event.
+//!
+//! A command's token is its slot's index plus a multiple of the number of slots, which grows with
+//! each use. An event counts only if it has the token of a command that is being waited for.
+//!
+//! A slot whose command timed out is retired with its mailboxes, as the firmware may still use
+//! them. Only binding the driver again, which resets the card, makes new ones.
+
+use super::Cause;
+use kernel::{
+    io::poll::read_poll_timeout,
+    prelude::*,
+    sync::{new_spinlock_irq, SpinLockIrq},
+    time::Delta,
+};
+use kext::completion::Completion;
+use prm::cmd::Status;
+
+/// What the firmware answered.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Outcome {
+    pub(super) status: Status,
+    pub(super) immediate: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Free,
+    /// A thread has the slot, and the firmware does not.
+    Claimed,
+    Posted,
+    Finished(Result<Outcome, Cause>),
+    Retired,
+}
+
+struct Slot<M> {
+    state: State,
+    token: u16,
+    /// `None` while a [`Claim`] has them.
+    mailboxes: Option<M>,
+}
+
+struct Table<M> {
+    /// Events arrive, so new commands may use slots.
+    open: bool,
+    slots: KVec<Slot<M>>,
+}
+
+#[pin_data]
+pub(super) struct Slots<M> {
+    #[pin]
+    table: SpinLockIrq<Table<M>>,
+    /// Counts the free slots.
+    #[pin]
+    free: Completion,
+    /// One for each slot, completed when it becomes finished.
+    finished: KVec<Pin<KBox<Completion>>>,
+}
+
+impl<M: Unpin> Slots<M> {
+    /// Makes `count` slots, which is a power of two. They start closed.
+    pub(super) fn new(
+        count: u32,
+        mut mailboxes: impl FnMut() -> Result<M>,
+    ) -> Result<Pin<KBox<Self>>> {
+        let (mut slots, mut finished) = (KVec::new(), KVec::new());
+        for token in 0..u16::try_from(count)? {
+            slots.push(
+                Slot {
+                    state: State::Free,
+                    token,
+                    mailboxes: Some(mailboxes()?),
+                },
+                GFP_KERNEL,
+            )?;
+            finished.push(KBox::pin_init(Completion::new(), GFP_KERNEL)?, GFP_KERNEL)?;
+        }
+        let init = pin_init!(Self {
+            table <- new_spinlock_irq!(Table { open: false, slots }),
+            free <- Completion::new(),
+            finished,
+        });
+        let this = KBox::pin_init(init, GFP_KERNEL)?;
+        (0..count).for_each(|_| this.free.complete());
+        Ok(this)
+    }
+
+    pub(super) fn open(&self) {
+        self.table.lock().open = true;
+    }
+
+    /// Lets no new command in, and waits for those in flight.
+    pub(super) fn close(&self, timeout: Delta) {
+        self.table.lock().open = false;
+        let idle = || {
+            Ok(self
+                .table
+                .lock()
+                .slots
+                .iter()
+                .all(|slot| slot.mailboxes.is_some()))
+        };
+        // A command that is left will time out by itself, and retire its slot.
+        let _ = read_poll_timeout(idle, |&idle| idle, Delta::from_millis(1), timeout);
+    }
+
+    /// Waits for a free slot. Gives `None` if the slots are closed.
+    pub(super) fn claim(&self, timeout: Delta) -> Result<Option<Claim<'_, M>>, Cause> {
+        {
+            let table = self.table.lock();
+            if !table.open {
+                return Ok(None);
+            }
+            if table.slots.iter().all(|slot| slot.state == State::Retired) {
+                return Err(Cause::NoSlot);
+            }
+        }
+        self.free.wait(timeout).map_err(|_| Cause::NoSlot)?;
+
+        let mut table = self.table.lock();
+        let open = table.open;
+        let free = table
+            .slots
+            .iter_mut()
+            .enumerate()
+            .find(|(_, slot)| open && slot.state == State::Free);
+        let Some((index, slot)) = free else {
+            self.free.complete();
+            return Ok(None);
+        };
+        slot.state = State::Claimed;
+        slot.token = slot.token.wrapping_add(self.finished.len() as u16);
+        Ok(Some(Claim {
+            slots: self,
+            index,
+            mailboxes: slot.mailboxes.take(),
+        }))
+    }
+
+    /// Gives `result` to each posted command that `matches`. Returns whether there was one.
+    fn wake(&self, matches: impl Fn(u16) -> bool, result: Result<Outcome, Cause>) -> bool {
+        let mut table = self.table.lock();
+        let mut woke = false;
+        for (slot, finished) in table.slots.iter_mut().zip(&self.finished) {
+            if matches(slot.token) && slot.state == State::Posted {
+                slot.state = State::Finished(result);
+                finished.complete();
+                woke = true;
+            }
+        }
+        woke
+    }
+
+    /// Finishes the command with this token. Returns whether there was one.
+    pub(super) fn finish(&self, token: u16, outcome: Outcome) -> bool {
+        self.wake(|posted| posted == token, Ok(outcome))
+    }
+
+    /// Fails every command in flight. The card has been reset.
+    pub(super) fn abort(&self) {
+        self.wake(|_| true, Err(Cause::Stopped));
+    }
+}
+
+/// The use of a slot and its mailboxes.
+pub(super) struct Claim<'a, M: Unpin> {
+    slots: &'a Slots<M>,
+    index: usize,
+    mailboxes: Option<M>,
+}
+
+impl<M: Unpin> Claim<'_, M> {
+    pub(super) fn mailboxes(&mut self) -> Result<&mut M> {
+        self.mailboxes.as_mut().ok_or(EINVAL)
+    }
+
+    fn with_slot<R>(&self, access: impl FnOnce(&mut Slot<M>) -> R) -> Result<R> {
+        self.slots
+            .table
+            .lock()
+            .slots
+            .get_mut(self.index)
+            .map(access)
+            .ok_or(EINVAL)
+    }
+
+    /// Calls `post` with the token, and waits for the event. If `post` fails, it posted nothing.
+    pub(super) fn run(
+        &mut self,
+        timeout: Delta,
+        post: impl FnOnce(u16) -> Result<(), Cause>,
+    ) -> Result<Outcome, Cause> {
+        let finished = self.slots.finished.get(self.index).ok_or(EINVAL)?;
+        let token = self.with_slot(|slot| {
+            slot.state = State::Posted;
+            slot.token
+        })?;
+        let posted = post(token);
+        let woken = posted.is_ok() && finished.wait(timeout).is_ok();
+
+        let state = self.with_slot(|slot| {
+            let lost = slot.state == State::Posted && posted.is_ok();
+            core::mem::replace(
+                &mut slot.state,
+                if lost { State::Retired } else { State::Claimed },
+            )
+        })?;
+        let State::Finished(result) = state else {
+            return posted.and(Err(Cause::Timeout));
+        };
+        if !woken {
+            // The event came after the wait. Its count must not wake the slot's next command.
+            finished.wait(Delta::ZERO)?;
+        }
+        posted.and(result)
+    }
+}
+
+impl<M: Unpin> Drop for Claim<'_, M> {
+    fn drop(&mut self) {
+        let mut table = self.slots.table.lock();
+        if let Some(slot) = table.slots.get_mut(self.index) {
+            slot.mailboxes = self.mailboxes.take();
+            if slot.state != State::Retired {
+                slot.state = State::Free;
+                self.slots.free.complete();
+            }
+        }
+    }
+}
+
+#[cfg(kunit)]
+#[kunit_tests(rhca_slots)]
+mod tests {
+    use super::*;
+
+    const BRIEF: Delta = Delta::from_millis(1);
+
+    /// Open slots whose mailboxes are the numbers from 0.
+    fn slots(count: u32) -> Result<Pin<KBox<Slots<u32>>>> {
+        let mut numbers = 0..;
+        let slots = Slots::new(count, || numbers.next().ok_or(EINVAL))?;
+        slots.open();
+        Ok(slots)
+    }
+
+    fn claim(slots: &Slots<u32>) -> Result<Claim<'_, u32>> {
+        slots.claim(BRIEF).ok().flatten().ok_or(EBUSY)
+    }
+
+    fn outcome(immediate: u64) -> Outcome {
+        Outcome {
+            status: Status::OK,
+            immediate,
+        }
+    }
+
+    /// Runs a command during which `firmware` acts. Gives its token and its result.
+    fn run(
+        slots: &Slots<u32>,
+        firmware: impl FnOnce(u16),
+    ) -> Result<(u16, Result<Outcome, Cause>)> {
+        let mut seen = 0;
+        let result = claim(slots)?.run(BRIEF, |token| {
+            seen = token;
+            firmware(token);
+            Ok(())
+        });
+        Ok((seen, result))
+    }
+
+    #[test]
+    fn tokens_wrap_and_keep_their_slot() -> Result {
+        let slots = slots(64)?;
+        let _first = claim(&slots)?;
+        for round in 1..=1030u32 {
+            let (token, result) = run(&slots, |token| {
+                assert!(slots.finish(token, outcome(round.into())))
+            })?;
+            assert_eq!(u32::from(token), (round * 64 + 1) % 0x10000);
+            assert!(result == Ok(outcome(round.into())));
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_stray_event_finishes_nothing() -> Result {
+        let slots = slots(4)?;
+        assert!((0..16).all(|token| !slots.finish(token, outcome(0))));
+        let (old, _) = run(&slots, |token| assert!(slots.finish(token, outcome(1))))?;
+        let (_, result) = run(&slots, |token| {
+            assert!(!slots.finish(old, outcome(2)));
+            assert!(slots.finish(token, outcome(3)));
+            assert!(!slots.finish(token, outcome(4)));
+        })?;
+        assert!(result == Ok(outcome(3)));
+        Ok(())
+    }
+
+    #[test]
+    fn a_time_out_retires_the_slot_and_its_mailboxes() -> Result {
+        let slots = slots(2)?;
+        let (late, result) = run(&slots, |_| {})?;
+        assert!(result == Err(Cause::Timeout));
+        assert!(!slots.finish(late, outcome(0)));
+        let mut other = claim(&slots)?;
+        assert_eq!(*other.mailboxes()?, 1);
+        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
+        Ok(())
+    }
+
+    #[test]
+    fn exhausted_slots_make_a_command_wait() -> Result {
+        let slots = slots(2)?;
+        let (first, _second) = (claim(&slots)?, claim(&slots)?);
+        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
+        drop(first);
+        assert_eq!(*claim(&slots)?.mailboxes()?, 0);
+        Ok(())
+    }
+
+    #[test]
+    fn a_command_that_was_not_posted_frees_its_slot() -> Result {
+        let slots = slots(1)?;
+        let result = claim(&slots)?.run(BRIEF, |token| {
+            assert!(slots.finish(token, outcome(0)));
+            Err(Cause::Busy)
+        });
+        assert!(result == Err(Cause::Busy));
+        // The stray event above must not count for this command.
+        assert!(run(&slots, |_| {})?.1 == Err(Cause::Timeout));
+        Ok(())
+    }
+
+    #[test]
+    fn a_reset_fails_the_commands_in_flight() -> Result {
+        let slots = slots(2)?;
+        assert!(run(&slots, |_| slots.abort())?.1 == Err(Cause::Stopped));
+        Ok(())
+    }
+
+    #[test]
+    fn closed_slots_send_commands_to_be_polled() -> Result {
+        let slots = slots(1)?;
+        slots.close(BRIEF);
+        assert!(matches!(slots.claim(BRIEF), Ok(None)));
+        slots.open();
+        assert!(claim(&slots).is_ok());
+        Ok(())
+    }
+}

@@ -1,0 +1,369 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Event queues and interrupts.
+//!
+//! The first queue takes command completions and asynchronous events. Each of the others serves
+//! one completion vector. With MSI-X each queue has its own interrupt, and with INTx they share one.
+
+use crate::{
+    cmd::{
+        commands::{Hw2SwEq, MapEq, Nop, UnmapEq},
+        Cause, EventMode, Loan,
+    },
+    hca::Hca,
+    icm::Number,
+    params,
+    queue::Mapping,
+    ring::Ring,
+};
+use kernel::{
+    irq::{self, IrqReturn},
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+    time::Delta,
+};
+use kext::irq::Vectors;
+use prm::{
+    cmd::cap,
+    event::{self, CommandEvent, Eqe, EventType, ObjectEvent},
+    Layout,
+};
+use rdma::event::{PortEvent, QpEvent, SrqEvent};
+
+/// The entries that are handled before the card is told, and that each queue has to spare for that.
+const SPARE: u32 = 128;
+/// Room for the completion of every command slot, and for bursts of asynchronous events.
+const CONTROL_ENTRIES: u32 = 2048;
+/// How long the first interrupt may take.
+const TEST_TIMEOUT: Delta = Delta::from_secs(2);
+
+const QP_EVENTS: [(EventType, QpEvent); 8] = [
+    (EventType::PATH_MIGRATED, QpEvent::Migrated),
+    (EventType::PATH_MIGRATION_FAILED, QpEvent::MigrationFailed),
+    (EventType::COMM_ESTABLISHED, QpEvent::Established),
+    (EventType::SQ_DRAINED, QpEvent::Drained),
+    (EventType::WQ_CATASTROPHIC, QpEvent::Fatal),
+    (EventType::WQ_INVALID_REQUEST, QpEvent::RequestError),
+    (EventType::WQ_ACCESS_ERROR, QpEvent::AccessError),
+    (EventType::LAST_WQE_REACHED, QpEvent::LastWqe),
+];
+
+/// The part of a family that runs event queues.
+pub(crate) trait EventHal {
+    /// The size of a slot in an event queue.
+    fn eqe_stride(&self) -> usize;
+
+    /// The most completion vectors that are worth having.
+    fn completion_vectors(&self, hca: &Hca) -> u32;
+
+    /// Gives the card a queue that raises MSI-X `vector`, or INTx.
+    fn give_eq(
+        &self,
+        hca: &Hca,
+        eqn: u32,
+        log_size: u8,
+        memory: &Mapping,
+        vector: Option<u32>,
+    ) -> Result<Loan<Hw2SwEq>>;
+
+    /// Tells the card how far a queue has been read, and with `arm` asks for its next interrupt.
+    fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
+
+    /// Lowers INTx. Gives a mask with a bit for each of the first 32 queues that may have raised it.
+    fn acknowledge(&self, hca: &Hca) -> Result<u32>;
+
+    /// Tells the card that a completion event has been seen.
+    fn completion_seen(&self, _hca: &Hca, _eqn: u32, _cqn: u32) -> Result {
+        Ok(())
+    }
+}
+
+/// Lowers INTx through the 64-bit register at `offset`.
+pub(crate) fn lower_intx(hca: &Hca, registers: &kext::io::Registers, offset: usize) -> Result {
+    let pin = hca.adapter.inta_pin;
+    registers.write32(offset + if pin < 32 { 4 } else { 0 }, 1 << (pin % 32))
+}
+
+struct Eq {
+    // In teardown order.
+    _loan: Loan<Hw2SwEq>,
+    _mapping: Mapping,
+    ring: Ring,
+    number: Number,
+    /// Only the queue's interrupt handler changes it.
+    consumer: Atomic<u32>,
+}
+
+impl Eq {
+    fn new(hca: &Hca, entries: u32, vector: Option<u32>) -> Result<Self> {
+        let number = hca.pools.eqs.alloc().map_err(|_| {
+            hca.card
+                .refuse("unusable log_max_eqs: no event queue is left")
+        })?;
+        let ring = Ring::new(hca, entries.next_power_of_two(), hca.family.eqe_stride())?;
+        let mapping = Mapping::kernel(hca, &hca.pd, &ring.memory)?;
+        let loan = hca.family.give_eq(
+            hca,
+            number.value,
+            ring.size.trailing_zeros() as u8,
+            &mapping,
+            vector,
+        )?;
+        Ok(Self {
+            _loan: loan,
+            _mapping: mapping,
+            ring,
+            number,
+            consumer: Atomic::new(0),
+        })
+    }
+
+    fn update(&self, hca: &Hca, arm: bool) -> Result {
+        hca.family.update_eq(
+            hca,
+            self.number.value,
+            self.consumer.load(Relaxed),
+            self.ring.size,
+            arm,
+        )
+    }
+
+    /// Handles at most one lap of events, and arms the queue. Returns whether there was any.
+    fn service(&self, hca: &Hca) -> Result<bool> {
+        let mut handled = 0;
+        while handled < self.ring.size {
+            let index = self.consumer.load(Relaxed);
+            let Some(entry) = self.ring.peek(index)? else {
+                break;
+            };
+            self.dispatch(hca, &Eqe::decode(&entry))?;
+            self.ring.release(index)?;
+            self.consumer.store(index.wrapping_add(1), Relaxed);
+            handled += 1;
+            if handled % SPARE == 0 {
+                self.update(hca, false)?;
+            }
+        }
+        self.update(hca, true)?;
+        Ok(handled > 0)
+    }
+
+    /// Passes an event on. One for an object that is gone is dropped.
+    fn dispatch(&self, hca: &Hca, eqe: &Eqe) -> Result {
+        let (listeners, ObjectEvent { number, syndrome }) =
+            (&hca.listeners, ObjectEvent::decode(&eqe.data));
+        match eqe.kind {
+            EventType::COMPLETION => {
+                hca.family.completion_seen(hca, self.number.value, number)?;
+                listeners.cqs.find(number).inspect(|cq| cq.completion());
+            }
+            EventType::COMMAND => hca.card.command_event(&CommandEvent::decode(&eqe.data)),
+            EventType::CQ_ERROR => {
+                let fault = if syndrome == event::CQ_OVERRUN {
+                    "overrun"
+                } else {
+                    "access violation"
+                };
+                hca.card
+                    .complain(format_args!("CQ {fault} on CQN {number:06x}"));
+                listeners.cqs.find(number).inspect(|cq| cq.error());
+            }
+            EventType::SRQ_LIMIT | EventType::SRQ_CATASTROPHIC => {
+                let event = if eqe.kind == EventType::SRQ_LIMIT {
+                    SrqEvent::Limit
+                } else {
+                    SrqEvent::Error
+                };
+                listeners.srqs.find(number).inspect(|srq| srq.event(event));
+            }
+            EventType::PORT_CHANGE => {
+                let event = if eqe.subtype == event::PORT_ACTIVE {
+                    PortEvent::Active
+                } else {
+                    PortEvent::Down
+                };
+                listeners
+                    .device
+                    .port_event(event::PortEvent::decode(&eqe.data).port, event);
+            }
+            kind => match QP_EVENTS.iter().find(|(known, _)| *known == kind) {
+                Some(&(_, event)) => {
+                    // The bits above the table's size are not part of the index.
+                    listeners
+                        .qps
+                        .find(number & (hca.plan.qp.count - 1))
+                        .inspect(|qp| qp.event(event));
+                }
+                None => hca
+                    .card
+                    .complain(format_args!("event {kind}, subtype {:#x}", eqe.subtype)),
+            },
+        }
+        Ok(())
+    }
+}
+
+/// The events that the first queue takes.
+fn control_events(hca: &Hca) -> u64 {
+    use EventType as E;
+    let others = [
+        E::COMMAND,
+        E::CQ_ERROR,
+        E::PORT_CHANGE,
+        E::LOCAL_CATASTROPHIC,
+        E::ECC_DETECTED,
+        E::SRQ_LIMIT,
+        E::SRQ_CATASTROPHIC,
+    ];
+    let needs_srqs = |kind| {
+        matches!(
+            kind,
+            E::SRQ_LIMIT | E::SRQ_CATASTROPHIC | E::LAST_WQE_REACHED
+        )
+    };
+    let kinds = Iterator::chain(others.into_iter(), QP_EVENTS.map(|(kind, _)| kind));
+    kinds
+        .filter(|&kind| hca.limits.has(cap::SRQ) || !needs_srqs(kind))
+        .fold(0, |mask, kind| mask | (1 << kind.0))
+}
+
+struct Queues {
+    eqs: KVec<Eq>,
+    hca: Arc<Hca>,
+}
+
+struct Handler {
+    queues: Arc<Queues>,
+    /// The queue of an MSI-X vector; `None` for INTx.
+    index: Option<usize>,
+}
+
+impl irq::Handler for Handler {
+    fn handle(&self) -> IrqReturn {
+        let Queues { eqs, hca } = &*self.queues;
+        let service = |eq: &Eq| eq.service(hca).unwrap_or(false);
+        let ours = match self.index {
+            Some(index) => eqs.get(index).map(service).is_some(),
+            None => {
+                let raised = hca.family.acknowledge(hca).unwrap_or(0);
+                let raised = eqs
+                    .iter()
+                    .filter(|eq| raised & (1 << (eq.number.value % 32)) != 0);
+                raised.filter(|eq| service(eq)).count() > 0
+            }
+        };
+        if ours {
+            IrqReturn::Handled
+        } else {
+            IrqReturn::None
+        }
+    }
+}
+
+/// The numbers of the event queues.
+pub(crate) struct EqNumbers {
+    pub(crate) control: u8,
+    /// One for each completion vector.
+    pub(crate) completion: KVec<u8>,
+}
+
+/// Working interrupts.
+pub(crate) struct Events {
+    // In teardown order.
+    _mode: EventMode,
+    _vectors: Vectors<Handler>,
+    _map: Loan<UnmapEq>,
+    queues: Arc<Queues>,
+}
+
+impl Events {
+    /// Sets up MSI-X, or INTx if that is not wanted or does not work.
+    pub(crate) fn new(hca: &Arc<Hca>) -> Result<Self> {
+        let (card, spare_eqs) = (
+            &hca.card,
+            hca.plan.eq.count.saturating_sub(hca.limits.eqs.reserved),
+        );
+        let wanted = (1 + hca.family.completion_vectors(hca))
+            .min(spare_eqs)
+            .max(2);
+        if params::MSI_X.get() != 0 {
+            if let Ok(vectors) = Vectors::msi_x(&card.function, 2, wanted) {
+                if let Some(events) = Self::try_with(hca, vectors)? {
+                    return Ok(events);
+                }
+                card.warn(format_args!(
+                    "the NOP command raised no MSI-X interrupt; falling back to INTx"
+                ));
+            }
+        }
+        let vectors =
+            Vectors::intx(&card.function).map_err(|_| card.refuse("the card has no INTx line"))?;
+        Self::try_with(hca, vectors)?.ok_or_else(|| {
+            card.refuse("the NOP command raised no INTx interrupt; check the interrupt routing")
+        })
+    }
+
+    /// Gives `None` if no interrupt arrives through `vectors`.
+    fn try_with(hca: &Arc<Hca>, vectors: Vectors<Handler>) -> Result<Option<Self>> {
+        let (card, intx) = (&hca.card, vectors.is_intx());
+        let mut eqs = KVec::new();
+        for index in 0..vectors.count().max(2) {
+            // Each completion queue has at most one event waiting.
+            let entries = if index == 0 {
+                CONTROL_ENTRIES
+            } else {
+                hca.plan.cq.count - hca.limits.cqs.reserved + SPARE
+            };
+            eqs.push(Eq::new(hca, entries, (!intx).then_some(index))?, GFP_KERNEL)?;
+        }
+        let (eqn, events) = (eqs.first().ok_or(EINVAL)?.number.value, control_events(hca));
+        let queues = Arc::new(
+            Queues {
+                eqs,
+                hca: hca.clone(),
+            },
+            GFP_KERNEL,
+        )?;
+        let map = card.lend(&MapEq { eqn, events }, UnmapEq { eqn, events })?;
+
+        // From here on the handlers go before the queues.
+        let mut vectors = vectors;
+        queues.eqs.iter().try_for_each(|eq| eq.update(hca, true))?;
+        for vector in 0..vectors.count() {
+            let handler = Handler {
+                queues: queues.clone(),
+                index: (!intx).then_some(vector as usize),
+            };
+            vectors.request(
+                vector,
+                fmt!("rhca-{}@pci:{}", vector, card.function.bound().name()),
+                handler,
+            )?;
+        }
+
+        let this = Self {
+            _mode: card.use_events()?,
+            _vectors: vectors,
+            _map: map,
+            queues,
+        };
+        match card.run_within(&Nop {}, TEST_TIMEOUT) {
+            Ok(_) => Ok(Some(this)),
+            Err(failure) if failure.cause == Cause::Timeout => Ok(None),
+            Err(failure) => Err(card.report(failure)),
+        }
+    }
+
+    pub(crate) fn numbers(&self) -> Result<EqNumbers> {
+        let mut numbers = self.queues.eqs.iter().map(|eq| eq.number.value as u8);
+        let mut eqns = EqNumbers {
+            control: numbers.next().ok_or(EINVAL)?,
+            completion: KVec::new(),
+        };
+        numbers.try_for_each(|eqn| eqns.completion.push(eqn, GFP_KERNEL))?;
+        Ok(eqns)
+    }
+}

@@ -1,0 +1,251 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A card whose firmware runs, and the resources that it has.
+
+use crate::{
+    card::{Card, Chip, UAR_BAR},
+    cmd::{
+        commands::{CloseHca, QueryAdapter, SetIcmSize, UnmapIcmAux},
+        Loan,
+    },
+    connectx,
+    eq::EventHal,
+    icm::{Area, Number, Pool},
+    infinihost,
+    mtt::MttTable,
+    params,
+    record::KernelRecords,
+    registry::Registry,
+    verbs::{
+        cq::CqHal,
+        device::DeviceHal,
+        mr::MemoryHal,
+        port::{Port, PortHal},
+        qp::QpHal,
+        recv::RecvHal,
+        send::SendHal,
+        srq::SrqHal,
+    },
+};
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use kext::io::Registers;
+use prm::{
+    checked::{Adapter, Firmware, Format, Limits, Memory, PortLimits, Unusable},
+    cmd::Opcode,
+    profile::{Host, Plan, SPECIAL_QPS},
+};
+use rdma::event::{CqHandle, DeviceHandle, QpHandle, SrqHandle};
+
+/// All that differs between InfiniHost and ConnectX. Dropping it stops the firmware.
+pub(crate) trait Family:
+    DeviceHal
+    + PortHal
+    + EventHal
+    + MemoryHal
+    + CqHal
+    + SrqHal
+    + QpHal
+    + SendHal
+    + RecvHal
+    + Send
+    + Sync
+{
+    /// Tells the card where its tables are, with INIT_HCA.
+    fn open(&self, card: &Arc<Card>, limits: &Limits, plan: &Plan) -> Result<Loan<CloseHca>>;
+
+    /// The number by which contexts name the UAR that is page `page` of the BAR.
+    fn uar_number(&self, page: u32) -> u32;
+}
+
+/// What a family knows once its firmware runs.
+pub(crate) struct Started {
+    pub(crate) firmware: Firmware,
+    pub(crate) limits: Limits,
+    /// The InfiniBand ports, from port 1 on.
+    pub(crate) ports: KVec<PortLimits>,
+    pub(crate) memory: Memory,
+    pub(crate) family: KBox<dyn Family>,
+}
+
+/// The numbers of each kind of object.
+pub(crate) struct Pools {
+    pub(crate) qps: Arc<Pool>,
+    pub(crate) srqs: Arc<Pool>,
+    pub(crate) cqs: Arc<Pool>,
+    pub(crate) eqs: Arc<Pool>,
+    pub(crate) mpts: Arc<Pool>,
+    /// The entries for multicast hash chains.
+    pub(crate) mcgs: Arc<Pool>,
+    pub(crate) pds: Arc<Pool>,
+    pub(crate) xrcds: Arc<Pool>,
+    pub(crate) uars: Arc<Pool>,
+    pub(crate) mtts: Arc<MttTable>,
+}
+
+impl Pools {
+    /// Makes the pools, and maps the entries that the firmware keeps for itself.
+    fn new(card: &Arc<Card>, limits: &Limits, plan: &Plan) -> Result<Self> {
+        let cmpt = |quarter, table| plan.cmpt_quarter(quarter, table, PAGE_SIZE as u64);
+        let pool = |first, end, tables: &[_]| Pool::new(card, first..end, tables, first);
+        let qp_tables = [
+            plan.qp,
+            plan.qp_extension,
+            plan.qp_alternate,
+            plan.responder,
+            cmpt(0, &plan.qp),
+        ];
+        Ok(Self {
+            qps: pool(plan.special_qpn + SPECIAL_QPS, plan.qp.count, &qp_tables)?,
+            srqs: pool(
+                limits.srqs.reserved,
+                plan.srq.count,
+                &[plan.srq, cmpt(1, &plan.srq)],
+            )?,
+            cqs: pool(
+                limits.cqs.reserved,
+                plan.cq.count,
+                &[plan.cq, cmpt(2, &plan.cq)],
+            )?,
+            eqs: Pool::new(
+                card,
+                limits.eqs.reserved..plan.eq.count,
+                &[plan.eq, cmpt(3, &plan.eq)],
+                plan.eq.count,
+            )?,
+            mpts: pool(limits.mpts.reserved, plan.mpt.count, &[plan.mpt])?,
+            mcgs: Pool::new(
+                card,
+                plan.mcg.count / 2..plan.mcg.count,
+                &[plan.mcg],
+                plan.mcg.count,
+            )?,
+            pds: pool(limits.pds.reserved, limits.pds.max, &[])?,
+            xrcds: pool(limits.xrcds.reserved, limits.xrcds.max, &[])?,
+            uars: pool(limits.uars.reserved, limits.uars.max, &[])?,
+            mtts: MttTable::new(card, plan)?,
+        })
+    }
+}
+
+/// Whom events go to.
+pub(crate) struct Listeners {
+    pub(crate) device: Arc<DeviceHandle>,
+    pub(crate) cqs: Arc<Registry<CqHandle>>,
+    pub(crate) qps: Arc<Registry<QpHandle>>,
+    pub(crate) srqs: Arc<Registry<SrqHandle>>,
+}
+
+pub(crate) struct Hca {
+    pub(crate) limits: Limits,
+    pub(crate) plan: Plan,
+    pub(crate) firmware: Firmware,
+    pub(crate) adapter: Adapter,
+    pub(crate) ports: KVec<Port>,
+    pub(crate) listeners: Listeners,
+
+    // In teardown order.
+    /// The protection domain of the driver's own queues.
+    pub(crate) pd: Arc<Number>,
+    pub(crate) records: Arc<KernelRecords>,
+    /// The doorbell page of the kernel's queues.
+    pub(crate) doorbells: Registers,
+    pub(crate) uar: Number,
+    _open: Loan<CloseHca>,
+    pub(crate) pools: Pools,
+    _auxiliary: Option<Area<UnmapIcmAux>>,
+    pub(crate) family: KBox<dyn Family>,
+    pub(crate) card: Arc<Card>,
+}
+
+impl Hca {
+    pub(crate) fn new(card: Arc<Card>) -> Result<Arc<Self>> {
+        let Started {
+            firmware,
+            limits,
+            ports: port_limits,
+            memory,
+            family,
+        } = match card.chip {
+            Chip::ConnectX => connectx::start(&card)?,
+            _ => infinihost::start(&card)?,
+        };
+        card.prepare_events(&firmware)?;
+
+        let host = Host {
+            page_size: PAGE_SIZE as u64,
+            pages: kext::system::total_pages() as u64,
+        };
+        let plan = Plan::new(card.format(), &limits, &params::profile(), host, memory)
+            .map_err(|error| card.refuse(error))?;
+        let auxiliary = match card.format() {
+            Format::Tavor => None,
+            _ => {
+                let pages = Unusable {
+                    field: "aux_pages",
+                    value: card.run(&SetIcmSize { bytes: plan.size })?.0,
+                };
+                Some(Area::new(
+                    &card,
+                    Opcode::MAP_ICM_AUX,
+                    pages,
+                    UnmapIcmAux {},
+                )?)
+            }
+        };
+        let pools = Pools::new(&card, &limits, &plan)?;
+        let open = family.open(&card, &limits, &plan)?;
+        let adapter =
+            Adapter::new(&card.run(&QueryAdapter {})?).map_err(|error| card.refuse(error))?;
+
+        let uar = pools
+            .uars
+            .alloc()
+            .map_err(|_| card.refuse("unusable log_uar_area_mib: no UAR is left"))?;
+        let page = PAGE_SIZE as u64;
+        let doorbells = Registers::map(&card.function, UAR_BAR, u64::from(uar.value) * page, page)?;
+        let records = KernelRecords::new(&card, &plan, uar.value)?;
+        let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
+        let listeners = Listeners {
+            device: DeviceHandle::new()?,
+            cqs: Registry::new()?,
+            qps: Registry::new()?,
+            srqs: Registry::new()?,
+        };
+        let mut ports = KVec::new();
+        port_limits
+            .iter()
+            .try_for_each(|&limits| ports.push(Port::new(limits), GFP_KERNEL))?;
+
+        let hca = Self {
+            limits,
+            plan,
+            firmware,
+            adapter,
+            ports,
+            listeners,
+            pd,
+            records,
+            doorbells,
+            uar,
+            _open: open,
+            pools,
+            _auxiliary: auxiliary,
+            family,
+            card,
+        };
+        Ok(Arc::new(hca, GFP_KERNEL)?)
+    }
+
+    /// Port `number`, counted from 1.
+    pub(crate) fn port(&self, number: u8) -> Result<&Port> {
+        self.ports
+            .get(usize::from(number).wrapping_sub(1))
+            .ok_or(EINVAL)
+    }
+
+    /// Rings a 64-bit doorbell in the kernel's UAR.
+    #[inline]
+    pub(crate) fn ring(&self, offset: usize, doorbell: [u8; 8]) -> Result {
+        self.doorbells.write64(offset, u64::from_be_bytes(doorbell))
+    }
+}

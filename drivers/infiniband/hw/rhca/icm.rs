@@ -1,0 +1,270 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Context memory (ICM): host memory that the card uses for its own tables.
+//!
+//! A table is mapped a chunk at a time, while an object needs the chunk. Tavor has its tables in
+//! attached memory, so there they map nothing.
+
+use crate::{
+    alloc::Ids,
+    card::Card,
+    cmd::{
+        commands::{Map, UnmapIcm},
+        Command, Loan,
+    },
+};
+use core::ops::Range;
+use kernel::{
+    page::PAGE_SIZE,
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use kext::dma::Buffer;
+use prm::{
+    checked::{Format, Unusable},
+    cmd::{MapEntry, Opcode, ICM_PAGE_SHIFT, MAILBOX_SIZE},
+    pages, profile, Layout,
+};
+
+const CHUNK_SIZE: u64 = 256 << 10;
+
+/// Gives `blocks` of memory to the card with `opcode`, at `address` if that is MAP_ICM.
+fn map<R: Command>(
+    card: &Arc<Card>,
+    opcode: Opcode,
+    blocks: impl Iterator<Item = (u64, u64)>,
+    address: Option<u64>,
+    reclaim: R,
+) -> Result<Loan<R>> {
+    let mut entries = KVVec::new();
+    pages::map_entries(blocks, address).try_for_each(|entry| entries.push(entry, GFP_KERNEL))?;
+    let mut batches = entries
+        .chunks(MAILBOX_SIZE / MapEntry::SIZE)
+        .map(|entries| Map { opcode, entries });
+    let loan = card.lend(&batches.next().ok_or(EINVAL)?, reclaim)?;
+    batches.try_for_each(|batch| card.hand(&batch))?;
+    Ok(loan)
+}
+
+/// Shows `blocks`, which are `size` bytes and at most a chunk, at `address` in context memory.
+pub(crate) fn map_at(
+    card: &Arc<Card>,
+    address: u64,
+    size: u64,
+    blocks: impl Iterator<Item = (u64, u64)>,
+) -> Result<Loan<UnmapIcm>> {
+    let pages = (size >> ICM_PAGE_SHIFT).try_into()?;
+    map(
+        card,
+        Opcode::MAP_ICM,
+        blocks,
+        Some(address),
+        UnmapIcm { address, pages },
+    )
+}
+
+/// Memory that is the card's alone until `R` takes it back.
+pub(crate) struct Area<R: Command> {
+    _loan: Loan<R>,
+    memory: Buffer,
+}
+
+impl<R: Command> Area<R> {
+    /// Gives the firmware the number of 4 KiB `pages` that it asked for.
+    pub(crate) fn new(
+        card: &Arc<Card>,
+        opcode: Opcode,
+        pages: Unusable,
+        reclaim: R,
+    ) -> Result<Self> {
+        let size = pages::area_size(pages.value, PAGE_SIZE as u64).filter(|&size| size > 0);
+        let memory = Buffer::new(
+            &card.function,
+            size.ok_or_else(|| card.refuse(pages))?.try_into()?,
+        )?;
+        Ok(Self {
+            _loan: map(card, opcode, memory.blocks(), None, reclaim)?,
+            memory,
+        })
+    }
+}
+
+struct Chunk {
+    area: Area<UnmapIcm>,
+    users: u64,
+}
+
+/// A context table.
+#[pin_data]
+pub(crate) struct Table {
+    #[pin]
+    chunks: Mutex<KVVec<Option<KBox<Chunk>>>>,
+    place: profile::Table,
+    card: Arc<Card>,
+}
+
+impl Table {
+    /// Makes a table whose first `reserved` entries are always mapped.
+    pub(crate) fn new(
+        card: &Arc<Card>,
+        place: profile::Table,
+        reserved: u32,
+    ) -> Result<Pin<KBox<Self>>> {
+        let count = if card.format() == Format::Tavor {
+            0
+        } else {
+            place.size.div_ceil(CHUNK_SIZE)
+        };
+        let mut chunks = KVVec::with_capacity(count.try_into()?, GFP_KERNEL)?;
+        (0..count).try_for_each(|_| chunks.push(None, GFP_KERNEL))?;
+        let table = KBox::pin_init(
+            pin_init!(Self { chunks <- new_mutex!(chunks), place, card: card.clone() }),
+            GFP_KERNEL,
+        )?;
+        table.get(0..reserved)?;
+        Ok(table)
+    }
+
+    /// The chunks that hold `entries`, of the `count` that there are.
+    fn span(&self, entries: Range<u32>, count: usize) -> Range<usize> {
+        let offset = |entry| u64::from(entry) * u64::from(self.place.entry_size);
+        let end = (offset(entries.end).div_ceil(CHUNK_SIZE) as usize).min(count);
+        ((offset(entries.start) / CHUNK_SIZE) as usize).min(end)..end
+    }
+
+    fn map_chunk(&self, index: usize) -> Result<KBox<Chunk>> {
+        let offset = index as u64 * CHUNK_SIZE;
+        let size = CHUNK_SIZE.min(self.place.size - offset);
+        let memory = Buffer::new(&self.card.function, size.try_into()?)?;
+        let loan = map_at(&self.card, self.place.base + offset, size, memory.blocks())?;
+        Ok(KBox::new(
+            Chunk {
+                area: Area {
+                    _loan: loan,
+                    memory,
+                },
+                users: 0,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    /// Keeps `entries` mapped until they are [`put`](Self::put).
+    pub(crate) fn get(&self, entries: Range<u32>) -> Result {
+        let mut chunks = self.chunks.lock();
+        let span = self.span(entries, chunks.len());
+        for index in span.clone() {
+            let chunk = chunks[index]
+                .take()
+                .map_or_else(|| self.map_chunk(index), Ok);
+            match chunk {
+                Ok(chunk) => chunks[index].insert(chunk).users += 1,
+                Err(error) => {
+                    Self::release(&mut chunks[span.start..index]);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn put(&self, entries: Range<u32>) {
+        let mut chunks = self.chunks.lock();
+        let span = self.span(entries, chunks.len());
+        Self::release(&mut chunks[span]);
+    }
+
+    fn release(chunks: &mut [Option<KBox<Chunk>>]) {
+        for slot in chunks {
+            slot.take_if(|chunk| {
+                chunk.users = chunk.users.saturating_sub(1);
+                chunk.users == 0
+            });
+        }
+    }
+
+    /// Writes at a byte `offset` in mapped entries. The range must not cross a page boundary.
+    pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> Result {
+        let chunks = self.chunks.lock();
+        let chunk = chunks
+            .get((offset / CHUNK_SIZE) as usize)
+            .and_then(Option::as_ref);
+        chunk
+            .ok_or(EINVAL)?
+            .area
+            .memory
+            .write((offset % CHUNK_SIZE) as usize, bytes)
+    }
+}
+
+/// The numbers of one kind of object, and the tables in which each has an entry.
+#[pin_data]
+pub(crate) struct Pool {
+    #[pin]
+    ids: Mutex<Ids>,
+    tables: KVec<Pin<KBox<Table>>>,
+}
+
+impl Pool {
+    /// Hands out `numbers`. The first `mapped` entries of `places` are always mapped.
+    pub(crate) fn new(
+        card: &Arc<Card>,
+        numbers: Range<u32>,
+        places: &[profile::Table],
+        mapped: u32,
+    ) -> Result<Arc<Self>> {
+        let mut tables = KVec::new();
+        for &place in places.iter().filter(|place| place.size > 0) {
+            tables.push(Table::new(card, place, mapped)?, GFP_KERNEL)?;
+        }
+        let ids = Ids::new(numbers)?;
+        Arc::pin_init(
+            pin_init!(Self { ids <- new_mutex!(ids), tables }),
+            GFP_KERNEL,
+        )
+    }
+
+    pub(crate) fn alloc(self: &Arc<Self>) -> Result<Number> {
+        let (value, lap) = self.ids.lock().alloc()?;
+        self.map(value, lap)
+    }
+
+    /// Takes a number below those that are handed out.
+    pub(crate) fn take(self: &Arc<Self>, value: u32) -> Result<Number> {
+        self.ids.lock().take(value)?;
+        self.map(value, 0)
+    }
+
+    fn map(self: &Arc<Self>, value: u32, lap: u32) -> Result<Number> {
+        let mut number = Number {
+            pool: self.clone(),
+            value,
+            lap: lap as u16,
+            tables: 0,
+        };
+        for table in &self.tables {
+            table.get(value..value + 1)?;
+            number.tables += 1;
+        }
+        Ok(number)
+    }
+}
+
+/// An object's number. Its contexts are mapped for as long as this lives.
+pub(crate) struct Number {
+    pool: Arc<Pool>,
+    pub(crate) value: u32,
+    /// Differs from that of the last object with this number.
+    pub(crate) lap: u16,
+    /// How many of the pool's tables have its entry mapped.
+    tables: u16,
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        for table in self.pool.tables.iter().take(self.tables.into()) {
+            table.put(self.value..self.value + 1);
+        }
+        self.pool.ids.lock().free(self.value);
+    }
+}

@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The memory translation table, which lists the pages of regions and queues.
+
+use crate::{
+    alloc::Buddy,
+    card::{Card, MEMORY_BAR},
+    cmd::commands::WriteMtt,
+    icm::Table,
+};
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use kext::io::Registers;
+use prm::{
+    checked::Format,
+    cmd::MTT_PRESENT,
+    profile::{self, Plan},
+};
+
+const ENTRY_SIZE: usize = 8;
+/// The bytes that are written at once. Runs are aligned, so this never crosses a page.
+const BATCH: usize = 2048;
+
+/// How entries reach the table.
+enum Route {
+    /// It lies in host memory.
+    Icm,
+    /// It lies in attached memory that a BAR shows.
+    Bar(Registers),
+    /// It lies in hidden attached memory.
+    Command,
+}
+
+#[pin_data]
+pub(crate) struct MttTable {
+    #[pin]
+    segments: Mutex<Buddy>,
+    table: Pin<KBox<Table>>,
+    place: profile::Table,
+    route: Route,
+    card: Arc<Card>,
+}
+
+impl MttTable {
+    pub(crate) fn new(card: &Arc<Card>, plan: &Plan) -> Result<Arc<Self>> {
+        let (place, reserved) = (plan.mtt, plan.reserved_mtt_segments);
+        let mut segments = Buddy::new(place.log_count().into())?;
+        segments.alloc(reserved.next_power_of_two().trailing_zeros())?;
+        let table = Table::new(card, place, reserved)?;
+
+        let bar = card.function.bar(MEMORY_BAR).size;
+        let offset = place.base & bar.wrapping_sub(1);
+        let route = match card.format() {
+            Format::Tavor if offset.saturating_add(place.size) <= bar => Route::Bar(
+                Registers::map(&card.function, MEMORY_BAR, offset, place.size)?,
+            ),
+            Format::Tavor => Route::Command,
+            _ => Route::Icm,
+        };
+        Arc::pin_init(
+            pin_init!(Self { segments <- new_mutex!(segments), table, place, route, card: card.clone() }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Takes entries for `pages` pages, and leaves them as they are.
+    pub(crate) fn reserve(self: &Arc<Self>, pages: usize, page_shift: u32) -> Result<Mtt> {
+        let segments = pages.div_ceil(self.place.entry_size as usize / ENTRY_SIZE);
+        let order = segments
+            .checked_next_power_of_two()
+            .ok_or(ENOMEM)?
+            .trailing_zeros();
+        let first = self.segments.lock().alloc(order)?;
+        // Only the part that is used needs memory behind it.
+        let mut mtt = Mtt {
+            table: self.clone(),
+            first,
+            mapped: 0,
+            order,
+            page_shift,
+        };
+        self.table.get(first..first + u32::try_from(segments)?)?;
+        mtt.mapped = segments as u32;
+        Ok(mtt)
+    }
+
+    /// Takes entries and fills them with the DMA addresses of `count` `pages`.
+    pub(crate) fn list(
+        self: &Arc<Self>,
+        pages: impl Iterator<Item = u64>,
+        count: usize,
+        page_shift: u32,
+    ) -> Result<Mtt> {
+        let mtt = self.reserve(count, page_shift)?;
+        let mut pages = pages.take(count);
+        let mut batch =
+            KVec::with_capacity(count.saturating_mul(ENTRY_SIZE).min(BATCH), GFP_KERNEL)?;
+        let mut offset = mtt.offset();
+        loop {
+            batch.clear();
+            for page in pages.by_ref().take(BATCH / ENTRY_SIZE) {
+                batch.extend_from_slice(&(page | MTT_PRESENT).to_be_bytes(), GFP_KERNEL)?;
+            }
+            if batch.is_empty() {
+                break;
+            }
+            self.write(offset, &batch)?;
+            offset += batch.len() as u64;
+        }
+        // An entry that was not written would still show an earlier owner's page.
+        match offset - mtt.offset() == (count * ENTRY_SIZE) as u64 {
+            true => Ok(mtt),
+            false => Err(EINVAL),
+        }
+    }
+
+    fn write(&self, offset: u64, entries: &[u8]) -> Result {
+        match &self.route {
+            Route::Icm => self.table.write(offset, entries),
+            Route::Bar(bar) => entries
+                .chunks_exact(ENTRY_SIZE)
+                .zip((offset as usize..).step_by(ENTRY_SIZE))
+                .try_for_each(|(entry, offset)| {
+                    bar.write64(
+                        offset,
+                        u64::from_be_bytes(entry.try_into().map_err(|_| EINVAL)?),
+                    )
+                }),
+            Route::Command => {
+                // One that timed out could later overwrite the entries of their next owner.
+                let command = WriteMtt {
+                    address: self.place.base + offset,
+                    entries,
+                };
+                self.card.hand(&command)
+            }
+        }
+    }
+}
+
+/// A run of translation entries.
+pub(crate) struct Mtt {
+    table: Arc<MttTable>,
+    first: u32,
+    /// The segments that have memory behind them.
+    mapped: u32,
+    order: u32,
+    /// Log2 of the size of each page.
+    pub(crate) page_shift: u32,
+}
+
+impl Mtt {
+    /// The offset in the table, by which ConnectX names the run.
+    pub(crate) fn offset(&self) -> u64 {
+        u64::from(self.first) * u64::from(self.table.place.entry_size)
+    }
+
+    /// The address in context memory, by which InfiniHost names the run.
+    pub(crate) fn address(&self) -> u64 {
+        self.table.place.base + self.offset()
+    }
+}
+
+impl Drop for Mtt {
+    fn drop(&mut self) {
+        if self.mapped > 0 {
+            self.table.table.put(self.first..self.first + self.mapped);
+        }
+        self.table.segments.lock().free(self.first, self.order);
+    }
+}
