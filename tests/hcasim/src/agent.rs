@@ -200,6 +200,15 @@ impl Port {
         }
     }
 
+    /// Gives both ends of a new link the most that they can both do.
+    pub fn agree_with(&mut self, peer: &mut Self) {
+        let mtu = self.info.mtu_cap.min(peer.info.mtu_cap);
+        let vls = self.info.vl_cap.min(peer.info.vl_cap);
+        for info in [&mut self.info, &mut peer.info] {
+            (info.neighbor_mtu, info.operational_vls) = (mtu, vls);
+        }
+    }
+
     /// The low bits of a LID that choose among the port's own.
     pub fn path_mask(&self) -> u16 {
         (1 << self.info.lmc) - 1

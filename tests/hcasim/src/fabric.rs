@@ -223,6 +223,9 @@ impl Fabric {
             let retrain = retrain | mem::take(&mut far.retrain);
             let wanted = cable.plugged && ready && !far.is_disabled();
             let mut up = far.is_up();
+            if wanted && !up {
+                far.agree_with(card.port_mut(cable.port));
+            }
             for next in [up && wanted && !retrain, wanted] {
                 if mem::replace(&mut up, next) != next {
                     card.set_link(cable.port, next);

@@ -123,7 +123,7 @@ impl Card {
         &self.node.ports[usize::from(number) - 1].link
     }
 
-    pub(super) fn port_mut(&mut self, number: u8) -> &mut Port {
+    pub(crate) fn port_mut(&mut self, number: u8) -> &mut Port {
         &mut self.node.ports[usize::from(number) - 1].link
     }
 

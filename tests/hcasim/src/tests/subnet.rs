@@ -159,6 +159,8 @@ fn a_port_goes_through_its_states_in_order() {
     assert_eq!(host.port_info().state, PortState::DOWN);
     host.init_port();
     assert_eq!(host.port_info().state, PortState::INIT);
+    let far = PortInfo::decode(&host.ask_switch(SubnetAttribute::PORT_INFO, 1, None).data);
+    assert_eq!((far.mtu_cap, far.neighbor_mtu), (5, 4));
     let to = |state| PortInfo {
         state,
         ..Default::default()
