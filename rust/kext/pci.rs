@@ -148,9 +148,10 @@ impl Drop for Function {
 /// A device's configuration space, kept across a reset.
 pub struct SavedConfig {
     device: ARef<pci::Device>,
-    /// The offset and value of a PCI-X bridge's split transaction controls, which the PCI core
-    /// does not save.
-    split_controls: Option<[(c_int, u32); 2]>,
+    /// The offset and value of each word that is written back whatever it reads as: the header
+    /// after the command register, and a PCI-X bridge's split transaction controls. The PCI core
+    /// skips a word that looks right, and a hypervisor shows its own copy of the BARs.
+    words: KVec<(c_int, u32)>,
 }
 
 impl SavedConfig {
@@ -158,7 +159,7 @@ impl SavedConfig {
         let raw = as_raw(device);
         let mut saved = Self {
             device: device.into(),
-            split_controls: None,
+            words: KVec::new(),
         };
         // SAFETY: The device is valid.
         let (is_bridge, pcix) = unsafe {
@@ -171,8 +172,9 @@ impl SavedConfig {
                 )),
             )
         };
-        if is_bridge && pcix != 0 {
-            saved.split_controls = Some([pcix + 8, pcix + 12].map(|at| (at, saved.read(at))));
+        let split_controls = (pcix + 8..pcix + 16).filter(|_| is_bridge && pcix != 0);
+        for offset in Iterator::chain(split_controls, 8..64).step_by(4) {
+            saved.words.push((offset, saved.read(offset)), GFP_KERNEL)?;
         }
         Ok(saved)
     }
@@ -193,7 +195,7 @@ impl SavedConfig {
     /// Writes the saved state back.
     pub fn restore(&self) {
         let raw = as_raw(&self.device);
-        for &(offset, value) in self.split_controls.iter().flatten() {
+        for &(offset, value) in &self.words {
             // SAFETY: The device is valid, and the value is the one that the register had.
             unsafe { bindings::pci_write_config_dword(raw, offset, value) };
         }

@@ -33,8 +33,8 @@ use rhca_uapi::mthca as abi;
 const MAX_MTU: u8 = 4;
 /// Tavor's rate codes, as multiples of 2.5 Gb/s.
 const TAVOR_RATES: [(u8, u32); 3] = [(1, 1), (3, 2), (2, 4)];
-/// The mem-free rate codes, as divisors of the port's rate.
-const MEMFREE_DIVISORS: [(u8, u32); 3] = [(3, 2), (1, 4), (2, 8)];
+/// The mem-free rate codes, as how often the port's rate is halved.
+const MEMFREE_HALVINGS: [(u8, u32); 3] = [(3, 1), (1, 2), (2, 3)];
 
 impl InfiniHost {
     /// Lays the queues out as libmthca does: the receive queue first, with descriptors of at least
@@ -255,9 +255,9 @@ impl QpHal for InfiniHost {
             return 0;
         };
         let code = match self.memfree {
-            true => MEMFREE_DIVISORS
+            true => MEMFREE_HALVINGS
                 .iter()
-                .find(|(_, divisor)| full <= wanted * divisor)
+                .find(|(_, halvings)| full <= wanted << halvings)
                 .map_or(2, |found| found.0),
             false => TAVOR_RATES
                 .iter()
@@ -274,7 +274,7 @@ impl QpHal for InfiniHost {
 
     fn decode_rate(&self, hca: &Hca, port: u8, code: u8) -> Rate {
         let full = port_rate(hca, port);
-        let lookup = |table: [(u8, u32); 3]| {
+        let lookup = |table: &[(u8, u32)]| {
             table
                 .iter()
                 .find(|entry| entry.0 == code)
@@ -283,8 +283,8 @@ impl QpHal for InfiniHost {
         Rate::from_multiple(match self.memfree {
             // Firmware with only two codes knows only the full rate and the lowest.
             true if hca.limits.static_rates == 0x3 && code != 0 => 1,
-            true => full / lookup(MEMFREE_DIVISORS).unwrap_or(1),
-            false => lookup(TAVOR_RATES).unwrap_or(full),
+            true => full >> lookup(&MEMFREE_HALVINGS).unwrap_or(0),
+            false => lookup(&TAVOR_RATES).unwrap_or(full),
         })
     }
 }
