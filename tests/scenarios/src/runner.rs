@@ -3,7 +3,7 @@
 //! Hands suites to workers, boots their guests and reports each scenario.
 
 use crate::session::Session;
-use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite};
+use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES};
 use crate::Options;
 use anyhow::{anyhow, Context, Result};
 use std::collections::{btree_map::Entry, BTreeMap};
@@ -41,35 +41,37 @@ impl Builds {
         Ok(())
     }
 
-    fn boot(&self, machine: &Machine, driver: Driver) -> Result<Guest> {
-        let cards: Vec<_> = machine
-            .cards
-            .iter()
-            .map(|card| format!("--card={card}"))
-            .collect();
-        let model = Arc::new(Model::start(RunDir::new()?, &cards)?);
-        let config = Config {
-            module: self
-                .modules
-                .get(&(machine.kernel.clone(), machine.build))
-                .cloned(),
-            driver: if machine.stage == Stage::Booted {
-                Driver::None
-            } else {
-                driver
-            },
+    /// Boots the machine's guest, and after it its peer if it has one.
+    fn boot(&self, machine: &Machine, driver: Driver, seed: u32) -> Result<Vec<Guest>> {
+        let cards = machine.cards.iter().chain(&machine.peer);
+        let mut arguments: Vec<_> = cards.map(|card| format!("--card={card}")).collect();
+        arguments.extend(machine.fabric.iter().cloned().chain([format!("--seed={seed}")]));
+        let model = Arc::new(Model::start(RunDir::new()?, &arguments)?);
+        let own = machine.cards.len();
+        let mut configs = vec![Config {
+            module: self.modules.get(&(machine.kernel.clone(), machine.build)).cloned(),
+            cards: 0..own,
+            driver: if machine.stage == Stage::Booted { Driver::None } else { driver },
             memory: machine.memory.into(),
             iommu: machine.iommu,
             timeout: Some(BOOT_TIME),
             ..Config::new(self.kernels[&machine.kernel].clone(), &model)
-        };
+        }];
+        if machine.peer.is_some() {
+            let peer = Config { cards: own..own + 1, driver: Driver::C, ..configs[0].clone() };
+            configs = vec![configs.remove(0).one_of_several(1), peer.one_of_several(2)];
+        }
         let boot = || {
-            let mut guest = Guest::boot(model.clone(), config)?;
-            if machine.stage == Stage::Subnet {
-                guest.start_sm(&[])?;
+            let mut guests = Guest::boot_all(&model, configs)?;
+            if machine.stage >= Stage::Subnet {
+                guests[0].start_sm(&[])?;
+                guests[1..].iter_mut().try_for_each(Guest::wait_until_active)?;
             }
-            guest.check(|_| driver == Driver::C)?;
-            Ok(guest)
+            for (guest, address) in guests.iter_mut().zip(ADDRESSES).filter(|_| machine.stage == Stage::Ip) {
+                guest.start_ipoib(&format!("{address}/24"))?;
+            }
+            guests[0].check(|_| driver == Driver::C)?;
+            Ok(guests)
         };
         boot().map_err(|error| with_logs(error, &model))
     }
@@ -84,35 +86,24 @@ struct Worker<'a> {
     options: &'a Options,
     builds: &'a Builds,
     suite: &'a Suite,
-    guest: Option<(Driver, Guest)>,
+    guests: Option<(Driver, Vec<Guest>)>,
     /// The driver whose guest did not boot, so that it is not tried for every scenario.
     unbootable: Option<Driver>,
     c_results: BTreeMap<&'a str, String>,
 }
 
 impl<'a> Worker<'a> {
-    fn guest(&mut self, driver: Driver) -> Result<&mut Guest> {
-        let usable = self
-            .guest
-            .take()
-            .filter(|(loaded, guest)| *loaded == driver && !guest.is_lost());
-        let guest = match usable {
-            Some((_, guest)) => guest,
-            None if self.unbootable == Some(driver) => {
-                return Err(anyhow!("its guest did not boot"))
-            }
+    fn guests(&mut self, driver: Driver) -> Result<&mut [Guest]> {
+        let usable = self.guests.take().filter(|(loaded, guests)| *loaded == driver && !guests.iter().any(Guest::is_lost));
+        let guests = match usable {
+            Some((_, guests)) => guests,
+            None if self.unbootable == Some(driver) => return Err(anyhow!("its guest did not boot")),
             None => {
-                let machine = self
-                    .suite
-                    .machine
-                    .as_ref()
-                    .context("the suite has no guest")?;
-                self.builds
-                    .boot(machine, driver)
-                    .inspect_err(|_| self.unbootable = Some(driver))?
+                let machine = self.suite.machine.as_ref().context("the suite has no guest")?;
+                self.builds.boot(machine, driver, self.options.seed).inspect_err(|_| self.unbootable = Some(driver))?
             }
         };
-        Ok(&mut self.guest.insert((driver, guest)).1)
+        Ok(&mut self.guests.insert((driver, guests)).1)
     }
 
     fn run(&mut self, scenario: &'a Scenario, driver: Driver) -> Result<()> {
@@ -121,9 +112,13 @@ impl<'a> Worker<'a> {
             Body::Host(body) => return body(options),
             Body::Guest(body, judge) => (body, judge),
         };
-        let guest = self.guest(driver)?;
-        let result = Session::run(guest, options, scenario, driver, body)
-            .map_err(|error| with_logs(error, &guest.model))?;
+        let guests = self.guests(driver)?;
+let model = guests[0].model.clone();
+let result = Session::new(guests, options, scenario, driver).and_then(|mut session| {
+    let result = body(&mut session);
+    session.finish(result)
+});
+let result = result.map_err(|error| with_logs(error, &model))?;
         match (judge, driver) {
             (Some(judge), Driver::Rust) => judge(
                 self.c_results
@@ -176,7 +171,7 @@ pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Tally> {
                 options,
                 builds: &builds,
                 suite,
-                guest: None,
+                guests: None,
                 unbootable: None,
                 c_results: BTreeMap::new(),
             };

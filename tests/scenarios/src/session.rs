@@ -18,22 +18,20 @@ pub struct Session<'a> {
     pub driver: Driver,
     pub seed: u64,
     /// Which cards are on a C driver, and so may break the rules that are waived for it.
-    pub c_driven: Vec<bool>,
+    c_driven: Vec<bool>,
+peer: Option<Box<Self>>,
     patience: Duration,
     log_start: usize,
     jobs: Vec<Job>,
 }
 
 impl<'a> Session<'a> {
-    /// Runs `body`, then fails if the kernel or the model has reported anything.
-    pub fn run(
-        guest: &'a mut Guest,
-        options: &'a Options,
-        scenario: &Scenario,
-        driver: Driver,
-        body: impl FnOnce(&mut Self) -> Result<String>,
-    ) -> Result<String> {
-        let mut session = Self {
+    /// Starts a scenario in the first of `guests`. A second is its peer.
+    pub fn new(guests: &'a mut [Guest], options: &'a Options, scenario: &Scenario, driver: Driver) -> Result<Self> {
+        let (guest, others) = guests.split_first_mut().context("there is no guest")?;
+        let peer = (!others.is_empty()).then(|| Self::new(others, options, scenario, Driver::C).map(Box::new));
+        Ok(Self {
+            peer: peer.transpose()?,
             options,
             driver,
             seed: scenario.seed(options.seed),
@@ -42,27 +40,42 @@ impl<'a> Session<'a> {
             log_start: guest.log_position()?,
             jobs: Vec::new(),
             guest,
-        };
-        let result = body(&mut session);
-        if session.guest.is_lost() {
+        })
+    }
+
+    /// Passes the scenario's `result` on, unless a kernel or the model has reported anything.
+    pub fn finish(mut self, mut result: Result<String>) -> Result<String> {
+        if let Some(peer) = self.peer.take() {
+            result = peer.finish(result);
+        }
+        if self.guest.is_lost() {
             return result.and_then(|_| Err(anyhow!("the guest was lost")));
         }
-        session.jobs.iter().for_each(Job::kill);
-        match (result, session.guest.check(|card| session.c_driven[card])) {
+        self.jobs.iter().for_each(Job::kill);
+        match (result, self.guest.check(|card| self.c_driven[card])) {
             (Err(error), Err(report)) => Err(anyhow!("{error:#}\n{report:#}")),
             (Err(error), Ok(())) => {
-                let log = session.log()?;
-                let last: Vec<_> = log
-                    .lines()
-                    .skip(log.lines().count().saturating_sub(LOG_LINES))
-                    .collect();
-                Err(anyhow!(
-                    "{}",
-                    format!("{error:#}\n{}", last.join("\n")).trim_end()
-                ))
+                let log = self.log()?;
+                let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(LOG_LINES)).collect();
+                Err(anyhow!("{}", format!("{error:#}\n{}", last.join("\n")).trim_end()))
             }
             (result, checked) => checked.and(result),
         }
+    }
+
+    /// The second guest.
+    pub fn peer(&mut self) -> &mut Self {
+        self.peer.as_mut().expect("the suite's machine has a peer")
+    }
+
+    /// Runs `script` until it succeeds, and returns that run's output.
+    pub fn until(&mut self, script: &str) -> Result<String> {
+        self.sh(&format!("until output=$({script}); do sleep 0.2; done; echo \"$output\""))
+    }
+
+    /// Waits for a job that must succeed, and returns its output.
+    pub fn join(&mut self, job: &Job, what: &str) -> Result<String> {
+        succeeded(what, self.guest.wait(job)?)
     }
 
     /// Starts a bash script, which stops at its first failure. It is killed when it has run out
@@ -110,7 +123,7 @@ impl<'a> Session<'a> {
         }
         match (
             succeeded(client, output),
-            succeeded(server, self.guest.wait(&job)?),
+            self.join(&job, server),
         ) {
             (Err(client), Err(server)) => Err(anyhow!("{client}\n{server}")),
             (client, server) => server.and(client),
@@ -123,14 +136,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn stats(&self, card: usize) -> Result<Stats> {
-        Ok(self.guest.model.stats()?.swap_remove(card))
-    }
-
-    pub fn fault(&self, card: usize, spec: &str) -> Result<()> {
-        self.guest
-            .model
-            .control(&["--card", &card.to_string(), "fault", spec])
-            .map(drop)
+        Ok(self.guest.stats()?.swap_remove(card))
     }
 
     pub fn family(&self, card: usize) -> Family {

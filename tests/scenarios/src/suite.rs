@@ -73,12 +73,21 @@ pub enum Stage {
     Loaded,
     /// And every port is Active.
     Subnet,
+    /// And `ib0` has its address from [`ADDRESSES`].
+    Ip,
 }
+
+/// The IPoIB addresses of a guest and of its peer.
+pub const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
 
 /// The guest of a suite.
 pub struct Machine {
     pub cards: Vec<&'static str>,
-    pub stage: Stage,
+    /// The card of a second guest, which is always on the C driver.
+pub peer: Option<&'static str>,
+/// More arguments for the model.
+pub fabric: Vec<String>,
+pub stage: Stage,
     pub kernel: KernelChoice,
     /// Variables for the driver's build.
     pub build: &'static [&'static str],
@@ -89,7 +98,7 @@ pub struct Machine {
 impl Machine {
     pub fn new(cards: &[&'static str], stage: Stage) -> Self {
         Self {
-            cards: cards.into(),
+            cards: cards.into(), peer: None, fabric: Vec::new(),
             stage,
             kernel: KernelChoice::Stock,
             build: &[],

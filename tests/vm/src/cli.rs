@@ -5,10 +5,10 @@
 use clap::error::{ContextKind, ErrorKind};
 use std::process::ExitCode;
 
-/// Parses the process's arguments. A mistake ends it with status 2 and one line that names the
+/// Parses a command line. A mistake ends it with status 2 and one line that names the
 /// mistake and the choices.
-pub fn parse<T: clap::Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| {
+pub fn parse<T: clap::Parser>(words: impl IntoIterator<Item = std::ffi::OsString>) -> T {
+T::try_parse_from(words).unwrap_or_else(|error| {
         if !error.use_stderr() {
             error.exit();
         }
@@ -40,7 +40,7 @@ fn one_line(command: &clap::Command, error: &clap::Error) -> String {
 
 /// Runs `body` with the parsed arguments. Its failure is shown after the program's name.
 pub fn run<T: clap::Parser>(body: impl FnOnce(T) -> anyhow::Result<()>) -> ExitCode {
-    match body(parse()) {
+    match body(parse(std::env::args_os())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{}: {error:#}", T::command().get_name());

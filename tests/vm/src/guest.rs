@@ -5,7 +5,7 @@
 use crate::console::{self, Console};
 use crate::host::Process;
 use crate::kernel::{Kernel, Module};
-use crate::model::{Card, Model};
+use crate::model::{Card, Model, Stats, Violation};
 use crate::protocol::{self, Event, Request};
 use crate::{files, oops, qemu, waivers};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
@@ -24,8 +24,7 @@ use std::time::{Duration, Instant};
 /// How often a wait looks whether the model and QEMU are still there.
 const TICK: Duration = Duration::from_millis(200);
 
-/// Starts OpenSM on the first InfiniBand port, and waits until every port is Active.
-const START_SM: &str = include_str!("../start-sm");
+const SUBNET: &str = include_str!("../subnet");
 
 /// The driver that a guest loads for its cards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -87,6 +86,11 @@ impl Config {
             terminal: false,
             timeout: None,
         }
+    }
+
+    /// Makes it guest `number` of several, which leave each other the host's processors.
+    pub fn one_of_several(self, number: usize) -> Self {
+        Self { name: format!("guest{number}"), cpus: 1, ..self }
     }
 }
 
@@ -169,8 +173,22 @@ fn accept(
 }
 
 impl Guest {
-    /// Boots a guest, and loads its driver.
-    pub fn boot(model: Arc<Model>, config: Config) -> Result<Self> {
+    /// Boots guests side by side, and loads their drivers.
+    pub fn boot_all(model: &Arc<Model>, configs: Vec<Config>) -> Result<Vec<Self>> {
+        let guests = configs.into_iter().map(|config| Self::start(model.clone(), config));
+        let mut guests = guests.collect::<Result<Vec<_>>>()?;
+        // The agent takes its first command when the guest has booted.
+        let loads: Vec<_> = guests.iter_mut().map(Self::load_driver).collect();
+        for (guest, load) in guests.iter_mut().zip(loads) {
+            let output = guest.wait(&load)?;
+            if output.status != 0 {
+                bail!("the driver did not load: {}{}", output.stderr, guest.kernel_log(0)?);
+            }
+        }
+        Ok(guests)
+    }
+
+    fn start(model: Arc<Model>, config: Config) -> Result<Self> {
         let path = |suffix: &str| model.dir.path().join(format!("{}{suffix}", config.name));
         files::make(&path(""), &config, &model.cards[config.cards.clone()])?;
 
@@ -219,39 +237,44 @@ impl Guest {
             config,
         };
         guest.set_timeout(guest.config.timeout);
-        // The agent reports the boot as job 0.
-        guest.next_event(&guest.job(0))?;
-        guest.load_driver()?;
         Ok(guest)
     }
 
-    fn load_driver(&mut self) -> Result<()> {
-        let mut command = vec!["modprobe", "--all", "ib_uverbs", "ib_umad"];
-        if !self.config.kernel.modules.contains_key("ib_umad") {
-            command.pop();
-        }
+    fn load_driver(&mut self) -> Job {
+        let mut command = vec!["modprobe", "--all", "ib_uverbs"];
+        command.extend(self.config.kernel.modules.contains_key("ib_umad").then_some("ib_umad"));
         if self.config.driver != Driver::None {
             command.extend(files::driver_modules(self.config.driver, self.cards()));
         }
-        let job = self.spawn(command);
+        self.spawn(command)
+    }
+
+    fn subnet(&mut self, step: &str, arguments: &[&str]) -> Result<()> {
+        let job = self.spawn(["bash", "-c", SUBNET, "subnet", step].iter().chain(arguments));
         let output = self.wait(&job)?;
-        if output.status != 0 {
-            let log = self.kernel_log(0)?;
-            bail!("the driver did not load: {}{log}", output.stderr);
-        }
+        ensure!(output.status == 0, "{}", output.stderr.trim_end());
         Ok(())
     }
 
-    /// Starts OpenSM with `options`, and waits until every port is Active.
+    /// Starts OpenSM with `options`, in place of one that runs, and waits until it is the master
+    /// and every port is Active.
     pub fn start_sm(&mut self, options: &[&str]) -> Result<()> {
-        let job = self.spawn(["bash", "-c", START_SM, "start-sm"].iter().chain(options));
-        let output = self.wait(&job)?;
-        ensure!(
-            output.status == 0,
-            "the subnet did not come up: {}",
-            output.stderr.trim_end()
-        );
-        Ok(())
+        self.subnet("start_sm", options)
+    }
+
+    /// Waits until a subnet manager has made every port Active.
+    pub fn wait_until_active(&mut self) -> Result<()> {
+        self.subnet("wait_until_active", &[])
+    }
+
+    /// Gives the first port the IPoIB `address`, and waits for its carrier.
+    pub fn start_ipoib(&mut self, address: &str) -> Result<()> {
+        self.subnet("start_ipoib", &[address])
+    }
+
+    /// What its logs are named after.
+    pub fn name(&self) -> &str {
+        &self.config.name
     }
 
     /// The guest's cards.
@@ -372,35 +395,26 @@ impl Guest {
     }
 
     /// Fails if the kernel has made a report, or the model has recorded a violation, since the
-    /// last check. `c_driven` tells, by its number in the model, whether a card was on a C driver.
+    /// last check. `c_driven` tells whether one of the guest's cards was on a C driver.
     pub fn check(&mut self, c_driven: impl Fn(usize) -> bool) -> Result<()> {
         self.log_position()?;
         let mut faults = Vec::from_iter(self.report());
-        for (card, stats) in self.model.stats()?.iter().enumerate() {
-            let start =
-                std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
-            let new = stats
-                .violations
-                .iter()
-                .skip(start)
-                .filter(|_| self.config.cards.contains(&card));
-            for violation in new
-                .filter(|violation| !(c_driven(card) && waivers::covers(violation)))
-                .take(10)
-            {
-                let opcode = violation.opcode.as_deref().unwrap_or("no command");
-                let (name, rule, detail) = (
-                    &self.model.cards[card].name,
-                    &violation.rule,
-                    &violation.detail,
-                );
-                faults.push(format!(
-                    "violation on card {card} ({name}): {rule}, {opcode}: {detail}"
-                ));
+        for (card, stats) in self.stats()?.into_iter().enumerate() {
+            let start = std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
+            let new = stats.violations.into_iter().skip(start);
+            let counted = new.filter(|violation| !(c_driven(card) && waivers::covers(violation)));
+            for Violation { rule, opcode, detail } in counted.take(10) {
+                let name = &self.cards()[card].name;
+                faults.push(format!("violation on card {card} ({name}): {rule} {opcode}: {detail}"));
             }
         }
         ensure!(faults.is_empty(), "{}", faults.join("\n"));
         Ok(())
+    }
+
+    /// The model's counts for each of the guest's cards.
+    pub fn stats(&self) -> Result<Vec<Stats>> {
+        Ok(self.model.stats()?.drain(self.config.cards.clone()).collect())
     }
 
     fn symbolise(&self, lines: &[String]) -> String {

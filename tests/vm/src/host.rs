@@ -121,6 +121,12 @@ impl RunDir {
         &self.path
     }
 
+    /// Whether a guest got as far as having a console.
+    pub(crate) fn has_guest_logs(&self) -> bool {
+        let mut files = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        files.any(|file| file.file_name().to_string_lossy().ends_with("console.log"))
+    }
+
     /// Another name for the folder, short enough for a socket's address and free of commas.
     pub(crate) fn alias(&self) -> String {
         format!(

@@ -2,8 +2,8 @@
 
 //! A running `hcasim`: the cards and the switch between them.
 
-use crate::host::{output, programs, Process, RunDir};
-use anyhow::{bail, Context, Result};
+use crate::host::{programs, Process, RunDir};
+use anyhow::{bail, ensure, Context, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -53,8 +53,8 @@ pub struct Card {
 pub struct Violation {
     /// The rule's name.
     pub rule: String,
-    /// The command that broke it, if one did.
-    pub opcode: Option<String>,
+    /// The command that broke it; empty if none did.
+    pub opcode: String,
     /// What happened.
     pub detail: String,
 }
@@ -135,14 +135,15 @@ impl Model {
     /// Runs `hcactl` on the host.
     pub fn control(&self, arguments: &[&str]) -> Result<String> {
         self.check_alive()?;
-        let mut command = Command::new("timeout");
-        command.arg("30").arg(programs().join("hcactl"));
-        output(
-            command
-                .args(["--control", &self.control_socket()])
-                .args(arguments),
-        )
-        .context("the model does not answer")
+        let mut hcactl = Command::new(programs().join("hcactl"));
+        let output = hcactl.args(["--control", &self.control_socket()]).args(arguments).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Gives `card` a fault.
+    pub fn fault(&self, card: usize, spec: &str) -> Result<()> {
+        self.control(&["--card", &card.to_string(), "fault", "--", spec]).map(drop)
     }
 
     /// Every card's counts.

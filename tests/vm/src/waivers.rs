@@ -11,6 +11,6 @@ const WAIVED: &[(&str, &str)] = &[];
 pub(crate) fn covers(violation: &Violation) -> bool {
     WAIVED.contains(&(
         &violation.rule,
-        violation.opcode.as_deref().unwrap_or_default(),
+        &violation.opcode,
     ))
 }

@@ -67,7 +67,7 @@ fn cycle(t: &mut Session<'_>, card: usize, parameters: &str) -> Result<Counts> {
 }
 
 fn fallback(t: &mut Session<'_>, card: usize) -> Result<()> {
-    t.fault(card, "drop-msix")?;
+    t.guest.model.fault(card, "drop-msix")?;
     // mlx4_core waits 60 s for its interrupt test, and ib_rhca as long as for any command.
     let parameters = if t.driver == Driver::Rust {
         "cmd_timeout_ms=3000"
@@ -75,7 +75,7 @@ fn fallback(t: &mut Session<'_>, card: usize) -> Result<()> {
         ""
     };
     let counts = t.with_card(card, parameters, |t| counted(t, card, devinfo));
-    t.fault(card, "clear")?;
+    t.guest.model.fault(card, "clear")?;
     counts?.expect(&["intx", "event"], &["msix", "polled"])?;
     has(&t.log()?, &["MSI-X"])
 }

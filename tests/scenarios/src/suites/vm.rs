@@ -12,10 +12,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir};
-
-/// The status of a run that failed for a reason other than its command.
-const FAILED: u8 = 125;
+use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir, FAILED};
 
 fn vm(options: &[&str], script: &str) -> Command {
     let mut vm = command(&["scripts/vm", "--card", "sinai", "--driver", "c"]);
@@ -100,7 +97,7 @@ fn oops() -> Result<()> {
         timeout: Some(Duration::from_secs(200)),
         ..Config::new(kernel, &model)
     };
-    let error = Guest::boot(model, config)
+    let error = Guest::boot_all(&model, vec![config])
         .err()
         .context("the broken module loaded")?;
     let line = fs::read_to_string(source.join("ib_rhca.rs"))?

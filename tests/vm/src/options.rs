@@ -1,0 +1,112 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The options of `scripts/vm`, which `scripts/lab` takes once for each guest.
+
+use crate::{Driver, KernelChoice};
+use regex_lite::Regex;
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+
+/// Boots a guest with modelled InfiniBand cards, and runs a command or a shell in it.
+#[derive(clap::Parser)]
+#[command(name = "vm", bin_name = "scripts/vm")]
+pub struct Options {
+    /// A card, by its profile's name or file; repeat for more cards
+    #[arg(long, value_name = "NAME|FILE", default_value = "connectx3")]
+    pub(crate) card: Vec<String>,
+    /// The driver to load
+    #[arg(
+        long,
+        value_enum,
+        default_value = "rust",
+        hide_possible_values = true,
+        value_name = "rust|c|none"
+    )]
+    pub(crate) driver: Driver,
+    /// The kernel to boot
+    #[arg(long, value_name = "stock|debug|DIR", default_value = "stock")]
+    pub(crate) kernel: KernelChoice,
+    /// A module parameter
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parameter)]
+    pub(crate) param: Vec<String>,
+    /// Start OpenSM, and wait until every port is Active
+    #[arg(long)]
+    pub(crate) sm: bool,
+    /// Give the first port this IPoIB address, once it is Active
+    #[arg(long, value_name = "ADDRESS/BITS", value_parser = address)]
+    pub(crate) ip: Option<String>,
+    /// A fault for the model to inject
+    #[arg(long, value_name = "SPEC")]
+    pub(crate) fault: Vec<String>,
+    /// Put the cards behind a strict IOMMU
+    #[arg(long)]
+    pub(crate) iommu: bool,
+    /// The guest's memory, such as 768M or 4G
+    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = size)]
+    pub(crate) memory: String,
+    /// A folder to mount at /share
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    pub(crate) share: Option<PathBuf>,
+    /// Fail this long after boot; 0 is never [default: 600, or 0 for a shell or gdb]
+    #[arg(long, value_name = "SECONDS")]
+    pub(crate) timeout: Option<u64>,
+    /// Listen for gdb, and print how to attach
+    #[arg(long)]
+    pub(crate) gdb: bool,
+    /// Log each firmware command, decoded, in the model's log
+    #[arg(long)]
+    pub(crate) log_commands: bool,
+    /// Write the fabric's packets to a file that Wireshark reads
+    #[arg(long, value_name = "FILE")]
+    capture: Option<String>,
+    /// Lose this share of the fabric's packets
+    #[arg(long, value_name = "PERCENT")]
+    drop: Option<String>,
+    /// Hold back this share of them
+    #[arg(long, value_name = "PERCENT")]
+    delay: Option<String>,
+    /// Chooses those packets
+    #[arg(long, value_name = "N")]
+    seed: Option<String>,
+    /// The command and its arguments [default: a shell]
+    #[arg(last = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+impl Options {
+    /// What these options add to the model's command line.
+    pub(crate) fn model_arguments(&self) -> impl Iterator<Item = String> + '_ {
+        let fabric = [("capture", &self.capture), ("drop", &self.drop), ("delay", &self.delay), ("seed", &self.seed)];
+        let fabric = fabric.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
+        let cards = self.card.iter().map(|card| format!("--card={card}"));
+        cards.chain(fabric).chain(self.log_commands.then(|| "--log-commands".into()))
+    }
+}
+
+fn matching(text: &str, pattern: &str, advice: &'static str) -> Result<String, &'static str> {
+    let pattern = Regex::new(pattern).expect("a valid pattern");
+    pattern.is_match(text).then(|| text.into()).ok_or(advice)
+}
+
+fn parameter(text: &str) -> Result<String, &'static str> {
+    matching(text, r"^[\w-]+=\S+$", "give NAME=VALUE, such as msi_x=0")
+}
+
+fn size(text: &str) -> Result<String, &'static str> {
+    matching(
+        text,
+        r"^[1-9]\d*[MGmg]$",
+        "give a number and M or G, such as 768M or 4G",
+    )
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    matching(text, r"^[[:xdigit:].:]+/\d+$", "give an address and its prefix length, such as 10.0.0.1/24")
+}
+
+fn folder(text: &str) -> io::Result<PathBuf> {
+    std::fs::read_dir(text)?;
+    std::fs::canonicalize(text)
+}
+
