@@ -3,7 +3,7 @@
 
 .DEFAULT_GOAL := $(if $(KDIR),module,help)
 .PHONY: help module run test test-quick soak kunit lint format clean distclean
-.NOTPARALLEL:
+.PHONY: stock-module programs
 
 # The user's text reaches the scripts unexpanded, through the environment.
 $(foreach name,KDIR ONLY SEED JOBS FILTER,$(eval override export $(name) := $$(value $(name))))
@@ -31,7 +31,15 @@ module:
 	@module=$$(scripts/module "$$KDIR") && cp "$$module" ib_rhca.ko && echo "built ib_rhca.ko"
 
 run:
+	@scripts/env true
+	@$(MAKE) --no-print-directory --jobs=2 stock-module programs
 	@scripts/vm --card connectx3 --card connectx3 --sm -- bash -c "$$(cat scripts/lib/demo.sh)" </dev/null
+
+# Each spends long stretches on one processor, so a first "make run" overlaps them.
+stock-module:
+	@scripts/env sh -ec 'kernel=$$(scripts/kernel stock); scripts/module "$$kernel"' >/dev/null
+programs:
+	@scripts/program vm --help >/dev/null
 
 test test-quick soak kunit:
 	@scripts/program scenarios $@ $${ONLY:+"--only=$$ONLY"} $${SEED:+"--seed=$$SEED"} \

@@ -7,7 +7,10 @@ use regex_lite::Regex;
 
 /// Lines that may differ, as regular expressions. Documentation/differences.rst gives the reason
 /// for each.
-const LISTED: &[&str] = &[];
+const LISTED: &[&str] = &[
+    // With room for half of the clock's offset, mlx4_ib counts a field that is not there.
+    "^ioctl with 304 and 1[2-5] bytes:",
+];
 
 /// Fails unless both texts have the same lines, but for listed differences.
 pub fn same(c: &str, rust: &str) -> Result<()> {

@@ -45,29 +45,52 @@ impl Builds {
     fn boot(&self, machine: &Machine, driver: Driver, seed: u32) -> Result<Vec<Guest>> {
         let cards = machine.cards.iter().chain(&machine.peer);
         let mut arguments: Vec<_> = cards.map(|card| format!("--card={card}")).collect();
-        arguments.extend(machine.fabric.iter().cloned().chain([format!("--seed={seed}")]));
+        arguments.extend(
+            machine
+                .fabric
+                .iter()
+                .cloned()
+                .chain([format!("--seed={seed}")]),
+        );
         let model = Arc::new(Model::start(RunDir::new()?, &arguments)?);
         let own = machine.cards.len();
         let mut configs = vec![Config {
-            module: self.modules.get(&(machine.kernel.clone(), machine.build)).cloned(),
+            module: self
+                .modules
+                .get(&(machine.kernel.clone(), machine.build))
+                .cloned(),
             cards: 0..own,
-            driver: if machine.stage == Stage::Booted { Driver::None } else { driver },
+            driver: if machine.stage == Stage::Booted {
+                Driver::None
+            } else {
+                driver
+            },
             memory: machine.memory.into(),
             iommu: machine.iommu,
             timeout: Some(BOOT_TIME),
             ..Config::new(self.kernels[&machine.kernel].clone(), &model)
         }];
         if machine.peer.is_some() {
-            let peer = Config { cards: own..own + 1, driver: Driver::C, ..configs[0].clone() };
+            let peer = Config {
+                cards: own..own + 1,
+                driver: Driver::C,
+                ..configs[0].clone()
+            };
             configs = vec![configs.remove(0).one_of_several(1), peer.one_of_several(2)];
         }
         let boot = || {
             let mut guests = Guest::boot_all(&model, configs)?;
             if machine.stage >= Stage::Subnet {
                 guests[0].start_sm(&[])?;
-                guests[1..].iter_mut().try_for_each(Guest::wait_until_active)?;
+                guests[1..]
+                    .iter_mut()
+                    .try_for_each(Guest::wait_until_active)?;
             }
-            for (guest, address) in guests.iter_mut().zip(ADDRESSES).filter(|_| machine.stage == Stage::Ip) {
+            for (guest, address) in guests
+                .iter_mut()
+                .zip(ADDRESSES)
+                .filter(|_| machine.stage == Stage::Ip)
+            {
                 guest.start_ipoib(&format!("{address}/24"))?;
             }
             guests[0].check(|_| driver == Driver::C)?;
@@ -94,13 +117,24 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn guests(&mut self, driver: Driver) -> Result<&mut [Guest]> {
-        let usable = self.guests.take().filter(|(loaded, guests)| *loaded == driver && !guests.iter().any(Guest::is_lost));
+        let usable = self
+            .guests
+            .take()
+            .filter(|(loaded, guests)| *loaded == driver && !guests.iter().any(Guest::is_lost));
         let guests = match usable {
             Some((_, guests)) => guests,
-            None if self.unbootable == Some(driver) => return Err(anyhow!("its guest did not boot")),
+            None if self.unbootable == Some(driver) => {
+                return Err(anyhow!("its guest did not boot"))
+            }
             None => {
-                let machine = self.suite.machine.as_ref().context("the suite has no guest")?;
-                self.builds.boot(machine, driver, self.options.seed).inspect_err(|_| self.unbootable = Some(driver))?
+                let machine = self
+                    .suite
+                    .machine
+                    .as_ref()
+                    .context("the suite has no guest")?;
+                self.builds
+                    .boot(machine, driver, self.options.seed)
+                    .inspect_err(|_| self.unbootable = Some(driver))?
             }
         };
         Ok(&mut self.guests.insert((driver, guests)).1)
@@ -113,12 +147,12 @@ impl<'a> Worker<'a> {
             Body::Guest(body, judge) => (body, judge),
         };
         let guests = self.guests(driver)?;
-let model = guests[0].model.clone();
-let result = Session::new(guests, options, scenario, driver).and_then(|mut session| {
-    let result = body(&mut session);
-    session.finish(result)
-});
-let result = result.map_err(|error| with_logs(error, &model))?;
+        let model = guests[0].model.clone();
+        let result = Session::new(guests, options, scenario, driver).and_then(|mut session| {
+            let result = body(&mut session);
+            session.finish(result)
+        });
+        let result = result.map_err(|error| with_logs(error, &model))?;
         match (judge, driver) {
             (Some(judge), Driver::Rust) => judge(
                 self.c_results

@@ -19,7 +19,7 @@ pub struct Session<'a> {
     pub seed: u64,
     /// Which cards are on a C driver, and so may break the rules that are waived for it.
     c_driven: Vec<bool>,
-peer: Option<Box<Self>>,
+    peer: Option<Box<Self>>,
     patience: Duration,
     log_start: usize,
     jobs: Vec<Job>,
@@ -27,9 +27,15 @@ peer: Option<Box<Self>>,
 
 impl<'a> Session<'a> {
     /// Starts a scenario in the first of `guests`. A second is its peer.
-    pub fn new(guests: &'a mut [Guest], options: &'a Options, scenario: &Scenario, driver: Driver) -> Result<Self> {
+    pub fn new(
+        guests: &'a mut [Guest],
+        options: &'a Options,
+        scenario: &Scenario,
+        driver: Driver,
+    ) -> Result<Self> {
         let (guest, others) = guests.split_first_mut().context("there is no guest")?;
-        let peer = (!others.is_empty()).then(|| Self::new(others, options, scenario, Driver::C).map(Box::new));
+        let peer = (!others.is_empty())
+            .then(|| Self::new(others, options, scenario, Driver::C).map(Box::new));
         Ok(Self {
             peer: peer.transpose()?,
             options,
@@ -56,8 +62,14 @@ impl<'a> Session<'a> {
             (Err(error), Err(report)) => Err(anyhow!("{error:#}\n{report:#}")),
             (Err(error), Ok(())) => {
                 let log = self.log()?;
-                let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(LOG_LINES)).collect();
-                Err(anyhow!("{}", format!("{error:#}\n{}", last.join("\n")).trim_end()))
+                let last: Vec<_> = log
+                    .lines()
+                    .skip(log.lines().count().saturating_sub(LOG_LINES))
+                    .collect();
+                Err(anyhow!(
+                    "{}",
+                    format!("{error:#}\n{}", last.join("\n")).trim_end()
+                ))
             }
             (result, checked) => checked.and(result),
         }
@@ -70,7 +82,9 @@ impl<'a> Session<'a> {
 
     /// Runs `script` until it succeeds, and returns that run's output.
     pub fn until(&mut self, script: &str) -> Result<String> {
-        self.sh(&format!("until output=$({script}); do sleep 0.2; done; echo \"$output\""))
+        self.sh(&format!(
+            "until output=$({script}); do sleep 0.2; done; echo \"$output\""
+        ))
     }
 
     /// Waits for a job that must succeed, and returns its output.
@@ -82,18 +96,22 @@ impl<'a> Session<'a> {
     /// of patience, or when the scenario ends.
     pub fn spawn(&mut self, script: &str) -> Job {
         let seconds = self.patience.as_secs().to_string();
-        let job = self.guest.spawn([
+        self.spawn_program(&[
             "timeout",
             "--verbose",
-            "-k",
-            "5",
+            "-k5",
             &seconds,
             "bash",
             "-eo",
             "pipefail",
             "-c",
             script,
-        ]);
+        ])
+    }
+
+    /// Starts a program without a shell. If it outlasts the patience, the guest is lost.
+    pub fn spawn_program(&mut self, argv: &[&str]) -> Job {
+        let job = self.guest.spawn(argv);
         self.guest
             .set_timeout(Some(self.patience + Duration::from_secs(30)));
         self.jobs.push(job.clone());
@@ -121,10 +139,7 @@ impl<'a> Session<'a> {
         if output.status != 0 {
             job.kill();
         }
-        match (
-            succeeded(client, output),
-            self.join(&job, server),
-        ) {
+        match (succeeded(client, output), self.join(&job, server)) {
             (Err(client), Err(server)) => Err(anyhow!("{client}\n{server}")),
             (client, server) => server.and(client),
         }
@@ -150,11 +165,13 @@ impl<'a> Session<'a> {
 
     /// The name of the card's RDMA device.
     pub fn device(&mut self, card: usize) -> Result<String> {
-        let found = self.sh(&format!("cd {}/infiniband; echo *", self.pci(card)));
-        Ok(found
-            .with_context(|| format!("card {card} has no RDMA device"))?
-            .trim()
-            .into())
+        // Nearly every scenario asks, and this program starts fastest.
+        let job =
+            self.spawn_program(&["/busybox", "ls", &format!("{}/infiniband", self.pci(card))]);
+        let found = self
+            .join(&job, "ls")
+            .with_context(|| format!("card {card} has no RDMA device"))?;
+        Ok(found.trim().into())
     }
 
     /// The modules of `driver` for `card`. The first is the PCI driver.

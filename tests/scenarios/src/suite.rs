@@ -84,10 +84,10 @@ pub const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
 pub struct Machine {
     pub cards: Vec<&'static str>,
     /// The card of a second guest, which is always on the C driver.
-pub peer: Option<&'static str>,
-/// More arguments for the model.
-pub fabric: Vec<String>,
-pub stage: Stage,
+    pub peer: Option<&'static str>,
+    /// More arguments for the model.
+    pub fabric: Vec<String>,
+    pub stage: Stage,
     pub kernel: KernelChoice,
     /// Variables for the driver's build.
     pub build: &'static [&'static str],
@@ -98,7 +98,9 @@ pub stage: Stage,
 impl Machine {
     pub fn new(cards: &[&'static str], stage: Stage) -> Self {
         Self {
-            cards: cards.into(), peer: None, fabric: Vec::new(),
+            cards: cards.into(),
+            peer: None,
+            fabric: Vec::new(),
             stage,
             kernel: KernelChoice::Stock,
             build: &[],

@@ -5,6 +5,7 @@
 mod bring_up;
 mod debug;
 mod devices;
+mod fabric;
 mod host;
 mod query;
 mod rdma_core;
@@ -37,6 +38,7 @@ pub fn all() -> Vec<Suite> {
         debug::traffic(),
     ];
     suites.extend(verbs::pairs());
+    suites.extend(fabric::suites());
     suites.extend([
         bring_up::commands(),
         bring_up::variants(),

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 /// Parses a command line. A mistake ends it with status 2 and one line that names the
 /// mistake and the choices.
 pub fn parse<T: clap::Parser>(words: impl IntoIterator<Item = std::ffi::OsString>) -> T {
-T::try_parse_from(words).unwrap_or_else(|error| {
+    T::try_parse_from(words).unwrap_or_else(|error| {
         if !error.use_stderr() {
             error.exit();
         }

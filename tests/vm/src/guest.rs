@@ -90,7 +90,11 @@ impl Config {
 
     /// Makes it guest `number` of several, which leave each other the host's processors.
     pub fn one_of_several(self, number: usize) -> Self {
-        Self { name: format!("guest{number}"), cpus: 1, ..self }
+        Self {
+            name: format!("guest{number}"),
+            cpus: 1,
+            ..self
+        }
     }
 }
 
@@ -175,14 +179,20 @@ fn accept(
 impl Guest {
     /// Boots guests side by side, and loads their drivers.
     pub fn boot_all(model: &Arc<Model>, configs: Vec<Config>) -> Result<Vec<Self>> {
-        let guests = configs.into_iter().map(|config| Self::start(model.clone(), config));
+        let guests = configs
+            .into_iter()
+            .map(|config| Self::start(model.clone(), config));
         let mut guests = guests.collect::<Result<Vec<_>>>()?;
         // The agent takes its first command when the guest has booted.
         let loads: Vec<_> = guests.iter_mut().map(Self::load_driver).collect();
         for (guest, load) in guests.iter_mut().zip(loads) {
             let output = guest.wait(&load)?;
             if output.status != 0 {
-                bail!("the driver did not load: {}{}", output.stderr, guest.kernel_log(0)?);
+                bail!(
+                    "the driver did not load: {}{}",
+                    output.stderr,
+                    guest.kernel_log(0)?
+                );
             }
         }
         Ok(guests)
@@ -242,7 +252,13 @@ impl Guest {
 
     fn load_driver(&mut self) -> Job {
         let mut command = vec!["modprobe", "--all", "ib_uverbs"];
-        command.extend(self.config.kernel.modules.contains_key("ib_umad").then_some("ib_umad"));
+        command.extend(
+            self.config
+                .kernel
+                .modules
+                .contains_key("ib_umad")
+                .then_some("ib_umad"),
+        );
         if self.config.driver != Driver::None {
             command.extend(files::driver_modules(self.config.driver, self.cards()));
         }
@@ -250,7 +266,11 @@ impl Guest {
     }
 
     fn subnet(&mut self, step: &str, arguments: &[&str]) -> Result<()> {
-        let job = self.spawn(["bash", "-c", SUBNET, "subnet", step].iter().chain(arguments));
+        let job = self.spawn(
+            ["bash", "-c", SUBNET, "subnet", step]
+                .iter()
+                .chain(arguments),
+        );
         let output = self.wait(&job)?;
         ensure!(output.status == 0, "{}", output.stderr.trim_end());
         Ok(())
@@ -400,12 +420,20 @@ impl Guest {
         self.log_position()?;
         let mut faults = Vec::from_iter(self.report());
         for (card, stats) in self.stats()?.into_iter().enumerate() {
-            let start = std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
+            let start =
+                std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
             let new = stats.violations.into_iter().skip(start);
             let counted = new.filter(|violation| !(c_driven(card) && waivers::covers(violation)));
-            for Violation { rule, opcode, detail } in counted.take(10) {
+            for Violation {
+                rule,
+                opcode,
+                detail,
+            } in counted.take(10)
+            {
                 let name = &self.cards()[card].name;
-                faults.push(format!("violation on card {card} ({name}): {rule} {opcode}: {detail}"));
+                faults.push(format!(
+                    "violation on card {card} ({name}): {rule} {opcode}: {detail}"
+                ));
             }
         }
         ensure!(faults.is_empty(), "{}", faults.join("\n"));
@@ -414,7 +442,11 @@ impl Guest {
 
     /// The model's counts for each of the guest's cards.
     pub fn stats(&self) -> Result<Vec<Stats>> {
-        Ok(self.model.stats()?.drain(self.config.cards.clone()).collect())
+        Ok(self
+            .model
+            .stats()?
+            .drain(self.config.cards.clone())
+            .collect())
     }
 
     fn symbolise(&self, lines: &[String]) -> String {

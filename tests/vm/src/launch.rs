@@ -43,7 +43,9 @@ fn attend(guest: &mut Guest, job: &Job) -> Result<u8> {
     loop {
         let written = match guest.next_event(job)? {
             Event::WantsInput => input.send(()).map_err(io::Error::other),
-            Event::Stdout(bytes) => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
+            Event::Stdout(bytes) => io::stdout()
+                .write_all(&bytes)
+                .and_then(|()| io::stdout().flush()),
             Event::Stderr(bytes) => io::stderr().write_all(&bytes),
             Event::Exit(status) => return Ok(status),
         };
@@ -77,7 +79,9 @@ fn terminal_shell() -> Result<Vec<OsString>> {
         size.ws_row, size.ws_col
     );
     let term = format!("TERM={}", std::env::var("TERM").unwrap_or("vt100".into()));
-    Ok(["env", &term, "bash", "-c", &script].map(OsString::from).into())
+    Ok(["env", &term, "bash", "-c", &script]
+        .map(OsString::from)
+        .into())
 }
 
 fn build(options: &Options) -> Result<(Arc<Kernel>, Option<Module>)> {
@@ -94,8 +98,14 @@ fn build(options: &Options) -> Result<(Arc<Kernel>, Option<Module>)> {
 /// Starts the model, and builds what each guest needs.
 fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
     let subnet = all.iter().any(|options| options.sm);
-    ensure!(subnet || all.iter().all(|options| options.ip.is_none()), "--ip needs a subnet manager; add --sm");
-    let model = Model::start(RunDir::new()?, &Vec::from_iter(all.iter().flat_map(Options::model_arguments)))?;
+    ensure!(
+        subnet || all.iter().all(|options| options.ip.is_none()),
+        "--ip needs a subnet manager; add --sm"
+    );
+    let model = Model::start(
+        RunDir::new()?,
+        &Vec::from_iter(all.iter().flat_map(Options::model_arguments)),
+    )?;
     let shell = all.last().is_some_and(|last| last.command.is_empty()) && io::stdin().is_terminal();
     let unlimited = shell || all.iter().any(|options| options.gdb);
     let timeout = all.iter().filter_map(|options| options.timeout).max();
@@ -103,7 +113,10 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
 
     let (mut configs, mut first_card) = (Vec::new(), 0);
     for (number, options) in (1..).zip(all) {
-        options.fault.iter().try_for_each(|spec| model.fault(first_card, spec))?;
+        options
+            .fault
+            .iter()
+            .try_for_each(|spec| model.fault(first_card, spec))?;
         let (kernel, module) = build(options)?;
         let mut config = Config {
             module,
@@ -141,11 +154,20 @@ fn run_commands(all: &[Options], guests: &mut [Guest]) -> Result<u8> {
     let foreground = &last.spawn(command);
     std::thread::scope(|scope| {
         let mut background = Vec::new();
-        for (guest, options) in others.iter_mut().zip(all).filter(|(_, options)| !options.command.is_empty()) {
+        for (guest, options) in others
+            .iter_mut()
+            .zip(all)
+            .filter(|(_, options)| !options.command.is_empty())
+        {
             let job = guest.spawn(&options.command);
-            background.push((job.clone(), scope.spawn(move || {
-                overhear(guest, &job, over).inspect_err(|_| foreground.kill()).with_context(|| guest.name().to_owned())
-            })));
+            background.push((
+                job.clone(),
+                scope.spawn(move || {
+                    overhear(guest, &job, over)
+                        .inspect_err(|_| foreground.kill())
+                        .with_context(|| guest.name().to_owned())
+                }),
+            ));
         }
         let mut status = attend(last, foreground);
         over.store(true, Ordering::SeqCst);
@@ -164,7 +186,8 @@ fn run(all: &[Options], model: &Arc<Model>, configs: Vec<Config>) -> Result<u8> 
             guest.start_sm(&[])?;
         }
         for (guest, options) in guests.iter_mut().zip(all) {
-            if all.iter().any(|options| options.sm) && !options.sm && options.driver != Driver::None {
+            if all.iter().any(|options| options.sm) && !options.sm && options.driver != Driver::None
+            {
                 guest.wait_until_active()?;
             }
             if let Some(address) = &options.ip {
@@ -176,7 +199,11 @@ fn run(all: &[Options], model: &Arc<Model>, configs: Vec<Config>) -> Result<u8> 
     let mut status = session();
     for guest in guests.iter_mut().filter(|guest| !guest.is_lost()) {
         let log = guest.kernel_log(0)?;
-        let c_driven: Vec<_> = guest.cards().iter().map(|card| log.contains(card.family.c_modules()[0])).collect();
+        let c_driven: Vec<_> = guest
+            .cards()
+            .iter()
+            .map(|card| log.contains(card.family.c_modules()[0]))
+            .collect();
         status = match (status, guest.check(|card| c_driven[card])) {
             (Err(first), Err(second)) => Err(second.context(first)),
             (status, checked) => checked.and(status),
@@ -190,14 +217,19 @@ pub fn launch(name: &str, all: &[Options]) -> ExitCode {
     let mut logs = None;
     let result = prepare(all).and_then(|(model, configs)| {
         let result = run(all, &model, configs);
-        logs = model.dir.has_guest_logs().then(|| model.dir.path().to_owned());
+        logs = model
+            .dir
+            .has_guest_logs()
+            .then(|| model.dir.path().to_owned());
         result
     });
     let status = result.unwrap_or_else(|error| {
         eprintln!("{name}: {error:#}");
         FAILED
     });
-    if let Some(logs) = logs.filter(|_| status != 0 || all.iter().any(|options| options.log_commands)) {
+    if let Some(logs) =
+        logs.filter(|_| status != 0 || all.iter().any(|options| options.log_commands))
+    {
         eprintln!("{name}: the logs are in {}", logs.display());
     }
     status.into()

@@ -68,6 +68,7 @@ pub struct Stats {
     pub completed: BTreeMap<String, u64>,
     pub interrupts_by_kind: BTreeMap<String, u64>,
     pub objects: BTreeMap<String, u64>,
+    pub packets: BTreeMap<String, u64>,
     pub max_in_flight: u64,
     pub mapped_bytes: u64,
     pub violations: Vec<Violation>,
@@ -136,14 +137,22 @@ impl Model {
     pub fn control(&self, arguments: &[&str]) -> Result<String> {
         self.check_alive()?;
         let mut hcactl = Command::new(programs().join("hcactl"));
-        let output = hcactl.args(["--control", &self.control_socket()]).args(arguments).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
+        let output = hcactl
+            .args(["--control", &self.control_socket()])
+            .args(arguments)
+            .output()?;
+        ensure!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr).trim_end()
+        );
         Ok(String::from_utf8(output.stdout)?)
     }
 
     /// Gives `card` a fault.
     pub fn fault(&self, card: usize, spec: &str) -> Result<()> {
-        self.control(&["--card", &card.to_string(), "fault", "--", spec]).map(drop)
+        self.control(&["--card", &card.to_string(), "fault", "--", spec])
+            .map(drop)
     }
 
     /// Every card's counts.

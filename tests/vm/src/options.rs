@@ -77,10 +77,19 @@ pub struct Options {
 impl Options {
     /// What these options add to the model's command line.
     pub(crate) fn model_arguments(&self) -> impl Iterator<Item = String> + '_ {
-        let fabric = [("capture", &self.capture), ("drop", &self.drop), ("delay", &self.delay), ("seed", &self.seed)];
-        let fabric = fabric.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
+        let fabric = [
+            ("capture", &self.capture),
+            ("drop", &self.drop),
+            ("delay", &self.delay),
+            ("seed", &self.seed),
+        ];
+        let fabric = fabric
+            .into_iter()
+            .filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
         let cards = self.card.iter().map(|card| format!("--card={card}"));
-        cards.chain(fabric).chain(self.log_commands.then(|| "--log-commands".into()))
+        cards
+            .chain(fabric)
+            .chain(self.log_commands.then(|| "--log-commands".into()))
     }
 }
 
@@ -102,11 +111,14 @@ fn size(text: &str) -> Result<String, &'static str> {
 }
 
 fn address(text: &str) -> Result<String, &'static str> {
-    matching(text, r"^[[:xdigit:].:]+/\d+$", "give an address and its prefix length, such as 10.0.0.1/24")
+    matching(
+        text,
+        r"^[[:xdigit:].:]+/\d+$",
+        "give an address and its prefix length, such as 10.0.0.1/24",
+    )
 }
 
 fn folder(text: &str) -> io::Result<PathBuf> {
     std::fs::read_dir(text)?;
     std::fs::canonicalize(text)
 }
-

@@ -9,8 +9,5 @@ const WAIVED: &[(&str, &str)] = &[];
 
 /// Whether a C driver may commit `violation`.
 pub(crate) fn covers(violation: &Violation) -> bool {
-    WAIVED.contains(&(
-        &violation.rule,
-        &violation.opcode,
-    ))
+    WAIVED.contains(&(&violation.rule, &violation.opcode))
 }

@@ -36,7 +36,7 @@ fn cases(ktap: &str) -> Vec<(bool, String)> {
 
 fn run_kunit(t: &mut Session<'_>) -> Result<()> {
     let filter = t.options.filter.clone();
-    let job = t.guest.spawn([
+    let job = t.spawn_program(&[
         "sh",
         "-c",
         r#"printf %s "$0" >/sys/module/kunit/parameters/filter_glob"#,

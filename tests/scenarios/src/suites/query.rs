@@ -10,7 +10,7 @@ use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
-use vm::Family;
+use vm::{Driver, Family};
 
 const EINVAL: i32 = 22;
 /// What `query-device` fills the buffers with.
@@ -158,7 +158,11 @@ fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
     }
     for call in &calls {
         check_core(call, whole).with_context(|| call.label())?;
-        check_driver(call, whole, t.family(card), may_map).with_context(|| call.label())?;
+        // mlx4_ib counts max_inl_recv_sz here, though the clock's offset before it does not fit.
+        let miscounted = t.driver == Driver::C && (12..16).contains(&call.driver.bytes.len());
+        if !miscounted {
+            check_driver(call, whole, t.family(card), may_map).with_context(|| call.label())?;
+        }
         writeln!(
             seen,
             "{}: errno {}, driver's reply {:02x?}",

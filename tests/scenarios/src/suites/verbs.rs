@@ -49,7 +49,11 @@ pub fn cases(card: &str) -> Vec<Case> {
             true,
             false,
         ),
-        (&["iova", "huge-pages", "driver-data"], true, false),
+        (
+            &["iova", "odd-iova", "huge-pages", "driver-data"],
+            true,
+            false,
+        ),
         (&["cq-moderation", "reregister", "windows"], connectx, false),
         (&["time-stamps"], card == "connectx3", false),
         (&["absurd-sizes"], true, true),
@@ -142,6 +146,8 @@ pub fn pairs() -> Vec<Suite> {
                 };
                 let body =
                     move |t: &mut Session<'_>| verbs_test(t, case.name, card, peer).map(drop);
+                // mlx4_ib picks a region's page size by the address of the memory, not by its iova.
+                let mistranslated = case.name == "odd-iova" && name.starts_with("connectx");
                 let scenario = suite.add(format!("{}/{name}", case.name), body);
                 scenario
                     .tier(if DATA.contains(&case.name) {
@@ -149,7 +155,7 @@ pub fn pairs() -> Vec<Suite> {
                     } else {
                         sample
                     })
-                    .rust_only = case.hostile;
+                    .rust_only = case.hostile || mistranslated;
             }
             suite
                 .add(format!("loopback-data/{name}"), move |t| {

@@ -17,7 +17,10 @@ others' commands run until then, and write to standard error. For example:
 
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
-    if words.first().is_none_or(|word| word == "--help" || word == "-h") {
+    if words
+        .first()
+        .is_none_or(|word| word == "--help" || word == "-h")
+    {
         println!("{USAGE}");
         return ExitCode::SUCCESS;
     }

@@ -66,6 +66,7 @@ const CASES: &[(&str, Case)] = &[
     ("path-migration", states::migration),
     ("multicast", multicast::chains),
     ("iova", memory::iova),
+    ("odd-iova", memory::odd_iova),
     ("huge-pages", memory::huge_pages),
     ("reregister", memory::reregister),
     ("windows", memory::windows),

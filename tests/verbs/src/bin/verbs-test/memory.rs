@@ -10,6 +10,8 @@ use verbs::sys::*;
 use verbs::{Buffer, Mr, Mw, Pd, Qp, Work, PAGE};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// A multiple of every page size that a driver could pick for these regions.
+const ANY_PAGE_SIZE: u64 = 1 << 30;
 
 /// Writes new bytes to `target`, which must be `range` of `arena`.
 fn write(rig: &Rig, qp: &Qp, target: (u64, u32), arena: &Arena, range: Range<usize>) -> Result<()> {
@@ -33,20 +35,19 @@ fn write_refused(rig: &Rig, target: (u64, u32)) -> Result<()> {
 }
 
 /// Registers random parts of `arena` under other addresses, and writes at and around their ends.
-fn regions(rig: &Rig, arena: &Arena, rounds: u64) -> Result<()> {
+/// Each iova has the same offset in a block of `block` bytes as the memory has.
+fn regions(rig: &Rig, arena: &Arena, block: u64) -> Result<()> {
     let (a, _b) = rig.reliable()?;
     let size = arena.buffer.size();
-    for round in 0..rounds {
+    for near in [
+        arena.buffer.address(),
+        0,
+        (1 << 32) - 1,
+        fastrand::u64(..1 << 63),
+    ] {
         let start = fastrand::usize(..size / 4);
         let range = start..fastrand::usize(size * 3 / 4..=size);
-        // The kernel requires an iova to have the same offset in its page as the memory.
-        let page = match round % 4 {
-            0 => arena.buffer.address() + start as u64,
-            1 => 0,
-            2 => (1 << 32) - 2 * PAGE as u64,
-            _ => fastrand::u64(..1 << 63),
-        };
-        let iova = page / PAGE as u64 * PAGE as u64 + (start % PAGE) as u64;
+        let iova = near / block * block + (arena.buffer.address() + start as u64) % block;
         let check = || -> Result<()> {
             let mr = Mr::at(&rig.b.pd, &arena.buffer, range.clone(), iova, FULL_ACCESS)
                 .context("ibv_reg_mr_iova")?;
@@ -68,19 +69,31 @@ fn regions(rig: &Rig, arena: &Arena, rounds: u64) -> Result<()> {
     Ok(())
 }
 
+/// More pages than one mailbox, or one page of the translation table, can describe.
+fn many_pages() -> Result<Arena> {
+    Ok(Arena::new(Buffer::new(1200 * PAGE)?))
+}
+
+fn few_huge_pages() -> Result<Arena> {
+    std::fs::write("/proc/sys/vm/nr_hugepages", "3")?;
+    Ok(Arena::new(
+        Buffer::huge(3 * HUGE_PAGE).context("no huge pages")?,
+    ))
+}
+
 pub fn iova(options: &Options) -> Result<()> {
-    // More pages than one mailbox, or one page of the translation table, can describe.
-    regions(
-        &Rig::open(options)?,
-        &Arena::new(Buffer::new(1200 * PAGE)?),
-        4,
-    )
+    regions(&Rig::open(options)?, &many_pages()?, ANY_PAGE_SIZE)
 }
 
 pub fn huge_pages(options: &Options) -> Result<()> {
-    std::fs::write("/proc/sys/vm/nr_hugepages", "3")?;
-    let buffer = Buffer::huge(3 * HUGE_PAGE).context("no huge pages")?;
-    regions(&Rig::open(options)?, &Arena::new(buffer), 4)
+    regions(&Rig::open(options)?, &few_huge_pages()?, ANY_PAGE_SIZE)
+}
+
+/// An iova needs to agree with the memory only within a small page, which rules larger ones out.
+pub fn odd_iova(options: &Options) -> Result<()> {
+    let rig = Rig::open(options)?;
+    regions(&rig, &many_pages()?, PAGE as u64)?;
+    regions(&rig, &few_huge_pages()?, PAGE as u64)
 }
 
 pub fn reregister(options: &Options) -> Result<()> {

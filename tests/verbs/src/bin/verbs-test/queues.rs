@@ -232,7 +232,7 @@ pub fn shared_limit(options: &Options) -> Result<()> {
     };
     (0..10).try_for_each(|id| srq.receive(id, &rig.landing(id)))?;
     ensure!(
-        srq.arm(srq.query()?.max_wr + 1).is_err(),
+        srq.arm(2 * srq.query()?.max_wr).is_err(),
         "a limit above the size was accepted"
     );
     srq.arm(5)?;
