@@ -28,6 +28,7 @@ pub enum Place {
 
 impl Place {
     /// The offset of the field's word, or of its first byte.
+    #[inline(always)]
     pub const fn offset(self) -> usize {
         match self {
             Self::Bits { offset, .. } | Self::Bytes { offset, .. } => offset,
@@ -35,6 +36,7 @@ impl Place {
     }
 
     /// The offset just past the field's word or bytes.
+    #[inline(always)]
     pub const fn end(self) -> usize {
         match self {
             Self::Bits { offset, high, .. } => offset + if high < 32 { 4 } else { 8 },
@@ -43,6 +45,7 @@ impl Place {
     }
 
     /// The field's width in bits.
+    #[inline(always)]
     pub const fn width(self) -> usize {
         match self {
             Self::Bits { high, low, .. } => (high - low + 1) as usize,

@@ -116,6 +116,8 @@ pub struct Stats {
     pub mmio_reads: u64,
     pub mmio_writes: u64,
     pub doorbells: Doorbells,
+    /// Events that found their EQ full. A card might have lost them.
+    pub events_held: u64,
     pub interrupts: u64,
     pub interrupts_by_kind: InterruptsByKind,
     pub packets: Packets,

@@ -93,6 +93,10 @@ struct Eq {
 }
 
 impl Eq {
+    fn is_full(&self) -> bool {
+        self.unread() >= self.ring.size() - 1
+    }
+
     fn unread(&self) -> u32 {
         self.producer.wrapping_sub(self.consumer) & INDEX_MASK
     }
@@ -302,6 +306,7 @@ impl Card {
         if eq.backlog.len() >= MAX_BACKLOG {
             return self.violation(Rule::EqOverflow, None, format!("EQ {eqn} is full"));
         }
+        self.stats.events_held += u64::from(eq.is_full());
         eq.backlog.push_back(event);
         self.service_eq(eqn);
     }
@@ -311,7 +316,7 @@ impl Card {
         let Some(eq) = self.state.events.queues.get_mut(&eqn) else {
             return;
         };
-        while eq.unread() < eq.ring.size() - 1 {
+        while !eq.is_full() {
             let Some(event) = eq.backlog.pop_front() else {
                 break;
             };

@@ -187,6 +187,21 @@ fn a_late_command_is_overtaken_and_a_hung_one_never_ends() {
 }
 
 #[test]
+fn events_wait_for_a_full_eq() {
+    let mut host = Host::open("sinai");
+    for token in 0..128 {
+        host.post(by_event(Opcode::NOP, token));
+        host.settle();
+    }
+    assert_eq!(
+        (tokens(&mut host).len(), host.stats().events_held),
+        (127, 1)
+    );
+    host.write_register(0x72000 + 8 * EQN as usize, 127);
+    assert_eq!(tokens(&mut host), [127]);
+}
+
+#[test]
 fn a_failed_command_does_nothing_and_strikes_once() {
     let mut host = Host::open("sinai");
     host.inject("fail:SW2HW_MPT#2=exceed_lim");
