@@ -286,7 +286,18 @@ fn with_bases(text: &str) -> Result<Table> {
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start));
         let line = before.unwrap_or_default().matches('\n').count() + 1;
-        anyhow!("line {line}: {}", one_line(error.message()))
+        // Escaped, so that a stray carriage return or no-break space shows.
+        let shown = String::from_iter(
+            text.lines()
+                .nth(line - 1)
+                .unwrap_or_default()
+                .chars()
+                .take(60),
+        );
+        anyhow!(
+            "line {line} is not TOML: {shown:?} {}",
+            one_line(error.message())
+        )
     })?;
     let Some(base) = table.get("base") else {
         return Ok(table);
@@ -375,7 +386,10 @@ fn set(field: &Field, bytes: &mut [u8], value: &Value) -> Result<()> {
     };
     let max = field.place.max();
     let number = number.filter(|&number| number <= max);
-    let number = number.with_context(|| format!("must be a number from 0 to {max:#x}"))?;
+    let number = number.with_context(|| match max {
+        1 => "must be true or false".into(),
+        _ => format!("must be a number from 0 to {max:#x}, in quotes only if it starts with 0x"),
+    })?;
     field.place.set(bytes, number);
     Ok(())
 }

@@ -100,7 +100,8 @@ fn a_mistake_gets_one_line_that_names_it() {
             "base = 'sinai'\npci.capabilities = [['pm', 0xfc]]",
             "from 0x40 to 0xf8",
         ),
-        ("base = 'sinai'\n\nchip = ", "line 3: "),
+        ("base = 'sinai'\n\nchip = ", "line 3 is not TOML"),
+        ("base = 'sinai'\rtopspin = true", r"\rtopspin"),
         ("", "missing field `chip`"),
     ] {
         let error = error(text);
