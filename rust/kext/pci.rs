@@ -48,9 +48,8 @@ impl Function {
         device.enable_device_mem()?;
         let raw = as_raw(device);
         // SAFETY: The device is valid, and `name` is static.
-        if let Err(error) =
-            to_result(unsafe { bindings::pci_request_regions(raw, name.as_char_ptr()) })
-        {
+        let claimed = unsafe { bindings::pci_request_regions(raw, name.as_char_ptr()) };
+        if let Err(error) = to_result(claimed) {
             // SAFETY: The device was enabled above.
             unsafe { bindings::pci_disable_device(raw) };
             return Err(error);

@@ -202,10 +202,11 @@ impl Plan {
         ];
 
         // Sizes are powers of two, so largest first leaves each aligned, with no gaps.
-        tables.sort_unstable_by_key(|table| core::cmp::Reverse(table.size));
-        for table in tables.into_iter().filter(|table| table.size > 0) {
-            table.base = memory.start.wrapping_add(*size);
-            *size += table.size;
+        for log in (0..u64::BITS).rev() {
+            for table in tables.iter_mut().filter(|table| table.size == 1 << log) {
+                table.base = memory.start.wrapping_add(*size);
+                *size += table.size;
+            }
         }
         if plan.size > memory.size {
             return Err(Error::TooLarge {

@@ -32,9 +32,8 @@ impl Pinner<'_> {
     pub fn pin(self, address: u64, len: u64, access: Access) -> Result<Umem> {
         let (address, len) = (address.try_into()?, len.try_into()?);
         // SAFETY: The device is alive. The core checks the range.
-        let raw =
-            from_err_ptr(unsafe { bindings::ib_umem_get_va(self.device, address, len, access.0) })?;
-        let raw = NonNull::new(raw).ok_or(EINVAL)?;
+        let raw = unsafe { bindings::ib_umem_get_va(self.device, address, len, access.0) };
+        let raw = NonNull::new(from_err_ptr(raw)?).ok_or(EINVAL)?;
         // SAFETY: The device is alive.
         unsafe { bindings::get_device(crate::device::generic(self.device)) };
         Ok(Umem(raw))

@@ -119,11 +119,10 @@ impl Firmware {
         if raw.command_doorbells {
             let base = within(raw.doorbell_base, 1);
             let first = base & page_size.wrapping_sub(1);
-            let mut words = [0; cmd::DOORBELL_WORDS];
-            for (word, bytes) in words.iter_mut().zip(raw.doorbell_offsets.chunks_exact(2)) {
-                *word = (first as usize)
-                    .saturating_add(u16::from_be_bytes([bytes[0], bytes[1]]).into());
-            }
+            let words = core::array::from_fn(|word| {
+                let bytes = [0, 1].map(|byte| raw.doorbell_offsets[word * 2 + byte]);
+                (first as usize).saturating_add(u16::from_be_bytes(bytes).into())
+            });
             firmware.doorbells = match words.iter().all(|&word| lies_in(word as u64, 4, page_size))
             {
                 true => CommandDoorbells::Present {

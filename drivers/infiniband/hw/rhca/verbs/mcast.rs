@@ -41,20 +41,18 @@ impl Entry {
     fn read(hca: &Hca, index: u32) -> Result<Self> {
         let bytes = hca.card.run(&ReadMgm { index })?.0;
         let header = Mgm::decode(&bytes);
-        let slots = bytes
-            .get(Mgm::SIZE..)
-            .unwrap_or_default()
-            .chunks_exact(MgmMember::SIZE)
-            .map(MgmMember::decode);
         // ConnectX counts its members, and InfiniHost marks them.
         let counted = hca.card.format() == Format::ConnectX;
         let mut members = KVec::new();
-        for (member, nth) in slots.zip(0..max_members(hca)) {
-            if if counted {
-                nth >= header.members
+        for nth in 0..max_members(hca) {
+            let offset = Mgm::SIZE + nth as usize * MgmMember::SIZE;
+            let member = MgmMember::decode(bytes.get(offset..).ok_or(EIO)?);
+            let present = if counted {
+                nth < header.members
             } else {
-                !member.valid
-            } {
+                member.valid
+            };
+            if !present {
                 break;
             }
             members.push(member, GFP_KERNEL)?;
