@@ -9,7 +9,7 @@ use super::{
 use crate::{fabric::Options, packet::Packet};
 use prm::{
     cmd::Opcode,
-    event::EventType,
+    event::{EventType, PortInfoEvent, TableEvent},
     infinihost::InitIb,
     mad::*,
     wqe::{RemoteSegment, SendOpcode, Syndrome},
@@ -287,4 +287,73 @@ fn class_port_info_keeps_its_two_fields_apart() {
     assert_eq!(word(0, 31), (0x1f, None));
     assert_eq!(word(1 << 27, 18), (18, Some("capability_mask2")));
     assert_eq!(word(2, 32), (0x40, Some("response_time")));
+}
+
+#[test]
+fn a_connectx3_reports_what_the_subnet_manager_changes() {
+    let mut host = Host::open("connectx3");
+    let info = PortInfo {
+        lid: 9,
+        gid_prefix: crate::agent::DEFAULT_PREFIX,
+        ..Default::default()
+    };
+    host.set_port(info);
+    host.set_port(info);
+    host.set_port(PortInfo {
+        client_reregister: true,
+        ..info
+    });
+    let changes = host
+        .events()
+        .into_iter()
+        .map(|event| PortInfoEvent::decode(&event.data));
+    let changes = changes.map(|change| (change.lid, change.lid_changed, change.client_reregister));
+    assert_eq!(
+        Vec::from_iter(changes),
+        [(9, true, false), (9, false, true)]
+    );
+
+    let mut pkeys = [0; 64];
+    pkeys[5] = 1;
+    host.ask_card(smp(
+        Class::SUBNET,
+        SubnetAttribute::PKEY_TABLE.0,
+        1,
+        Some(pkeys),
+    ));
+    assert_eq!(
+        TableEvent::decode(&host.events()[0].data),
+        TableEvent {
+            port: 1,
+            block: 1,
+            changed: 4
+        }
+    );
+}
+
+#[test]
+fn an_sl_that_maps_to_vl15_carries_no_data() {
+    let (mut host, mut a, _) = pair("sinai", RC, &Options::default());
+    host.ask_switch(SubnetAttribute::SL_TO_VL, 0x0102, Some([0xff; 64]));
+    a.send(
+        &mut host,
+        SendOpcode::RDMA_WRITE,
+        &RemoteSegment::default().encode(),
+    );
+    host.run_for(Duration::from_secs(1));
+    assert_eq!(a.poll(&mut host), [Err(Syndrome::RETRY_EXCEEDED)]);
+}
+
+#[test]
+fn the_performance_agent_reports_the_profiles_capabilities() {
+    let mut host = Host::open("connectx3");
+    host.card().profile.pma_capability_mask2 = (1 << 27) - 1;
+    let request = smp(
+        Class::PERFORMANCE,
+        PerformanceAttribute::CLASS_PORT_INFO.0,
+        0,
+        None,
+    );
+    let reply = host.ask_card(request).encode();
+    assert_eq!(reply[PMA_DATA..][..8], [1, 1, 2, 0, 0xff, 0xff, 0xff, 0xf2]);
 }

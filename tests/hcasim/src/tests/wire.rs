@@ -2,12 +2,18 @@
 
 //! Packets as bytes, guest memory, and the control protocol.
 
-use super::{host::Host, seeded};
+use super::{
+    host::Host,
+    queues::{pair, RC},
+    seeded,
+};
 use crate::{
     control::answer,
+    fabric::Options,
     memory::{Denied, Memory},
     packet::Packet,
 };
+use prm::wqe::SendOpcode;
 use proptest::prelude::*;
 use std::sync::Arc;
 use vm_memory::MmapRegion;
@@ -77,4 +83,30 @@ fn control_requests_are_answered_or_refused() {
         "there is no card 1: the cards are 0 to 0"
     );
     assert!(ask("hello").error.unwrap().starts_with("bad request"));
+}
+
+#[test]
+fn a_capture_holds_each_packet_once() {
+    let path = std::env::temp_dir().join(format!("hcasim-{}.pcap", std::process::id()));
+    let options = Options {
+        capture: Some(path.clone()),
+        ..Options::default()
+    };
+    let (mut host, mut a, mut b) = pair("connectx3", RC, &options);
+    let buffer = host.alloc(512);
+    b.receive(&mut host, &b.entry(buffer, 512));
+    a.send(&mut host, SendOpcode::SEND, &a.entry(buffer, 301));
+    host.settle();
+    let file = std::fs::read(&path).unwrap();
+    std::fs::remove_file(path).unwrap();
+
+    // After the file's header, each record has a pcap header, an ERF header, a packet and its VCRC.
+    let (mut rest, mut packets) = (&file[24..], Vec::new());
+    while !rest.is_empty() {
+        let len = u32::from_le_bytes(rest[8..12].try_into().unwrap()) as usize;
+        let packet = Packet::parse(&rest[32..16 + len - 2]).unwrap();
+        packets.push((packet.lrh.slid, packet.bth.opcode, packet.payload.len()));
+        rest = &rest[16 + len..];
+    }
+    assert_eq!(packets, [(1, 0x00, 256), (1, 0x02, 45), (2, 0x11, 0)]);
 }
