@@ -5,42 +5,93 @@
 use anyhow::{ensure, Result};
 use regex_lite::Regex;
 
-/// Lines that may differ, as regular expressions. Documentation/differences.rst gives the reason
-/// for each.
-const LISTED: &[&str] = &[
-    // With room for half of the clock's offset, mlx4_ib counts a field that is not there.
-    "^ioctl with 304 and 1[2-5] bytes:",
+/// What the C driver shows, as a regular expression, and what the Rust driver shows in its place.
+/// Documentation/differences.rst gives the reason for each.
+const LISTED: &[(&str, &str)] = &[
+    // ConnectX sets no queue pairs aside for Ethernet and Fibre Channel.
+    ("^max_qp: 163768$", "max_qp: 262080"),
+    ("^max_res_rd_atom: 2620288$", "max_res_rd_atom: 4193280"),
+    // It has no raw packet queue pairs, and so none of their offloads.
+    ("^(device_cap_flags(?:_ex)?): 70655094$", "$1: 3546230"),
+    ("^(device_cap_flags(?:_ex)?): 87432310$", "$1: 20323446"),
+    (
+        "^device_cap_flags: 0x04361c76$",
+        "device_cap_flags: 0x00361c76",
+    ),
+    (
+        "^device_cap_flags: 0x05361c76$",
+        "device_cap_flags: 0x01361c76",
+    ),
+    (
+        "^device_cap_flags_ex: 0x4361C76$",
+        "device_cap_flags_ex: 0x361C76",
+    ),
+    (
+        "^device_cap_flags_ex: 0x5361C76$",
+        "device_cap_flags_ex: 0x1361C76",
+    ),
+    ("^RAW_IP_CSUM\n", ""),
+    ("^raw packet caps:\nScatter FCS offload\n", ""),
+    ("^raw_packet_caps: 2$", "raw_packet_caps: 0"),
+    (
+        "^max_tso: 131072\nsupported_qp:\nSUPPORT_RAW_PACKET$",
+        "max_tso: 0",
+    ),
+    (
+        r#"(max_tso"): 131072, ("tso_caps.supported_qpts"): 256"#,
+        "$1: 0, $2: 0",
+    ),
+    // A card with no clock has no time stamps.
+    (
+        "^completion timestamp_mask: 0x0000f{12}\n(core clock not supported)",
+        "completion_timestamp_mask not supported\n$1",
+    ),
+    (
+        "^(hca_core_clock: 0\n(?s:.*)^timestamp_mask): 281474976710655$",
+        "$1: 0",
+    ),
+    // Its reply to the extended query_device holds whole fields only.
+    (
+        r"^(ioctl with 304 and [1-7] bytes): errno 0, \{.*",
+        "$1: errno 22, {}",
+    ),
+    (
+        r#"^(ioctl with 304 and 1[2-5] bytes: .*"response_length"): 12"#,
+        "$1: 8",
+    ),
+    (
+        "^(ConnectX --driver-request 1,0): errno 95$",
+        "$1: errno 22",
+    ),
 ];
+
+fn with_single_spaces(text: &str) -> String {
+    let lines = text
+        .lines()
+        .map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
+    Vec::from_iter(lines).join("\n")
+}
 
 /// Fails unless both texts have the same lines, but for listed differences.
 pub fn same(c: &str, rust: &str) -> Result<()> {
-    let listed = LISTED
-        .iter()
-        .map(|pattern| Regex::new(pattern))
-        .collect::<Result<Vec<_>, _>>()?;
-    let [c, rust] = [c, rust].map(|text| {
-        Vec::from_iter(
-            text.lines()
-                .filter(|line| !listed.iter().any(|pattern| pattern.is_match(line))),
-        )
-    });
-    ensure!(!c.is_empty(), "there is nothing to compare");
-    let only = |label, these: &[&str], those: &[&str]| -> String {
-        let missing = these.iter().filter(|line| !those.contains(line));
-        Vec::from_iter(
-            missing
-                .take(20)
-                .map(|line| format!("\n{label} {}", line.trim())),
-        )
-        .concat()
+    let [mut expected, found] = [c, rust].map(with_single_spaces);
+    ensure!(!expected.is_empty(), "there is nothing to compare");
+    for &(pattern, replacement) in LISTED {
+        expected = Regex::new(&format!("(?m){pattern}"))?
+            .replace_all(&expected, replacement)
+            .into();
+    }
+    let only_in = |these: &str, those: &str| {
+        let lines = these
+            .lines()
+            .filter(|line| !those.lines().any(|other| other == *line));
+        Vec::from_iter(lines.take(20)).join("\n")
     };
     ensure!(
-        c == rust,
-        "the drivers differ ({} lines and {}):{}{}",
-        c.len(),
-        rust.len(),
-        only("C:   ", &c, &rust),
-        only("Rust:", &rust, &c)
+        expected == found,
+        "the drivers differ. From the C driver's output, these lines were expected:\n{}\nThe Rust driver gave:\n{}",
+        only_in(&expected, &found),
+        only_in(&found, &expected)
     );
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 //! Probing and removal: the ways in which commands are posted and completed, and odd firmware.
 
+use super::verbs::{verbs_test, LIMITS};
 use super::{CARDS, FORMATS};
 use crate::check::has;
 use crate::differences::same;
@@ -114,6 +115,25 @@ fn parameters(t: &mut Session<'_>, card: usize) -> Result<String> {
     })
 }
 
+/// Small tables can be filled in seconds. Only `ib_mthca` has the parameters too, and its table of
+/// shared receive queues is small anyway.
+fn small_limits(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let shared = if t.driver == Driver::Rust {
+        "num_srq=256"
+    } else {
+        ""
+    };
+    t.with_card(
+        card,
+        &format!("num_qp=2048 num_cq=1024 num_mpt=2048 {shared}"),
+        |t| {
+            LIMITS
+                .iter()
+                .try_for_each(|case| verbs_test(t, case, card, card).map(drop))
+        },
+    )
+}
+
 pub fn commands() -> Suite {
     let mut suite = Suite::in_guest("commands", Machine::new(&CARDS, Stage::Booted));
     for (card, name) in suite.cards() {
@@ -152,6 +172,12 @@ pub fn commands() -> Suite {
                 })
                 .tier(tier);
         }
+        suite
+            .add(format!("small-limits/{name}"), move |t| {
+                small_limits(t, card)
+            })
+            .tier(Tier::OneIn(2))
+            .rust_only = name.starts_with("connectx");
         match name {
             "sinai" => drop(suite.add("doorbells/sinai", move |t| doorbells(t, card))),
             "tavor" => drop(suite.add("no-doorbells/tavor", move |t| {

@@ -81,7 +81,12 @@ fn calls(t: &mut Session<'_>, card: usize, arguments: &[&str]) -> Result<Vec<Cal
 fn check_core(call: &Call, whole: &Call) -> Result<()> {
     let length = call.core.bytes.len();
     if call.errno != 0 {
-        ensure!(length == 0, "errno {}", call.errno);
+        let cramped = length == 0 || (1..DRIVER_ENDS[0]).contains(&call.driver.bytes.len());
+        ensure!(
+            cramped && call.core.bytes.iter().all(|&byte| byte == FILL),
+            "errno {}",
+            call.errno
+        );
         return Ok(());
     }
     let mut expected = whole.core.bytes.clone();
@@ -154,7 +159,7 @@ fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
 
     let mut seen = String::new();
     for (name, value) in &whole.core.fields {
-        writeln!(seen, "{name}: {value:#x}")?;
+        writeln!(seen, "{name}: {value}")?;
     }
     for call in &calls {
         check_core(call, whole).with_context(|| call.label())?;
@@ -163,13 +168,11 @@ fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
         if !miscounted {
             check_driver(call, whole, t.family(card), may_map).with_context(|| call.label())?;
         }
-        writeln!(
-            seen,
-            "{}: errno {}, driver's reply {:02x?}",
-            call.label(),
-            call.errno,
-            call.driver.bytes
-        )?;
+        let reply = match t.family(card) {
+            Family::ConnectX => format!("{:?}", call.driver.fields),
+            _ => format!("{:02x?}", call.driver.bytes),
+        };
+        writeln!(seen, "{}: errno {}, {reply}", call.label(), call.errno)?;
     }
     Ok(seen)
 }
@@ -204,7 +207,7 @@ fn bad_requests(t: &mut Session<'_>, card: usize) -> Result<String> {
     let seen = driver
         .iter()
         .zip(errnos)
-        .map(|(arguments, errno)| format!("{arguments}: errno {errno}\n"));
+        .map(|(arguments, errno)| format!("{:?} {arguments}: errno {errno}\n", t.family(card)));
     Ok(Vec::from_iter(seen).concat())
 }
 

@@ -21,6 +21,8 @@ pub struct Case {
 
 const DATA: [&str; 5] = ["rc-data", "uc-data", "ud-data", "atomics", "chains"];
 
+pub const LIMITS: [&str; 4] = ["max-qp", "max-cq", "max-mr", "max-srq"];
+
 /// The cases for which `card` has the features.
 pub fn cases(card: &str) -> Vec<Case> {
     let connectx = card.starts_with("connectx");
@@ -231,7 +233,7 @@ pub fn limits(name: &'static str) -> Suite {
             ..Machine::new(&[name], Stage::Loaded)
         },
     );
-    for case in ["max-qp", "max-cq", "max-mr", "max-srq"] {
+    for case in LIMITS {
         let body = move |t: &mut Session<'_>| {
             print!("     {name}, {case}: {}", verbs_test(t, case, 0, 0)?);
             Ok(())
