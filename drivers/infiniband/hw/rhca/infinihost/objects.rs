@@ -378,3 +378,60 @@ impl SrqHal for InfiniHost {
         })
     }
 }
+
+#[cfg(kunit)]
+#[kunit_tests(rhca_flush)]
+mod tests {
+    use super::*;
+
+    fn family(memfree: bool) -> InfiniHost {
+        InfiniHost {
+            memfree,
+            sinai: false,
+            _firmware: None,
+            _memory: None,
+        }
+    }
+
+    fn failed_send(doorbell_count: u16) -> Entry {
+        let (syndrome, opcode) = (Syndrome::RETRY_EXCEEDED, hw::CQE_SEND_ERROR);
+        ErrorCqe {
+            qpn: 7,
+            syndrome,
+            doorbell_count,
+            wqe: 0x40,
+            opcode,
+            ..Default::default()
+        }
+        .encode()
+    }
+
+    fn link(address: u32, doorbell: bool, size: u8) -> [u8; 8] {
+        Link {
+            address,
+            doorbell,
+            size,
+            ..Default::default()
+        }
+        .encode()
+    }
+
+    #[test]
+    fn tavor_flushes_the_doorbells_that_an_entry_covers() {
+        let (tavor, mut entry) = (family(false), failed_send(1));
+        for (address, doorbell) in [(2, false), (3, true), (4, false)] {
+            assert!(tavor.flush_next(&mut entry, &link(address, doorbell, 2)));
+            let reaped = tavor.parse_cqe(&entry);
+            assert!(reaped.qpn == 7 && reaped.is_send);
+            assert!(reaped.completion.status == rdma::cq::Status::Flushed);
+            assert!(matches!(reaped.position, Position::Offset(offset) if offset >> 6 == address));
+        }
+        assert!(!tavor.flush_next(&mut entry, &link(5, true, 2)));
+    }
+
+    #[test]
+    fn nothing_follows_the_end_of_a_chain_or_a_memfree_entry() {
+        assert!(!family(false).flush_next(&mut failed_send(1), &link(2, false, 0)));
+        assert!(!family(true).flush_next(&mut failed_send(1), &link(2, false, 2)));
+    }
+}
