@@ -243,8 +243,12 @@ impl<T: Driver> Builder<T> {
 impl<T: Driver> Drop for Builder<T> {
     fn drop(&mut self) {
         self.shared.handle.detach();
-        // SAFETY: By the type invariant, and the device is not registered.
-        unsafe { bindings::ib_dealloc_device(self.raw.as_ptr()) };
+        // SAFETY: By the type invariant, and the device is not registered. A registration that
+        // failed late may have left event work, which holds no reference to the device.
+        unsafe {
+            bindings::__flush_workqueue(bindings::ib_wq);
+            bindings::ib_dealloc_device(self.raw.as_ptr());
+        }
     }
 }
 

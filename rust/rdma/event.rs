@@ -167,7 +167,21 @@ impl DeviceHandle {
                 element,
                 event: event.into(),
             };
-            // SAFETY: The device is registered and has this port. The core copies the event.
+            // SAFETY: The device has its caches and this port, and outlives the work that this
+            // queues. The core copies the event.
+            unsafe { bindings::ib_dispatch_event(&event) };
+        });
+    }
+
+    /// Tells every user that the device has stopped working.
+    pub fn fatal(&self) {
+        self.with(|device| {
+            let event = ib_event {
+                device,
+                event: bindings::IB_EVENT_DEVICE_FATAL,
+                ..Default::default()
+            };
+            // SAFETY: As in `port_event`.
             unsafe { bindings::ib_dispatch_event(&event) };
         });
     }

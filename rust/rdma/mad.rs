@@ -208,7 +208,12 @@ impl TrapAgents {
     }
 
     fn send(&self, trap: &Request, dlid: u16, sl: u8) -> Result {
-        let qpn = u32::from(u32::from(trap.mad[1]) != bindings::IB_MGMT_CLASS_SUBN_LID_ROUTED);
+        let qpn: u32 = match trap.mad[1].into() {
+            // The core would hand it straight back to the driver, under our lock.
+            bindings::IB_MGMT_CLASS_SUBN_DIRECTED_ROUTE => return Err(EINVAL),
+            bindings::IB_MGMT_CLASS_SUBN_LID_ROUTED => 0,
+            _ => 1,
+        };
         let agents = self.agents.lock();
         let pair = agents
             .get(usize::from(trap.port).wrapping_sub(1))

@@ -139,7 +139,10 @@ unsafe extern "C" fn create<T: QueuePairs>(
             pd: PdObject::<T>::optional((*qp).pd),
             send_cq: CqObject::<T>::optional(init.send_cq).map(|cq| &cq.0),
             recv_cq: CqObject::<T>::optional(init.recv_cq).map(|cq| &cq.0),
-            srq: SrqObject::<T>::optional(init.srq).map(|srq| &srq.0),
+            // The core does not keep a shared queue alive for an XRC target.
+            srq: SrqObject::<T>::optional(init.srq)
+                .filter(|_| kind != QpType::XrcTarget)
+                .map(|srq| &srq.0),
             xrcd: XrcdObject::<T>::optional(init.xrcd),
             cap: QpCap {
                 max_send_wr: init.cap.max_send_wr,
