@@ -2,7 +2,7 @@
 
 //! The chip as a PCI function: ownership, reset and the log.
 
-use crate::{cmd::Engine, params};
+use crate::{cmd::Engine, params, registry::Listeners};
 use core::fmt::{Arguments, Display};
 use kernel::{
     io::poll::read_poll_timeout,
@@ -55,6 +55,7 @@ pub(crate) struct Card {
     pub(crate) chip: Chip,
     #[pin]
     pub(crate) engine: Engine,
+    pub(crate) listeners: Listeners,
     /// All of [`REGISTER_BAR`].
     pub(crate) registers: Registers,
     /// Tavor's reset clears its bridge too.
@@ -64,7 +65,7 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    /// Takes the chip and resets it, whatever a boot ROM or an earlier kernel left running.
+    /// Takes the chip and resets it, as a boot ROM may have left it running.
     pub(crate) fn new(function: Arc<Function>, chip: Chip) -> Result<Arc<Self>> {
         if function.bar(REGISTER_BAR).size < REGISTER_BAR_SIZE || function.bar(UAR_BAR).size == 0 {
             dev_err!(function.bound(), "BAR 0 or BAR 2 is missing or too small\n");
@@ -81,7 +82,7 @@ impl Card {
             }
             _ => None,
         };
-        let engine = Engine::new(&function)?;
+        let (engine, listeners) = (Engine::new(&function)?, Listeners::new()?);
         let memory = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
 
         // Nothing fails between taking the card and making the value that gives it back.
@@ -92,7 +93,7 @@ impl Card {
             );
             return Err(EBUSY);
         }
-        let init = try_pin_init!(Self { chip, engine <- engine, registers, bridge_config, config, function });
+        let init = try_pin_init!(Self { chip, engine <- engine, listeners, registers, bridge_config, config, function });
         let card: Arc<Self> = memory.pin_init_with(init)?.into();
         card.reset()?;
         card.function.set_master(true);

@@ -19,7 +19,7 @@ use hcr::{Doorbells, Hcr, Message};
 use kernel::{
     prelude::*,
     sync::{
-        atomic::{Atomic, Relaxed},
+        atomic::{Acquire, Atomic, Relaxed, Release},
         new_mutex, Arc, Mutex, SetOnce,
     },
     time::Delta,
@@ -59,7 +59,6 @@ struct Exclusive {
     mailboxes: Mailboxes,
     /// A polled command timed out, so its mailboxes are the firmware's for good.
     retired: bool,
-    was_reset: bool,
 }
 
 #[pin_data]
@@ -68,7 +67,10 @@ pub(crate) struct Engine {
     exclusive: Mutex<Exclusive>,
     slots: SetOnce<Pin<KBox<Slots<Mailboxes>>>>,
     doorbells: SetOnce<Doorbells>,
+    /// No more work is given to the card.
     stopped: Atomic<bool>,
+    /// The card has been reset since, so what it had will never complete.
+    quiet: Atomic<bool>,
 }
 
 impl Engine {
@@ -77,13 +79,13 @@ impl Engine {
             hcr: Hcr::new(),
             mailboxes: Mailboxes::new(function)?,
             retired: false,
-            was_reset: false,
         };
         Ok(pin_init!(Self {
             exclusive <- new_mutex!(exclusive),
             slots: SetOnce::new(),
             doorbells: SetOnce::new(),
             stopped: Atomic::new(false),
+            quiet: Atomic::new(false),
         }))
     }
 }
@@ -234,12 +236,24 @@ impl Card {
         }
     }
 
+    /// Fails once the card is being stopped, when no doorbell may be rung.
+    #[inline]
+    pub(crate) fn accepts_work(&self) -> Result {
+        self.check_running().map_err(|_| EIO)
+    }
+
+    /// Whether the card has been stopped, and will complete nothing more.
+    #[inline]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.engine.quiet.load(Acquire)
+    }
+
     /// Ends all DMA, so that memory which the card may own can be freed. Every command fails from
     /// here on, until the driver is bound again.
     pub(crate) fn stop(&self, failure: Failure) {
         self.engine.stopped.store(true, Relaxed);
-        let mut exclusive = self.engine.exclusive.lock();
-        if !core::mem::replace(&mut exclusive.was_reset, true) {
+        let _exclusive = self.engine.exclusive.lock();
+        if !self.is_quiet() {
             self.refuse(format_args!(
                 "{failure}; resetting the card to get its memory back"
             ));
@@ -248,6 +262,8 @@ impl Card {
             if let Some(slots) = self.engine.slots.as_ref() {
                 slots.abort();
             }
+            self.engine.quiet.store(true, Release);
+            self.listeners.card_stopped();
         }
     }
 

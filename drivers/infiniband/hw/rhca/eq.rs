@@ -154,7 +154,7 @@ impl Eq {
     /// Passes an event on. One for an object that is gone is dropped.
     fn dispatch(&self, hca: &Hca, eqe: &Eqe) -> Result {
         let (listeners, ObjectEvent { number, syndrome }) =
-            (&hca.listeners, ObjectEvent::decode(&eqe.data));
+            (&hca.card.listeners, ObjectEvent::decode(&eqe.data));
         match eqe.kind {
             EventType::COMPLETION => {
                 hca.family.completion_seen(hca, self.number.value, number)?;

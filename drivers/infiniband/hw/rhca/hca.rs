@@ -15,7 +15,6 @@ use crate::{
     mtt::MttTable,
     params,
     record::KernelRecords,
-    registry::Registry,
     verbs::{
         cq::CqHal,
         device::DeviceHal,
@@ -34,7 +33,6 @@ use prm::{
     cmd::Opcode,
     profile::{Host, Plan, SPECIAL_QPS},
 };
-use rdma::event::{CqHandle, DeviceHandle, QpHandle, SrqHandle};
 
 /// All that differs between InfiniHost and ConnectX. Dropping it stops the firmware.
 pub(crate) trait Family:
@@ -127,21 +125,12 @@ impl Pools {
     }
 }
 
-/// Whom events go to.
-pub(crate) struct Listeners {
-    pub(crate) device: Arc<DeviceHandle>,
-    pub(crate) cqs: Arc<Registry<CqHandle>>,
-    pub(crate) qps: Arc<Registry<QpHandle>>,
-    pub(crate) srqs: Arc<Registry<SrqHandle>>,
-}
-
 pub(crate) struct Hca {
     pub(crate) limits: Limits,
     pub(crate) plan: Plan,
     pub(crate) firmware: Firmware,
     pub(crate) adapter: Adapter,
     pub(crate) ports: KVec<Port>,
-    pub(crate) listeners: Listeners,
 
     // In teardown order.
     /// The protection domain of the driver's own queues.
@@ -205,12 +194,6 @@ impl Hca {
         let doorbells = Registers::map(&card.function, UAR_BAR, u64::from(uar.value) * page, page)?;
         let records = KernelRecords::new(&card, &plan, uar.value)?;
         let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
-        let listeners = Listeners {
-            device: DeviceHandle::new()?,
-            cqs: Registry::new()?,
-            qps: Registry::new()?,
-            srqs: Registry::new()?,
-        };
         let mut ports = KVec::new();
         port_limits
             .iter()
@@ -222,7 +205,6 @@ impl Hca {
             firmware,
             adapter,
             ports,
-            listeners,
             pd,
             records,
             doorbells,

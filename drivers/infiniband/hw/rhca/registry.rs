@@ -7,6 +7,7 @@ use kernel::{
     rbtree::{RBTree, RBTreeNode},
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
+use rdma::event::{CqHandle, DeviceHandle, QpHandle, SrqHandle};
 
 #[pin_data]
 pub(crate) struct Registry<T> {
@@ -34,6 +35,43 @@ impl<T> Registry<T> {
 
     pub(crate) fn find(&self, number: u32) -> Option<Arc<T>> {
         self.entries.lock().get(&number).cloned()
+    }
+
+    /// The entry with the lowest number from `start` on.
+    fn first_from(&self, start: u32) -> Option<(u32, Arc<T>)> {
+        let entries = self.entries.lock();
+        let cursor = entries.cursor_lower_bound(&start)?;
+        let (number, value) = cursor.current();
+        Some((*number, value.clone()))
+    }
+}
+
+/// Whom a card's events go to.
+pub(crate) struct Listeners {
+    pub(crate) device: Arc<DeviceHandle>,
+    pub(crate) cqs: Arc<Registry<CqHandle>>,
+    pub(crate) qps: Arc<Registry<QpHandle>>,
+    pub(crate) srqs: Arc<Registry<SrqHandle>>,
+}
+
+impl Listeners {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            device: DeviceHandle::new()?,
+            cqs: Registry::new()?,
+            qps: Registry::new()?,
+            srqs: Registry::new()?,
+        })
+    }
+
+    /// Says that the card has stopped, and wakes whoever waits for a completion.
+    pub(crate) fn card_stopped(&self) {
+        self.device.fatal();
+        let mut next = Some(0);
+        while let Some((cqn, cq)) = next.and_then(|start| self.cqs.first_from(start)) {
+            cq.completion();
+            next = cqn.checked_add(1);
+        }
     }
 }
 

@@ -84,7 +84,7 @@ pub(crate) fn register(hca: Arc<Hca>, eqs: EqNumbers) -> Result<Registration<Ver
         module,
         hca.card.function.pci(),
         &identity,
-        hca.listeners.device.clone(),
+        hca.card.listeners.device.clone(),
         verbs,
     )?
     .agents()

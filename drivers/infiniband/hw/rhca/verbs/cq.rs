@@ -142,7 +142,7 @@ impl CompletionQueues for Verbs {
                 )
             }
         };
-        let listed = hca.listeners.cqs.list(cqn, init.handle)?;
+        let listed = hca.card.listeners.cqs.list(cqn, init.handle)?;
         let memory = KBox::new_uninit(GFP_KERNEL)?;
         let setup = CqSetup {
             cqn,

@@ -66,7 +66,7 @@ impl Verbs {
     fn announce(&self, port: u8, set: &Smp, before: Option<PortInfo>) -> Result {
         let raise = |event, happened: bool| {
             if happened {
-                self.hca.listeners.device.port_event(port, event);
+                self.hca.card.listeners.device.port_event(port, event);
             }
         };
         let attribute = Attribute(set.header.attribute);

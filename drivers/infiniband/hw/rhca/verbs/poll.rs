@@ -184,18 +184,33 @@ impl Poller {
             self.ring.release(*consumer)?;
             *consumer = consumer.wrapping_add(1);
         }
+        if hca.card.is_quiet() {
+            // Owners wait for their requests before they let go of the device.
+            for queues in qps.values() {
+                while !out.is_full() {
+                    let Some((id, is_send)) = queues.abandon(self.cqn) else {
+                        break;
+                    };
+                    out.push(&queues.handle, id, &failed(Syndrome::FLUSHED, 0, is_send));
+                }
+            }
+        }
         self.update(hca, start, *consumer)
     }
 
     fn update(&self, hca: &Hca, old: u32, new: u32) -> Result {
         match new.wrapping_sub(old) {
             0 => Ok(()),
+            _ if hca.card.accepts_work().is_err() => Ok(()),
             freed => hca.family.update_cq(hca, self, new, freed),
         }
     }
 
     pub(super) fn arm(&self, hca: &Hca, solicited_only: bool) -> Result {
         let state = self.state.lock();
+        if hca.card.accepts_work().is_err() {
+            return Ok(());
+        }
         let sequence = (self.handle.completions().wrapping_add(1) % 4) as u8;
         hca.family
             .arm_cq(hca, self, state.consumer, sequence, solicited_only)

@@ -256,7 +256,11 @@ impl QueuePairs for Verbs {
             layout,
         };
 
-        let listed = hca.listeners.qps.list(number.value, init.handle.clone())?;
+        let listed = hca
+            .card
+            .listeners
+            .qps
+            .list(number.value, init.handle.clone())?;
         let kernel = memory.map(|memory| -> Result<Kernel> {
             let queues = Queues::new(
                 &setup,

@@ -112,6 +112,7 @@ impl Receives {
 impl Queues {
     pub(super) fn post_recv(&self, hca: &Hca, requests: &mut RecvList<'_>) -> Result {
         let _guard = self.recv_lock.lock();
+        hca.card.accepts_work()?;
         let post = |_| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
@@ -187,6 +188,7 @@ impl SharedQueue {
             previous,
             total,
         } = &mut *self.free.lock();
+        hca.card.accepts_work()?;
         let total = Cell::from_mut(total);
         let post = |_| {
             let Some(request) = requests.next().transpose()? else {

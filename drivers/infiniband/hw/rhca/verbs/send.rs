@@ -435,6 +435,7 @@ impl Queues {
 
     pub(super) fn post_send(&self, hca: &Hca, requests: &mut SendList<'_, Verbs>) -> Result {
         let own = &mut *self.send_lock.lock();
+        hca.card.accepts_work()?;
         let post = |first| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);

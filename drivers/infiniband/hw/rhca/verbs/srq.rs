@@ -159,7 +159,7 @@ impl SharedQueues for Verbs {
                 )
             }
         };
-        let listed = hca.listeners.srqs.list(srqn, init.handle)?;
+        let listed = hca.card.listeners.srqs.list(srqn, init.handle)?;
         let xrc = init
             .xrc
             .map(|(xrcd, cq)| (xrcd.number.value, cq.number.value));

@@ -194,6 +194,8 @@ pub(crate) struct Queues {
     pub(super) recv: Receives,
     pub(super) srq: Option<Arc<SharedQueue>>,
     pub(super) handle: Arc<QpHandle>,
+    /// Where its sends complete, and where its receives do.
+    cqns: [u32; 2],
     pub(super) kind: QpType,
     /// The port of QP0 or QP1.
     pub(super) port: u8,
@@ -225,6 +227,7 @@ impl Queues {
             recv: Receives { number: setup.qpn, shared: false, memory: memory.clone(), shape: layout.recv, record: recv_record.writer() },
             srq,
             handle,
+            cqns: [setup.send_cqn, setup.recv_cqn],
             kind: setup.kind,
             port: setup.special_port,
             signal_all: setup.signal_all,
@@ -249,6 +252,17 @@ impl Queues {
         self.recv.record.word(0, &[0; 4])?;
         (0..self.send.count).try_for_each(|index| hca.family.prepare_send(self, index))?;
         self.recv.prepare(hca)
+    }
+
+    /// Gives up on the oldest request that would complete on `cqn`. Gives its id, and whether it is
+    /// a send.
+    pub(super) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
+        let queues = [
+            (&self.sends, self.cqns[0], true),
+            (&self.receives, self.cqns[1], false),
+        ];
+        let mut here = queues.into_iter().filter(|queue| queue.1 == cqn);
+        here.find_map(|(queue, _, is_send)| Some((queue.retire(None)?.0, is_send)))
     }
 
     /// Retires the request that a completion names. Gives its id, and unless it was on a shared
