@@ -26,6 +26,7 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
     "profiles": ["tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3"],
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
+        "sinai-absurd-limit",
         "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual"
     ]
 };

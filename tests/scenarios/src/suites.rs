@@ -5,6 +5,7 @@
 mod bring_up;
 mod debug;
 mod devices;
+mod engine;
 mod fabric;
 mod host;
 mod query;
@@ -42,6 +43,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend([
         bring_up::commands(),
         bring_up::variants(),
+        engine::suite(),
         vm::suite(),
         host::user_kernel(),
     ]);
