@@ -11,7 +11,7 @@ pub fn find<'a>(text: &'a str, pattern: &str) -> Result<&'a str> {
     let found = Regex::new(&format!("(?m){pattern}"))?.captures(text);
     let found = found.and_then(|found| found.get(1).or(found.get(0)));
     Ok(found
-        .with_context(|| format!("nothing matches /{pattern}/ in:\n{}", text.trim_end()))?
+        .with_context(|| format!("nothing matches /{pattern}/ in:\n{}", last_lines(text, 150)))?
         .as_str())
 }
 
@@ -20,4 +20,10 @@ pub fn has(text: &str, patterns: &[&str]) -> Result<()> {
     patterns
         .iter()
         .try_for_each(|pattern| find(text, pattern).map(drop))
+}
+
+/// The end of `text`, for a message.
+pub fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.trim_end().lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }

@@ -12,7 +12,7 @@ mod suites;
 use anyhow::{ensure, Result};
 use regex_lite::Regex;
 use std::process::ExitCode;
-use suite::{Scenario, Suite, Tier};
+use suite::{Scenario, Suite};
 use vm::Driver;
 
 const PENDING: &str = include_str!("../pending");
@@ -56,13 +56,11 @@ impl Options {
         if let Some(only) = &self.only {
             return only.is_match(&suite.name_of(scenario, driver));
         }
-        match (self.target, scenario.tier) {
-            (Target::Kunit, _) => suite.name == "kunit",
-            (Target::Soak, tier) => tier != Tier::Always,
-            (_, Tier::Always) => true,
-            (_, Tier::Soak) => false,
-            // Both drivers get the same sample.
-            (_, Tier::OneIn(count)) => scenario.seed(self.seed) % count == 0,
+        let (sampled, always) = suite.in_test(scenario, driver, self.seed);
+        match self.target {
+            Target::Test | Target::TestQuick => sampled,
+            Target::Soak => !always,
+            Target::Kunit => suite.name == "kunit",
         }
     }
 }

@@ -2,6 +2,7 @@
 
 //! What a scenario can do in its guest.
 
+use crate::check::last_lines;
 use crate::suite::Scenario;
 use crate::Options;
 use anyhow::{anyhow, ensure, Context, Result};
@@ -61,15 +62,8 @@ impl<'a> Session<'a> {
         match (result, self.guest.check(|card| self.c_driven[card])) {
             (Err(error), Err(report)) => Err(anyhow!("{error:#}\n{report:#}")),
             (Err(error), Ok(())) => {
-                let log = self.log()?;
-                let last: Vec<_> = log
-                    .lines()
-                    .skip(log.lines().count().saturating_sub(LOG_LINES))
-                    .collect();
-                Err(anyhow!(
-                    "{}",
-                    format!("{error:#}\n{}", last.join("\n")).trim_end()
-                ))
+                let log = last_lines(&self.log()?, LOG_LINES);
+                Err(anyhow!("{}", format!("{error:#}\n{log}").trim_end()))
             }
             (result, checked) => checked.and(result),
         }
@@ -236,11 +230,10 @@ fn succeeded(script: &str, output: Output) -> Result<String> {
         stdout,
         stderr,
     } = output;
-    let lines: Vec<_> = stdout.lines().chain(stderr.lines()).collect();
     ensure!(
         status == 0,
         "`{script}` gave status {status}\n{}",
-        lines[lines.len().saturating_sub(30)..].join("\n")
+        last_lines(&(stdout + &stderr), 30)
     );
     Ok(stdout)
 }

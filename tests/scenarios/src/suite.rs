@@ -9,6 +9,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 use vm::{Driver, KernelChoice};
 
+fn mix(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
 /// When a scenario runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
@@ -58,9 +64,7 @@ impl Scenario {
 
     /// Its own seed, which does not depend on what else runs.
     pub fn seed(&self, run: u32) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (run, &self.name).hash(&mut hasher);
-        hasher.finish()
+        mix((run, &self.name))
     }
 }
 
@@ -115,6 +119,8 @@ pub struct Suite {
     pub name: String,
     pub machine: Option<Machine>,
     pub needs_debug_kernel: bool,
+    /// The guest of each driver, the C driver's first, boots in `make test` for one seed in so many.
+    guests_one_in: [u64; 2],
     scenarios: Vec<Scenario>,
 }
 
@@ -127,6 +133,7 @@ impl Suite {
             name: name.into(),
             machine: None,
             needs_debug_kernel: false,
+            guests_one_in: [1, 1],
             scenarios: Vec::new(),
         }
     }
@@ -136,6 +143,26 @@ impl Suite {
             needs_debug_kernel: machine.kernel == KernelChoice::Debug,
             machine: Some(machine),
             ..Self::on_host(name)
+        }
+    }
+
+    /// Lets `make test` boot the C driver's guest for one seed in `c`, and the Rust driver's for one
+    /// in `rust`. `make soak` boots both.
+    pub fn sampled(self, c: u64, rust: u64) -> Self {
+        Self {
+            guests_one_in: [c, rust],
+            ..self
+        }
+    }
+
+    /// Whether `make test` runs `scenario` on `driver` with `seed`, and whether it does with all.
+    pub fn in_test(&self, scenario: &Scenario, driver: Driver, seed: u32) -> (bool, bool) {
+        let guest = self.guests_one_in[usize::from(driver != Driver::C)];
+        let booted = mix((seed, &self.name, self.cards())) % guest == 0;
+        match scenario.tier {
+            Tier::Always => (booted, guest == 1),
+            Tier::OneIn(count) => (booted && scenario.seed(seed) % count == 0, false),
+            Tier::Soak => (false, false),
         }
     }
 

@@ -186,7 +186,7 @@ pub fn commands() -> Suite {
             _ => {}
         }
     }
-    suite
+    suite.sampled(3, 1)
 }
 
 const MISMATCH: &str = "(?i)hidden.*(does not match|PCI)|HIDE_DDR";

@@ -123,7 +123,7 @@ pub fn traffic() -> Suite {
             let tier = if case.hostile {
                 Tier::Always
             } else {
-                Tier::OneIn(8)
+                Tier::OneIn(12)
             };
             // A case for ConnectX needs that card at both ends.
             let peer = if name.starts_with("connectx") {

@@ -346,26 +346,33 @@ fn lossy() -> Suite {
                 t.stats(card)?.packets["retries"] > 0,
                 "nothing was sent again"
             );
-            let tshark = |filter| {
-                ends_with(
-                    0,
-                    command(&["tshark", "-Y", filter, "-r"]).arg(capture_file()),
-                )
-                .map(|output| output.stdout)
-            };
+            let mut tshark = command(&[
+                "tshark",
+                "-Tfields",
+                "-eframe.protocols",
+                "-e_ws.col.info",
+                "-e_ws.malformed",
+                "-r",
+            ]);
+            let packets = ends_with(0, tshark.arg(capture_file()))?.stdout;
             has(
-                &tshark("infiniband")?,
+                &packets,
                 &[
                     "SubnGet",
                     "RC Send",
                     "RC RDMA Write",
                     "RC RDMA Read Response",
                     "RC Acknowledge",
-                    "RC FetchAdd",
+                    "RC Fetch Add",
                 ],
             )?;
-            let bad = tshark("_ws.malformed || !infiniband")?;
-            ensure!(bad.is_empty(), "tshark cannot read:\n{bad}");
+            // Wireshark guesses at a protocol within random payloads, and may find that one malformed.
+            let bad = |packet: &&str| {
+                let packet = packet.to_lowercase();
+                !packet.contains(":infiniband") || packet.contains("malformed packet: infiniband")
+            };
+            let bad = packets.lines().find(bad);
+            ensure!(bad.is_none(), "tshark cannot read {bad:?}");
             Ok(())
         });
     }
@@ -396,9 +403,9 @@ fn tutorial() -> Suite {
 
 pub fn suites() -> [Suite; 4] {
     [
-        two_guests("connectx3"),
-        two_guests("sinai"),
-        lossy(),
+        two_guests("connectx3").sampled(6, 1),
+        two_guests("sinai").sampled(6, 3),
+        lossy().sampled(6, 2),
         tutorial(),
     ]
 }

@@ -118,7 +118,7 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
                     let tier = if (kind, mode, route) == ("rc", "events", "across") {
                         Tier::Always
                     } else {
-                        Tier::OneIn(4)
+                        Tier::OneIn(8)
                     };
                     let body =
                         move |t: &mut Session<'_>| pingpong(t, kind, options, card, peer).map(drop);
@@ -154,7 +154,7 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
             let body = move |t: &mut Session<'_>| perftest(t, program, Some(size), card, other);
             suite
                 .add(format!("perftest-{program}-{size}/{name}"), body)
-                .tier(Tier::OneIn(6));
+                .tier(Tier::OneIn(10));
         }
         if !atomic {
             let body = move |t: &mut Session<'_>| perftest(t, program, None, card, other);

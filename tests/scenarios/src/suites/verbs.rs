@@ -137,7 +137,7 @@ pub fn pairs() -> Vec<Suite> {
             let sample = if FORMATS.contains(&name) {
                 Tier::Always
             } else {
-                Tier::OneIn(3)
+                Tier::OneIn(4)
             };
             for case in cases(name) {
                 // Stamps are taken by the receiver.
@@ -169,7 +169,7 @@ pub fn pairs() -> Vec<Suite> {
                 .tier(sample);
             tools::add(&mut suite, card, name, peer);
         }
-        suite
+        suite.sampled(3, 1)
     };
     CARDS.chunks(2).map(suite).collect()
 }
@@ -196,7 +196,7 @@ pub fn behind_iommu() -> Suite {
         });
         suite.add(format!("killed/{name}"), move |t| killed(t, card, peer));
     }
-    suite
+    suite.sampled(4, 1)
 }
 
 /// One card on each driver, in one guest.
