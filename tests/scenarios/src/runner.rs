@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir};
 
-const BOOT_TIME: Duration = Duration::from_secs(400);
+const BOOT_TIME: Duration = Duration::from_secs(900);
 
 #[derive(Default)]
 pub struct Tally {

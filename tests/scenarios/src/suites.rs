@@ -33,10 +33,9 @@ const FORMATS: [&str; 3] = ["tavor", "sinai", "connectx3"];
 pub fn all() -> Vec<Suite> {
     let mut suites = vec![
         host::quick(),
+        debug::traffic(),
         devices::suite(),
         debug::kunit(),
-        debug::cycles(),
-        debug::traffic(),
     ];
     suites.extend(verbs::pairs());
     suites.extend(fabric::suites());
@@ -49,6 +48,7 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
+    suites.extend(CARDS.map(debug::cycles));
     suites.extend(CARDS.map(verbs::limits));
     suites
 }

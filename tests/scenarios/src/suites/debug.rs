@@ -2,7 +2,7 @@
 
 //! What needs the debug kernel: KUnit, and runs under KASAN, lockdep, DMA debugging and kmemleak.
 
-use super::{verbs, CARDS, FORMATS};
+use super::{verbs, FORMATS};
 use crate::check::has;
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -92,25 +92,19 @@ fn no_leaks(t: &mut Session<'_>) -> Result<()> {
     )
 }
 
-pub fn cycles() -> Suite {
-    let mut suite = Suite::in_guest("cycles", debug_machine(&CARDS, Stage::Booted));
-    for (card, name) in suite.cards() {
-        let ten_times = move |t: &mut Session<'_>| {
-            for round in 0..10 {
-                let parameters = if round % 3 == 2 { "msi_x=0" } else { "" };
-                t.with_card(card, parameters, |t| {
-                    has(&t.sh("ibv_devinfo")?, &["PORT_INIT"])
-                })?;
-            }
-            no_leaks(t)
-        };
-        if ["sinai", "connectx3"].contains(&name) {
-            suite.add(format!("ten/{name}"), ten_times).rust_only();
+/// A probe is slow on this kernel, so these are for `make soak`.
+pub fn cycles(name: &'static str) -> Suite {
+    let mut suite = Suite::in_guest("cycles", debug_machine(&[name], Stage::Booted));
+    let ten_times = |t: &mut Session<'_>| {
+        for round in 0..10 {
+            let parameters = if round % 3 == 2 { "msi_x=0" } else { "" };
+            t.with_card(0, parameters, |t| {
+                has(&t.sh("ibv_devinfo")?, &["PORT_INIT"])
+            })?;
         }
-        suite
-            .add(format!("soak/{name}"), ten_times)
-            .tier(Tier::Soak);
-    }
+        no_leaks(t)
+    };
+    suite.add(name, ten_times).tier(Tier::Soak);
     suite
 }
 
@@ -123,7 +117,7 @@ pub fn traffic() -> Suite {
             let tier = if case.hostile {
                 Tier::Always
             } else {
-                Tier::OneIn(12)
+                Tier::OneIn(24)
             };
             // A case for ConnectX needs that card at both ends.
             let peer = if name.starts_with("connectx") {

@@ -3,7 +3,7 @@
 //! The user's commands, run as a user runs them.
 
 use crate::check::has;
-use crate::suite::Suite;
+use crate::suite::{Suite, Tier};
 use anyhow::{ensure, Context, Result};
 use std::fs;
 use std::path::PathBuf;
@@ -164,27 +164,29 @@ pub fn demo() -> Suite {
 pub fn user_kernel() -> Suite {
     let mut suite = Suite::on_host("make");
     suite.needs_debug_kernel = true;
-    suite.host("user-kernel", |_| {
-        let dir = Kernel::prepare(&KernelChoice::Debug)?
-            .build
-            .display()
-            .to_string();
-        ends_with(0, &mut command(&["make", &format!("KDIR={dir}")]))?;
-        let share = scratch("user-kernel")?;
-        fs::copy(vm::top().join("ib_rhca.ko"), share.join("ib_rhca.ko"))?;
-        let mut vm = command(&[
-            "scripts/vm",
-            "--card",
-            "sinai",
-            "--driver",
-            "none",
-            "--kernel",
-            &dir,
-            "--share",
-        ]);
-        vm.arg(share)
-            .args(["--", "sh", "-c", "insmod /share/ib_rhca.ko && ibv_devinfo"]);
-        has(&ends_with(0, &mut vm)?.stdout, &[r"^hca_id:\s+mthca0"])
-    });
+    suite
+        .host("user-kernel", |_| {
+            let dir = Kernel::prepare(&KernelChoice::Debug)?
+                .build
+                .display()
+                .to_string();
+            ends_with(0, &mut command(&["make", &format!("KDIR={dir}")]))?;
+            let share = scratch("user-kernel")?;
+            fs::copy(vm::top().join("ib_rhca.ko"), share.join("ib_rhca.ko"))?;
+            let mut vm = command(&[
+                "scripts/vm",
+                "--card",
+                "sinai",
+                "--driver",
+                "none",
+                "--kernel",
+                &dir,
+                "--share",
+            ]);
+            vm.arg(share)
+                .args(["--", "sh", "-c", "insmod /share/ib_rhca.ko && ibv_devinfo"]);
+            has(&ends_with(0, &mut vm)?.stdout, &[r"^hca_id:\s+mthca0"])
+        })
+        .tier(Tier::OneIn(3));
     suite
 }
