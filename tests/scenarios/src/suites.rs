@@ -38,6 +38,7 @@ pub fn all() -> Vec<Suite> {
         debug::kunit(),
     ];
     suites.extend(verbs::pairs());
+    suites.extend(CARDS.map(debug::cycles));
     suites.extend(fabric::suites());
     suites.extend([
         bring_up::commands(),
@@ -48,7 +49,7 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
-    suites.extend(CARDS.map(debug::cycles));
+
     suites.extend(CARDS.map(verbs::limits));
     suites
 }

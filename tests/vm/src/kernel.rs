@@ -58,6 +58,8 @@ pub struct Module(pub PathBuf);
 pub struct Kernel {
     /// Its build folder.
     pub build: PathBuf,
+    /// Whether it has KASAN.
+    pub(crate) sanitized: bool,
     pub(crate) release: String,
     pub(crate) image: PathBuf,
     /// Holds `initramfs` and `modules/`.
@@ -156,6 +158,7 @@ impl Kernel {
         }
         let stage = top().join(format!("build/guests/{:016x}", key.finish()));
         let kernel = Self {
+            sanitized: read(&build.join(".config"))?.contains("\nCONFIG_KASAN=y"),
             build,
             release: release.trim().into(),
             image,

@@ -77,6 +77,10 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
         "-machine",
         "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
     ]);
+    if config.kernel.sanitized {
+        // KASAN and kmemleak take stack traces for each of the MAD layer's receive buffers.
+        arguments += " ib_core.recv_queue_size=64";
+    }
     if config.iommu {
         qemu.args(["-device", "intel-iommu,caching-mode=on"]);
         arguments += " intel_iommu=on iommu.strict=1";

@@ -92,7 +92,7 @@ fn no_leaks(t: &mut Session<'_>) -> Result<()> {
     )
 }
 
-/// A probe is slow on this kernel, so these are for `make soak`.
+/// A probe is slow on this kernel, so `make test` has one card of each family, on the Rust driver.
 pub fn cycles(name: &'static str) -> Suite {
     let mut suite = Suite::in_guest("cycles", debug_machine(&[name], Stage::Booted));
     let ten_times = |t: &mut Session<'_>| {
@@ -104,7 +104,12 @@ pub fn cycles(name: &'static str) -> Suite {
         }
         no_leaks(t)
     };
-    suite.add(name, ten_times).tier(Tier::Soak);
+    if ["sinai", "connectx3"].contains(&name) {
+        suite.add(format!("ten/{name}"), ten_times).rust_only();
+    }
+    suite
+        .add(format!("soak/{name}"), ten_times)
+        .tier(Tier::Soak);
     suite
 }
 
