@@ -52,15 +52,13 @@ fn killed_caller(t: &mut Session<'_>, card: usize) -> Result<()> {
 /// A refused HW2SW_CQ stops the card while a send that can never complete is outstanding.
 fn refused_reclaim(t: &mut Session<'_>, card: usize) -> Result<()> {
     t.with_card(card, "", |t| {
-        let holder = t.spawn("echo $$ >/tmp/holder; exec ibv_rc_pingpong");
-        t.until("grep ':4853 0*:0000 0A' /proc/net/tcp")?;
         t.guest.model.fault(card, "drop-doorbells")?;
         let sender = t.spawn("echo $$ >/tmp/sender; exec smpquery -t 100 -D nodeinfo 0,1");
-        t.until("grep -s 'State:.D' /proc/$(</tmp/sender)/status")?;
+        t.until("grep -s ib_unregister_mad_agent /proc/$(</tmp/sender)/stack")?;
 
         t.guest.model.fault(card, "fail:HW2SW_CQ")?;
-        t.sh("kill $(</tmp/holder)")?;
-        t.guest.wait(&holder)?;
+        // It makes its queues, finds that the port has no LID, and ends.
+        has(&t.attempt("ibv_rc_pingpong")?.stderr, &["local LID"])?;
         ensure!(t.guest.wait(&sender)?.status != 0, "the switch answered");
         has(&t.log()?, &["HW2SW_CQ failed: .*resetting the card"])?;
         ensure!(t.attempt(QUERY)?.status != 0, "the stopped card answered");
