@@ -87,7 +87,8 @@ pub fn suite() -> Suite {
     suite
         .add("killed-caller", |t| killed_caller(t, 0))
         .rust_only();
-    for (card, name) in FORMATS.into_iter().enumerate() {
+    // Tavor arms its event queues by doorbell too, so there the fault would stall every command.
+    for (card, name) in [(1, sinai), (2, connectx)] {
         suite
             .add(format!("refused-reclaim/{name}"), move |t| {
                 refused_reclaim(t, card)
