@@ -87,14 +87,10 @@ pub fn suite() -> Suite {
     suite
         .add("killed-caller", |t| killed_caller(t, 0))
         .rust_only();
-    // Tavor arms its event queues by doorbell too, so there the fault would stall every command.
-    for (card, name) in [(1, sinai), (2, connectx)] {
-        suite
-            .add(format!("refused-reclaim/{name}"), move |t| {
-                refused_reclaim(t, card)
-            })
-            .rust_only();
-    }
+    // The other two arm their event queues by doorbell, so there the fault would stall commands.
+    suite
+        .add("refused-reclaim", |t| refused_reclaim(t, 1))
+        .rust_only();
     suite
         .add("bad-parameter", |t| {
             refused_probe(t, 2, "num_qp=16", "num_qp=16 is out of range")
