@@ -8,8 +8,10 @@ use anyhow::{ensure, Result};
 use regex_lite::Regex;
 use std::collections::BTreeMap;
 
+/// Some tests pick their flags at random and skip if those are refused, so Python is seeded.
 const RUN: &str = "cp -r /usr/share/doc/rdma-core/tests /tmp; cd /tmp; gunzip tests/*.gz; \
-    python3 tests/run_tests.py --verbose --port 1 --dev";
+    mkdir seed; echo 'import random; random.seed(1)' >seed/sitecustomize.py; \
+    PYTHONPATH=seed PYTHONHASHSEED=1 python3 tests/run_tests.py --verbose --port 1 --dev";
 
 /// Each test's outcome in unittest's verbose output: `ok`, `skipped`, `FAIL` or `ERROR`.
 fn outcomes(text: &str) -> BTreeMap<&str, &str> {
