@@ -104,12 +104,7 @@ pub fn cycles(name: &'static str) -> Suite {
         }
         no_leaks(t)
     };
-    if ["sinai", "connectx3"].contains(&name) {
-        suite.add(format!("ten/{name}"), ten_times).rust_only();
-    }
-    suite
-        .add(format!("soak/{name}"), ten_times)
-        .tier(Tier::Soak);
+    suite.add(format!("ten/{name}"), ten_times).tier(Tier::Soak);
     suite
 }
 
@@ -119,10 +114,10 @@ pub fn traffic() -> Suite {
     for (card, name) in suite.cards() {
         let peer = (card + 1) % FORMATS.len();
         for case in verbs::cases(name) {
-            let tier = if case.hostile {
+            let tier = if case.hostile || case.name == "rc-data" {
                 Tier::Always
             } else {
-                Tier::OneIn(24)
+                Tier::Soak
             };
             // A case for ConnectX needs that card at both ends.
             let peer = if name.starts_with("connectx") {
