@@ -18,6 +18,7 @@ pub mod event;
 pub mod infinihost;
 pub mod layout;
 pub mod mad;
+pub mod mlx5;
 pub mod packet;
 pub mod pages;
 pub mod profile;

@@ -4,6 +4,7 @@
 
 mod arbitrary;
 mod literal;
+mod mlx5;
 mod pages;
 mod plan;
 

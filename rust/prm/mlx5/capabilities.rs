@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The pages of QUERY_HCA_CAP and SET_HCA_CAP.
+
+use crate::{codes::codes, layout};
+
+/// The size of a page, which is the payload of either command. A layout here is its start.
+///
+/// The layouts leave out most of what a card reports. To change a page, write back the bytes that
+/// were read, with [`Layout::encode_into`](crate::Layout::encode_into) over them.
+pub const CAPABILITY_PAGE_SIZE: usize = 0x1000;
+/// [`GeneralCaps::port_type`] for Ethernet. InfiniBand is 0.
+pub const PORT_TYPE_ETHERNET: u8 = 1;
+/// [`GeneralCaps::command_checksum`]: the card neither checks nor writes signatures.
+pub const CHECKSUM_DISABLED: u8 = 0;
+/// [`GeneralCaps::command_checksum`]: the card checks and writes them.
+pub const CHECKSUM_ENABLED: u8 = 3;
+/// The P_Keys in a table whose [`GeneralCaps::pkey_table_size`] is 0.
+pub const MIN_PKEYS: u16 = 128;
+
+codes! {
+    /// A page of capabilities.
+    pub struct CapabilityPage(u16) {
+        /// [`GeneralCaps`].
+        GENERAL = 0,
+        /// [`EthernetCaps`], if [`GeneralCaps::ethernet_offloads`] is set.
+        ETHERNET = 1,
+        /// The kinds of flow table, if [`GeneralCaps::nic_flow_table`] is set.
+        FLOW_TABLE = 7,
+    }
+}
+
+codes! {
+    /// Which headers a send must have inline.
+    pub struct InlineMode(u8) {
+        /// Ethernet's.
+        L2 = 0,
+        /// As [`NicVportContext::min_inline_mode`](super::NicVportContext::min_inline_mode) says.
+        BY_VPORT = 1,
+        /// None.
+        NOT_REQUIRED = 2,
+    }
+}
+
+impl CapabilityPage {
+    /// The modifier with which QUERY_HCA_CAP reads the limits of the page, and SET_HCA_CAP writes it.
+    pub const fn maximum(self) -> u16 {
+        self.0 << 1
+    }
+
+    /// The modifier with which QUERY_HCA_CAP reads what is in force.
+    pub const fn current(self) -> u16 {
+        self.maximum() | 1
+    }
+}
+
+layout! {
+    /// The general page.
+    pub struct GeneralCaps[0x100] {
+        /// Log2 of the most work requests in an SRQ.
+        log_max_srq_size: u8 = 0x10[31:24],
+        /// Log2 of the most 64-byte blocks in a send queue, and of requests in a receive queue.
+        log_max_qp_size: u8 = 0x10[23:16],
+        /// Log2 of the most QPs.
+        log_max_qps: u8 = 0x10[4:0],
+        /// Log2 of the most SRQs.
+        log_max_srqs: u8 = 0x14[20:16],
+        /// Log2 of the most entries in a CQ.
+        log_max_cq_size: u8 = 0x18[23:16],
+        /// Log2 of the most CQs.
+        log_max_cqs: u8 = 0x18[4:0],
+        /// Log2 of the most entries in an EQ.
+        log_max_eq_size: u8 = 0x1c[31:24],
+        /// Log2 of the most memory keys.
+        log_max_mkeys: u8 = 0x1c[21:16],
+        /// Log2 of the most EQs.
+        log_max_eqs: u8 = 0x1c[3:0],
+        /// Log2 of the most pages in a fast registration.
+        log_max_klm_list_size: u8 = 0x20[5:0],
+        /// Log2 of the reads and atomics that a QP may have outstanding.
+        log_max_requester_per_qp: u8 = 0x28[21:16],
+        /// Log2 of the reads and atomics that a QP may be answering.
+        log_max_responder_per_qp: u8 = 0x28[5:0],
+        /// A write can be padded to the end of its cache line.
+        end_padding: bool = 0x2c[31],
+        /// Log2 of a port's P_Keys, in units of [`MIN_PKEYS`].
+        pkey_table_size: u16 = 0x30[15:0],
+        /// There is a [`CapabilityPage::FLOW_TABLE`].
+        nic_flow_table: bool = 0x34[25],
+        /// The longest that the card takes to acknowledge, as InfiniBand encodes it.
+        local_ca_ack_delay: u8 = 0x34[20:16],
+        /// The ports' link layer.
+        port_type: u8 = 0x34[9:8],
+        /// The number of ports.
+        num_ports: u8 = 0x34[7:0],
+        /// Log2 of the largest message.
+        log_max_message: u8 = 0x38[28:24],
+        /// The newest format of CQ entry.
+        cqe_version: u8 = 0x3c[3:0],
+        /// A key's page size is fixed, so there is no fast registration.
+        fixed_entity_size: bool = 0x40[24],
+        /// What the card does about the command queue's signatures.
+        command_checksum: u8 = 0x40[15:14],
+        /// There is a [`CapabilityPage::ETHERNET`].
+        ethernet_offloads: bool = 0x40[3],
+        /// Automatic path migration.
+        apm: bool = 0x44[17],
+        /// Memory windows.
+        memory_windows: bool = 0x44[14],
+        /// Q_Key violations are counted.
+        bad_qkey_counter: bool = 0x44[9],
+        /// P_Key violations are counted.
+        bad_pkey_counter: bool = 0x44[8],
+        /// Log2 of the size of all UARs, in MiB.
+        log_uar_area_mib: u8 = 0x48[21:16],
+        /// Log2 of the smallest page.
+        log_min_page_size: u8 = 0x48[7:0],
+        /// Log2 of the size of a BlueFlame register.
+        log_blueflame_size: u8 = 0x4c[20:16],
+        /// The largest send request, in bytes.
+        max_send_wqe_size: u16 = 0x50[15:0],
+        /// The largest receive request, in bytes.
+        max_receive_wqe_size: u16 = 0x54[15:0],
+        /// The most QPs in a multicast group.
+        max_qps_per_group: u32 = 0x5c[24:0],
+        /// Log2 of the most multicast groups.
+        log_max_groups: u8 = 0x60[7:0],
+        /// Log2 of the most PDs.
+        log_max_pds: u8 = 0x64[20:16],
+        /// Log2 of the most receive work queues.
+        log_max_rqs: u8 = 0x6c[28:24],
+        /// Log2 of the most RSS tables.
+        log_max_rq_tables: u8 = 0x70[20:16],
+        /// Log2 of the most entries in one.
+        log_max_rq_table_size: u8 = 0x70[12:8],
+        /// Log2 of a UAR's size in 4 KiB. The driver sets it.
+        log_uar_page_size: u16 = 0x90[15:0],
+        /// The clock's rate in MHz.
+        clock_mhz: u32 = 0x98[31:0],
+        /// The same in kHz.
+        clock_khz: u32 = 0x9c[31:0],
+    }
+
+    /// The page of Ethernet offloads.
+    pub struct EthernetCaps[0x100] {
+        /// IP, TCP and UDP checksums.
+        csum_cap: bool = 0x00[31],
+        /// VLAN tags can be stripped.
+        vlan_cap: bool = 0x00[30],
+        /// Log2 of the largest LSO send, or 0.
+        max_lso_cap: u8 = 0x00[20:16],
+        /// Which headers a send must have inline.
+        inline_mode: InlineMode = 0x00[13:12],
+        /// Software parsing: a send may say where its headers are.
+        swp: bool = 0x04[31],
+        /// Checksums work with it.
+        swp_csum: bool = 0x04[30],
+        /// LSO works with it.
+        swp_lso: bool = 0x04[29],
+    }
+}
