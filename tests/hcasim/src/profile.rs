@@ -27,7 +27,8 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",
-        "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual"
+        "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual",
+        "sinai-mask2", "connectx3-mask2"
     ]
 };
 

@@ -10,6 +10,7 @@ mod fabric;
 mod host;
 mod query;
 mod rdma_core;
+mod subnet;
 mod tools;
 mod verbs;
 mod vm;
@@ -41,6 +42,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(CARDS.map(debug::cycles));
     suites.extend(fabric::suites());
     suites.extend([
+        subnet::suite(),
         bring_up::commands(),
         bring_up::variants(),
         engine::suite(),
