@@ -36,10 +36,11 @@ run:
 	@scripts/vm --card connectx3 --card connectx3 --sm -- bash -c "$$(cat scripts/lib/demo.sh)" </dev/null
 
 # Each spends long stretches on one processor, so a first "make run" overlaps them.
+# The kernel's steps wait for one another, so they go first.
 stock-module:
 	@scripts/env sh -ec 'kernel=$$(scripts/kernel stock); scripts/module "$$kernel"' >/dev/null
 programs:
-	@scripts/program vm --help >/dev/null
+	@nice scripts/program vm --help >/dev/null
 
 test test-quick soak kunit:
 	@scripts/program scenarios $@ $${ONLY:+"--only=$$ONLY"} $${SEED:+"--seed=$$SEED"} \

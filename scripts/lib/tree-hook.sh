@@ -16,13 +16,14 @@ while read -r version; do
 			has "$name" "$version" || continue 2
 			wanted+=("$name=$version")
 		done
-		apt-get install --yes --no-install-recommends "qemu-system-x86/$backports" -t "$backports"
 		mkdir /tmp/debs
 		cd /tmp/debs
 		apt-get download "${wanted[@]}"
 		for deb in *.deb; do
 			dpkg-deb --fsys-tarfile "$deb" | tar -C / -x --keep-directory-symlink
-		done
+		done &
+		apt-get install --yes --no-install-recommends "qemu-system-x86/$backports" -t "$backports"
+		wait $!
 		rm -r /tmp/debs
 		depmod "$release"
 		echo "$release" >/etc/rhca-kernel

@@ -19,7 +19,7 @@ pub enum Request {
     /// Starts a job in a process group of its own.
     Spawn(u32, Vec<OsString>),
     /// Answers [`Event::WantsInput`]. An empty answer closes the job's input.
-    Input(u32, Vec<u8>),
+    Input(u32, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Kills a job's process group.
     Kill(u32),
     /// Writes a numbered line to the kernel's log, so the host can tell when it has seen it all.
@@ -32,9 +32,9 @@ pub enum Event {
     /// The job's input can take more.
     WantsInput,
     /// Bytes of standard output.
-    Stdout(Vec<u8>),
+    Stdout(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Bytes of standard error.
-    Stderr(Vec<u8>),
+    Stderr(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The job's status, as a shell gives it. Nothing follows.
     Exit(u8),
 }
