@@ -83,6 +83,8 @@ layout! {
         log_max_responder_per_qp: u8 = 0x28[5:0],
         /// A write can be padded to the end of its cache line.
         end_padding: bool = 0x2c[31],
+        /// QUERY_VPORT_COUNTER.
+        vport_counters: bool = 0x30[30],
         /// Log2 of a port's P_Keys, in units of [`MIN_PKEYS`].
         pkey_table_size: u16 = 0x30[15:0],
         /// There is a [`CapabilityPage::FLOW_TABLE`].

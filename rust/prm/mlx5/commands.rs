@@ -54,6 +54,10 @@ codes! {
         QUERY_ISSI = 0x10a,
         /// Chooses one.
         SET_ISSI = 0x10b,
+        /// Makes a memory key.
+        CREATE_MKEY = 0x200,
+        /// Destroys one.
+        DESTROY_MKEY = 0x202,
         /// Makes an event queue.
         CREATE_EQ = 0x301,
         /// Destroys one.
@@ -62,6 +66,10 @@ codes! {
         QUERY_VPORT_STATE = 0x750,
         /// Reports its GUIDs and address.
         QUERY_NIC_VPORT_CONTEXT = 0x754,
+        /// Reports an entry of its P_Key table.
+        QUERY_HCA_VPORT_PKEY = 0x765,
+        /// Reports its traffic.
+        QUERY_VPORT_COUNTER = 0x770,
         /// Takes a protection domain.
         ALLOC_PD = 0x800,
         /// Gives one back.
@@ -122,6 +130,8 @@ codes! {
     pub struct Register(u16) {
         /// [`PortSpeed`].
         PTYS = 0x5004,
+        /// A port's counters.
+        PPCNT = 0x5008,
         /// [`NodeDescription`].
         NODE_DESCRIPTION = 0x6001,
         /// [`HostEndianness`].
