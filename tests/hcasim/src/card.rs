@@ -5,11 +5,15 @@
 //! [`registers`] takes the host's accesses, and [`firmware`] its commands, which make the objects in
 //! [`eq`], [`cq`], [`srq`] and [`qp`]. [`transport`] runs the QPs. All of them reach memory through
 //! [`tables`] and [`protection`].
+//!
+//! [`mlx5`] has that generation's registers and firmware. It shares [`commands`] and [`eq`].
 
 mod boot;
+mod commands;
 mod cq;
 mod eq;
 mod firmware;
+mod mlx5;
 mod multicast;
 mod placement;
 mod ports;
@@ -29,10 +33,9 @@ use crate::{
     memory::Memory,
     packet::Packet,
     pci::Config,
-    profile::Profile,
+    profile::{Family, Profile},
     stats::{Objects, Rule, Stats, Violation, MAX_VIOLATIONS},
 };
-use prm::cmd::Opcode;
 use rustc_hash::FxHashMap;
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -45,6 +48,8 @@ const FIRST_GUID: u64 = 0x0002_c903_0000_1000;
 /// How long after a reset commands are refused. A driver must wait a second, but it counts from
 /// its write, and the model from when that write arrives.
 const RESET_TIME: Duration = Duration::from_millis(750);
+/// The same on mlx5. It outlasts the wait that PCI Express asks for, so a driver must poll.
+const MLX5_RESET_TIME: Duration = Duration::from_millis(150);
 
 /// An object that wants to be looked at again later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,7 +62,9 @@ enum Timer {
 #[derive(Default)]
 struct State {
     boot: boot::Boot,
-    commands: firmware::Commands,
+    commands: commands::Commands,
+    latches: firmware::Latches,
+    mlx5: mlx5::Function,
     /// ConnectX's ownership word and flash semaphore.
     owned: bool,
     flash_locked: bool,
@@ -99,7 +106,7 @@ pub struct Card {
 
 impl Card {
     pub(crate) fn new(index: usize, profile: Profile, options: &Options, now: Instant) -> Self {
-        let guid = match profile.node_info.node_guid {
+        let guid = match profile.node_guid() {
             0 => FIRST_GUID + 0x10 * index as u64,
             guid => guid,
         };
@@ -145,7 +152,11 @@ impl Card {
         let owned = self.state.owned;
         self.power_on();
         self.state.owned = owned;
-        self.ready_at = self.now + RESET_TIME;
+        self.ready_at = self.now
+            + match self.profile.family {
+                Family::Mlx5 => MLX5_RESET_TIME,
+                _ => RESET_TIME,
+            };
         self.faults.vanished |= self.faults.dead_reset;
         self.stats.resets += 1;
     }
@@ -167,30 +178,34 @@ impl Card {
         self.state.catastrophic || self.faults.vanished
     }
 
+    fn hears_doorbells(&self) -> bool {
+        !self.faults.drop_doorbells && !self.state.catastrophic
+    }
+
     fn objects(&self) -> Objects {
+        let mlx5 = self.state.mlx5.objects();
         Objects {
             eq: self.state.events.count(),
             cq: self.state.cqs.len(),
             qp: self.state.qps.len(),
             srq: self.state.srqs.len(),
-            mpt: self.tables.regions.count(),
+            mpt: self.tables.regions.count() + mlx5.mpt,
             mcg: self.count_groups(),
+            ..mlx5
         }
     }
 
     pub fn stats(&self) -> Stats {
         Stats {
             objects: self.objects(),
-            mapped_bytes: self.mapped_bytes(),
+            mapped_bytes: self.mapped_bytes() + self.state.mlx5.mapped_bytes(),
             ..self.stats.clone()
         }
     }
 
-    fn violation(&mut self, rule: Rule, opcode: Option<Opcode>, detail: String) {
+    fn violation(&mut self, rule: Rule, command: Option<&str>, detail: String) {
         if self.stats.violations.len() < MAX_VIOLATIONS {
-            let opcode = opcode
-                .map(|opcode| self.command_name(opcode))
-                .unwrap_or_default();
+            let opcode = command.unwrap_or_default().to_owned();
             log!("card{}: violation: {rule:?} {opcode}: {detail}", self.index);
             self.stats.violations.push(Violation {
                 rule,
@@ -200,11 +215,11 @@ impl Card {
         }
     }
 
-    fn note_stray_dma(&mut self, opcode: Option<Opcode>) {
+    fn note_stray_dma(&mut self, command: Option<&str>) {
         if let Some(address) = self.tables.memory.take_stray() {
             self.violation(
                 Rule::StrayDma,
-                opcode,
+                command,
                 format!("no memory at bus address {address:#x}"),
             );
         }
@@ -212,7 +227,11 @@ impl Card {
 
     /// The free-running clock.
     fn ticks(&self) -> u64 {
-        ((self.now - self.started).as_nanos() * u128::from(self.clock_mhz()) / 1000) as u64
+        let khz = match self.profile.family {
+            Family::Mlx5 => self.profile.mlx5.hca_cap.clock_khz,
+            _ => u32::from(self.clock_mhz()) * 1000,
+        };
+        ((self.now - self.started).as_nanos() * u128::from(khz) / 1_000_000) as u64
     }
 
     pub(crate) fn next(&self) -> Next {

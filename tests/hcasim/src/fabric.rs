@@ -128,7 +128,10 @@ impl Fabric {
             .iter_mut()
             .find(|cable| (cable.card, cable.port) == (card, port));
         cable
-            .with_context(|| format!("card {card} has no port {port}: its ports are 1 to {ports}"))?
+            .with_context(|| match ports {
+                0 => format!("card {card} has no port on the switch"),
+                _ => format!("card {card} has no port {port}: its ports are 1 to {ports}"),
+            })?
             .plugged = plugged;
         self.train_links();
         Ok(())

@@ -3,8 +3,11 @@
 //! Faults that a card can be told to have.
 
 use anyhow::{bail, Context, Error, Result};
-use prm::cmd::{Opcode, Status};
-use std::{fmt::Display, str::FromStr, time::Duration};
+use prm::{
+    cmd::{Opcode, Status},
+    mlx5,
+};
+use std::{str::FromStr, time::Duration};
 
 /// Past the drivers' default time-out of 60 s.
 const LATE: Duration = Duration::from_secs(65);
@@ -25,7 +28,7 @@ pub const CONNECTX_NAMES: &[(&str, Opcode)] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// It does nothing, and ends with this status.
-    Fail(Status),
+    Fail(u8),
     /// It never ends.
     Hang,
     /// It never ends, and keeps the go bit even if it was to end with an event.
@@ -38,8 +41,8 @@ pub enum Effect {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trigger {
     pub effect: Effect,
-    /// `None` for any.
-    pub opcode: Option<Opcode>,
+    /// The command's name, in whichever family has it; `None` for any.
+    pub opcode: Option<&'static str>,
     /// Which match it strikes, counted from 1; `None` for all.
     pub nth: Option<u32>,
 }
@@ -56,17 +59,42 @@ pub enum Fault {
     Clear,
 }
 
-fn by_name<T: Copy + Display>(what: &str, all: &[T], name: &str) -> Result<T> {
-    let found = all
+/// Each name of a command in any family, with the name that a [`Trigger`] keeps.
+fn commands() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let hcr = Opcode::ALL.iter().filter_map(|opcode| opcode.name());
+    let queued = mlx5::Opcode::ALL.iter().filter_map(|opcode| opcode.name());
+    let aliases = CONNECTX_NAMES
         .iter()
-        .find(|code| code.to_string().eq_ignore_ascii_case(name));
-    found.copied().with_context(|| {
-        let names = Vec::from_iter(all.iter().map(T::to_string));
-        format!(
-            "unknown {what} `{name}`: the choices are {}",
-            names.join(", ")
-        )
-    })
+        .filter_map(|&(alias, opcode)| Some((alias, opcode.name()?)));
+    hcr.chain(queued).map(|name| (name, name)).chain(aliases)
+}
+
+/// Each status of any family that is a failure.
+fn failures() -> impl Iterator<Item = (&'static str, u8)> {
+    let hcr = Status::ALL
+        .iter()
+        .filter_map(|status| Some((status.name()?, status.0)));
+    let queued = mlx5::Status::ALL
+        .iter()
+        .filter_map(|status| Some((status.name()?, status.0)));
+    hcr.chain(queued)
+        .filter(|&(_, status)| status != Status::OK.0)
+}
+
+fn by_name<T>(what: &str, all: impl Iterator<Item = (&'static str, T)>, name: &str) -> Result<T> {
+    let mut names = Vec::new();
+    for (known, value) in all {
+        if known.eq_ignore_ascii_case(name) {
+            return Ok(value);
+        }
+        if !names.contains(&known) {
+            names.push(known);
+        }
+    }
+    bail!(
+        "unknown {what} `{name}`: the choices are {}",
+        names.join(", ")
+    )
 }
 
 impl FromStr for Fault {
@@ -87,8 +115,8 @@ impl FromStr for Fault {
             .split_once('=')
             .map_or((target, None), |(t, v)| (t, Some(v)));
         let effect = match (kind, value) {
-            ("fail", None) => Effect::Fail(Status::INTERNAL_ERR),
-            ("fail", Some(status)) => Effect::Fail(by_name("status", &Status::ALL[1..], status)?),
+            ("fail", None) => Effect::Fail(Status::INTERNAL_ERR.0),
+            ("fail", Some(status)) => Effect::Fail(by_name("status", failures(), status)?),
             ("hang", None) => Effect::Hang,
             ("stuck", None) => Effect::Stuck,
             ("late", None) => Effect::Late(LATE),
@@ -106,13 +134,9 @@ impl FromStr for Fault {
             (_, Ok(nth @ 1..)) => Some(nth),
             _ => bail!("`{nth}` in `{spec}` must be a number from 1 up, or `all`"),
         };
-        let opcode = match CONNECTX_NAMES
-            .iter()
-            .find(|(alias, _)| alias.eq_ignore_ascii_case(name))
-        {
-            Some(&(_, opcode)) => Some(opcode),
-            None if name == "any" => None,
-            None => Some(by_name("opcode", Opcode::ALL, name)?),
+        let opcode = match name {
+            "any" => None,
+            _ => Some(by_name("opcode", commands(), name)?),
         };
         Ok(Self::Command(Trigger {
             effect,
@@ -135,7 +159,7 @@ pub struct Faults {
 
 impl Faults {
     /// Counts a command against every trigger, and gives the effect of the first that strikes.
-    pub fn strike(&mut self, opcode: Opcode) -> Option<Effect> {
+    pub fn strike(&mut self, opcode: &str) -> Option<Effect> {
         let mut effect = None;
         self.triggers.retain_mut(|trigger| {
             if trigger.opcode.is_some_and(|wanted| wanted != opcode) {

@@ -5,7 +5,6 @@
 use anyhow::{ensure, Result};
 use serde::Deserialize;
 
-pub const REGISTER_BAR_SIZE: u64 = 1 << 20;
 const VENDOR: u16 = 0x15b3;
 const COMMAND: usize = 0x04;
 const MEMORY_AND_MASTER: u16 = 0x6;
@@ -13,6 +12,9 @@ const INTX_DISABLE: u16 = 1 << 10;
 const FIRST_BAR: usize = 0x10;
 const FIRST_EXTENDED: usize = 0x100;
 const SIZE: usize = 0x1000;
+/// In the Express capability: the device control register, and its bit that resets the function.
+const DEVICE_CONTROL: usize = 8;
+const FUNCTION_RESET: u32 = 1 << 15;
 /// Vital product data: a name, then the end tag.
 const VPD: &[u8] = b"\x82\x06\x00hcasim\x78";
 
@@ -25,6 +27,8 @@ pub enum Capability {
     Msix,
     Pcix,
     Express,
+    /// Mellanox's gateway to the chip's address spaces.
+    Vendor,
     Ari,
     Serial,
     Aer,
@@ -38,6 +42,7 @@ impl Capability {
             Self::Vpd => (0x03, 8, false),
             Self::Msi => (0x05, 16, false),
             Self::Pcix => (0x07, 8, false),
+            Self::Vendor => (0x09, 0x18, false),
             Self::Express => (0x10, 0x3c, false),
             Self::Msix => (0x11, 12, false),
             Self::Aer => (0x01, 0x2c, true),
@@ -53,7 +58,15 @@ impl Capability {
 pub struct Pci {
     pub device: u16,
     pub revision: u8,
+    #[serde(default = "Pci::default_class")]
+    pub class: u32,
     pub link_generation: u8,
+    /// It has PCI Express's function level reset.
+    #[serde(default)]
+    pub function_reset: bool,
+    #[serde(default = "Pci::default_register_bar_mib")]
+    pub register_bar_mib: u16,
+    /// 0 if the UARs are in BAR 0.
     #[serde(default = "Pci::default_uar_bar_mib")]
     pub uar_bar_mib: u16,
     /// Attached memory is behind BAR 4.
@@ -67,6 +80,15 @@ pub struct Pci {
 }
 
 impl Pci {
+    /// InfiniBand.
+    fn default_class() -> u32 {
+        0x0c_0600
+    }
+
+    fn default_register_bar_mib() -> u16 {
+        1
+    }
+
     fn default_uar_bar_mib() -> u16 {
         8
     }
@@ -89,14 +111,19 @@ impl Pci {
         );
         let table_end = u64::from(self.msix_table) + 16 * u64::from(self.msix_vectors);
         ensure!(
-            table_end.max(u64::from(self.msix_pba) + 256) <= REGISTER_BAR_SIZE
+            table_end.max(u64::from(self.msix_pba) + 256) <= self.register_bar_size()
                 && (self.msix_table | self.msix_pba) % 8 == 0,
             "`pci.msix_table` and `pci.msix_pba` must lie at multiples of 8 in BAR 0"
         );
         ensure!(
-            self.uar_bar_mib.is_power_of_two(),
-            "`pci.uar_bar_mib` must be a power of two"
+            self.register_bar_mib.is_power_of_two(),
+            "`pci.register_bar_mib` must be a power of two"
         );
+        ensure!(
+            self.uar_bar_mib.is_power_of_two() || self.uar_bar_mib == 0,
+            "`pci.uar_bar_mib` must be 0 or a power of two"
+        );
+        ensure!(self.class >> 24 == 0, "`pci.class` has 24 bits");
         ensure!(
             (1..=4).contains(&self.link_generation),
             "`pci.link_generation` must be from 1 to 4"
@@ -107,6 +134,10 @@ impl Pci {
     fn find(&self, wanted: Capability) -> Option<usize> {
         let found = self.capabilities.iter().find(|(c, _)| *c == wanted);
         found.map(|&(_, offset)| offset)
+    }
+
+    pub fn register_bar_size(&self) -> u64 {
+        u64::from(self.register_bar_mib) << 20
     }
 
     pub fn express(&self) -> bool {
@@ -124,6 +155,8 @@ pub struct Config {
     writable: Vec<u8>,
     msix: Option<usize>,
     vpd: Option<usize>,
+    express: Option<usize>,
+    uar_bar: bool,
 }
 
 impl Config {
@@ -134,14 +167,16 @@ impl Config {
             writable: vec![0; SIZE],
             msix: pci.find(Capability::Msix),
             vpd: pci.find(Capability::Vpd),
+            express: pci.find(Capability::Express),
+            uar_bar: pci.uar_bar_mib != 0,
         };
         let id = (u32::from(pci.device) << 16) | u32::from(VENDOR);
         config.define(0x00, id, 0);
         config.define(COMMAND, 0x0010_0000, 0x0546);
-        config.define(0x08, 0x0c06_0000 | u32::from(pci.revision), 0);
+        config.define(0x08, (pci.class << 8) | u32::from(pci.revision), 0);
         config.define(0x0c, 0, 0xffff);
-        for bar in [0, 2, 4] {
-            if bar < 4 || pci.memory_bar {
+        for (bar, present) in [(0, true), (2, config.uar_bar), (4, pci.memory_bar)] {
+            if present {
                 // All are 64 bits wide, and all but the first are prefetchable.
                 config.define(
                     FIRST_BAR + 4 * bar,
@@ -177,6 +212,7 @@ impl Config {
     fn add(&mut self, pci: &Pci, capability: Capability, at: usize, serial: u64) {
         let generation = u32::from(pci.link_generation);
         let link = (8 << 4) | generation;
+        let resets = u32::from(pci.function_reset);
         let words: &[(u32, u32)] = match capability {
             Capability::Pm => &[(0x0002_0000, 0), (0x8, 0x3)],
             Capability::Vpd => &[(0, 0xffff_0000)],
@@ -189,11 +225,13 @@ impl Config {
             Capability::Pcix => &[(0, 0x007f_0000), (0x0063_0000, 0)],
             Capability::Express => &[
                 (generation.min(2) << 16, 0),
-                (0x8001, 0),
-                (0x2000, 0x7fff),
+                (0x8001 | (resets << 28), 0),
+                (0x2000, 0x7fff | (resets * FUNCTION_RESET)),
                 (link, 0),
                 (link << 16, 0xcb),
             ],
+            // Its length, a choice of space that is never valid, a ticket and a semaphore.
+            Capability::Vendor => &[(0x0018_0000, 0), (0, 0xffff), (1, 0), (0, !0)],
             Capability::Serial => &[(0, 0), (serial as u32, 0), ((serial >> 32) as u32, 0)],
             Capability::Aer => &[
                 (0, 0),
@@ -246,6 +284,16 @@ impl Config {
         }
     }
 
+    /// Whether the host has asked for a function level reset since the last call.
+    pub fn take_reset(&mut self) -> bool {
+        let Some(at) = self.express.map(|express| express + DEVICE_CONTROL) else {
+            return false;
+        };
+        let control = self.word(at);
+        self.bytes[at..at + 4].copy_from_slice(&(control & !FUNCTION_RESET).to_le_bytes());
+        control & FUNCTION_RESET != 0
+    }
+
     /// The bus address of BAR 0, 2 or 4.
     pub fn bar(&self, bar: usize) -> u64 {
         let at = FIRST_BAR + 4 * bar;
@@ -255,7 +303,9 @@ impl Config {
     /// Whether the card decodes its BARs and may do DMA.
     pub fn enabled(&self) -> bool {
         let command = self.word(COMMAND) as u16;
-        command & MEMORY_AND_MASTER == MEMORY_AND_MASTER && self.bar(0) != 0 && self.bar(2) != 0
+        command & MEMORY_AND_MASTER == MEMORY_AND_MASTER
+            && self.bar(0) != 0
+            && (self.bar(2) != 0 || !self.uar_bar)
     }
 
     pub fn intx_enabled(&self) -> bool {

@@ -2,6 +2,8 @@
 
 //! Card profiles: what a card reports about itself, as TOML.
 
+mod mlx5;
+
 use crate::pci::Pci;
 use anyhow::{anyhow, bail, ensure, Context, Result};
 use prm::{
@@ -11,7 +13,7 @@ use prm::{
     mad::{MlnxPortInfo, NodeInfo, PortInfo},
     Layout,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::{fs, path::Path};
 use toml::{Table, Value};
 
@@ -23,12 +25,13 @@ macro_rules! shipped {
 
 /// The names and texts of the shipped profiles.
 pub const SHIPPED: &[(&str, &str)] = shipped! {
-    "profiles": ["tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3"],
+    "profiles": ["tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx5"],
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",
         "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual",
-        "sinai-mask2", "connectx3-mask2"
+        "sinai-mask2", "connectx3-mask2",
+        "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads"
     ]
 };
 
@@ -36,14 +39,59 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
 const MAX_PORTS: u8 = 2;
 const MAX_MEMORY_MIB: u32 = 2048;
 
-/// The three kinds of chip, which differ in their queue formats and in where contexts live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+/// The families, which differ in their registers and commands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+pub enum Family {
+    InfiniHost,
+    ConnectX,
+    Mlx5,
+}
+
+/// The three kinds of chip, which differ in their queue formats and in where contexts live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chip {
     Tavor,
     Memfree,
     Connectx,
 }
+
+/// A profile's `chip`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ChipName {
+    Tavor,
+    Memfree,
+    Connectx,
+    Mlx5,
+}
+
+impl ChipName {
+    fn meaning(self) -> (Family, Chip) {
+        match self {
+            Self::Tavor => (Family::InfiniHost, Chip::Tavor),
+            Self::Memfree => (Family::InfiniHost, Chip::Memfree),
+            Self::Connectx => (Family::ConnectX, Chip::Connectx),
+            // Its only queues are EQs, which interrupt as ConnectX's do.
+            Self::Mlx5 => (Family::Mlx5, Chip::Connectx),
+        }
+    }
+}
+
+/// The keys that only some families have.
+const OWN_KEYS: &[(&[Family], &str)] = &[
+    (&[Family::InfiniHost], "query_dev_lim query_ddr"),
+    (&[Family::ConnectX], "query_dev_cap query_port query_port2"),
+    (
+        &[Family::InfiniHost, Family::ConnectX],
+        "topspin clock_mhz clock_mhz_after_init_port mad_delay_us pma_capability_mask \
+         pma_capability_mask2 memory ddr_error query_fw node_info port_info mlnx_port_info",
+    ),
+    (
+        &[Family::Mlx5],
+        "revision command_queue query_issi firmware_pages hca_cap ethernet_cap nic_vport port_speed",
+    ),
+];
 
 /// Memory on the card.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -66,7 +114,7 @@ impl AttachedMemory {
 struct Text {
     #[serde(rename = "base")]
     _base: Option<String>,
-    chip: Chip,
+    chip: ChipName,
     fw_version: String,
     board_id: String,
     description: String,
@@ -95,12 +143,21 @@ struct Text {
     node_info: Option<Table>,
     port_info: Option<Table>,
     mlnx_port_info: Option<Table>,
+    revision: Option<Table>,
+    command_queue: Option<Table>,
+    query_issi: Option<Table>,
+    firmware_pages: Option<mlx5::FirmwarePages>,
+    hca_cap: Option<Table>,
+    ethernet_cap: Option<Table>,
+    nic_vport: Option<Table>,
+    port_speed: Option<Table>,
 }
 
-/// Everything that is fixed about a card. The other family's replies are all zero.
+/// Everything that is fixed about a card. The other families' replies are all zero.
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub name: String,
+    pub family: Family,
     pub chip: Chip,
     pub description: String,
     pub pci: Pci,
@@ -125,9 +182,10 @@ pub struct Profile {
     pub node_info: NodeInfo,
     pub port_info: PortInfo,
     pub mlnx_port_info: MlnxPortInfo,
+    pub mlx5: mlx5::Mlx5,
 }
 
-/// A limit that both families report under one name.
+/// A limit that InfiniHost and ConnectX report under one name.
 macro_rules! limit {
     ($profile:expr, $field:ident) => {
         match $profile.chip {
@@ -138,7 +196,7 @@ macro_rules! limit {
 }
 pub(crate) use limit;
 
-/// A part of QUERY_FW's reply that both families have under one name.
+/// A part of QUERY_FW's reply that InfiniHost and ConnectX have under one name.
 macro_rules! firmware {
     ($profile:expr, $field:ident) => {
         match $profile.chip {
@@ -168,32 +226,31 @@ impl Profile {
 
     /// Reads a profile's text.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
-        let text: Text = with_bases(text)?
+        let table = with_bases(text)?;
+        let text: Text = table
+            .clone()
             .try_into()
             .map_err(|error: toml::de::Error| anyhow!(one_line(&error.to_string())))?;
-        let connectx = text.chip == Chip::Connectx;
-        let foreign = match connectx {
-            true => vec![
-                ("query_dev_lim", &text.query_dev_lim),
-                ("query_ddr", &text.query_ddr),
-            ],
-            false => vec![
-                ("query_dev_cap", &text.query_dev_cap),
-                ("query_port", &text.query_port),
-                ("query_port2", &text.query_port2),
-            ],
-        };
-        if let Some((section, _)) = foreign.iter().find(|(_, table)| table.is_some()) {
-            bail!("`{section}` is for the other chip family; the limits are in `query_dev_lim` on InfiniHost, and in `query_dev_cap` and `query_port` on ConnectX");
+        let (family, chip) = text.chip.meaning();
+        let foreign = OWN_KEYS
+            .iter()
+            .filter(|(owners, _)| !owners.contains(&family));
+        let mut foreign = foreign.flat_map(|(_, keys)| keys.split(' '));
+        if let Some(key) = foreign.find(|key| table.contains_key(*key)) {
+            bail!("`{key}` is for another chip family; the limits are in `query_dev_lim` on InfiniHost, in `query_dev_cap` and `query_port` on ConnectX, and with the clock in `hca_cap` on mlx5");
         }
         text.pci.check()?;
+        ensure!(
+            (text.pci.uar_bar_mib == 0) == (family == Family::Mlx5),
+            "`pci.uar_bar_mib` must be 0 on mlx5, and on no other chip"
+        );
         let size = text.memory.size_mib;
         ensure!(
             size <= MAX_MEMORY_MIB && (size.is_power_of_two() || size == 0),
             "`memory.size_mib` must be 0 or a power of two up to {MAX_MEMORY_MIB}"
         );
         ensure!(
-            size > 0 || !(text.pci.memory_bar || text.chip == Chip::Tavor),
+            size > 0 || !(text.pci.memory_bar || chip == Chip::Tavor),
             "`memory.size_mib` must not be 0 with `pci.memory_bar` or a Tavor"
         );
         ensure!(
@@ -210,7 +267,7 @@ impl Profile {
         let pages = pages.map(|pages| Table::from_iter([("fw_pages".into(), pages)]));
         let version = fill("query_fw", &pages, parse_version(&text.fw_version)?)?;
         let (mut infinihost_fw, mut connectx_fw) = Default::default();
-        if connectx {
+        if family == Family::ConnectX {
             let start = connectx::QueryFw {
                 version,
                 ..connectx_fw
@@ -225,10 +282,16 @@ impl Profile {
         }
         let port = fill("query_port", &text.query_port, Default::default())?;
         let ddr_error = fill("ddr_error", &text.ddr_error, Default::default())?;
+        let (mut adapter, mut mlx5) = Default::default();
+        match family {
+            Family::Mlx5 => mlx5 = mlx5::Mlx5::new(&text, version)?,
+            _ => adapter = fill("query_adapter", &text.query_adapter, board(&text)?)?,
+        }
 
         Ok(Self {
             name: name.into(),
-            chip: text.chip,
+            family,
+            chip,
             memory: text.memory,
             clock_mhz: text.clock_mhz,
             clock_mhz_after_init_port: text.clock_mhz_after_init_port.unwrap_or(text.clock_mhz),
@@ -238,7 +301,8 @@ impl Profile {
             pma_capability_mask: text.pma_capability_mask.unwrap_or(1 << 9),
             pma_capability_mask2: text.pma_capability_mask2,
             ddr_error: text.ddr_error.is_some().then_some(ddr_error),
-            adapter: fill("query_adapter", &text.query_adapter, board(&text)?)?,
+            adapter,
+            mlx5,
             ddr: fill("query_ddr", &text.query_ddr, Default::default())?,
             infinihost_fw,
             dev_lim: fill("query_dev_lim", &text.query_dev_lim, Default::default())?,
@@ -258,10 +322,11 @@ impl Profile {
         (limit!(self, num_ports) as u8).min(MAX_PORTS)
     }
 
-    pub fn family(&self) -> &'static str {
-        match self.chip {
-            Chip::Connectx => "connectx",
-            _ => "infinihost",
+    /// The node GUID, or 0 if the profile leaves it to the card.
+    pub fn node_guid(&self) -> u64 {
+        match self.family {
+            Family::Mlx5 => self.mlx5.nic_vport.node_guid,
+            _ => self.node_info.node_guid,
         }
     }
 }
@@ -332,22 +397,25 @@ fn parse_version(text: &str) -> Result<FwVersion> {
     })
 }
 
+/// A board id in a field of `N` bytes.
+fn padded<const N: usize>(board_id: &str) -> Result<[u8; N]> {
+    let mut field = [0; N];
+    field
+        .get_mut(..board_id.len())
+        .with_context(|| format!("`board_id` has room for {N} bytes"))?
+        .copy_from_slice(board_id.as_bytes());
+    Ok(field)
+}
+
 /// QUERY_ADAPTER's reply with only the board id in it.
 fn board(text: &Text) -> Result<QueryAdapter> {
     let mut adapter = QueryAdapter::default();
-    let field = match text.topspin {
-        true => &mut adapter.topspin_board_id[..],
-        false => &mut adapter.board_id[..],
-    };
-    let room = field.len();
-    field
-        .get_mut(..text.board_id.len())
-        .with_context(|| format!("`board_id` has room for {room} bytes"))?
-        .copy_from_slice(text.board_id.as_bytes());
     if text.topspin {
+        adapter.topspin_board_id = padded(&text.board_id)?;
         adapter.signature1 = TOPSPIN_SIGNATURE;
         adapter.board_id[14..].copy_from_slice(&TOPSPIN_SIGNATURE.to_be_bytes());
     } else {
+        adapter.board_id = padded(&text.board_id)?;
         adapter.board_id.chunks_mut(4).for_each(<[u8]>::reverse);
     }
     Ok(adapter)

@@ -10,7 +10,6 @@ use crate::{
     card::Card,
     control,
     fabric::{Fabric, Next},
-    pci::REGISTER_BAR_SIZE,
     profile::Profile,
 };
 use anyhow::{Context, Result};
@@ -175,7 +174,7 @@ fn listen(profile: &Profile, path: &Path) -> Result<vfio_user::Server> {
     let pci = &profile.pci;
     let regions = (0..VFIO_PCI_NUM_REGIONS).map(|index| {
         let size = match index {
-            VFIO_PCI_BAR0_REGION_INDEX => REGISTER_BAR_SIZE,
+            VFIO_PCI_BAR0_REGION_INDEX => pci.register_bar_size(),
             VFIO_PCI_BAR2_REGION_INDEX => u64::from(pci.uar_bar_mib) << 20,
             VFIO_PCI_BAR4_REGION_INDEX if pci.memory_bar => profile.memory.bytes(),
             VFIO_PCI_CONFIG_REGION_INDEX => pci.config_size(),

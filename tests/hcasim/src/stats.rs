@@ -12,18 +12,20 @@ pub const MAX_VIOLATIONS: usize = 200;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
-    /// The command register was written while the go bit was set.
+    /// The command register, or an entry of the command queue, was written while the card had it.
     GoBit,
     /// The toggle bit did not alternate.
     Toggle,
     /// A register was accessed with the wrong width, or there is none at that offset.
     Register,
-    /// A command came during the second after a reset.
+    /// A command came during the second after a reset, or while firmware was initialising.
     AfterReset,
     /// A command came before the BARs and the command register were restored.
     PciDisabled,
-    /// More commands were in flight than firmware allows, or two had one token.
+    /// More commands were in flight than firmware allows, or two had one token or entry.
     CommandSlots,
+    /// An entry or one of its blocks had a wrong signature, token, number, address or length.
+    Delivery,
     /// The firmware has no such command.
     UnknownCommand,
     /// A command came at the wrong stage of bring-up or teardown.
@@ -99,6 +101,9 @@ pub struct Objects {
     pub srq: usize,
     pub mpt: usize,
     pub mcg: usize,
+    /// Only mlx5 firmware gives out PDs and UARs.
+    pub pd: usize,
+    pub uar: usize,
 }
 
 /// One card's counts since the model started. A reset does not clear them.

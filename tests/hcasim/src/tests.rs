@@ -5,6 +5,7 @@
 mod firmware;
 mod host;
 mod hostile;
+mod mlx5;
 mod profiles;
 mod queues;
 mod subnet;

@@ -65,7 +65,7 @@ fn serve(dir: PathBuf, cards: Vec<String>, faults: Vec<String>, options: Options
                 "name": profile.name,
                 "socket": socket.to_string_lossy(),
                 "express": profile.pci.express(),
-                "family": profile.family(),
+                "family": profile.family,
                 "ports": profile.ports(),
             })
         });

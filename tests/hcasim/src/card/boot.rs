@@ -3,7 +3,7 @@
 //! The commands that start and stop a card, and that give it memory.
 
 use super::{
-    firmware::{require, Outcome},
+    commands::{require, Outcome},
     placement::Placement,
     tables::PAGE,
     Card,
@@ -276,7 +276,7 @@ impl Card {
         if left > 0 {
             self.blame(
                 Rule::Leak,
-                Opcode::UNMAP_FA,
+                "UNMAP_FA",
                 format!("{left} pages of context memory are still mapped"),
             );
         }
@@ -320,7 +320,7 @@ impl Card {
         if left > 0 {
             self.blame(
                 Rule::Leak,
-                Opcode::UNMAP_ICM_AUX,
+                "UNMAP_ICM_AUX",
                 format!("{left} pages of context memory are still mapped"),
             );
         }
@@ -429,7 +429,7 @@ impl Card {
         if left != Objects::default() && command.control.op_modifier == 0 {
             self.blame(
                 Rule::Leak,
-                Opcode::CLOSE_HCA,
+                "CLOSE_HCA",
                 format!("the card still owns {left:?}"),
             );
         }
@@ -441,6 +441,7 @@ impl Card {
         self.state = super::State {
             boot,
             commands: state.commands,
+            latches: state.latches,
             owned: state.owned,
             ..Default::default()
         };

@@ -3,8 +3,8 @@
 //! Completion queues.
 
 use super::{
+    commands::{not_owned, require, Outcome},
     eq::{Ring, INDEX_MASK},
-    firmware::{not_owned, require, Outcome},
     placement::Kind,
     protection::Buffer,
     tables::Tables,

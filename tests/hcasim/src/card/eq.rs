@@ -3,7 +3,8 @@
 //! Event queues and interrupts.
 
 use super::{
-    firmware::{not_owned, require, Outcome},
+    commands::{not_owned, require, Outcome},
+    mlx5::PagedRing,
     placement::{EntryFormat, Kind},
     protection::Buffer,
     tables::Tables,
@@ -79,9 +80,34 @@ impl Ring {
     }
 }
 
-struct Eq {
+/// Where an EQ's entries lie.
+pub enum EqRing {
+    Translated(Ring),
+    Paged(PagedRing),
+}
+
+impl EqRing {
+    fn size(&self) -> u32 {
+        match self {
+            Self::Translated(ring) => ring.size(),
+            Self::Paged(ring) => ring.size,
+        }
+    }
+
+    fn write(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied> {
+        match self {
+            Self::Translated(ring) => {
+                let owner = ring.owner(tables, index);
+                ring.write(tables, index, &Eqe { owner, ..event }.encode())
+            }
+            Self::Paged(ring) => ring.write(&tables.memory, index, event),
+        }
+    }
+}
+
+pub struct Eq {
     context: Vec<u8>,
-    ring: Ring,
+    ring: EqRing,
     uar: u32,
     /// As the context has it.
     intr: u16,
@@ -93,6 +119,21 @@ struct Eq {
 }
 
 impl Eq {
+    /// An empty queue that is not armed.
+    pub fn new(ring: EqRing, uar: u32, intr: u16) -> Self {
+        Self {
+            context: Vec::new(),
+            ring,
+            uar,
+            intr,
+            armed: false,
+            always_armed: false,
+            producer: 0,
+            consumer: 0,
+            backlog: VecDeque::new(),
+        }
+    }
+
     fn is_full(&self) -> bool {
         self.unread() >= self.ring.size() - 1
     }
@@ -120,6 +161,29 @@ impl Events {
 
     pub fn has(&self, eqn: u32) -> bool {
         self.queues.contains_key(&eqn)
+    }
+
+    pub fn uar(&self, eqn: u32) -> Option<u32> {
+        self.queues.get(&eqn).map(|eq| eq.uar)
+    }
+
+    pub fn add(&mut self, eqn: u32, eq: Eq) {
+        self.queues.insert(eqn, eq);
+    }
+
+    /// Sends the types of event whose bits are set in `kinds` to an EQ, or to none.
+    pub fn route(&mut self, kinds: u64, eqn: Option<u32>) {
+        for kind in (0..64).filter(|bit| (kinds >> bit) & 1 != 0).map(EventType) {
+            match eqn {
+                Some(eqn) => self.routes.insert(kind, eqn),
+                None => self.routes.remove(&kind),
+            };
+        }
+    }
+
+    /// Whether some EQ takes events of this type.
+    pub fn takes(&self, kind: EventType) -> bool {
+        self.routes.contains_key(&kind)
     }
 }
 
@@ -199,16 +263,10 @@ impl Card {
         );
         let eq = Eq {
             context: context.into(),
-            ring,
-            uar,
-            intr,
             armed: true,
-            always_armed: false,
-            producer: 0,
-            consumer: 0,
-            backlog: VecDeque::new(),
+            ..Eq::new(EqRing::Translated(ring), uar, intr)
         };
-        self.state.events.queues.insert(eqn, eq);
+        self.state.events.add(eqn, eq);
         self.tables.set_live(Kind::Eq, eqn, true);
         Ok(())
     }
@@ -242,15 +300,19 @@ impl Card {
             ),
         }?;
         if command.control.opcode == Opcode::HW2SW_EQ {
-            let events = &mut self.state.events;
-            events.queues.remove(&eqn);
-            events.routes.retain(|_, route| *route != eqn);
-            events.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
-            events.asserted &= !events.queues.is_empty();
+            self.remove_eq(eqn);
             self.tables.set_live(Kind::Eq, eqn, false);
-            self.update_line();
         }
         Ok(())
+    }
+
+    pub(super) fn remove_eq(&mut self, eqn: u32) {
+        let events = &mut self.state.events;
+        events.queues.remove(&eqn);
+        events.routes.retain(|_, route| *route != eqn);
+        events.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
+        events.asserted &= !events.queues.is_empty();
+        self.update_line();
     }
 
     pub(super) fn map_eq(&mut self, command: &Hcr) -> Outcome {
@@ -259,19 +321,12 @@ impl Card {
         if !events.has(eqn) {
             return Err(not_owned("EQ", eqn));
         }
-        for kind in (0..64)
-            .filter(|bit| (command.in_param >> bit) & 1 != 0)
-            .map(EventType)
-        {
-            match command.in_modifier & MAP_EQ_UNMAP {
-                0 => events.routes.insert(kind, eqn),
-                _ => events.routes.remove(&kind),
-            };
-        }
+        let mapped = command.in_modifier & MAP_EQ_UNMAP == 0;
+        events.route(command.in_param, mapped.then_some(eqn));
         Ok(())
     }
 
-    /// Sends an event to the EQ that MAP_EQ chose for its type, if any.
+    /// Sends an event to the EQ that was chosen for its type, if any.
     pub(super) fn raise(&mut self, kind: EventType, subtype: u8, data: [u8; 24]) {
         if let Some(&eqn) = self.state.events.routes.get(&kind) {
             self.raise_on(
@@ -320,15 +375,7 @@ impl Card {
             let Some(event) = eq.backlog.pop_front() else {
                 break;
             };
-            let event = Eqe {
-                owner: eq.ring.owner(&self.tables, eq.producer),
-                ..event
-            };
-            if eq
-                .ring
-                .write(&self.tables, eq.producer, &event.encode())
-                .is_err()
-            {
+            if eq.ring.write(&self.tables, eq.producer, event).is_err() {
                 return self.violation(
                     Rule::StrayDma,
                     None,

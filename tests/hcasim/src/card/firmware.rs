@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The command interface: posting, running and completing commands.
+//! The command register of InfiniHost and ConnectX, its mailboxes, and the commands that it takes.
 
-use super::{boot::Stage, Card};
+use super::{
+    boot::Stage,
+    commands::{require, unknown_command, Command, Outcome, Refusal},
+    Card,
+};
 use crate::{
     fault::Effect,
-    memory::Denied,
     profile::{firmware, Chip},
     stats::Rule,
 };
@@ -14,112 +17,35 @@ use prm::{
     event::{CommandEvent, EventType},
     Layout,
 };
-use std::time::{Duration, Instant};
 
 const MAILBOX_ALIGN: u64 = 16;
 
-/// Why a command failed.
-pub struct Refusal {
-    status: Status,
-    /// What the driver did wrong. A process can cause the other failures.
-    violation: Option<(Rule, String)>,
-}
-
-pub type Outcome<T = ()> = Result<T, Refusal>;
-
-impl Refusal {
-    pub fn new(rule: Rule, status: Status, detail: String) -> Self {
-        Self {
-            status,
-            violation: Some((rule, detail)),
-        }
-    }
-}
-
-impl From<Status> for Refusal {
-    fn from(status: Status) -> Self {
-        Self {
-            status,
-            violation: None,
-        }
-    }
-}
-
-impl From<Denied> for Refusal {
-    fn from(_: Denied) -> Self {
-        Status::INTERNAL_ERR.into()
-    }
-}
-
-/// Fails the command with a violation unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $rule:ident, $status:ident, $($detail:tt)*) => {
-        match $condition {
-            true => {}
-            false => return Err($crate::card::firmware::Refusal::new(
-                $crate::stats::Rule::$rule,
-                prm::cmd::Status::$status,
-                format!($($detail)*),
-            )),
-        }
-    };
-}
-pub(super) use require;
-
-/// The failure of a command that names an object which the card does not own.
-pub fn not_owned(kind: &str, number: u32) -> Refusal {
-    Refusal::new(
-        Rule::ObjectState,
-        Status::BAD_RES_STATE,
-        format!("the card does not own {kind} {number:#x}"),
-    )
-}
-
-struct InFlight {
-    command: Hcr,
-    /// `None` if it never ends.
-    due: Option<Instant>,
-    fail: Option<Status>,
-}
-
+/// What the host has written, and the card has yet to act on.
 #[derive(Default)]
-pub struct Commands {
+pub struct Latches {
     hcr: [u8; Hcr::SIZE],
     /// The words of a command doorbell so far.
     pub doorbell: Vec<u8>,
     /// The first half of a 64-bit doorbell, and where it was written.
     pub doorbell_half: Option<(u64, Vec<u8>)>,
-    /// In the order of posting.
-    in_flight: Vec<InFlight>,
-    /// A fault has struck since the reset, so the driver cannot be blamed for what it leaves behind.
-    faulted: bool,
-}
-
-impl Commands {
-    pub fn next_due(&self) -> Option<Instant> {
-        self.in_flight
-            .iter()
-            .filter_map(|command| command.due)
-            .min()
-    }
 }
 
 impl Card {
     pub(super) fn read_hcr(&self, offset: usize) -> u32 {
-        u32::from_be_bytes(std::array::from_fn(|i| self.state.commands.hcr[offset + i]))
+        u32::from_be_bytes(std::array::from_fn(|i| self.state.latches.hcr[offset + i]))
     }
 
     pub(super) fn write_hcr(&mut self, offset: usize, value: u32) {
-        let before = Hcr::decode(&self.state.commands.hcr).control;
+        let before = Hcr::decode(&self.state.latches.hcr).control;
         if before.go {
             return self.violation(
                 Rule::GoBit,
-                Some(before.opcode),
+                Some(&self.command_name(before.opcode)),
                 format!("word {} was written before the command ended", offset / 4),
             );
         }
-        self.state.commands.hcr[offset..offset + 4].copy_from_slice(&value.to_be_bytes());
-        let command = Hcr::decode(&self.state.commands.hcr);
+        self.state.latches.hcr[offset..offset + 4].copy_from_slice(&value.to_be_bytes());
+        let command = Hcr::decode(&self.state.latches.hcr);
         let control = command.control;
         if offset != HCR_CONTROL || !control.go {
             return;
@@ -128,7 +54,7 @@ impl Card {
         if self.profile.chip == Chip::Connectx && control.toggle == before.toggle {
             return self.violation(
                 Rule::Toggle,
-                Some(control.opcode),
+                Some(&self.command_name(control.opcode)),
                 "the toggle bit did not change".into(),
             );
         }
@@ -137,7 +63,7 @@ impl Card {
                 go: false,
                 ..control
             }
-            .encode_into(&mut self.state.commands.hcr[HCR_CONTROL..]);
+            .encode_into(&mut self.state.latches.hcr[HCR_CONTROL..]);
         }
     }
 
@@ -148,7 +74,7 @@ impl Card {
         } else {
             self.violation(
                 Rule::Parameter,
-                Some(command.control.opcode),
+                Some(&self.command_name(command.control.opcode)),
                 "a command doorbell needs the go and event bits".into(),
             );
         }
@@ -156,70 +82,31 @@ impl Card {
 
     /// Queues a command, and says whether the register is free for the next.
     fn post(&mut self, command: Hcr) -> bool {
-        let opcode = command.control.opcode;
-        *self
-            .stats
-            .commands
-            .entry(self.command_name(opcode))
-            .or_default() += 1;
-        if self.state.catastrophic {
+        let Control { opcode, event, .. } = command.control;
+        let name = self.command_name(opcode);
+        if !self.admit_command(&name) {
             return false;
         }
-        let in_flight = &self.state.commands.in_flight;
-        let by_event = || in_flight.iter().filter(|other| other.command.control.event);
+        let tokens = Vec::from_iter(self.state.commands.in_flight().filter_map(
+            |other| match other {
+                Command::Hcr(other) if other.control.event => Some(other.token),
+                _ => None,
+            },
+        ));
         let slots = 1usize << firmware!(self.profile, log_max_commands).min(16);
-        let wrong = if self.now < self.ready_at {
-            Some((Rule::AfterReset, "the card is still in reset".into()))
-        } else if !self.config.enabled() {
-            Some((
-                Rule::PciDisabled,
-                "the BARs are unset, or bus mastering is off".into(),
-            ))
-        } else if command.control.event && by_event().count() >= slots {
-            Some((
-                Rule::CommandSlots,
-                format!("{slots} commands are in flight already"),
-            ))
-        } else if command.control.event
-            && by_event().any(|other| other.command.token == command.token)
-        {
-            Some((
-                Rule::CommandSlots,
-                format!("token {:#x} is in flight already", command.token),
-            ))
+        let wrong = if event && tokens.len() >= slots {
+            format!("{slots} commands are in flight already")
+        } else if event && tokens.contains(&command.token) {
+            format!("token {:#x} is in flight already", command.token)
         } else {
-            None
+            let longest = match opcode {
+                Opcode::MAD_IFC => self.profile.mad_delay_us,
+                _ => self.profile.command_delay_us,
+            };
+            return self.schedule(Command::Hcr(command), longest) != Some(Effect::Stuck);
         };
-        if let Some((rule, detail)) = wrong {
-            self.violation(rule, Some(opcode), detail);
-            return false;
-        }
-
-        let longest = match opcode {
-            Opcode::MAD_IFC => self.profile.mad_delay_us,
-            _ => self.profile.command_delay_us,
-        };
-        let usual = Duration::from_micros(self.random.u32(0..=longest).into());
-        let effect = self.faults.strike(opcode);
-        let (delay, fail) = match effect {
-            None => (Some(usual), None),
-            Some(Effect::Fail(status)) => (Some(usual), Some(status)),
-            Some(Effect::Late(delay)) => (Some(delay), None),
-            Some(Effect::Hang | Effect::Stuck) => (None, None),
-        };
-        let commands = &mut self.state.commands;
-        if let Some(effect) = effect {
-            log!("card{}: fault: {effect:?} strikes {opcode}", self.index);
-            self.stats.faults_injected += 1;
-            commands.faulted = true;
-        }
-        commands.in_flight.push(InFlight {
-            command,
-            due: delay.map(|delay| self.now + delay),
-            fail,
-        });
-        self.stats.max_in_flight = self.stats.max_in_flight.max(commands.in_flight.len());
-        effect != Some(Effect::Stuck)
+        self.violation(Rule::CommandSlots, Some(&name), wrong);
+        false
     }
 
     /// A command's name in its family's manual.
@@ -231,25 +118,7 @@ impl Card {
         alias.map_or_else(|| opcode.to_string(), |(name, _)| name.to_string())
     }
 
-    pub(super) fn run_commands(&mut self) {
-        while let Some(due) = self
-            .state
-            .commands
-            .next_due()
-            .filter(|&due| due <= self.now)
-        {
-            let in_flight = &mut self.state.commands.in_flight;
-            let place = in_flight
-                .iter()
-                .position(|command| command.due == Some(due))
-                .unwrap_or(0);
-            let InFlight { command, fail, .. } = in_flight.remove(place);
-            self.stats.out_of_order += u64::from(place > 0);
-            self.run_command(command, fail);
-        }
-    }
-
-    fn run_command(&mut self, command: Hcr, fail: Option<Status>) {
+    pub(super) fn run_hcr(&mut self, command: Hcr, fail: Option<Refusal>) {
         let control = command.control;
         if self.log_commands {
             log!(
@@ -259,21 +128,8 @@ impl Card {
             );
         }
         let mut out_param = 0;
-        let outcome = match fail {
-            Some(status) => Err(status.into()),
-            None => self.execute(&command, &mut out_param),
-        };
-        let status = outcome
-            .as_ref()
-            .map_or_else(|refusal| refusal.status, |()| Status::OK);
-        if let Err(Refusal {
-            violation: Some((rule, detail)),
-            ..
-        }) = outcome
-        {
-            self.blame(rule, control.opcode, detail);
-        }
-        self.note_stray_dma(Some(control.opcode));
+        let outcome = fail.map_or_else(|| self.execute(&command, &mut out_param), Err);
+        let status = Status(self.judge(&self.command_name(control.opcode), outcome));
         if self.log_commands {
             log!("card{}:   => {status} {out_param:#x}", self.index);
         }
@@ -297,28 +153,12 @@ impl Card {
                 status,
                 ..control
             };
-            self.state.commands.hcr = Hcr {
+            self.state.latches.hcr = Hcr {
                 out_param,
                 control,
                 ..command
             }
             .encode();
-        }
-    }
-
-    /// Records a command's violation, unless it follows from a command that a fault made fail.
-    pub(super) fn blame(&mut self, rule: Rule, opcode: Opcode, detail: String) {
-        let consequence = matches!(
-            rule,
-            Rule::Leak | Rule::Order | Rule::ObjectState | Rule::IcmInUse
-        );
-        if consequence && self.state.commands.faulted {
-            log!(
-                "card{}: after a fault: {rule:?} {opcode}: {detail}",
-                self.index
-            );
-        } else {
-            self.violation(rule, Some(opcode), detail);
         }
     }
 
@@ -376,13 +216,7 @@ impl Card {
                     _ => card.write_mailbox(command, &[0; MAILBOX_SIZE]),
                 }
             }
-            _ => {
-                return Err(Refusal::new(
-                    Rule::UnknownCommand,
-                    Status::BAD_OP,
-                    "this firmware has no such command".into(),
-                ))
-            }
+            _ => return Err(unknown_command()),
         };
         self.stage(Stage::Open)?;
         handler(self, command)
@@ -406,38 +240,12 @@ impl Card {
         Ok(self.tables.memory.write(command.out_param, bytes)?)
     }
 
-    /// Decodes a structure that the driver wrote, in which no reserved bit may be set.
-    pub(super) fn parse<L: Layout>(&self, bytes: &[u8]) -> Outcome<L> {
-        let value = L::decode(bytes);
-        if self.log_commands {
-            log!("card{}:   in {value:x?}", self.index);
-        }
-        let known = value.encode();
-        for (word, (given, known)) in bytes.chunks(4).zip(known.as_ref().chunks(4)).enumerate() {
-            let extra = given
-                .iter()
-                .zip(known)
-                .fold(0, |bits, (a, b)| (bits << 8) | u32::from(a ^ b));
-            require!(
-                extra == 0,
-                ReservedField,
-                BAD_PARAM,
-                "bits {extra:#010x} of the word at {:#x}",
-                4 * word
-            );
-        }
-        Ok(value)
-    }
-
     pub(super) fn input<L: Layout>(&self, command: &Hcr) -> Outcome<L> {
         self.parse(&self.read_mailbox(command, L::SIZE)?)
     }
 
     pub(super) fn reply<L: Layout>(&self, command: &Hcr, value: L) -> Outcome {
-        if self.log_commands {
-            log!("card{}:   out {value:x?}", self.index);
-        }
-        self.write_mailbox(command, value.encode().as_ref())
+        self.write_mailbox(command, self.output(value).as_ref())
     }
 
     /// Gives a context back, unless the opcode modifier says that it is not wanted.

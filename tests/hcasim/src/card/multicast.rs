@@ -3,7 +3,7 @@
 //! The multicast table: groups hashed by GID, with chains for collisions.
 
 use super::{
-    firmware::{require, Outcome},
+    commands::{require, Outcome},
     placement::Kind,
     Card,
 };

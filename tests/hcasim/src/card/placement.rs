@@ -2,7 +2,7 @@
 
 //! Where INIT_HCA puts the context tables.
 
-use super::firmware::{require, Outcome};
+use super::commands::{require, Outcome};
 use crate::profile::{limit, Chip, Profile};
 use prm::{cmd::MAILBOX_SIZE, connectx, infinihost, Layout};
 use std::ops::Range;

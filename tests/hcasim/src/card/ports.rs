@@ -3,7 +3,7 @@
 //! A card's ports, and the agents that MAD_IFC reaches.
 
 use super::{
-    firmware::{require, Outcome},
+    commands::{require, Outcome},
     Card,
 };
 use crate::{
@@ -36,7 +36,7 @@ pub struct CardPort {
 
 pub struct Node {
     pub guid: u64,
-    system_image_guid: u64,
+    pub system_image_guid: u64,
     description: Data,
     pub ports: Vec<CardPort>,
     /// A port has been brought up since the reset, which can change the clock.

@@ -5,7 +5,7 @@
 //! Both tables are read from context memory at each use, because drivers write to them directly.
 
 use super::{
-    firmware::{not_owned, require, Outcome},
+    commands::{not_owned, require, Outcome},
     placement::Kind,
     tables::Tables,
     Card,

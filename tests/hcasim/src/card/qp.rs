@@ -7,7 +7,7 @@ mod context;
 pub use context::{Attributes, Path};
 
 use super::{
-    firmware::{not_owned, require, Outcome},
+    commands::{not_owned, require, Outcome},
     placement::Kind,
     protection::Owner,
     receive_queue::ReceiveQueue,

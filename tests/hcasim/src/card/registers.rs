@@ -4,7 +4,7 @@
 
 use super::Card;
 use crate::{
-    profile::{firmware, limit, Chip},
+    profile::{firmware, limit, Chip, Family},
     stats::Rule,
 };
 use prm::{
@@ -37,6 +37,9 @@ impl Card {
 
     pub fn write_config(&mut self, offset: u64, data: &[u8]) {
         self.config.write(offset, data);
+        if self.config.take_reset() && !self.faults.vanished {
+            self.reset();
+        }
         self.update_line();
     }
 
@@ -67,6 +70,7 @@ impl Card {
         self.stats.mmio_writes += 1;
         match bar {
             _ if self.faults.vanished => {}
+            0 if self.profile.family == Family::Mlx5 => self.write_mlx5_bar(offset, data),
             0 => match <[u8; 4]>::try_from(data) {
                 Ok(word) if offset % 4 == 0 => {
                     self.write_register(offset as usize, u32::from_be_bytes(word))
@@ -77,9 +81,7 @@ impl Card {
                     format!("a write of {} bytes at {offset:#x} in BAR 0", data.len()),
                 ),
             },
-            2 if !self.faults.drop_doorbells && !self.state.catastrophic => {
-                self.write_uar(offset, data)
-            }
+            2 if self.hears_doorbells() => self.write_uar(offset, data),
             4 => {
                 if let Some(bytes) = self.tables.attached_mut(offset, data.len()) {
                     bytes.copy_from_slice(data);
@@ -94,6 +96,7 @@ impl Card {
         let chip = self.profile.chip;
         let clock = self.profile.connectx_fw.clock;
         match (chip, offset) {
+            _ if self.profile.family == Family::Mlx5 => self.read_mlx5_register(offset),
             _ if HCR.contains(&offset) => self.read_hcr(offset - HCR_BASE),
             (Chip::Connectx, regs::OWNER) => std::mem::replace(&mut self.state.owned, true).into(),
             (Chip::Connectx, regs::FLASH_SEMAPHORE) => {
@@ -193,7 +196,7 @@ impl Card {
         }
 
         // The rest have 64 bits, which a 32-bit host writes in halves.
-        let half = &mut self.state.commands.doorbell_half;
+        let half = &mut self.state.latches.doorbell_half;
         let (offset, words) = match (data.len(), offset % 8) {
             (8, 0) => (offset, data.to_vec()),
             (4, 0) => return *half = Some((address, data.to_vec())),
@@ -219,7 +222,7 @@ impl Card {
     /// Takes a write that is part of a command doorbell. The words may all share one offset.
     fn write_command_doorbell(&mut self, address: u64, data: &[u8]) -> bool {
         let fw = &self.profile.infinihost_fw;
-        let words = &mut self.state.commands.doorbell;
+        let words = &mut self.state.latches.doorbell;
         let next = 2 * (words.len() / 4);
         let offset = u16::from_be_bytes([fw.doorbell_offsets[next], fw.doorbell_offsets[next + 1]]);
         if !fw.command_doorbells

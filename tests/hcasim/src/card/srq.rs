@@ -3,7 +3,7 @@
 //! Shared receive queues.
 
 use super::{
-    firmware::{not_owned, require, Outcome},
+    commands::{not_owned, require, Outcome},
     placement::Kind,
     protection::Buffer,
     receive_queue::{Receive, ReceiveQueue, Source, SIZE_UNIT},

@@ -3,7 +3,7 @@
 //! Context memory: attached memory on Tavor, and host pages (ICM) on the other chips.
 
 use super::{
-    firmware::{require, Outcome},
+    commands::{require, Outcome},
     placement::{Kind, Placement},
     protection::Regions,
 };

@@ -2,7 +2,7 @@
 
 //! Profiles, as shipped and as users write them.
 
-use crate::profile::{Profile, SHIPPED};
+use crate::profile::{Family, Profile, SHIPPED};
 use prm::Layout;
 
 fn error(text: &str) -> String {
@@ -12,7 +12,9 @@ fn error(text: &str) -> String {
 #[test]
 fn every_shipped_profile_loads() {
     for (name, _) in SHIPPED {
-        assert!(Profile::load(name).unwrap().ports() > 0, "{name}");
+        let profile = Profile::load(name).unwrap();
+        let cabled = profile.family != Family::Mlx5;
+        assert_eq!(profile.ports() > 0, cabled, "{name}");
     }
 }
 
@@ -82,7 +84,19 @@ fn a_mistake_gets_one_line_that_names_it() {
         ),
         (
             "base = 'sinai'\nquery_dev_cap.flags = 1",
-            "`query_dev_cap` is for the other chip family",
+            "`query_dev_cap` is for another chip family",
+        ),
+        (
+            "base = 'connectx5'\nclock_mhz = 1",
+            "with the clock in `hca_cap` on mlx5",
+        ),
+        (
+            "base = 'connectx3'\nethernet_cap.swp = true",
+            "`ethernet_cap` is for another",
+        ),
+        (
+            "base = 'connectx5'\nethernet_cap.swp = 2",
+            "must be true or false",
         ),
         (
             "base = 'sinai'\nquery_fw.doorbell_offsets = [1]",

@@ -5,7 +5,7 @@
 use super::Qp;
 use crate::{
     card::{
-        firmware::{require, Outcome},
+        commands::{require, Outcome},
         protection::Buffer,
         receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
         send_queue::SendQueue,

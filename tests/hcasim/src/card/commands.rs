@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What befalls a command however it was posted: it is counted, waits its time or meets a fault,
+//! runs, and is judged.
+
+use super::{mlx5, Card};
+use crate::{fault::Effect, memory::Denied, stats::Rule};
+use prm::{
+    cmd::{Hcr, Status},
+    Layout,
+};
+use std::time::{Duration, Instant};
+
+/// Why a command failed.
+pub struct Refusal {
+    status: u8,
+    /// What the driver did wrong. A process can cause the other failures.
+    violation: Option<(Rule, String)>,
+}
+
+pub type Outcome<T = ()> = Result<T, Refusal>;
+
+impl Refusal {
+    pub fn new(rule: Rule, status: u8, detail: String) -> Self {
+        Self {
+            status,
+            violation: Some((rule, detail)),
+        }
+    }
+
+    /// A failure that is not the driver's fault.
+    pub fn blameless(status: u8) -> Self {
+        Self {
+            status,
+            violation: None,
+        }
+    }
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self::blameless(status.0)
+    }
+}
+
+impl From<Denied> for Refusal {
+    fn from(_: Denied) -> Self {
+        Status::INTERNAL_ERR.into()
+    }
+}
+
+/// Fails the command with a violation unless the condition holds. A bare status is one of
+/// [`Status`], most of which mlx5 numbers alike.
+macro_rules! require {
+    ($condition:expr, $rule:ident, $status:ident, $($detail:tt)*) => {
+        require!($condition, $rule, prm::cmd::Status::$status, $($detail)*)
+    };
+    ($condition:expr, $rule:ident, $status:expr, $($detail:tt)*) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::card::commands::Refusal::new(
+                $crate::stats::Rule::$rule,
+                $status.0,
+                format!($($detail)*),
+            )),
+        }
+    };
+}
+pub(super) use require;
+
+pub fn unknown_command() -> Refusal {
+    Refusal::new(
+        Rule::UnknownCommand,
+        Status::BAD_OP.0,
+        "this firmware has no such command".into(),
+    )
+}
+
+/// The failure of a command that names an object which the card does not own.
+pub fn not_owned(kind: &str, number: u32) -> Refusal {
+    Refusal::new(
+        Rule::ObjectState,
+        Status::BAD_RES_STATE.0,
+        format!("the card does not own {kind} {number:#x}"),
+    )
+}
+
+/// Fails if `given` has a bit that `known` lacks.
+pub fn check_reserved(given: &[u8], known: &[u8]) -> Outcome {
+    for (word, (given, known)) in given.chunks(4).zip(known.chunks(4)).enumerate() {
+        let extra = given
+            .iter()
+            .zip(known)
+            .fold(0, |bits, (a, b)| (bits << 8) | u32::from(a ^ b));
+        require!(
+            extra == 0,
+            ReservedField,
+            BAD_PARAM,
+            "bits {extra:#010x} of the word at {:#x}",
+            4 * word
+        );
+    }
+    Ok(())
+}
+
+pub enum Command {
+    Hcr(Hcr),
+    Queued(mlx5::Queued),
+}
+
+impl Command {
+    /// The name that faults know it by.
+    fn name(&self) -> String {
+        match self {
+            Self::Hcr(command) => command.control.opcode.to_string(),
+            Self::Queued(command) => command.name(),
+        }
+    }
+}
+
+struct InFlight {
+    command: Command,
+    /// `None` if it never ends.
+    due: Option<Instant>,
+    fail: Option<Refusal>,
+}
+
+#[derive(Default)]
+pub struct Commands {
+    /// In the order of posting.
+    in_flight: Vec<InFlight>,
+    /// A fault has struck since the reset, so the driver cannot be blamed for what it leaves behind.
+    faulted: bool,
+}
+
+impl Commands {
+    pub fn next_due(&self) -> Option<Instant> {
+        self.in_flight
+            .iter()
+            .filter_map(|command| command.due)
+            .min()
+    }
+
+    pub fn in_flight(&self) -> impl Iterator<Item = &Command> {
+        self.in_flight.iter().map(|flying| &flying.command)
+    }
+}
+
+impl Card {
+    /// Counts a command that has been posted, and says whether the card can take one.
+    pub(super) fn admit_command(&mut self, name: &str) -> bool {
+        *self.stats.commands.entry(name.into()).or_default() += 1;
+        if self.state.catastrophic {
+            return false;
+        }
+        let (rule, detail) = if self.now < self.ready_at {
+            (Rule::AfterReset, "the card is still in reset")
+        } else if !self.config.enabled() {
+            (
+                Rule::PciDisabled,
+                "the BARs are unset, or bus mastering is off",
+            )
+        } else {
+            return true;
+        };
+        self.violation(rule, Some(name), detail.into());
+        false
+    }
+
+    /// Puts a command in flight for up to `longest_us`, and gives the fault that strikes it.
+    pub(super) fn schedule(&mut self, command: Command, longest_us: u32) -> Option<Effect> {
+        let usual = Duration::from_micros(self.random.u32(0..=longest_us).into());
+        let name = command.name();
+        let effect = self.faults.strike(&name);
+        let (delay, fail) = match effect {
+            None => (Some(usual), None),
+            Some(Effect::Fail(status)) => (Some(usual), Some(Refusal::blameless(status))),
+            Some(Effect::Late(delay)) => (Some(delay), None),
+            Some(Effect::Hang | Effect::Stuck) => (None, None),
+        };
+        let commands = &mut self.state.commands;
+        if let Some(effect) = effect {
+            log!("card{}: fault: {effect:?} strikes {name}", self.index);
+            self.stats.faults_injected += 1;
+            commands.faulted = true;
+        }
+        commands.in_flight.push(InFlight {
+            command,
+            due: delay.map(|delay| self.now + delay),
+            fail,
+        });
+        self.stats.max_in_flight = self.stats.max_in_flight.max(commands.in_flight.len());
+        effect
+    }
+
+    pub(super) fn run_commands(&mut self) {
+        while let Some(due) = self
+            .state
+            .commands
+            .next_due()
+            .filter(|&due| due <= self.now)
+        {
+            let in_flight = &mut self.state.commands.in_flight;
+            let place = in_flight
+                .iter()
+                .position(|command| command.due == Some(due))
+                .unwrap_or(0);
+            let InFlight { command, fail, .. } = in_flight.remove(place);
+            self.stats.out_of_order += u64::from(place > 0);
+            match command {
+                Command::Hcr(command) => self.run_hcr(command, fail),
+                Command::Queued(command) => self.run_queued(command, fail),
+            }
+        }
+    }
+
+    /// Records what the driver did wrong in the command `name`, and gives its status.
+    pub(super) fn judge(&mut self, name: &str, outcome: Outcome) -> u8 {
+        let Refusal { status, violation } = outcome.err().unwrap_or(Status::OK.into());
+        if let Some((rule, detail)) = violation {
+            self.blame(rule, name, detail);
+        }
+        self.note_stray_dma(Some(name));
+        status
+    }
+
+    /// Records a command's violation, unless it follows from a command that a fault made fail.
+    pub(super) fn blame(&mut self, rule: Rule, name: &str, detail: String) {
+        let consequence = matches!(
+            rule,
+            Rule::Leak | Rule::Order | Rule::ObjectState | Rule::IcmInUse
+        );
+        if consequence && self.state.commands.faulted {
+            log!(
+                "card{}: after a fault: {rule:?} {name}: {detail}",
+                self.index
+            );
+        } else {
+            self.violation(rule, Some(name), detail);
+        }
+    }
+
+    /// Decodes a structure that the driver wrote, in which no reserved bit may be set.
+    pub(super) fn parse<L: Layout>(&self, bytes: &[u8]) -> Outcome<L> {
+        let value = L::decode(bytes);
+        if self.log_commands {
+            log!("card{}:   in {value:x?}", self.index);
+        }
+        check_reserved(bytes, value.encode().as_ref())?;
+        Ok(value)
+    }
+
+    /// Encodes a structure for the driver.
+    pub(super) fn output<L: Layout>(&self, value: L) -> L::Bytes {
+        if self.log_commands {
+            log!("card{}:   out {value:x?}", self.index);
+        }
+        value.encode()
+    }
+}
