@@ -181,10 +181,11 @@ impl<'a> Session<'a> {
         let modules = self.modules(driver, card);
         let (first, address) = (modules[0], self.guest.pci_address(card));
         let all = modules.join(" ");
+        let allow = self.guest.override_command(card, driver);
         self.c_driven[card] = driver == Driver::C;
         self.sh(&format!(
             "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe {first} {parameters}; modprobe -a {all}; \
-             echo {address} >/sys/bus/pci/drivers/{first}/bind"
+             {allow}; echo {address} >/sys/bus/pci/drivers/{first}/bind"
         ))
         .map(drop)
     }

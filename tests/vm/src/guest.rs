@@ -5,7 +5,7 @@
 use crate::console::{self, Console};
 use crate::host::Process;
 use crate::kernel::{Kernel, Module};
-use crate::model::{Card, Model, Stats, Violation};
+use crate::model::{Card, Family, Model, Stats, Violation};
 use crate::protocol::{self, Event, Request};
 use crate::{files, oops, qemu, waivers};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
@@ -262,7 +262,33 @@ impl Guest {
         if self.config.driver != Driver::None {
             command.extend(files::driver_modules(self.config.driver, self.cards()));
         }
-        self.spawn(command)
+        let overridden = (0..self.cards().len())
+            .filter(|&card| self.config.driver == Driver::Rust && self.needs_override(card));
+        let mut script = String::from_iter(
+            overridden.map(|card| self.override_command(card, Driver::Rust) + "; "),
+        );
+        if script.is_empty() {
+            return self.spawn(command);
+        }
+        script += &command.join(" ");
+        self.spawn(["sh", "-ec", &script])
+    }
+
+    /// Whether `ib_rhca` takes `card` only when `driver_override` names it.
+    fn needs_override(&self, card: usize) -> bool {
+        self.cards()[card].family == Family::Mlx5
+    }
+
+    /// The shell command that sets the `driver_override` of `card` as `driver` needs it.
+    pub fn override_command(&self, card: usize, driver: Driver) -> String {
+        let name = match driver {
+            Driver::Rust if self.needs_override(card) => "ib_rhca",
+            _ => "",
+        };
+        format!(
+            "echo {name} >/sys/bus/pci/devices/{}/driver_override",
+            self.pci_address(card)
+        )
     }
 
     fn subnet(&mut self, step: &str, arguments: &[&str]) -> Result<()> {

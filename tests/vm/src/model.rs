@@ -42,7 +42,7 @@ pub struct Card {
     pub name: String,
     /// Its chip family.
     pub family: Family,
-    /// How many ports it has.
+    /// How many of its ports are on the switch.
     pub ports: u8,
     pub(crate) socket: String,
     pub(crate) express: bool,
