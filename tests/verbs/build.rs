@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Binds libibverbs, with its inline functions, and the kernel's uverbs ABI.
+//! Binds libibverbs, with its inline functions, libmlx5's query, and the kernel's uverbs ABI.
 
 use std::process::Command;
 
@@ -24,6 +24,7 @@ fn main() {
         "rdma_user_ioctl_cmds",
         "mthca-abi",
         "mlx4-abi",
+        "mlx5-abi",
     ];
     let includes = headers
         .map(|header| format!("#include <rdma/{header}.h>\n"))
@@ -33,8 +34,9 @@ fn main() {
     let bindgen =
         "bindgen --rust-target 1.85 --no-prepend-enum-name --with-derive-default --no-layout-tests";
     run(&format!(
-        "{bindgen} --allowlist-item _*(ibv|IBV)_.* --experimental --wrap-static-fns \
-         --wrap-static-fns-path ./inline --output verbs.rs /usr/include/infiniband/verbs.h"
+        "{bindgen} --allowlist-item _*(ibv|IBV)_.* \
+         --allowlist-item mlx5dv_(query_device|context_comp_mask) --experimental --wrap-static-fns \
+         --wrap-static-fns-path ./inline --output verbs.rs /usr/include/infiniband/mlx5dv.h"
     ));
     run("gcc -O2 -fPIC -c inline.c");
     run("ar crs libinline.a inline.o");
@@ -46,5 +48,6 @@ fn main() {
     println!("cargo:rustc-link-search={dir}");
     println!("cargo:rustc-link-lib=static=inline");
     println!("cargo:rustc-link-lib=ibverbs");
+    println!("cargo:rustc-link-lib=mlx5");
     println!("cargo:rerun-if-changed=build.rs");
 }

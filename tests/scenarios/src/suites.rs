@@ -8,6 +8,7 @@ mod devices;
 mod engine;
 mod fabric;
 mod host;
+mod mlx5;
 mod query;
 mod rdma_core;
 mod subnet;
@@ -36,10 +37,12 @@ pub fn all() -> Vec<Suite> {
         host::quick(),
         debug::traffic(),
         devices::suite(),
+        mlx5::suite(),
         debug::kunit(),
     ];
     suites.extend(verbs::pairs());
     suites.extend(CARDS.map(debug::cycles));
+    suites.push(mlx5::cycles());
     suites.extend(fabric::suites());
     suites.extend([
         subnet::suite(),

@@ -60,6 +60,17 @@ impl Context {
         Ok(attributes)
     }
 
+    /// Those of an mlx5 device's own attributes that `comp_mask` asks for.
+    pub fn mlx5_attributes(&self, comp_mask: u64) -> io::Result<mlx5dv_context> {
+        let mut attributes = mlx5dv_context {
+            comp_mask,
+            ..Default::default()
+        };
+        // SAFETY: The context is live, and libmlx5 refuses another provider's.
+        status(unsafe { mlx5dv_query_device(self.0.raw(), &mut attributes) })?;
+        Ok(attributes)
+    }
+
     /// A port's attributes.
     pub fn port(&self, port: u8) -> io::Result<ibv_port_attr> {
         let mut attributes = Default::default();

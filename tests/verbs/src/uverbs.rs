@@ -54,7 +54,7 @@ plain! {
     ib_uverbs_create_qp ib_uverbs_create_qp_resp ib_uverbs_create_srq ib_uverbs_create_srq_resp
     mthca_alloc_ucontext_resp mthca_reg_mr mthca_create_cq mthca_resize_cq mthca_create_qp
     mthca_create_srq mlx4_ib_create_cq mlx4_ib_create_qp mlx4_ib_create_srq
-    mlx4_uverbs_ex_query_device_resp
+    mlx4_uverbs_ex_query_device_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_query_device_resp
 }
 
 /// The driver-specific ABI that a device speaks.
@@ -66,6 +66,8 @@ pub enum Dialect {
     MemFree,
     /// ConnectX.
     Mlx4,
+    /// The mlx5 generation.
+    Mlx5,
 }
 
 /// An open uverbs device with a user context.
@@ -109,12 +111,13 @@ impl Uverbs {
             rustix::fs::major(number),
             rustix::fs::minor(number)
         );
-        let id = fs::metadata(format!("{sysfs}/ibdev"))
-            .and_then(|_| fs::read_to_string(format!("{sysfs}/device/device")));
-        let dialect = match id
-            .with_context(|| format!("{} is not a card's uverbs device", node.display()))?
-            .trim()
-        {
+        let read = |file| {
+            let text = fs::read_to_string(format!("{sysfs}/{file}"));
+            text.with_context(|| format!("{} is not a card's uverbs device", node.display()))
+        };
+        let name = read("ibdev")?;
+        let dialect = match read("device/device")?.trim() {
+            _ if name.starts_with("mlx5") => Dialect::Mlx5,
             "0x5a44" | "0x6278" => Dialect::Tavor,
             "0x6282" | "0x6274" | "0x5e8c" => Dialect::MemFree,
             _ => Dialect::Mlx4,
@@ -125,16 +128,25 @@ impl Uverbs {
             context_reply: Vec::new(),
             _events: None,
         };
-        let room = if dialect == Dialect::Mlx4 {
-            16
-        } else {
-            size_of::<mthca_alloc_ucontext_resp>()
+        // As libmlx5 asks, so that the context gets no UAR.
+        let mlx5_request = mlx5_ib_alloc_ucontext_req_v2 {
+            total_num_bfregs: 16,
+            lib_caps: (MLX5_LIB_CAP_4K_UAR | MLX5_LIB_CAP_DYN_UAR).into(),
+            ..Default::default()
+        };
+        let (request, room) = match dialect {
+            Dialect::Tavor | Dialect::MemFree => (&[][..], size_of::<mthca_alloc_ucontext_resp>()),
+            Dialect::Mlx4 => (&[][..], 16),
+            Dialect::Mlx5 => (
+                mlx5_request.bytes(),
+                size_of::<mlx5_ib_alloc_ucontext_resp>(),
+            ),
         };
         let (reply, driver_reply): (ib_uverbs_get_context_resp, _) = device
             .command(
                 IB_USER_VERBS_CMD_GET_CONTEXT,
                 &ib_uverbs_get_context::default(),
-                &[],
+                request,
                 room,
             )
             .context("cannot create a user context")?;
@@ -247,10 +259,10 @@ impl Uverbs {
             object_id: UVERBS_OBJECT_DEVICE as u16,
             method_id: UVERBS_METHOD_INVOKE_WRITE as u16,
             num_attrs: attributes.len() as u16,
-            driver_id: if self.dialect == Dialect::Mlx4 {
-                RDMA_DRIVER_MLX4
-            } else {
-                RDMA_DRIVER_MTHCA
+            driver_id: match self.dialect {
+                Dialect::Tavor | Dialect::MemFree => RDMA_DRIVER_MTHCA,
+                Dialect::Mlx4 => RDMA_DRIVER_MLX4,
+                Dialect::Mlx5 => RDMA_DRIVER_MLX5,
             },
             ..Default::default()
         };

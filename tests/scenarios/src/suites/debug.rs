@@ -9,7 +9,7 @@ use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use vm::KernelChoice;
 
-fn debug_machine(cards: &[&'static str], stage: Stage) -> Machine {
+pub fn debug_machine(cards: &[&'static str], stage: Stage) -> Machine {
     Machine {
         kernel: KernelChoice::Debug,
         ..Machine::new(cards, stage)
@@ -82,7 +82,7 @@ pub fn kunit() -> Suite {
 }
 
 /// kmemleak reports only what is five seconds old, and has not changed between two scans.
-fn no_leaks(t: &mut Session<'_>) -> Result<()> {
+pub fn no_leaks(t: &mut Session<'_>) -> Result<()> {
     let leaks = t.sh("cd /sys/kernel/debug; echo scan >kmemleak; sleep 5; echo scan >kmemleak; cat kmemleak; echo clear >kmemleak")?;
     ensure!(leaks.is_empty(), "kmemleak found:\n{leaks}");
     // Either checker turns itself off when it runs out of room, and then reports nothing.

@@ -21,6 +21,9 @@ const RESPONSE_LENGTH: Range<usize> = 180..184;
 /// Where each part of ConnectX's reply ends: the header, the clock's offset, the inline size, and
 /// the RSS and TSO capabilities.
 const DRIVER_ENDS: [usize; 5] = [8, 16, 20, 40, 48];
+/// The same for mlx5, up to `sw_parsing_caps`; and then the parts that only `mlx5_ib` has.
+const MLX5_ENDS: [usize; 8] = [8, 16, 32, 40, 56, 60, 64, 72];
+const MLX5_IB_ENDS: [usize; 5] = [96, 100, 102, 104, 112];
 
 #[derive(Deserialize)]
 struct Part {
@@ -101,16 +104,16 @@ fn check_core(call: &Call, whole: &Call) -> Result<()> {
 }
 
 /// A field is filled only if it fits whole, and the rest is zero.
-fn check_driver(call: &Call, whole: &Call, family: Family, may_map: bool) -> Result<()> {
+fn check_driver(call: &Call, whole: &Call, ends: &[usize], may_map: bool) -> Result<()> {
     let bytes = &call.driver.bytes;
-    if family != Family::ConnectX {
+    if ends.is_empty() {
         ensure!(
             bytes.iter().all(|&byte| byte == 0 || byte == FILL),
             "InfiniHost has no reply, but gave {bytes:02x?}"
         );
         return Ok(());
     }
-    let Some(&end) = DRIVER_ENDS.iter().rfind(|&&end| end <= bytes.len()) else {
+    let Some(&end) = ends.iter().rfind(|&&end| end <= bytes.len()) else {
         // The comparison of the drivers covers a buffer too short for the header.
         return Ok(());
     };
@@ -126,14 +129,25 @@ fn check_driver(call: &Call, whole: &Call, family: Family, may_map: bool) -> Res
     Ok(())
 }
 
-fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
+pub fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
+    let family = t.family(card);
+    let ends = match (family, t.driver) {
+        (Family::InfiniHost, _) => Vec::new(),
+        (Family::ConnectX, _) => DRIVER_ENDS.into(),
+        (Family::Mlx5, Driver::C) => [&MLX5_ENDS[..], &MLX5_IB_ENDS].concat(),
+        (Family::Mlx5, _) => MLX5_ENDS.into(),
+    };
+    let driver = format!(
+        "--driver 0-{}",
+        if family == Family::Mlx5 { 128 } else { 64 }
+    );
     // Without --ioctl, multiples of 8 go by write.
     let arguments = [
         "",
         "--core 0-320",
         "--core 296-312 --ioctl",
-        "--driver 0-64",
-        "--driver 0-64 --ioctl",
+        &driver,
+        &format!("{driver} --ioctl"),
     ];
     let calls = calls(t, card, &arguments)?;
     let (whole, may_map) = (&calls[0], name == "connectx3");
@@ -164,12 +178,19 @@ fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
     for call in &calls {
         check_core(call, whole).with_context(|| call.label())?;
         // mlx4_ib counts max_inl_recv_sz here, though the clock's offset before it does not fit.
-        let miscounted = t.driver == Driver::C && (12..16).contains(&call.driver.bytes.len());
+        let miscounted = (t.driver, family) == (Driver::C, Family::ConnectX)
+            && (12..16).contains(&call.driver.bytes.len());
         if !miscounted {
-            check_driver(call, whole, t.family(card), may_map).with_context(|| call.label())?;
+            check_driver(call, whole, &ends, may_map).with_context(|| call.label())?;
         }
-        let reply = match t.family(card) {
+        let reply = match family {
             Family::ConnectX => format!("{:?}", call.driver.fields),
+            // The length has been checked, and the other offloads are mlx5_ib's alone.
+            Family::Mlx5 => {
+                let fields = call.driver.fields.iter();
+                let parsing = fields.filter(|(name, _)| name.starts_with("sw_parsing"));
+                format!("{:?}", BTreeMap::from_iter(parsing))
+            }
             _ => format!("{:02x?}", call.driver.bytes),
         };
         writeln!(seen, "{}: errno {}, {reply}", call.label(), call.errno)?;
@@ -177,7 +198,7 @@ fn sweep(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
     Ok(seen)
 }
 
-fn bad_requests(t: &mut Session<'_>, card: usize) -> Result<String> {
+pub fn bad_requests(t: &mut Session<'_>, card: usize) -> Result<String> {
     let core = [
         "--comp-mask 1",
         "--comp-mask 0x80000000 --ioctl",
@@ -211,11 +232,11 @@ fn bad_requests(t: &mut Session<'_>, card: usize) -> Result<String> {
     Ok(Vec::from_iter(seen).concat())
 }
 
-fn legacy(t: &mut Session<'_>, card: usize) -> Result<()> {
+pub fn legacy(t: &mut Session<'_>, card: usize) -> Result<()> {
     let calls = calls(t, card, &["--legacy", ""])?;
     let (legacy, extended) = (&calls[0].core, &calls[1].core);
     ensure!(
-        legacy.fields.get("max_qp").is_some_and(|&count| count > 0),
+        legacy.fields.get("vendor_id").is_some_and(|&id| id > 0),
         "the legacy reply is empty"
     );
     ensure!(

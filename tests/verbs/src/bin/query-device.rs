@@ -33,9 +33,9 @@ struct Options {
     /// Bytes for the core's reply; FIRST-LAST tries each length
     #[arg(long, value_name = "BYTES", default_value = "304", value_parser = lengths)]
     core: RangeInclusive<usize>,
-    /// Bytes for the driver's reply; FIRST-LAST tries each length
-    #[arg(long, value_name = "BYTES", default_value = "48", value_parser = lengths)]
-    driver: RangeInclusive<usize>,
+    /// Bytes for the driver's reply; FIRST-LAST tries each length [default: 48, or 112 on mlx5]
+    #[arg(long, value_name = "BYTES", value_parser = lengths)]
+    driver: Option<RangeInclusive<usize>>,
     /// The request's comp_mask
     #[arg(long, value_name = "N", default_value = "0", value_parser = number)]
     comp_mask: u32,
@@ -121,6 +121,13 @@ fn driver_fields(dialect: Dialect, bytes: &[u8]) -> Vec<(&'static str, u64)> {
             comp_mask response_length hca_core_clock_offset max_inl_recv_sz
             rss_caps.rx_hash_fields_mask rss_caps.rx_hash_function tso_caps.max_tso
             tso_caps.supported_qpts
+        ),
+        Dialect::Mlx5 => fields!(bytes, mlx5_ib_query_device_resp:
+            comp_mask response_length tso_caps.max_tso tso_caps.supported_qpts
+            rss_caps.rx_hash_fields_mask rss_caps.rx_hash_function cqe_comp_caps.max_num
+            cqe_comp_caps.supported_format packet_pacing_caps.supported_qpts
+            mlx5_ib_support_multi_pkt_send_wqes flags sw_parsing_caps.sw_parsing_offloads
+            sw_parsing_caps.supported_qpts striding_rq_caps.supported_qpts tunnel_offloads_caps
         ),
     }
 }
@@ -265,8 +272,12 @@ fn run(options: Options) -> Result<()> {
     if options.legacy {
         return Ok(show(&legacy(&device), device.dialect, options.json)?);
     }
+    let whole = match device.dialect {
+        Dialect::Mlx5 => size_of::<mlx5_ib_query_device_resp>(),
+        _ => size_of::<mlx4_uverbs_ex_query_device_resp>(),
+    };
     for core in options.core.clone() {
-        for driver in options.driver.clone() {
+        for driver in options.driver.clone().unwrap_or(whole..=whole) {
             show(
                 &extended(&device, &options, core, driver),
                 device.dialect,

@@ -8,6 +8,7 @@ mod driver_data;
 mod errors;
 mod limits;
 mod memory;
+mod mlx5;
 mod multicast;
 mod queues;
 mod rig;
@@ -42,6 +43,8 @@ const CASES: &[(&str, Case)] = &[
     ("port-threads", device::port_threads),
     ("contexts", device::contexts),
     ("mappings", device::mappings),
+    ("software-parsing", mlx5::software_parsing),
+    ("no-objects", mlx5::no_objects),
     ("rc-data", data::reliable),
     ("uc-data", data::unreliable),
     ("ud-data", data::datagrams),
