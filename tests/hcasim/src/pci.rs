@@ -9,7 +9,7 @@ const VENDOR: u16 = 0x15b3;
 const COMMAND: usize = 0x04;
 const MEMORY_AND_MASTER: u16 = 0x6;
 const INTX_DISABLE: u16 = 1 << 10;
-const FIRST_BAR: usize = 0x10;
+pub const FIRST_BAR: usize = 0x10;
 const FIRST_EXTENDED: usize = 0x100;
 const SIZE: usize = 0x1000;
 /// In the Express capability: the device control register, and its bit that resets the function.

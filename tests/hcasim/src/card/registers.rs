@@ -4,6 +4,7 @@
 
 use super::Card;
 use crate::{
+    pci::FIRST_BAR,
     profile::{firmware, limit, Chip, Family},
     stats::Rule,
 };
@@ -38,7 +39,11 @@ impl Card {
     pub fn write_config(&mut self, offset: u64, data: &[u8]) {
         self.config.write(offset, data);
         if self.config.take_reset() && !self.faults.vanished {
+            // QEMU answers reads of the BARs itself, so a guest sees no need to restore them.
+            let mut bars = [0; 6 * 4];
+            self.config.read(FIRST_BAR as u64, &mut bars);
             self.reset();
+            self.config.write(FIRST_BAR as u64, &bars);
         }
         self.update_line();
     }

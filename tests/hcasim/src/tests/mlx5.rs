@@ -482,7 +482,8 @@ fn a_function_level_reset_revives_dead_firmware() {
     assert!(driver.post(entry).control.card_owns);
 
     driver.0.card().write_config(0x68, &[0, 0x80]);
-    driver.0.enable();
+    // Linux restores the command register, and finds the BARs as they were.
+    driver.0.card().write_config(4, &[6]);
     driver.0.run_for(Duration::from_millis(100));
     assert!(driver.register::<Readiness>(READINESS).initializing);
     assert_eq!(
