@@ -107,7 +107,6 @@ pub fn answer<N>(
     let header = MadHeader {
         method: Method::GET_RESPONSE,
         status: result.err().unwrap_or(MadStatus::OK),
-        returning: header.class == Class::SUBNET_DIRECTED,
         ..header
     };
     Some(Smp {

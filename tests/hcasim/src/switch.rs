@@ -230,6 +230,7 @@ impl Switch {
                     return;
                 };
                 smp = reply;
+                smp.header.returning = true;
             }
         }
         let hop = usize::from(smp.header.hop_pointer);

@@ -357,3 +357,16 @@ fn the_performance_agent_reports_the_profiles_capabilities() {
     let reply = host.ask_card(request).encode();
     assert_eq!(reply[PMA_DATA..][..8], [1, 1, 2, 0, 0xff, 0xff, 0xff, 0xf2]);
 }
+
+#[test]
+fn firmware_leaves_the_direction_bit_to_the_driver() {
+    // The C drivers take a reply that has it for a failure, and raise no event.
+    let request = smp(
+        Class::SUBNET_DIRECTED,
+        SubnetAttribute::NODE_INFO.0,
+        0,
+        None,
+    );
+    let reply = Host::open("sinai").ask_card(request).header;
+    assert_eq!((reply.status, reply.returning), (MadStatus::OK, false));
+}
