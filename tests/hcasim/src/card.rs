@@ -15,6 +15,7 @@ mod eq;
 mod firmware;
 mod mlx5;
 mod multicast;
+mod noise;
 mod placement;
 mod ports;
 mod protection;
@@ -70,6 +71,10 @@ struct State {
     flash_locked: bool,
     /// Firmware has died, and has filled the error buffer.
     catastrophic: bool,
+    /// Firmware has lied, so the driver cannot be blamed for what it does.
+    misled: bool,
+    /// That of the last command to end by event.
+    last_token: u16,
     events: eq::Events,
     cqs: FxHashMap<u32, cq::Cq>,
     srqs: FxHashMap<u32, srq::Srq>,
@@ -170,12 +175,21 @@ impl Card {
             Fault::DeadReset => self.faults.dead_reset = true,
             Fault::Catastrophic => self.state.catastrophic = true,
             Fault::Vanish => self.faults.vanished = true,
-            Fault::Clear => self.faults = Faults::default(),
+            Fault::Owned => self.state.owned = true,
+            Fault::RandomEvents(count) => self.faults.random_events = count,
+            Fault::RandomCompletions(count) => self.faults.random_completions = count,
+            Fault::Clear => {
+                // A card that comes back to the bus has been reset.
+                if std::mem::take(&mut self.faults).vanished {
+                    self.power_on();
+                }
+            }
         }
     }
 
+    /// Without bus mastering a card can do nothing either.
     fn is_dead(&self) -> bool {
-        self.state.catastrophic || self.faults.vanished
+        self.state.catastrophic || self.faults.vanished || !self.config.enabled()
     }
 
     fn hears_doorbells(&self) -> bool {
@@ -198,13 +212,17 @@ impl Card {
     pub fn stats(&self) -> Stats {
         Stats {
             objects: self.objects(),
+            noise_left: u64::from(self.faults.random_events)
+                + u64::from(self.faults.random_completions),
             mapped_bytes: self.mapped_bytes() + self.state.mlx5.mapped_bytes(),
             ..self.stats.clone()
         }
     }
 
     fn violation(&mut self, rule: Rule, command: Option<&str>, detail: String) {
-        if self.stats.violations.len() < MAX_VIOLATIONS {
+        if self.state.misled {
+            log!("card{}: after a lie: {rule:?}: {detail}", self.index);
+        } else if self.stats.violations.len() < MAX_VIOLATIONS {
             let opcode = command.unwrap_or_default().to_owned();
             log!("card{}: violation: {rule:?} {opcode}: {detail}", self.index);
             self.stats.violations.push(Violation {
@@ -238,7 +256,8 @@ impl Card {
         let state = &self.state;
         if self.is_dead() {
             Next::Idle
-        } else if !(state.runnable.is_empty() && state.looped.is_empty() && self.output.is_empty())
+        } else if self.is_noisy()
+            || !(state.runnable.is_empty() && state.looped.is_empty() && self.output.is_empty())
         {
             Next::Now
         } else {
@@ -267,6 +286,7 @@ impl Card {
             }
         }
         self.run_next_qp();
+        self.make_noise();
         while let Some((port, packet)) = self.state.looped.pop_front() {
             self.accept(port, packet);
         }

@@ -13,7 +13,8 @@ use std::{str::FromStr, time::Duration};
 const LATE: Duration = Duration::from_secs(65);
 
 const CHOICES: &str = "fail:OPCODE[#N][=STATUS], hang:OPCODE[#N], stuck:OPCODE[#N], \
-    late:OPCODE[#N][=MS], drop-msix, drop-intx, drop-doorbells, catastrophic, vanish, dead-reset, clear";
+    late:OPCODE[#N][=MS], garbage:OPCODE[#N], random-events=N, random-completions=N, drop-msix, \
+    drop-intx, drop-doorbells, catastrophic, vanish, dead-reset, owned, clear";
 
 /// What ConnectX calls the commands that [`Opcode`] names as InfiniHost does.
 pub const CONNECTX_NAMES: &[(&str, Opcode)] = &[
@@ -35,6 +36,8 @@ pub enum Effect {
     Stuck,
     /// It runs and ends after this long.
     Late(Duration),
+    /// It runs, and a few bytes of its reply are wrong.
+    Garbage,
 }
 
 /// A fault that waits for a command.
@@ -56,6 +59,9 @@ pub enum Fault {
     Catastrophic,
     Vanish,
     DeadReset,
+    Owned,
+    RandomEvents(u32),
+    RandomCompletions(u32),
     Clear,
 }
 
@@ -101,6 +107,15 @@ impl FromStr for Fault {
     type Err = Error;
 
     fn from_str(spec: &str) -> Result<Self> {
+        let count = |text: &str| {
+            text.parse()
+                .with_context(|| format!("`{text}` in `{spec}` is not a count"))
+        };
+        match spec.split_once('=') {
+            Some(("random-events", text)) => return count(text).map(Self::RandomEvents),
+            Some(("random-completions", text)) => return count(text).map(Self::RandomCompletions),
+            _ => {}
+        }
         let (kind, target) = match (spec, spec.split_once(':')) {
             ("drop-msix", _) => return Ok(Self::DropMsix),
             ("drop-intx", _) => return Ok(Self::DropIntx),
@@ -108,6 +123,7 @@ impl FromStr for Fault {
             ("catastrophic", _) => return Ok(Self::Catastrophic),
             ("vanish", _) => return Ok(Self::Vanish),
             ("dead-reset", _) => return Ok(Self::DeadReset),
+            ("owned", _) => return Ok(Self::Owned),
             ("clear", _) => return Ok(Self::Clear),
             (_, parts) => parts.unwrap_or_default(),
         };
@@ -118,6 +134,7 @@ impl FromStr for Fault {
             ("fail", None) => Effect::Fail(Status::INTERNAL_ERR.0),
             ("fail", Some(status)) => Effect::Fail(by_name("status", failures(), status)?),
             ("hang", None) => Effect::Hang,
+            ("garbage", None) => Effect::Garbage,
             ("stuck", None) => Effect::Stuck,
             ("late", None) => Effect::Late(LATE),
             ("late", Some(ms)) => {
@@ -155,6 +172,8 @@ pub struct Faults {
     pub drop_doorbells: bool,
     pub vanished: bool,
     pub dead_reset: bool,
+    pub random_events: u32,
+    pub random_completions: u32,
 }
 
 impl Faults {

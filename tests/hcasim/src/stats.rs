@@ -117,6 +117,8 @@ pub struct Stats {
     /// Commands that ended before one that was posted earlier.
     pub out_of_order: u64,
     pub faults_injected: u64,
+    /// Random events and completions that are still to come.
+    pub noise_left: u64,
     pub resets: u64,
     pub mmio_reads: u64,
     pub mmio_writes: u64,

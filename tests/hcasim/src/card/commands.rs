@@ -37,6 +37,14 @@ impl Refusal {
     }
 }
 
+/// What a fault makes of a command before it runs.
+pub fn struck(effect: Option<Effect>) -> Outcome {
+    match effect {
+        Some(Effect::Fail(status)) => Err(Refusal::blameless(status)),
+        _ => Ok(()),
+    }
+}
+
 impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
         Self::blameless(status.0)
@@ -122,7 +130,7 @@ struct InFlight {
     command: Command,
     /// `None` if it never ends.
     due: Option<Instant>,
-    fail: Option<Refusal>,
+    effect: Option<Effect>,
 }
 
 #[derive(Default)]
@@ -172,11 +180,10 @@ impl Card {
         let usual = Duration::from_micros(self.random.u32(0..=longest_us).into());
         let name = command.name();
         let effect = self.faults.strike(&name);
-        let (delay, fail) = match effect {
-            None => (Some(usual), None),
-            Some(Effect::Fail(status)) => (Some(usual), Some(Refusal::blameless(status))),
-            Some(Effect::Late(delay)) => (Some(delay), None),
-            Some(Effect::Hang | Effect::Stuck) => (None, None),
+        let delay = match effect {
+            None | Some(Effect::Fail(_) | Effect::Garbage) => Some(usual),
+            Some(Effect::Late(delay)) => Some(delay),
+            Some(Effect::Hang | Effect::Stuck) => None,
         };
         let commands = &mut self.state.commands;
         if let Some(effect) = effect {
@@ -187,7 +194,7 @@ impl Card {
         commands.in_flight.push(InFlight {
             command,
             due: delay.map(|delay| self.now + delay),
-            fail,
+            effect,
         });
         self.stats.max_in_flight = self.stats.max_in_flight.max(commands.in_flight.len());
         effect
@@ -205,11 +212,13 @@ impl Card {
                 .iter()
                 .position(|command| command.due == Some(due))
                 .unwrap_or(0);
-            let InFlight { command, fail, .. } = in_flight.remove(place);
+            let InFlight {
+                command, effect, ..
+            } = in_flight.remove(place);
             self.stats.out_of_order += u64::from(place > 0);
             match command {
-                Command::Hcr(command) => self.run_hcr(command, fail),
-                Command::Queued(command) => self.run_queued(command, fail),
+                Command::Hcr(command) => self.run_hcr(command, effect),
+                Command::Queued(command) => self.run_queued(command, effect),
             }
         }
     }

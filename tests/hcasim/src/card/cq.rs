@@ -95,7 +95,7 @@ impl Completion {
         cqe.encode()
     }
 
-    fn connectx(&self, owner: bool, time: Option<u64>) -> [u8; 32] {
+    fn connectx(&self, time: Option<u64>) -> [u8; 32] {
         let opcode = match Operation::from_opcode(self.opcode) {
             _ if self.error.is_some() => connectx::CQE_ERROR,
             _ if self.is_send => self.opcode,
@@ -117,7 +117,6 @@ impl Completion {
             checksum: if self.checksum_ok { 0xffff } else { 0 },
             byte_count: self.byte_count,
             wqe_index: self.wqe as u16,
-            owner,
             is_send: self.is_send,
             opcode,
             ..Default::default()
@@ -440,6 +439,23 @@ impl Card {
             .get(&index)
             .filter(|cq| cq.timestamps)
             .map(|_| self.ticks());
+        let entry = match self.tables.chip {
+            Chip::Connectx => completion.connectx(time),
+            _ => completion.infinihost(),
+        };
+        self.append_entry(
+            index,
+            entry,
+            completion.solicited || completion.error.is_some(),
+        )
+    }
+
+    pub(super) fn append_entry(
+        &mut self,
+        index: u32,
+        mut entry: [u8; 32],
+        solicited: bool,
+    ) -> Result<(), Denied> {
         let cq = self
             .state
             .cqs
@@ -447,15 +463,18 @@ impl Card {
             .filter(|cq| !cq.failed)
             .ok_or(Denied)?;
         let tables = &self.tables;
-        let entry = match tables.chip {
-            Chip::Connectx => completion.connectx(cq.ring.owner(tables, cq.producer), time),
-            _ => completion.infinihost(),
-        };
+        // Every kind of entry has its owner bit where an event has.
+        let owner = cq.ring.owner(tables, cq.producer);
+        Eqe {
+            owner,
+            ..Eqe::decode(&entry)
+        }
+        .encode_into(&mut entry);
         let syndrome = match cq.is_full(tables) {
             Ok(true) => CQ_OVERRUN,
             Ok(false) if cq.append(tables, &entry).is_ok() => {
                 cq.fresh = cq.fresh.saturating_add(1);
-                if completion.solicited || completion.error.is_some() {
+                if solicited {
                     cq.solicited = Some(cq.producer);
                 }
                 self.notify(index);

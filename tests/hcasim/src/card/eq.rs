@@ -181,6 +181,13 @@ impl Events {
         }
     }
 
+    /// The EQ that takes events of this type, if it is at most half full.
+    pub fn roomy(&self, kind: EventType) -> Option<u32> {
+        let eqn = *self.routes.get(&kind)?;
+        let eq = self.queues.get(&eqn)?;
+        (eq.unread() <= eq.ring.size() / 2).then_some(eqn)
+    }
+
     /// Whether some EQ takes events of this type.
     pub fn takes(&self, kind: EventType) -> bool {
         self.routes.contains_key(&kind)

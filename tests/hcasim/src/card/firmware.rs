@@ -4,7 +4,7 @@
 
 use super::{
     boot::Stage,
-    commands::{require, unknown_command, Command, Outcome, Refusal},
+    commands::{require, struck, unknown_command, Command, Outcome},
     Card,
 };
 use crate::{
@@ -118,7 +118,7 @@ impl Card {
         alias.map_or_else(|| opcode.to_string(), |(name, _)| name.to_string())
     }
 
-    pub(super) fn run_hcr(&mut self, command: Hcr, fail: Option<Refusal>) {
+    pub(super) fn run_hcr(&mut self, command: Hcr, effect: Option<Effect>) {
         let control = command.control;
         if self.log_commands {
             log!(
@@ -128,14 +128,18 @@ impl Card {
             );
         }
         let mut out_param = 0;
-        let outcome = fail.map_or_else(|| self.execute(&command, &mut out_param), Err);
+        let outcome = struck(effect).and_then(|()| self.execute(&command, &mut out_param));
         let status = Status(self.judge(&self.command_name(control.opcode), outcome));
+        if effect == Some(Effect::Garbage) {
+            self.corrupt_hcr(&command, &mut out_param);
+        }
         if self.log_commands {
             log!("card{}:   => {status} {out_param:#x}", self.index);
         }
 
         if control.event {
             self.stats.completed.event += 1;
+            self.state.last_token = command.token;
             self.raise(
                 EventType::COMMAND,
                 0,

@@ -5,9 +5,10 @@
 use super::PAGE;
 use crate::{
     card::{
-        commands::{require, Command, Outcome, Refusal},
+        commands::{require, struck, Command, Outcome, Refusal},
         Card,
     },
+    fault::Effect,
     stats::Rule,
 };
 use prm::{
@@ -116,7 +117,7 @@ impl Card {
         );
     }
 
-    pub(in crate::card) fn run_queued(&mut self, command: Queued, fail: Option<Refusal>) {
+    pub(in crate::card) fn run_queued(&mut self, command: Queued, effect: Option<Effect>) {
         // A driver that gives up on a command turns bus mastering off before it frees the memory.
         if !self.config.enabled() {
             return;
@@ -145,7 +146,7 @@ impl Card {
         let outcome = self
             .read_entry(&command.bytes)
             .and_then(|Delivered { input, output }| {
-                let reply = self.run_message(&name, &input, entry.output_length as usize, fail);
+                let reply = self.run_message(&name, &input, entry.output_length as usize, effect);
                 self.write_reply(&mut entry, output, &reply)
             });
         entry.control = EntryControl {
@@ -286,13 +287,16 @@ impl Card {
         name: &str,
         input: &[u8],
         room: usize,
-        fail: Option<Refusal>,
+        effect: Option<Effect>,
     ) -> Vec<u8> {
         let mut reply = vec![0; room];
-        let outcome = fail.map_or_else(|| self.execute_mlx5(input, &mut reply), Err);
+        let outcome = struck(effect).and_then(|()| self.execute_mlx5(input, &mut reply));
         let status = Status(self.judge(name, outcome));
         if self.log_commands {
             log!("card{}:   => {status}", self.index);
+        }
+        if effect == Some(Effect::Garbage) && room > ReplyHeader::SIZE {
+            self.corrupt(&mut reply[ReplyHeader::SIZE..]);
         }
         ReplyHeader {
             status,
