@@ -5,13 +5,15 @@
 //! Each structure is checked against the kernel's `*-abi.h` at compile time.
 
 pub mod mlx4;
+pub mod mlx5;
 pub mod mthca;
 
-/// Declares structures that mirror C ones, and asserts that every size and offset agrees.
+/// Declares structures that mirror C ones, and asserts that every size and offset agrees. One
+/// with `<` in place of `=` has only the first members.
 macro_rules! abi {
     ($(
         $(#[$meta:meta])*
-        pub struct $name:ident $(= $c:ident)? {
+        pub struct $name:ident $(= $c:ident)? $(< $longer:ident)? {
             $($(#[$field_meta:meta])* $field:ident: $type:ty,)*
         }
     )*) => {$(
@@ -21,14 +23,14 @@ macro_rules! abi {
         #[derive(zerocopy_derive::FromBytes, zerocopy_derive::Immutable, zerocopy_derive::IntoBytes)]
         pub struct $name {$($(#[$field_meta])* pub $field: $type,)*}
 
-        $crate::abi!(@check $name [$($c)?] $($field)*);
+        $crate::abi!(@check $name [$(== $c)? $(<= $longer)?] $($field)*);
     )*};
     (@check $name:ident [] $($field:ident)*) => {};
-    (@check $name:ident [$c:ident] $($field:ident)*) => {
+    (@check $name:ident [$relation:tt $c:ident] $($field:ident)*) => {
         const _: () = {
             use core::mem::{offset_of, size_of};
 
-            assert!(size_of::<$name>() == size_of::<rdma_bindings::$c>());
+            assert!(size_of::<$name>() $relation size_of::<rdma_bindings::$c>());
             $(assert!(offset_of!($name, $field) == offset_of!(rdma_bindings::$c, $field));)*
         };
     };

@@ -4,6 +4,7 @@
  * bindgen's input, so its includes decide what the bindings hold.
  */
 
+#include <linux/crash_dump.h>
 #include <linux/mm.h>
 #include <linux/pci.h>
 #include <rdma/ib_cache.h>
@@ -12,6 +13,7 @@
 #include <rdma/ib_verbs.h>
 #include <rdma/iter.h>
 #include <rdma/mlx4-abi.h>
+#include <rdma/mlx5-abi.h>
 #include <rdma/mthca-abi.h>
 #include <rdma/uverbs_ioctl.h>
 
@@ -34,6 +36,23 @@ unsigned int rust_helper_cache_line_size(void)
 	return cache_line_size();
 }
 
+bool rust_helper_is_kdump_kernel(void)
+{
+	return is_kdump_kernel();
+}
+
+void rust_helper_init_delayed_work(struct delayed_work *work, work_func_t func,
+				   struct lock_class_key *key)
+{
+	INIT_DELAYED_WORK(work, func);
+	__INIT_WORK_KEY(&work->work, func, 0, key);
+}
+
+void rust_helper_queue_long_work(struct delayed_work *work, unsigned long delay)
+{
+	queue_delayed_work(system_dfl_long_wq, work, delay);
+}
+
 /* Allows one message a second on average, from all callers together. */
 bool rust_helper_log_ratelimit(void)
 {
@@ -45,6 +64,11 @@ bool rust_helper_log_ratelimit(void)
 struct pci_dev *rust_helper_pci_upstream_bridge(struct pci_dev *dev)
 {
 	return pci_upstream_bridge(dev);
+}
+
+bool rust_helper_pci_has_siblings(struct pci_dev *dev)
+{
+	return dev->multifunction || PCI_FUNC(dev->devfn);
 }
 
 struct ib_device *rust_helper_ib_alloc_device(size_t size)

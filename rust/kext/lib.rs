@@ -4,10 +4,12 @@
 
 pub mod completion;
 pub mod dma;
+pub mod driver;
 pub mod io;
 pub mod irq;
 pub mod param;
 pub mod pci;
 pub mod system;
+pub mod work;
 
 use rdma_bindings as bindings;

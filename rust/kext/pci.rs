@@ -99,6 +99,24 @@ impl Function {
         unsafe { set(self.as_raw()) };
     }
 
+    /// Keeps the function from raising INTx, until its configuration is restored.
+    pub fn mask_intx(&self) {
+        // SAFETY: The device is valid.
+        unsafe { bindings::pci_intx(self.as_raw(), 0) };
+    }
+
+    /// Resets the function by FLR, and waits until it answers. Its configuration is lost.
+    pub fn reset(&self) -> Result {
+        // SAFETY: The device is valid. The call checks that it has FLR.
+        to_result(unsafe { bindings::pcie_reset_flr(self.as_raw(), false) })
+    }
+
+    /// Whether the device has other functions.
+    pub fn has_siblings(&self) -> bool {
+        // SAFETY: The device is valid.
+        unsafe { bindings::pci_has_siblings(self.as_raw()) }
+    }
+
     /// Raises the size of DMA reads to the most that PCI-X or PCI Express allows.
     pub fn maximise_reads(&self) -> Result {
         let raw = self.as_raw();
@@ -189,6 +207,13 @@ impl SavedConfig {
     /// Whether the device answers configuration reads.
     pub fn is_present(&self) -> bool {
         self.read(0) != u32::MAX
+    }
+
+    /// Writes the saved state back if memory decoding is off, as it is after a reset.
+    pub fn restore_if_cleared(&self) {
+        if self.read(bindings::PCI_COMMAND as c_int) & bindings::PCI_COMMAND_MEMORY == 0 {
+            self.restore();
+        }
     }
 
     /// Writes the saved state back.

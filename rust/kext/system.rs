@@ -22,6 +22,12 @@ pub fn cache_line_size() -> u32 {
     unsafe { bindings::cache_line_size() }
 }
 
+/// Whether this kernel was started to save a crashed one's memory, and so has little of its own.
+pub fn is_kdump() -> bool {
+    // SAFETY: The function has no requirements.
+    unsafe { bindings::is_kdump_kernel() }
+}
+
 /// Whether a message that a user or a device can repeat at will may be logged now.
 pub fn may_log() -> bool {
     // SAFETY: The function has no requirements, and works in any context.

@@ -7,9 +7,13 @@
 
 mod firmware;
 mod limits;
+mod mlx5;
 
-pub use firmware::{Adapter, CommandDoorbells, Firmware, Location, Memory, Version};
+pub use firmware::{
+    printable, Adapter, CommandDoorbells, ErrorBuffer, Firmware, Location, Memory, Version,
+};
 pub use limits::{BlueFlame, EntrySizes, Limits, PortLimits, Supply};
+pub use mlx5::{wanted_pages, QueueShape};
 
 use core::fmt;
 

@@ -12,6 +12,8 @@ pub const SMP_DATA: usize = 64;
 pub const PMA_DATA: usize = 64;
 /// The LID that every port answers to.
 pub const PERMISSIVE_LID: u16 = 0xffff;
+/// Full membership of the default partition.
+pub const DEFAULT_PKEY: u16 = 0xffff;
 /// The GUIDs in one GUIDInfo.
 pub const GUIDS_PER_BLOCK: usize = 8;
 /// The P_Keys in one block of the table.

@@ -13,6 +13,9 @@ pub const UARC_SIZE: u32 = 1 << 18;
 /// The numbers that are set aside for QP0 and QP1. ConnectX takes all eight.
 pub const SPECIAL_QPS: u32 = 8;
 
+/// The objects of each kind that a frugal host wants.
+const FRUGAL_OBJECTS: u32 = 512;
+
 /// What the administrator asks for. `None` takes the family's default.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request {
@@ -41,6 +44,8 @@ pub struct Host {
     pub page_size: u64,
     /// The pages of RAM.
     pub pages: u64,
+    /// Memory is scarce, as in a kdump kernel, so the defaults are small.
+    pub frugal: bool,
 }
 
 /// A context table.
@@ -249,6 +254,20 @@ impl Plan {
             ),
         };
 
+        // A count is rounded up, so a frugal one leaves room for at least `FRUGAL_OBJECTS`.
+        let count = |field, asked, default: u32, supply: Supply| {
+            let few = supply.reserved.saturating_add(FRUGAL_OBJECTS);
+            count(
+                field,
+                asked,
+                if host.frugal {
+                    default.min(few)
+                } else {
+                    default
+                },
+                supply,
+            )
+        };
         let special_qpn = limits.qps.reserved.next_multiple_of(SPECIAL_QPS);
         let qps = count(
             "num_qp",
@@ -265,7 +284,9 @@ impl Plan {
         let mpts = count("num_mpt", request.mpts, 1 << log_mpts, limits.mpts)?;
         let segments = count(
             "num_mtt",
-            request.mtt_segments,
+            request.mtt_segments.or(host
+                .frugal
+                .then_some(reserved_mtt_segments.saturating_add(1 << 14))),
             segments,
             any(reserved_mtt_segments, most_segments),
         )?;

@@ -228,6 +228,8 @@ impl Speed {
     pub const FDR: Self = Self(bindings::IB_SPEED_FDR as u8);
     /// 25 Gb/s.
     pub const EDR: Self = Self(bindings::IB_SPEED_EDR as u8);
+    /// 50 Gb/s.
+    pub const HDR: Self = Self(bindings::IB_SPEED_HDR as u8);
 }
 
 impl From<Speed> for u16 {

@@ -259,6 +259,10 @@ unsafe extern "C" fn create<T: CompletionQueues>(
         }
         let user = User::from_raw(bindings::uverbs_bundle_udata(bundle));
         let attached = Attached::new(cq)?;
+        if user.is_some() {
+            // A process arms its queue without the kernel.
+            attached.0.listen();
+        }
         let init = CqInit {
             entries: attr.cqe,
             vector: attr.comp_vector,
@@ -335,7 +339,8 @@ unsafe extern "C" fn arm<T: CompletionQueues>(
     flags: bindings::ib_cq_notify_flags,
 ) -> c_int {
     // SAFETY: By the callback contract.
-    let (driver, cq) = unsafe { open::<T>(cq) };
+    let (driver, (cq, attached)) = unsafe { (driver::<T>((*cq).device), CqObject::<T>::data(cq)) };
+    attached.0.listen();
     let solicited_only = flags & bindings::IB_CQ_SOLICITED_MASK == bindings::IB_CQ_SOLICITED;
     from_result(|| driver.arm_cq(cq, solicited_only).map(|()| 0))
 }

@@ -24,6 +24,21 @@ use kernel::{
 /// A node's description: text, padded with zeros.
 pub type NodeDesc = [u8; bindings::IB_DEVICE_NODE_DESC_MAX as usize];
 
+/// What a device is called.
+pub struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
+
+impl Name {
+    fn text(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.0).unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        kernel::fmt::Display::fmt(self.text(), f)
+    }
+}
+
 /// A piece of text that identifies a device in sysfs.
 #[derive(Clone, Copy)]
 pub enum Label {
@@ -49,16 +64,22 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn query_port(&self, port: u8) -> Result<PortAttr>;
 
     /// Reads an entry of a port's GID table.
-    fn query_gid(&self, port: u8, index: u16) -> Result<[u8; 16]>;
+    fn query_gid(&self, _port: u8, _index: u16) -> Result<[u8; 16]> {
+        Err(EOPNOTSUPP)
+    }
 
     /// Reads an entry of a port's P_Key table.
     fn query_pkey(&self, port: u8, index: u16) -> Result<u16>;
 
     /// Changes a port's attributes.
-    fn modify_port(&self, port: u8, change: PortChange) -> Result;
+    fn modify_port(&self, _port: u8, _change: PortChange) -> Result {
+        Err(EOPNOTSUPP)
+    }
 
     /// Changes the node's description.
-    fn set_node_desc(&self, desc: &NodeDesc) -> Result;
+    fn set_node_desc(&self, _desc: &NodeDesc) -> Result {
+        Err(EOPNOTSUPP)
+    }
 
     /// Writes a label, with no line end.
     fn label(&self, label: Label, out: &mut dyn fmt::Write) -> fmt::Result;
@@ -77,10 +98,22 @@ enumeration! {
         Mthca = RDMA_DRIVER_MTHCA,
         /// libmlx4.
         Mlx4 = RDMA_DRIVER_MLX4,
+        /// libmlx5.
+        Mlx5 = RDMA_DRIVER_MLX5,
     }
 }
 
-/// What the core must know before it registers an InfiniBand channel adapter.
+enumeration! {
+    /// What a device's ports are connected to.
+    pub enum Link {
+        /// An InfiniBand subnet.
+        InfiniBand = IB_LINK_LAYER_INFINIBAND,
+        /// Ethernet, with no RDMA protocol on it.
+        Ethernet = IB_LINK_LAYER_ETHERNET,
+    }
+}
+
+/// What the core must know before it registers a channel adapter.
 pub struct Identity {
     /// The device's name, with `%d` for its number.
     pub name: &'static CStr,
@@ -92,6 +125,8 @@ pub struct Identity {
     pub node_guid: Guid,
     /// The node's description.
     pub node_desc: NodeDesc,
+    /// The link layer of all its ports.
+    pub link: Link,
     /// The number of ports.
     pub ports: u8,
     /// The number of completion vectors.
@@ -105,6 +140,7 @@ pub(crate) struct Shared<T> {
     pub(crate) driver: T,
     parent: ARef<pci::Device>,
     handle: Arc<DeviceHandle>,
+    link: Link,
     #[pin]
     pub(crate) traps: TrapAgents,
 }
@@ -168,8 +204,7 @@ impl<T: Driver> Builder<T> {
         handle: Arc<DeviceHandle>,
         driver: T,
     ) -> Result<Self> {
-        let init =
-            pin_init!(Shared { driver, parent: parent.into(), handle, traps <- TrapAgents::new() });
+        let init = pin_init!(Shared { driver, parent: parent.into(), handle, link: identity.link, traps <- TrapAgents::new() });
         let shared = KBox::pin_init(init, GFP_KERNEL)?;
         // SAFETY: The size is at least that of an `ib_device`.
         let raw = unsafe { bindings::ib_alloc_device(DeviceObject::<T>::SIZE) };
@@ -211,6 +246,7 @@ impl<T: Driver> Builder<T> {
                 query_gid: query_gid::<T>,
                 query_pkey: query_pkey::<T>,
                 get_port_immutable: port_immutable::<T>,
+                get_link_layer: link_layer::<T>,
                 get_dev_fw_str: firmware_version::<T>,
                 modify_device: modify_device::<T>,
                 modify_port: modify_port::<T>,
@@ -226,13 +262,27 @@ impl<T: Driver> Builder<T> {
         self
     }
 
-    /// Registers the device. The core and its clients call verbs before this returns.
-    pub fn register(self) -> Result<Registration<T>> {
+    /// Registers the device, under its `former` name if that is free. The core and its clients
+    /// call verbs before this returns.
+    pub fn register(self, former: Option<&Name>) -> Result<Registration<T>> {
         let raw = self.raw.as_ptr();
-        // SAFETY: The device is set up, and its parent does its DMA.
-        to_result(unsafe {
-            bindings::ib_register_device(raw, self.name.as_char_ptr(), (*generic(raw)).parent)
-        })?;
+        // SAFETY: The device is set up, and its parent does its DMA. A name in use is refused
+        // before anything else is done.
+        let register = |name: &CStr| unsafe {
+            to_result(bindings::ib_register_device(
+                raw,
+                name.as_char_ptr(),
+                (*generic(raw)).parent,
+            ))
+        };
+        // An administrator may have chosen it, and the core would take a `%` for a format.
+        let former = former
+            .map(Name::text)
+            .filter(|name| !name.to_bytes().contains(&b'%'));
+        match former.filter(|name| !name.is_empty()).map(register) {
+            Some(result) if result != Err(ENFILE) => result?,
+            _ => register(self.name)?,
+        }
         let registration = Registration(self);
         // SAFETY: The device is registered, and stops the agents before that ends.
         unsafe { registration.0.shared.traps.start(raw) }?;
@@ -260,10 +310,10 @@ impl<T: Driver> Drop for Builder<T> {
 pub struct Registration<T: Driver>(Builder<T>);
 
 impl<T: Driver> Registration<T> {
-    /// The name that the core gave the device.
-    pub fn device(&self) -> &kernel::device::Device {
-        // SAFETY: The builder holds a reference to the device.
-        unsafe { kernel::device::Device::from_raw(generic(self.0.raw.as_ptr())) }
+    /// The device's name. A rename at the same time may give a mixture of two.
+    pub fn name(&self) -> Name {
+        // SAFETY: The builder holds a reference to the device, and any bytes are valid.
+        Name(unsafe { (&raw const (*self.0.raw.as_ptr()).name).read_volatile() })
     }
 }
 
@@ -362,17 +412,32 @@ unsafe extern "C" fn port_immutable<T: Driver>(
     immutable: *mut bindings::ib_port_immutable,
 ) -> c_int {
     // SAFETY: By the callback contract.
-    let (driver, immutable) = unsafe { (driver::<T>(device), &mut *immutable) };
+    let (shared, immutable) = unsafe { (shared::<T>(device), &mut *immutable) };
     from_result(|| {
-        let attr = driver.query_port(port.try_into()?)?;
+        let attr = shared.driver.query_port(port.try_into()?)?;
+        let (core_cap_flags, max_mad_size) = match shared.link {
+            Link::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
+            Link::Ethernet => (bindings::RDMA_CORE_PORT_RAW_PACKET, 0),
+        };
         *immutable = bindings::ib_port_immutable {
             pkey_tbl_len: attr.pkey_tbl_len.into(),
             gid_tbl_len: attr.gid_tbl_len.into(),
-            core_cap_flags: bindings::RDMA_CORE_PORT_IBA_IB,
-            max_mad_size: bindings::IB_MGMT_MAD_SIZE,
+            core_cap_flags,
+            max_mad_size,
         };
         Ok(0)
     })
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn link_layer<T: Driver>(
+    device: *mut ib_device,
+    _port: u32,
+) -> bindings::rdma_link_layer {
+    // SAFETY: By the callback contract.
+    unsafe { shared::<T>(device) }.link.into()
 }
 
 /// # Safety

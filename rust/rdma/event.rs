@@ -79,6 +79,8 @@ pub struct Handle<C> {
     lock: SpinLockIrq<()>,
     object: Atomic<*mut C>,
     completions: Atomic<u32>,
+    /// A completion queue's owner takes notifications. One that only polls would warn of them.
+    listens: Atomic<bool>,
 }
 
 /// Notifies a device's users.
@@ -103,6 +105,7 @@ impl<C> Handle<C> {
             lock <- new_spinlock_irq!(()),
             object: Atomic::new(null_mut()),
             completions: Atomic::new(0),
+            listens: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -188,9 +191,16 @@ impl DeviceHandle {
 }
 
 impl CqHandle {
-    /// Reports a completion on the armed queue.
+    pub(crate) fn listen(&self) {
+        self.listens.store(true, Relaxed);
+    }
+
+    /// Reports a completion, unless the queue has never been armed.
     pub fn completion(&self) {
         self.with(|cq| {
+            if !self.listens.load(Relaxed) {
+                return;
+            }
             self.completions.add(1, Relaxed);
             // SAFETY: The queue is alive, and its handler expects these arguments.
             unsafe {

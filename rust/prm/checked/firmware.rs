@@ -9,6 +9,9 @@ use core::fmt;
 /// The most commands that a driver has in flight, however many the firmware allows.
 const MAX_COMMANDS: u32 = 256;
 
+/// All known firmware has this many words in its error buffer.
+const MAX_ERROR_WORDS: u32 = 16;
+
 /// A firmware version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u16, pub u16, pub u16);
@@ -32,6 +35,25 @@ pub struct Location {
     pub bar: u32,
     /// The offset in it.
     pub offset: u64,
+}
+
+/// Where dying firmware leaves its reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ErrorBuffer {
+    /// Its first word.
+    pub at: Location,
+    /// The words that are worth reading: at least one, and all inside the BAR.
+    pub words: usize,
+}
+
+impl ErrorBuffer {
+    fn new(at: Location, words: u32, bar_size: u64) -> Option<Self> {
+        let words = words.min(MAX_ERROR_WORDS);
+        (words > 0 && lies_in(at.offset, u64::from(words) * 4, bar_size)).then_some(Self {
+            at,
+            words: words as usize,
+        })
+    }
 }
 
 /// Whether commands can be posted through a doorbell page.
@@ -72,6 +94,8 @@ pub struct Firmware {
     pub doorbells: CommandDoorbells,
     /// ConnectX: the clock, if its 8 bytes lie in a BAR.
     pub clock: Option<Location>,
+    /// The error buffer, if it lies in a BAR.
+    pub errors: Option<ErrorBuffer>,
 }
 
 /// Whether `len` aligned bytes at `offset` lie in a BAR of `size` bytes.
@@ -104,6 +128,11 @@ impl Firmware {
         // The addresses are as the card sees them, so only the offset in the BAR counts.
         let within = |address: u64, bar: usize| address & bars[bar].wrapping_sub(1);
         let mut firmware = common!(raw);
+        let errors = Location {
+            bar: 0,
+            offset: within(raw.error_buffer, 0),
+        };
+        firmware.errors = ErrorBuffer::new(errors, raw.error_buffer_words, bars[0]);
         if format == Format::Tavor {
             firmware.start = raw.fw_start_or_clear_int;
             firmware.clear_interrupt.offset = crate::regs::TAVOR_CLEAR_INT as u64;
@@ -154,6 +183,11 @@ impl Firmware {
             pages: require!(version.fw_pages, |pages| pages > 0)?.into(),
             clear_interrupt: at(raw.clear_int_bar, clear),
             clock: lies_in(raw.clock, 8, size(raw.clock_bar)).then(|| at(raw.clock_bar, raw.clock)),
+            errors: ErrorBuffer::new(
+                at(raw.error_buffer_bar, raw.error_buffer),
+                raw.error_buffer_words,
+                size(raw.error_buffer_bar),
+            ),
             ..common!(raw)
         })
     }
@@ -214,15 +248,17 @@ impl Adapter {
         })
     }
 
-    /// The board's id, with `?` for a byte that cannot be printed.
+    /// The board's id.
     pub fn board_id(&self) -> impl Iterator<Item = char> + '_ {
-        let text = self.board_id.iter().take_while(|&&byte| byte != 0);
-        text.map(|&byte| {
-            if matches!(byte, b' '..=b'~') {
-                byte.into()
-            } else {
-                '?'
-            }
-        })
+        printable(&self.board_id)
     }
+}
+
+/// Text from a card, up to its first zero, with `?` for a byte that cannot be printed.
+pub fn printable(bytes: &[u8]) -> impl Iterator<Item = char> + '_ {
+    let text = bytes.iter().take_while(|&&byte| byte != 0);
+    text.map(|&byte| match byte {
+        b' '..=b'~' => byte.into(),
+        _ => '?',
+    })
 }

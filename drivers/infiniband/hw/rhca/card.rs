@@ -1,165 +1,169 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The chip as a PCI function: ownership, reset and the log.
+//! One run of a chip, from a reset until it is stopped or given up.
 
-use crate::{cmd::Engine, params, registry::Listeners};
-use core::fmt::{Arguments, Display};
+use crate::{board::Board, cmd::Engine, registry::Listeners};
+use core::{fmt, ops::Deref};
 use kernel::{
-    io::poll::read_poll_timeout,
     prelude::*,
-    sync::Arc,
-    time::{delay::fsleep, Delta},
+    sync::{
+        atomic::{Acquire, Atomic, Relaxed, Release},
+        rcu::synchronize_rcu,
+        Arc, SetOnce,
+    },
 };
-use kext::{
-    io::Registers,
-    pci::{Function, SavedConfig},
-};
-use prm::{checked::Format, regs};
+use kext::io::Registers;
+use prm::checked::ErrorBuffer;
 
-/// The BAR with the chip's own registers.
-pub(crate) const REGISTER_BAR: u32 = 0;
-/// The BAR with the UARs, which are the doorbell pages.
-pub(crate) const UAR_BAR: u32 = 2;
-/// The BAR that shows attached memory, unless the firmware hides it.
-pub(crate) const MEMORY_BAR: u32 = 4;
-
-const REGISTER_BAR_SIZE: u64 = 1 << 20;
-/// A chip must be left alone for this long after a reset.
-const RESET_QUIET: Delta = Delta::from_secs(1);
-const RESET_TIMEOUT: Delta = Delta::from_secs(10);
-const RESET_POLL: Delta = Delta::from_millis(10);
-
-/// What the PCI id says about a card.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Chip {
-    Tavor,
-    ArbelCompat,
-    Arbel,
-    Sinai,
-    ConnectX,
+/// Where dying firmware leaves its reason.
+struct Errors {
+    registers: Registers,
+    words: usize,
+    is_fatal: fn(&[u8]) -> bool,
 }
 
-impl Chip {
-    pub(crate) fn format(self) -> Format {
-        match self {
-            Self::Tavor | Self::ArbelCompat => Format::Tavor,
-            Self::Arbel | Self::Sinai => Format::MemFree,
-            Self::ConnectX => Format::ConnectX,
+impl Errors {
+    fn read(&self) -> impl Iterator<Item = u32> + '_ {
+        (0..self.words).filter_map(|word| self.registers.read32(word * 4).ok())
+    }
+
+    fn cause(&self) -> Option<&'static str> {
+        let mut bytes = [0; 64];
+        for (to, word) in bytes.chunks_exact_mut(4).zip(self.read()) {
+            to.copy_from_slice(&word.to_be_bytes());
+        }
+        match bytes
+            .iter()
+            .take(self.words * 4)
+            .all(|&byte| byte == u8::MAX)
+        {
+            true => Some("the card does not answer"),
+            false => (self.is_fatal)(&bytes).then_some("the firmware reports a catastrophic error"),
         }
     }
 }
 
-/// A chip that we own and have reset.
+impl fmt::Display for Errors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("error buffer:")?;
+        self.read().try_for_each(|word| write!(f, " {word:08x}"))
+    }
+}
+
+/// A chip that has been reset, and may do DMA.
 #[pin_data(PinnedDrop)]
 pub(crate) struct Card {
-    pub(crate) chip: Chip,
     #[pin]
     pub(crate) engine: Engine,
     pub(crate) listeners: Listeners,
-    /// All of [`REGISTER_BAR`].
-    pub(crate) registers: Registers,
-    /// Tavor's reset clears its bridge too.
-    bridge_config: Option<SavedConfig>,
-    config: SavedConfig,
-    pub(crate) function: Arc<Function>,
+    errors: SetOnce<Errors>,
+    /// Nothing more is written to the chip.
+    stopped: Atomic<bool>,
+    /// It has been reset since, so what it had will never complete.
+    quiet: Atomic<bool>,
+    board: Arc<Board>,
+}
+
+impl Deref for Card {
+    type Target = Board;
+
+    fn deref(&self) -> &Board {
+        &self.board
+    }
 }
 
 impl Card {
-    /// Takes the chip and resets it, as a boot ROM may have left it running.
-    pub(crate) fn new(function: Arc<Function>, chip: Chip) -> Result<Arc<Self>> {
-        if function.bar(REGISTER_BAR).size < REGISTER_BAR_SIZE || function.bar(UAR_BAR).size == 0 {
-            dev_err!(function.bound(), "BAR 0 or BAR 2 is missing or too small\n");
-            return Err(ENODEV);
-        }
-        if params::TUNE_PCI.get() != 0 && function.maximise_reads().is_err() {
-            dev_warn!(function.bound(), "could not raise the size of DMA reads\n");
-        }
-        let registers = Registers::map(&function, REGISTER_BAR, 0, REGISTER_BAR_SIZE)?;
-        let config = function.save_config()?;
-        let bridge_config = match chip {
-            Chip::Tavor => {
-                function.save_bridge_config(function.pci().device_id().wrapping_add(2))?
-            }
-            _ => None,
-        };
-        let (engine, listeners) = (Engine::new(&function)?, Listeners::new()?);
-        let memory = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
-
-        // Nothing fails between taking the card and making the value that gives it back.
-        if chip == Chip::ConnectX && registers.read32(regs::OWNER)? != 0 {
-            dev_err!(
-                function.bound(),
-                "another function or driver owns the card\n"
-            );
-            return Err(EBUSY);
-        }
-        let init = try_pin_init!(Self { chip, engine <- engine, listeners, registers, bridge_config, config, function });
-        let card: Arc<Self> = memory.pin_init_with(init)?.into();
+    /// Resets the chip, as a boot ROM or an earlier run may have left it going.
+    pub(crate) fn new(board: &Arc<Board>) -> Result<Arc<Self>> {
+        let (engine, listeners) = (Engine::new(board)?, Listeners::new()?);
+        let init = pin_init!(Self {
+            engine <- engine,
+            listeners,
+            errors: SetOnce::new(),
+            stopped: Atomic::new(false),
+            quiet: Atomic::new(false),
+            board: board.clone(),
+        });
+        let card = Arc::pin_init(init, GFP_KERNEL)?;
         card.reset()?;
         card.function.set_master(true);
         Ok(card)
     }
 
-    pub(crate) fn format(&self) -> Format {
-        self.chip.format()
-    }
-
-    /// The sizes of BARs 0, 2 and 4.
-    pub(crate) fn bar_sizes(&self) -> [u64; 3] {
-        [
-            REGISTER_BAR_SIZE,
-            self.function.bar(UAR_BAR).size,
-            self.function.bar(MEMORY_BAR).size,
-        ]
-    }
-
-    /// Resets the chip. Bus mastering is off afterwards, even if this fails.
-    pub(crate) fn reset(&self) -> Result {
-        self.function.set_master(false);
-        if self.chip == Chip::ConnectX {
-            // A reset must not interrupt a write to the flash. It frees the semaphore again.
-            let semaphore = || self.registers.read32(regs::FLASH_SEMAPHORE);
-            read_poll_timeout(semaphore, |&taken| taken == 0, RESET_POLL, RESET_TIMEOUT).map_err(
-                |_| self.refuse("the flash semaphore stays taken, so the card cannot be reset"),
-            )?;
-        }
-        self.registers.write32(regs::RESET, regs::RESET_VALUE)?;
-        fsleep(RESET_QUIET);
-        for config in [self.bridge_config.as_ref(), Some(&self.config)]
-            .into_iter()
-            .flatten()
-        {
-            read_poll_timeout(
-                || Ok(config.is_present()),
-                |&present| present,
-                RESET_POLL,
-                RESET_TIMEOUT,
-            )
-            .map_err(|_| self.refuse("the card did not come back from reset"))?;
-            config.restore();
-        }
+    /// Starts to watch the error buffer, whose bytes `is_fatal` judges.
+    pub(crate) fn watch(
+        &self,
+        ErrorBuffer { at, words }: ErrorBuffer,
+        is_fatal: fn(&[u8]) -> bool,
+    ) -> Result {
+        let registers = Registers::map(&self.function, at.bar, at.offset, words as u64 * 4)?;
+        self.errors.populate(Errors {
+            registers,
+            words,
+            is_fatal,
+        });
         Ok(())
     }
 
-    /// Logs why the card cannot be used, and gives the error for it.
-    pub(crate) fn refuse(&self, reason: impl Display) -> Error {
-        dev_err!(self.function.bound(), "{}\n", format_args!("{reason}"));
-        ENODEV
-    }
-
-    pub(crate) fn info(&self, message: Arguments<'_>) {
-        dev_info!(self.function.bound(), "{}\n", message);
-    }
-
-    pub(crate) fn warn(&self, message: Arguments<'_>) {
-        dev_warn!(self.function.bound(), "{}\n", message);
-    }
-
-    /// Logs what a user or the card could repeat without end.
-    pub(crate) fn complain(&self, message: Arguments<'_>) {
-        if kext::system::may_log() {
-            self.warn(message);
+    /// Stops the card if it has died. Returns whether it still runs.
+    pub(crate) fn check_health(&self) -> bool {
+        if let Some(Some(cause)) = self.unless_stopped(|| self.errors.as_ref()?.cause()) {
+            self.stop(cause);
         }
+        !self.is_stopped()
+    }
+
+    #[inline]
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.load(Relaxed)
+    }
+
+    /// Whether the card has been stopped, and will complete nothing more.
+    #[inline]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.quiet.load(Acquire)
+    }
+
+    /// Runs `access`, which must not sleep, unless the card is stopped. No reset starts meanwhile.
+    #[inline]
+    pub(crate) fn unless_stopped<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
+        let _guard = kernel::sync::rcu::read_lock();
+        (!self.is_stopped()).then(access)
+    }
+
+    /// Rings a `doorbell` for new requests. On a stopped card they are flushed instead.
+    #[inline]
+    pub(crate) fn announce(&self, doorbell: impl FnOnce() -> Result) -> Result {
+        self.unless_stopped(doorbell).unwrap_or_else(|| {
+            self.listeners.wake_pollers();
+            Ok(())
+        })
+    }
+
+    /// Ends all DMA, so that memory which the card may own can be freed. Every command fails from
+    /// here on.
+    pub(crate) fn stop(&self, cause: impl fmt::Display) {
+        if self.is_quiet() {
+            return;
+        }
+        // The handler of a stopped card cannot lower the line.
+        self.function.mask_intx();
+        self.stopped.store(true, Relaxed);
+        let _no_commands = self.engine.lock();
+        if self.is_quiet() {
+            return;
+        }
+        self.refuse(format_args!("{cause}; resetting the card"));
+        if let Some(errors) = self.errors.as_ref() {
+            self.refuse(errors);
+        }
+        synchronize_rcu();
+        // A reset that fails has said so, and has still turned bus mastering off.
+        let _ = self.reset();
+        self.quiet.store(true, Release);
+        self.engine.abort();
+        self.listeners.device.fatal();
+        self.listeners.wake_pollers();
     }
 }
 
@@ -168,9 +172,5 @@ impl PinnedDrop for Card {
     fn drop(self: Pin<&mut Self>) {
         // The firmware may still write to the mailboxes of commands that timed out.
         self.function.set_master(false);
-        if self.chip == Chip::ConnectX && self.registers.write32(regs::OWNER, 0).is_ok() {
-            // Real cards have always had this long before their next owner came.
-            fsleep(RESET_QUIET);
-        }
     }
 }

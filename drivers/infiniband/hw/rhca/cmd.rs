@@ -9,34 +9,45 @@ pub(crate) mod commands;
 mod failure;
 mod hcr;
 mod mailbox;
+mod queue;
 mod slots;
 
-pub(crate) use failure::{Cause, Failure};
+pub(crate) use failure::{Cause, Failure, Opcode};
 pub(crate) use mailbox::{Done, Inbox, Reply};
 
-use crate::{card::Card, params};
-use hcr::{Doorbells, Hcr, Message};
+use crate::{board::Board, card::Card, params};
+use hcr::{Doorbells, Hcr};
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
-        new_mutex, Arc, Mutex, SetOnce,
-    },
-    time::Delta,
+    sync::{new_mutex, Arc, Mutex, SetOnce},
+    time::{delay::fsleep, Delta, Instant, Monotonic},
 };
-use kext::pci::Function;
-use mailbox::Mailboxes;
+use mailbox::{Framing, Mailboxes, Message};
 use prm::{
-    checked::{CommandDoorbells, Firmware},
-    cmd::{Opcode, Status, POLL_TOKEN},
+    checked::{CommandDoorbells, Firmware, QueueShape},
+    cmd::{Status, POLL_TOKEN},
     event::CommandEvent,
 };
-use slots::{Outcome, Slots};
+use queue::Queue;
+use slots::Slots;
+
+/// The most slots that an mlx5 card gets. Once it has started, only a port's query needs one.
+const QUEUE_SLOTS: u32 = 4;
+
+/// A command's immediate output, or why it has none.
+type Outcome = Result<u64, Cause>;
+
+fn outcome(status: Status, immediate: u64) -> Outcome {
+    match status {
+        Status::OK => Ok(immediate),
+        _ => Err(Cause::Status(status, immediate)),
+    }
+}
 
 /// The registers of a command, other than its mailboxes.
 #[derive(Default)]
 pub(crate) struct Args {
-    /// The input, of a command that has no input mailbox.
+    /// The immediate input. The command register has room for it or for a mailbox, not both.
     pub(crate) param: u64,
     pub(crate) modifier: u32,
     pub(crate) op_modifier: u8,
@@ -50,6 +61,11 @@ pub(crate) trait Command {
 
     /// Gives the registers, and fills the input mailbox if the command has one.
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args>;
+
+    /// The bytes that the card may write to the output mailbox.
+    fn reply_size(&self) -> usize {
+        Self::Reply::SIZE
+    }
 }
 
 /// What only one thread uses at a time.
@@ -57,7 +73,7 @@ struct Exclusive {
     hcr: Hcr,
     /// For polled commands.
     mailboxes: Mailboxes,
-    /// A polled command timed out, so its mailboxes are the firmware's for good.
+    /// A polled command timed out, so its mailboxes are the firmware's until the reset.
     retired: bool,
 }
 
@@ -67,37 +83,58 @@ pub(crate) struct Engine {
     exclusive: Mutex<Exclusive>,
     slots: SetOnce<Pin<KBox<Slots<Mailboxes>>>>,
     doorbells: SetOnce<Doorbells>,
-    /// No more work is given to the card.
-    stopped: Atomic<bool>,
-    /// The card has been reset since, so what it had will never complete.
-    quiet: Atomic<bool>,
+    queue: SetOnce<Queue>,
 }
 
 impl Engine {
-    pub(crate) fn new(function: &Function) -> Result<impl PinInit<Self>> {
+    pub(crate) fn new(board: &Board) -> Result<impl PinInit<Self>> {
         let exclusive = Exclusive {
             hcr: Hcr::new(),
-            mailboxes: Mailboxes::new(function)?,
+            mailboxes: Mailboxes::new(&board.function, Framing::Flat)?,
             retired: false,
         };
         Ok(pin_init!(Self {
             exclusive <- new_mutex!(exclusive),
             slots: SetOnce::new(),
             doorbells: SetOnce::new(),
-            stopped: Atomic::new(false),
-            quiet: Atomic::new(false),
+            queue: SetOnce::new(),
         }))
+    }
+
+    /// Waits for a command that is being posted or polled, and keeps others from that.
+    pub(crate) fn lock(&self) -> impl Sized + '_ {
+        self.exclusive.lock()
+    }
+
+    /// Fails the commands that wait for an event. The card has been reset.
+    pub(crate) fn abort(&self) {
+        if let Some(slots) = self.slots.as_ref() {
+            slots.abort();
+        }
     }
 }
 
 impl Card {
-    /// Sets up the slots and the doorbells that the firmware offers. Commands stay polled.
-    pub(crate) fn prepare_events(&self, firmware: &Firmware) -> Result {
+    fn make_slots(&self, count: u32, framing: Framing) -> Result {
+        let slots = Slots::new(count, || Mailboxes::new(&self.function, framing))?;
+        self.engine.slots.populate(slots);
+        Ok(())
+    }
+
+    /// Makes all commands go through a queue in host memory.
+    pub(crate) fn use_queue(&self, shape: QueueShape) -> Result {
+        self.make_slots(shape.entries.min(QUEUE_SLOTS), Framing::Chained)?;
+        self.engine.queue.populate(Queue::new(self, shape)?);
         self.engine
             .slots
-            .populate(Slots::new(firmware.commands, || {
-                Mailboxes::new(&self.function)
-            })?);
+            .as_ref()
+            .map(|slots| slots.open())
+            .ok_or(EINVAL)
+    }
+
+    /// Sets up the slots and the doorbells that the firmware offers. Commands stay polled.
+    pub(crate) fn prepare_events(&self, firmware: &Firmware) -> Result {
+        self.make_slots(firmware.commands, Framing::Flat)?;
         match firmware.doorbells {
             CommandDoorbells::Absent => {}
             CommandDoorbells::CrossPage(base) => {
@@ -122,10 +159,7 @@ impl Card {
 
     /// Finishes the command that `event` names, if it is still waited for. Works in any context.
     pub(crate) fn command_event(&self, event: &CommandEvent) {
-        let outcome = Outcome {
-            status: event.status,
-            immediate: event.out_param,
-        };
+        let outcome = outcome(event.status, event.out_param);
         if !self
             .engine
             .slots
@@ -145,11 +179,18 @@ impl Card {
             .map_err(|failure| self.report(failure))
     }
 
-    /// Runs a command whose failure the caller looks into.
+    /// Runs a command whose failure the caller looks into. If the firmware does not answer, the
+    /// card is stopped. So after any failure the card does not have what the command offered it.
     pub(crate) fn try_run<C: Command>(&self, command: &C) -> Result<C::Reply, Failure> {
         self.run_within(command, params::command_timeout())
+            .inspect_err(|failure| {
+                if failure.is_silence() {
+                    self.stop(failure);
+                }
+            })
     }
 
+    /// Runs a command, and leaves a time-out to the caller.
     pub(crate) fn run_within<C: Command>(
         &self,
         command: &C,
@@ -172,7 +213,7 @@ impl Card {
 
     /// Logs a failure, and gives its errno.
     pub(crate) fn report(&self, failure: Failure) -> Error {
-        if !matches!(failure.cause, Cause::Stopped | Cause::Driver(_)) {
+        if !self.is_stopped() && !matches!(failure.cause, Cause::Driver(_)) {
             self.complain(format_args!("{failure}"));
         }
         failure.errno(self.format())
@@ -184,10 +225,6 @@ impl Card {
         read: &mut dyn FnMut(&Mailboxes, u64) -> Result,
         timeout: Delta,
     ) -> Result<(), Cause> {
-        let mut finish = |mailboxes: &Mailboxes, Outcome { status, immediate }| match status {
-            Status::OK => Ok(read(mailboxes, immediate)?),
-            _ => Err(Cause::Status(status, immediate)),
-        };
         self.check_running()?;
 
         if let Some(mut claim) = self
@@ -197,7 +234,7 @@ impl Card {
             .map_or(Ok(None), |slots| slots.claim(timeout))?
         {
             let message = prepare(claim.mailboxes()?)?;
-            let outcome = claim.run(timeout, |token| {
+            let post = |token| {
                 let mut exclusive = self.engine.exclusive.lock();
                 self.check_running()?;
                 match self
@@ -209,8 +246,12 @@ impl Card {
                     Some(doorbells) => doorbells.post(&message, token),
                     None => exclusive.hcr.post(self, &message, token, true, timeout),
                 }
-            })?;
-            return finish(claim.mailboxes()?, outcome);
+            };
+            let immediate = match self.engine.queue.as_ref() {
+                Some(queue) => queue.run(self, &mut claim, &message, timeout),
+                None => claim.run(timeout, post),
+            }?;
+            return Ok(read(claim.mailboxes()?, immediate)?);
         }
 
         let mut exclusive = self.engine.exclusive.lock();
@@ -226,61 +267,35 @@ impl Card {
             .hcr
             .outcome(self, &message, timeout)
             .inspect_err(|_| exclusive.retired = true)?;
-        finish(&exclusive.mailboxes, outcome)
+        Ok(read(&exclusive.mailboxes, outcome?)?)
+    }
+
+    /// Sleeps until `look` gives a value, a little longer each time.
+    pub(crate) fn poll<T>(
+        &self,
+        timeout: Delta,
+        mut look: impl FnMut() -> Result<Option<T>, Cause>,
+    ) -> Result<T, Cause> {
+        let start = Instant::<Monotonic>::now();
+        let mut micros = 20;
+        loop {
+            // Read the time first, so that being preempted cannot look like a time-out.
+            let expired = start.elapsed() > timeout;
+            self.check_running()?;
+            match look()? {
+                Some(value) => return Ok(value),
+                None if expired => return Err(Cause::Timeout),
+                None => fsleep(Delta::from_micros(micros)),
+            }
+            micros = (micros * 2).min(5000);
+        }
     }
 
     fn check_running(&self) -> Result<(), Cause> {
-        match self.engine.stopped.load(Relaxed) {
+        match self.is_stopped() {
             true => Err(Cause::Stopped),
             false => Ok(()),
         }
-    }
-
-    /// Fails once the card is being stopped, when no doorbell may be rung.
-    #[inline]
-    pub(crate) fn accepts_work(&self) -> Result {
-        self.check_running().map_err(|_| EIO)
-    }
-
-    /// Whether the card has been stopped, and will complete nothing more.
-    #[inline]
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.engine.quiet.load(Acquire)
-    }
-
-    /// Ends all DMA, so that memory which the card may own can be freed. Every command fails from
-    /// here on, until the driver is bound again.
-    pub(crate) fn stop(&self, failure: Failure) {
-        self.engine.stopped.store(true, Relaxed);
-        let _exclusive = self.engine.exclusive.lock();
-        if !self.is_quiet() {
-            self.refuse(format_args!(
-                "{failure}; resetting the card to get its memory back"
-            ));
-            // A reset that fails has said so, and has still turned bus mastering off.
-            let _ = self.reset();
-            if let Some(slots) = self.engine.slots.as_ref() {
-                slots.abort();
-            }
-            self.engine.quiet.store(true, Release);
-            self.listeners.card_stopped();
-        }
-    }
-
-    /// Runs a command that gives the card memory. If it fails, the card does not have the memory.
-    pub(crate) fn give<C: Command>(&self, command: &C) -> Result<C::Reply, Failure> {
-        self.try_run(command).inspect_err(|&failure| {
-            if matches!(failure.cause, Cause::Timeout | Cause::Gone | Cause::Stopped) {
-                self.stop(failure);
-            }
-        })
-    }
-
-    /// As [`Self::give`], and logs a failure.
-    pub(crate) fn hand(&self, command: &impl Command) -> Result {
-        self.give(command)
-            .map(drop)
-            .map_err(|failure| self.report(failure))
     }
 
     /// Runs `give`, and `reclaim` when the result is dropped.
@@ -289,7 +304,7 @@ impl Card {
         give: &impl Command,
         reclaim: R,
     ) -> Result<Loan<R>> {
-        self.hand(give)?;
+        self.run(give)?;
         Ok(Loan::new(self, reclaim))
     }
 }

@@ -9,7 +9,8 @@ mod qp;
 mod queues;
 
 use crate::{
-    card::{Card, UAR_BAR},
+    board::UAR_BAR,
+    card::Card,
     cmd::{
         commands::{
             CloseHca, InitHca, ModStatCfg, QueryDevCap, QueryFw, QueryHca, QueryPort, RunFw,

@@ -15,6 +15,7 @@ use crate::{
     params,
     queue::Mapping,
     ring::Ring,
+    verbs::port::Port,
 };
 use kernel::{
     irq::{self, IrqReturn},
@@ -185,9 +186,9 @@ impl Eq {
                 } else {
                     PortEvent::Down
                 };
-                listeners
-                    .device
-                    .port_event(event::PortEvent::decode(&eqe.data).port, event);
+                let port = event::PortEvent::decode(&eqe.data).port;
+                hca.ports.iter().for_each(Port::changed);
+                listeners.device.port_event(port, event);
             }
             kind => match QP_EVENTS.iter().find(|(known, _)| *known == kind) {
                 Some(&(_, event)) => {
@@ -241,11 +242,12 @@ struct Handler {
     index: Option<usize>,
 }
 
-impl irq::Handler for Handler {
-    fn handle(&self) -> IrqReturn {
+impl Handler {
+    /// Returns whether the interrupt was ours.
+    fn serve(&self) -> bool {
         let Queues { eqs, hca } = &*self.queues;
         let service = |eq: &Eq| eq.service(hca).unwrap_or(false);
-        let ours = match self.index {
+        match self.index {
             Some(index) => eqs.get(index).map(service).is_some(),
             None => {
                 let raised = hca.family.acknowledge(hca).unwrap_or(0);
@@ -254,11 +256,15 @@ impl irq::Handler for Handler {
                     .filter(|eq| raised & (1 << (eq.number.value % 32)) != 0);
                 raised.filter(|eq| service(eq)).count() > 0
             }
-        };
-        if ours {
-            IrqReturn::Handled
-        } else {
-            IrqReturn::None
+        }
+    }
+}
+
+impl irq::Handler for Handler {
+    fn handle(&self) -> IrqReturn {
+        match self.queues.hca.card.unless_stopped(|| self.serve()) {
+            Some(true) => IrqReturn::Handled,
+            _ => IrqReturn::None,
         }
     }
 }
@@ -287,7 +293,11 @@ impl Events {
             hca.plan.eq.count.saturating_sub(hca.limits.eqs.reserved),
         );
         let wanted = (1 + hca.family.completion_vectors(hca))
-            .min(spare_eqs)
+            .min(if kext::system::is_kdump() {
+                0
+            } else {
+                spare_eqs
+            })
             .max(2);
         if params::MSI_X.get() != 0 {
             if let Ok(vectors) = Vectors::msi_x(&card.function, 2, wanted) {
@@ -350,11 +360,22 @@ impl Events {
             _map: map,
             queues,
         };
-        match card.run_within(&Nop {}, TEST_TIMEOUT) {
-            Ok(_) => Ok(Some(this)),
-            Err(failure) if failure.cause == Cause::Timeout => Ok(None),
+        let interrupts = || match card.run_within(&Nop {}, TEST_TIMEOUT) {
+            Ok(_) => Ok(true),
+            Err(failure) if failure.cause == Cause::Timeout => Ok(false),
             Err(failure) => Err(card.report(failure)),
+        };
+        if !interrupts()? {
+            return Ok(None);
         }
+        // A new queue is armed, so only a second interrupt shows that the card hears its doorbell.
+        if !interrupts()? {
+            card.stop(
+                "only one interrupt came; writes to the doorbell page (BAR 2) seem to be lost",
+            );
+            return Err(ENODEV);
+        }
+        Ok(Some(this))
     }
 
     pub(crate) fn numbers(&self) -> Result<EqNumbers> {

@@ -3,7 +3,8 @@
 //! A card whose firmware runs, and the resources that it has.
 
 use crate::{
-    card::{Card, Chip, UAR_BAR},
+    board::{Chip, UAR_BAR},
+    card::Card,
     cmd::{
         commands::{CloseHca, QueryAdapter, SetIcmSize, UnmapIcmAux},
         Loan,
@@ -159,10 +160,14 @@ impl Hca {
             _ => infinihost::start(&card)?,
         };
         card.prepare_events(&firmware)?;
+        if let Some(buffer) = firmware.errors {
+            card.watch(buffer, |bytes| bytes.iter().any(|&byte| byte != 0))?;
+        }
 
         let host = Host {
             page_size: PAGE_SIZE as u64,
             pages: kext::system::total_pages() as u64,
+            frugal: kext::system::is_kdump(),
         };
         let plan = Plan::new(card.format(), &limits, &params::profile(), host, memory)
             .map_err(|error| card.refuse(error))?;
@@ -195,9 +200,9 @@ impl Hca {
         let records = KernelRecords::new(&card, &plan, uar.value)?;
         let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
         let mut ports = KVec::new();
-        port_limits
-            .iter()
-            .try_for_each(|&limits| ports.push(Port::new(limits), GFP_KERNEL))?;
+        for limits in port_limits {
+            ports.push(Port::new(limits)?, GFP_KERNEL)?;
+        }
 
         let hca = Self {
             limits,

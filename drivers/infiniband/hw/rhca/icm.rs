@@ -42,7 +42,7 @@ fn map<R: Command>(
         .chunks(MAILBOX_SIZE / MapEntry::SIZE)
         .map(|entries| Map { opcode, entries });
     let loan = card.lend(&batches.next().ok_or(EINVAL)?, reclaim)?;
-    batches.try_for_each(|batch| card.hand(&batch))?;
+    batches.try_for_each(|batch| card.run(&batch).map(drop))?;
     Ok(loan)
 }
 

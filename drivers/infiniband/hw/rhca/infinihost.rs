@@ -11,7 +11,8 @@ mod qp;
 mod queues;
 
 use crate::{
-    card::{Card, Chip, MEMORY_BAR, UAR_BAR},
+    board::{Chip, MEMORY_BAR, UAR_BAR},
+    card::Card,
     cmd::{
         commands::{
             CloseHca, EnableLam, InitHca, QueryDdr, QueryDevLim, QueryFw, RunFw, SysDis, SysEn,

@@ -2,15 +2,13 @@
 
 //! The memory translation table, which lists the pages of regions and queues.
 
-use crate::{
-    alloc::Buddy,
-    card::{Card, MEMORY_BAR},
-    cmd::commands::WriteMtt,
-    icm::Table,
-};
+use crate::{alloc::Buddy, board::MEMORY_BAR, card::Card, cmd::commands::WriteMtt, icm::Table};
 use kernel::{
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{
+        atomic::{Atomic, Relaxed},
+        new_mutex, Arc, Mutex,
+    },
 };
 use kext::io::Registers;
 use prm::{
@@ -40,6 +38,8 @@ pub(crate) struct MttTable {
     table: Pin<KBox<Table>>,
     place: profile::Table,
     route: Route,
+    /// The log has said that the table is full.
+    warned: Atomic<bool>,
     card: Arc<Card>,
 }
 
@@ -60,7 +60,7 @@ impl MttTable {
             _ => Route::Icm,
         };
         Arc::pin_init(
-            pin_init!(Self { segments <- new_mutex!(segments), table, place, route, card: card.clone() }),
+            pin_init!(Self { segments <- new_mutex!(segments), table, place, route, warned: Atomic::new(false), card: card.clone() }),
             GFP_KERNEL,
         )
     }
@@ -72,7 +72,13 @@ impl MttTable {
             .checked_next_power_of_two()
             .ok_or(ENOMEM)?
             .trailing_zeros();
-        let first = self.segments.lock().alloc(order)?;
+        let first = self.segments.lock().alloc(order).inspect_err(|_| {
+            if !self.warned.xchg(true, Relaxed) {
+                self.card.warn(format_args!(
+                    "no room for {pages} more translation entries; raise num_mtt or log_mtts_per_seg"
+                ));
+            }
+        })?;
         // Only the part that is used needs memory behind it.
         let mut mtt = Mtt {
             table: self.clone(),
@@ -123,18 +129,17 @@ impl MttTable {
                 .chunks_exact(ENTRY_SIZE)
                 .zip((offset as usize..).step_by(ENTRY_SIZE))
                 .try_for_each(|(entry, offset)| {
-                    bar.write64(
-                        offset,
-                        u64::from_be_bytes(entry.try_into().map_err(|_| EINVAL)?),
-                    )
+                    let entry = u64::from_be_bytes(entry.try_into().map_err(|_| EINVAL)?);
+                    self.card
+                        .unless_stopped(|| bar.write64(offset, entry))
+                        .ok_or(EIO)?
                 }),
             Route::Command => {
-                // One that timed out could later overwrite the entries of their next owner.
                 let command = WriteMtt {
                     address: self.place.base + offset,
                     entries,
                 };
-                self.card.hand(&command)
+                self.card.run(&command).map(drop)
             }
         }
     }

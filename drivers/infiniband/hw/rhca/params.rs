@@ -16,6 +16,8 @@ kext::module_params! {
     pub(crate) TUNE_PCI("tune_pci": int = 0, 0o444);
     /// ConnectX: use 64-byte completion and event entries if offered (default 1)
     pub(crate) ENABLE_64B_CQE_EQE("enable_64b_cqe_eqe": bint = 1, 0o444);
+    /// Restart a card that has died if nonzero (default 1)
+    pub(crate) INTERNAL_ERR_RESET("internal_err_reset": int = 1, 0o644);
     /// Milliseconds to wait for a firmware command (default 60000)
     CMD_TIMEOUT_MS("cmd_timeout_ms": int = DEFAULT_TIMEOUT_MS, 0o644);
     /// Queue pairs (default 0: InfiniHost 65536, ConnectX 262144)

@@ -5,8 +5,11 @@
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
+    static_lock_class,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    time::Delta,
 };
+use kext::work::{Task, Work};
 use rdma::event::{CqHandle, DeviceHandle, QpHandle, SrqHandle};
 
 #[pin_data]
@@ -52,25 +55,36 @@ pub(crate) struct Listeners {
     pub(crate) cqs: Arc<Registry<CqHandle>>,
     pub(crate) qps: Arc<Registry<QpHandle>>,
     pub(crate) srqs: Arc<Registry<SrqHandle>>,
+    pollers: Pin<KBox<Work<Pollers>>>,
 }
 
 impl Listeners {
     pub(crate) fn new() -> Result<Self> {
+        let cqs = Registry::new()?;
         Ok(Self {
             device: DeviceHandle::new()?,
-            cqs: Registry::new()?,
+            pollers: Work::new(Pollers(cqs.clone()), static_lock_class!())?,
+            cqs,
             qps: Registry::new()?,
             srqs: Registry::new()?,
         })
     }
 
-    /// Says that the card has stopped, and wakes whoever waits for a completion.
-    pub(crate) fn card_stopped(&self) {
-        self.device.fatal();
-        let mut next = Some(0);
-        while let Some((cqn, cq)) = next.and_then(|start| self.cqs.first_from(start)) {
+    /// Has every completion queue polled soon. Works in any context, and under its owner's locks.
+    pub(crate) fn wake_pollers(&self) {
+        self.pollers.schedule(Delta::ZERO);
+    }
+}
+
+struct Pollers(Arc<Registry<CqHandle>>);
+
+impl Task for Pollers {
+    fn run(&self) -> Option<Delta> {
+        let mut start = 0;
+        loop {
+            let (cqn, cq) = self.0.first_from(start)?;
             cq.completion();
-            next = cqn.checked_add(1);
+            start = cqn.checked_add(1)?;
         }
     }
 }

@@ -2,9 +2,10 @@
 
 //! A driver for Mellanox InfiniHost and ConnectX InfiniBand adapters.
 //!
-//! The layers, from the bottom: [`card`] resets the chip and [`cmd`] runs firmware commands.
-//! [`hca`] starts the firmware and owns the context memory. [`eq`] takes interrupts. [`verbs`]
-//! serves the InfiniBand core. What differs between the families is behind [`hca::Family`].
+//! The layers, from the bottom: [`board`] resets the chip, [`card`] is one run of it, and [`cmd`]
+//! runs firmware commands. [`hca`] starts the firmware and owns the context memory. [`eq`] takes
+//! interrupts. [`verbs`] serves the InfiniBand core. [`recovery`] builds all but the first, and
+//! again when the card has died. What differs between the families is behind [`hca::Family`].
 //!
 //! # Teardown
 //!
@@ -14,6 +15,7 @@
 //!
 //! # Lock order
 //!
+//! 0. The supervisor's mutex, which no verb takes.
 //! 1. A verbs object's mutex, or the port, multicast, context or record mutex.
 //! 2. A pool's or a context table's mutex.
 //! 3. The command register's mutex.
@@ -22,6 +24,7 @@
 //! 6. A shared receive queue's spinlock; a registry's or the command slots' spinlock.
 
 mod alloc;
+mod board;
 mod card;
 mod cmd;
 mod connectx;
@@ -30,40 +33,27 @@ mod eq;
 mod hca;
 mod icm;
 mod infinihost;
+mod mlx5;
 mod mtt;
 mod params;
 mod queue;
 mod record;
+mod recovery;
 mod registry;
 mod ring;
 mod verbs;
 
-use card::{Card, Chip};
+use board::{Board, Chip};
 use kernel::{device::Core, pci, prelude::*, sync::Arc};
+use recovery::Supervisor;
 
-/// A card that the driver is bound to.
-struct Bound {
-    // In teardown order: the core's users still need commands and interrupts while they leave.
-    _device: rdma::device::Registration<verbs::Verbs>,
-    _events: eq::Events,
-}
-
-impl Bound {
-    fn new(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Self> {
-        // SAFETY: Nothing is mapped for DMA yet. Only what `Bound` owns refers to the function, as
-        // unregistering destroys every verbs object, and the core drops `Bound` before it unbinds.
-        let function = unsafe {
-            kext::pci::Function::enable(pdev, <DriverModule as kernel::ModuleMetadata>::NAME)
-        }?;
-        let card = Card::new(Arc::new(function, GFP_KERNEL)?, chip)?;
-        let hca = hca::Hca::new(card)?;
-        let events = eq::Events::new(&hca)?;
-        let device = verbs::register(hca, events.numbers()?)?;
-        Ok(Self {
-            _device: device,
-            _events: events,
-        })
-    }
+fn bind(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Supervisor> {
+    // SAFETY: Nothing is mapped for DMA yet. Only what the supervisor owns refers to the function,
+    // as unregistering destroys every verbs object, and the core drops it before it unbinds.
+    let function = unsafe {
+        kext::pci::Function::enable(pdev, <DriverModule as kernel::ModuleMetadata>::NAME)
+    }?;
+    Supervisor::new(Board::new(Arc::new(function, GFP_KERNEL)?, chip)?)
 }
 
 struct Driver;
@@ -104,20 +94,24 @@ kernel::pci_device_table!(
 
 impl pci::Driver for Driver {
     type IdInfo = Chip;
-    type Data<'bound> = Bound;
+    type Data<'bound> = Supervisor;
     const ID_TABLE: pci::IdTable<Chip> = &PCI_TABLE;
 
     fn probe<'bound>(
         pdev: &'bound pci::Device<Core<'_>>,
         chip: Option<&'bound Chip>,
-    ) -> impl PinInit<Bound, Error> + 'bound {
-        chip.ok_or(ENODEV).and_then(|&chip| Bound::new(pdev, chip))
+    ) -> impl PinInit<Supervisor, Error> + 'bound {
+        // Only `driver_override` brings a device that is not in the table.
+        let is_mlx5 = pdev.vendor_id() == pci::Vendor::MELLANOX
+            && mlx5::DEVICE_IDS.contains(&pdev.device_id());
+        let chip = chip.copied().or(is_mlx5.then_some(Chip::Mlx5));
+        chip.ok_or(ENODEV).and_then(|chip| bind(pdev, chip))
     }
 }
 
-kernel::module_pci_driver! {
+kernel::module_driver!(<T>, kext::driver::Adapter<T>, {
     type: Driver,
     name: "ib_rhca",
     description: "Mellanox InfiniHost and ConnectX InfiniBand driver",
     license: "GPL",
-}
+});

@@ -36,7 +36,7 @@ use prm::{
 use rdma::{
     attr::Guid,
     context::Udata,
-    device::{Builder, Identity, NodeDesc, Registration},
+    device::{Builder, Identity, Link, Name, NodeDesc, Registration},
 };
 
 /// What the core calls.
@@ -51,7 +51,11 @@ pub(crate) struct Verbs {
 }
 
 /// Readies the ports, and registers the device with the verbs that the card has.
-pub(crate) fn register(hca: Arc<Hca>, eqs: EqNumbers) -> Result<Registration<Verbs>> {
+pub(crate) fn register(
+    hca: Arc<Hca>,
+    eqs: EqNumbers,
+    former: Option<&Name>,
+) -> Result<Registration<Verbs>> {
     let special_qps = hca.family.special_qps(&hca)?;
     let ports = u8::try_from(hca.ports.len())?;
     (1..=ports).try_for_each(|port| hca.family.prepare_port(&hca, port))?;
@@ -65,6 +69,7 @@ pub(crate) fn register(hca: Arc<Hca>, eqs: EqNumbers) -> Result<Registration<Ver
         abi_version,
         node_guid: Guid(node.node_guid),
         node_desc,
+        link: Link::InfiniBand,
         ports,
         comp_vectors: eqs.completion.len().try_into()?,
         local_dma_lkey: hca.limits.reserved_lkey,
@@ -97,13 +102,12 @@ pub(crate) fn register(hca: Arc<Hca>, eqs: EqNumbers) -> Result<Registration<Ver
     .reregistration(connectx)
     .fast_registration(limits.has_memory(bmme::FAST_REGISTER))
     .windows(connectx && (limits.has(cap::MEMORY_WINDOW) || limits.has_memory(bmme::WINDOW_TYPE_2)))
-    .register()?;
-    dev_info!(
-        hca.card.function.bound(),
-        "{}: firmware {}\n",
-        device.device().name(),
-        format_args!("{}", hca.firmware.version)
-    );
+    .register(former)?;
+    hca.card.info(format_args!(
+        "{}: firmware {}",
+        device.name(),
+        hca.firmware.version
+    ));
     Ok(device)
 }
 

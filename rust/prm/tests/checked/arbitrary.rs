@@ -63,6 +63,7 @@ fn assert_usable(format: Format, limits: &Limits, request: &Request, page_size: 
         Host {
             page_size,
             pages: u64::MAX,
+            frugal: false,
         },
         memory,
     ) {
@@ -105,14 +106,17 @@ proptest! {
     fn query_fw_and_query_ddr(mut bytes in vec(any::<u8>(), 0x100), plausible: bool, ddr in vec(any::<u8>(), 0x20), page_size in page_size()) {
         if plausible {
             (bytes[0x0a], bytes[0x0b], bytes[0x0f]) = (0, 3, bytes[0x0f] % 17);
-            [0x20, 0x50].into_iter().for_each(|offset| bytes[offset..][..6].fill(0));
-            [0x27, 0x47, 0x4f, 0x57].into_iter().for_each(|offset| bytes[offset] &= !3);
+            [0x20, 0x30, 0x50].into_iter().for_each(|offset| bytes[offset..][..6].fill(0));
+            [0x27, 0x37, 0x47, 0x4f, 0x57].into_iter().for_each(|offset| bytes[offset] &= !3);
         }
         let parsed = [Format::Tavor, Format::MemFree].map(|format| Firmware::infinihost(&Layout::decode(&bytes), format, BARS, page_size));
         for firmware in parsed.into_iter().chain([Firmware::connectx(&Layout::decode(&bytes), BARS)]).flatten() {
             prop_assert!(firmware.commands.is_power_of_two() && firmware.commands <= 256);
             for at in firmware.clock.into_iter().chain([firmware.clear_interrupt]) {
                 prop_assert!(at.offset + 8 <= BARS[at.bar as usize / 2]);
+            }
+            if let Some(ErrorBuffer { at, words }) = firmware.errors {
+                prop_assert!((1..=16).contains(&words) && at.offset + 4 * words as u64 <= BARS[at.bar as usize / 2]);
             }
             if let CommandDoorbells::Present { page, words } = firmware.doorbells {
                 prop_assert!(page + page_size <= BARS[1] && words.iter().all(|&word| word as u64 + 4 <= page_size));
@@ -130,6 +134,17 @@ proptest! {
         let port = PortLimits::connectx(&Layout::decode(&bytes)).ok().flatten();
         prop_assert!(port.is_none_or(|port| port.gids <= 128 && (1..=5).contains(&port.mtu)));
         prop_assert_eq!(Firmware::clock_khz(&Layout::decode(&bytes)) / 1000, u16::from_be_bytes([bytes[12], bytes[13]]).into());
+    }
+
+    #[test]
+    fn mlx5_queue_and_pages(shape: u8, interface in 4..7u8, count: u32, shift in 0..32u32) {
+        let checked = QueueShape::new(&Layout::decode(&[0, 0, 0, 0, 0, interface, 0, 0]), &Layout::decode(&[0, 0, 0, 0, 0, 0, 0, shape]));
+        let (entries, stride) = (1u32 << (shape >> 4), 1usize << (shape & 15));
+        let usable = interface == 5 && entries <= 32 && stride >= 64 && entries as usize * stride <= 4096;
+        prop_assert_eq!(checked.ok(), usable.then_some(QueueShape { entries, stride }));
+        let count = count >> shift;
+        let pages = wanted_pages(&Layout::decode(&u64::from(count).to_be_bytes()));
+        prop_assert_eq!(pages.ok(), (count <= 1 << 18).then_some(count as usize));
     }
 
     #[test]

@@ -26,6 +26,7 @@ fn plan(format: Format, request: Request, page_size: u64, memory: Memory) -> Res
         Host {
             page_size,
             pages: (64 << 30) / page_size,
+            frugal: false,
         },
         memory,
     )
@@ -186,4 +187,30 @@ fn the_quarters_of_the_cmpt_lie_a_gibibyte_apart() {
     let plan = plan(Format::ConnectX, Request::default(), 4096, ROOMY).unwrap();
     let eqs = plan.cmpt_quarter(3, &plan.eq, 4096);
     assert_eq!((eqs.base - plan.cmpt.base, eqs.size), (3 << 30, 8192));
+}
+
+#[test]
+fn a_frugal_host_gets_small_tables_unless_it_asks() {
+    let limits = Limits::connectx(&Layout::decode(&dev_cap()), BARS[1], 4096).unwrap();
+    let host = Host {
+        page_size: 4096,
+        pages: 1 << 16,
+        frugal: true,
+    };
+    let request = Request {
+        mpts: Some(1 << 19),
+        ..Request::default()
+    };
+    let plan = Plan::new(Format::ConnectX, &limits, &request, host, ROOMY).unwrap();
+    for (table, supply) in [
+        (plan.qp, limits.qps),
+        (plan.cq, limits.cqs),
+        (plan.srq, limits.srqs),
+    ] {
+        assert!(
+            (512..=4096).contains(&(table.count - supply.reserved)),
+            "{table:?}"
+        );
+    }
+    assert_eq!((plan.mpt.count, plan.mtt.count), (1 << 19, 1 << 15));
 }

@@ -21,12 +21,11 @@ fn late_command(t: &mut Session<'_>, card: usize) -> Result<()> {
             "echo 200 >{timeout}; trap 'echo 60000 >{timeout}' EXIT; {QUERY}"
         ))?;
         has(&late.stderr, &["timed out"])?;
-        // Other commands run all the while, and each gets its own reply.
-        t.sh(&format!(
-            "until dmesg | tail -n 1 | grep '{LATE_EVENT}'; do {QUERY} | grep INIT; done"
-        ))?;
-        has(&t.sh(QUERY)?, &["INIT"])?;
-        has(&t.log()?, &["MAD_IFC failed: timed out", LATE_EVENT])
+        t.until(&format!("{QUERY} | grep INIT"))?;
+        has(
+            &t.log()?,
+            &["MAD_IFC failed: timed out; resetting(?s:.*)restarting the card"],
+        )
     })
 }
 
@@ -51,7 +50,7 @@ fn killed_caller(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 /// A refused HW2SW_CQ stops the card while a send that can never complete is outstanding.
 fn refused_reclaim(t: &mut Session<'_>, card: usize) -> Result<()> {
-    t.with_card(card, "", |t| {
+    t.with_card(card, "internal_err_reset=0", |t| {
         t.guest.model.fault(card, "drop-doorbells")?;
         let sender = t.spawn("echo $$ >/tmp/sender; exec smpquery -t 100 -D nodeinfo 0,1");
         t.until("grep -s ib_unregister_mad_agent /proc/$(</tmp/sender)/stack")?;

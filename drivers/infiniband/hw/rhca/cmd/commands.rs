@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Every firmware command. A type parameter is the family's layout of an input or a reply.
+//! The firmware commands of InfiniHost and ConnectX. A type parameter is the family's layout of an
+//! input or a reply.
 
-use super::{Args, Command, Done, Inbox, Reply};
+use super::{Args, Command, Done, Inbox, Opcode as AnyOpcode, Reply};
 use core::marker::PhantomData;
 use kernel::prelude::*;
 use prm::{
@@ -26,8 +27,8 @@ macro_rules! commands {
         impl$(<$($life,)? $($layout: Layout)?>)? Command for $name$(<$($life,)? $($layout)?>)? {
             type Reply = $reply;
 
-            fn opcode(&self) -> Opcode {
-                Opcode::$opcode
+            fn opcode(&self) -> AnyOpcode {
+                Opcode::$opcode.into()
             }
 
             commands!(@input $($this, $inbox, $input)?);
@@ -45,6 +46,7 @@ macro_rules! commands {
         }
     };
 }
+pub(crate) use commands;
 
 fn args(param: u64, modifier: impl Into<u32>, op_modifier: u8) -> Args {
     Args {
@@ -71,11 +73,11 @@ impl<const N: usize> Reply for Bytes<N> {
     }
 }
 
-/// A multicast entry of either family: an [`Mgm`], then its members.
-pub(crate) struct MgmBytes(pub(crate) KVec<u8>);
+/// Bytes of a reply that are too many for the stack.
+pub(crate) struct Boxed<const N: usize>(pub(crate) KVec<u8>);
 
-impl Reply for MgmBytes {
-    const SIZE: usize = 1024;
+impl<const N: usize> Reply for Boxed<N> {
+    const SIZE: usize = N;
 
     fn parse(read: impl FnOnce(&mut [u8]) -> Result, _: u64) -> Result<Self> {
         let mut bytes = KVec::from_elem(0, Self::SIZE, GFP_KERNEL)?;
@@ -121,8 +123,8 @@ pub(crate) struct Map<'a> {
 impl Command for Map<'_> {
     type Reply = Done;
 
-    fn opcode(&self) -> Opcode {
-        self.opcode
+    fn opcode(&self) -> AnyOpcode {
+        self.opcode.into()
     }
 
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args> {
@@ -199,7 +201,8 @@ commands! {
         inbox.bytes(c.gid)?;
         Args::default()
     };
-    ReadMgm { index: u32 } = READ_MGM -> MgmBytes, |c, _| { args(0, c.index, 0) };
+    /// Gives an [`Mgm`], then its members.
+    ReadMgm { index: u32 } = READ_MGM -> Boxed<1024>, |c, _| { args(0, c.index, 0) };
     WriteMgm<'a> { index: u32, header: Mgm, members: &'a [cmd::MgmMember] } = WRITE_MGM -> Done, |c, inbox| {
         inbox.put(&c.header)?;
         c.members.iter().try_for_each(|member| inbox.put(member))?;
@@ -219,8 +222,8 @@ pub(crate) struct ModifyQp<L> {
 impl<L: Layout> Command for ModifyQp<L> {
     type Reply = Done;
 
-    fn opcode(&self) -> Opcode {
-        self.opcode
+    fn opcode(&self) -> AnyOpcode {
+        self.opcode.into()
     }
 
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args> {

@@ -6,13 +6,55 @@ use core::fmt;
 use kernel::prelude::*;
 use prm::{
     checked::Format,
-    cmd::{Opcode, Status},
+    cmd::{self, Status},
+    mlx5,
 };
+
+/// A command's code, in the set of its card.
+#[derive(Clone, Copy)]
+pub(crate) enum Opcode {
+    Hcr(cmd::Opcode),
+    Mlx5(mlx5::Opcode),
+}
+
+impl Opcode {
+    pub(super) fn number(self) -> u16 {
+        match self {
+            Self::Hcr(opcode) => opcode.0,
+            Self::Mlx5(opcode) => opcode.0,
+        }
+    }
+}
+
+impl From<cmd::Opcode> for Opcode {
+    fn from(opcode: cmd::Opcode) -> Self {
+        Self::Hcr(opcode)
+    }
+}
+
+impl From<mlx5::Opcode> for Opcode {
+    fn from(opcode: mlx5::Opcode) -> Self {
+        Self::Mlx5(opcode)
+    }
+}
+
+impl fmt::Display for Opcode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hcr(opcode) => opcode.fmt(f),
+            Self::Mlx5(opcode) => opcode.fmt(f),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Cause {
     /// The firmware refused it, with this immediate output.
     Status(Status, u64),
+    /// mlx5 firmware refused it.
+    Syndrome(mlx5::Status, u32),
+    /// An mlx5 card did not pass it to its firmware.
+    Undelivered(mlx5::Delivery),
     /// It was posted and did not complete. The firmware may yet run it.
     Timeout,
     /// It was not posted, because the go bit stayed set.
@@ -44,12 +86,21 @@ impl Failure {
         matches!(self.cause, Cause::Status(given, _) if given == status)
     }
 
+    /// Whether the firmware gave no answer.
+    pub(crate) fn is_silence(&self) -> bool {
+        !matches!(
+            self.cause,
+            Cause::Status(..) | Cause::Syndrome(..) | Cause::Driver(_)
+        )
+    }
+
     /// For a status, the errno that programs get from the family's C driver.
     pub(crate) fn errno(&self, format: Format) -> Error {
         let status = match self.cause {
             Cause::Status(status, _) => status,
             Cause::Timeout | Cause::Busy | Cause::NoSlot => return ETIMEDOUT,
-            Cause::Gone | Cause::Stopped => return EIO,
+            Cause::Syndrome(status, _) => return mlx5_errno(status),
+            Cause::Gone | Cause::Stopped | Cause::Undelivered(_) => return EIO,
             Cause::Driver(error) => return error,
         };
         match (status, format == Format::ConnectX) {
@@ -71,11 +122,25 @@ impl Failure {
     }
 }
 
+fn mlx5_errno(status: mlx5::Status) -> Error {
+    use mlx5::Status as S;
+    match status {
+        S::BAD_OP | S::BAD_PARAM | S::BAD_RESOURCE | S::BAD_RES_STATE | S::BAD_INDEX => EINVAL,
+        S::BAD_QP_STATE | S::BAD_PKT | S::BAD_SIZE => EINVAL,
+        S::RESOURCE_BUSY => EBUSY,
+        S::NOT_READY | S::NO_RESOURCES => EAGAIN,
+        S::EXCEED_LIM => ENOMEM,
+        _ => EIO,
+    }
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} failed: ", self.opcode)?;
         match self.cause {
             Cause::Status(status, _) => write!(f, "{status}"),
+            Cause::Syndrome(status, syndrome) => write!(f, "{status}, syndrome {syndrome:#x}"),
+            Cause::Undelivered(delivery) => write!(f, "not delivered: {delivery}"),
             Cause::Timeout => f.write_str("timed out"),
             Cause::Busy => f.write_str("the go bit stays set"),
             Cause::NoSlot => f.write_str("no command slot is free"),
@@ -94,7 +159,7 @@ mod tests {
 
     fn failure(status: u8) -> Failure {
         Failure {
-            opcode: Opcode::MAD_IFC,
+            opcode: cmd::Opcode::MAD_IFC.into(),
             cause: Cause::Status(Status(status), 0),
         }
     }
@@ -134,7 +199,7 @@ mod tests {
     #[test]
     fn a_time_out_is_not_taken_for_a_status() {
         let timeout = Failure {
-            opcode: Opcode::NOP,
+            opcode: cmd::Opcode::NOP.into(),
             cause: Cause::Timeout,
         };
         assert!(!timeout.is(Status::RESOURCE_BUSY));

@@ -2,14 +2,12 @@
 
 //! The two ways to post a command: the command register, and the doorbell page.
 
-use super::{slots::Outcome, Args, Cause};
-use crate::card::{Card, Chip, UAR_BAR};
-use kernel::{
-    page::PAGE_SIZE,
-    prelude::*,
-    sync::Arc,
-    time::{delay::fsleep, Delta, Instant, Monotonic},
+use super::{outcome, Cause, Message, Outcome};
+use crate::{
+    board::{Chip, UAR_BAR},
+    card::Card,
 };
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, time::Delta};
 use kext::{io::Registers, pci::Function};
 use prm::{
     cmd::{self, Control, Opcode, DOORBELL_WORDS, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM},
@@ -19,28 +17,20 @@ use prm::{
 /// How long the previous command may keep the go bit set.
 const GO_TIMEOUT: Delta = Delta::from_secs(10);
 
-/// A command whose mailboxes are ready.
-pub(super) struct Message {
-    pub(super) opcode: Opcode,
-    pub(super) args: Args,
-    /// The output mailbox's address, or 0.
-    pub(super) outbox: u64,
-}
-
 impl Message {
     /// The words of the register. The last starts the command.
     fn words(&self, token: u16, event: bool, toggle: bool) -> [u32; 7] {
         let bytes = cmd::Hcr {
-            in_param: self.args.param,
+            in_param: self.args.param | self.inbox.address,
             in_modifier: self.args.modifier,
-            out_param: self.outbox,
+            out_param: self.outbox.address,
             token,
             control: Control {
                 go: true,
                 event,
                 toggle,
                 op_modifier: self.args.op_modifier,
-                opcode: self.opcode,
+                opcode: Opcode(self.opcode.number()),
                 ..Default::default()
             },
         }
@@ -62,28 +52,17 @@ impl Hcr {
         Self { toggle: false }
     }
 
-    /// Sleeps until the register is ours, a little longer each time. Gives `None` on a time-out.
-    fn wait(&self, card: &Card, timeout: Delta) -> Result<Option<Control>, Cause> {
-        let start = Instant::<Monotonic>::now();
-        let mut micros = 20;
-        loop {
-            // Read the time first, so that being preempted cannot look like a time-out.
-            let expired = start.elapsed() > timeout;
+    /// Sleeps until the register is ours.
+    fn wait(&self, card: &Card, timeout: Delta) -> Result<Control, Cause> {
+        card.poll(timeout, || {
             let word = card.registers.read32(HCR_BASE + HCR_CONTROL)?;
             let control = Control::decode(&word.to_be_bytes());
-            if word == u32::MAX {
-                return Err(Cause::Gone);
+            let taken = card.chip != Chip::ConnectX || control.toggle == self.toggle;
+            match word {
+                u32::MAX => Err(Cause::Gone),
+                _ => Ok((taken && !control.go).then_some(control)),
             }
-            if !control.go && (card.chip != Chip::ConnectX || control.toggle == self.toggle) {
-                return Ok(Some(control));
-            }
-            if expired {
-                return Ok(None);
-            }
-            card.check_running()?;
-            fsleep(Delta::from_micros(micros));
-            micros = (micros * 2).min(5000);
-        }
+        })
     }
 
     pub(super) fn post(
@@ -94,8 +73,11 @@ impl Hcr {
         event: bool,
         timeout: Delta,
     ) -> Result<(), Cause> {
-        self.wait(card, timeout.min(GO_TIMEOUT))?
-            .ok_or(Cause::Busy)?;
+        self.wait(card, timeout.min(GO_TIMEOUT))
+            .map_err(|cause| match cause {
+                Cause::Timeout => Cause::Busy,
+                cause => cause,
+            })?;
         self.toggle = !self.toggle && card.chip == Chip::ConnectX;
         for (index, word) in message
             .words(token, event, self.toggle)
@@ -107,25 +89,25 @@ impl Hcr {
         Ok(())
     }
 
-    /// Waits for a polled command.
+    /// Waits for a polled command. The outer error says that it did not end.
     pub(super) fn outcome(
         &self,
         card: &Card,
         message: &Message,
         timeout: Delta,
     ) -> Result<Outcome, Cause> {
-        let status = self.wait(card, timeout)?.ok_or(Cause::Timeout)?.status;
+        let status = self.wait(card, timeout)?.status;
         let half = |offset| {
             card.registers
                 .read32(HCR_BASE + HCR_OUT_PARAM + offset)
                 .map(u64::from)
         };
-        let immediate = if message.outbox == 0 {
+        let immediate = if message.outbox.len == 0 {
             (half(0)? << 32) | half(4)?
         } else {
             0
         };
-        Ok(Outcome { status, immediate })
+        Ok(outcome(status, immediate))
     }
 }
 

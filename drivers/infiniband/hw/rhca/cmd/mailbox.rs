@@ -2,14 +2,116 @@
 
 //! The DMA memory that carries a command's input and its reply.
 
-use super::{hcr::Message, Command};
+use super::{Args, Command, Opcode};
+use core::ops::Range;
 use kernel::prelude::*;
 use kext::{dma::Buffer, pci::Function};
-use prm::{cmd::MAILBOX_SIZE, layout::Value, Layout};
+use prm::{cmd::MAILBOX_SIZE, layout::Value, mlx5, Layout};
 
-const INBOX: usize = 0;
-const OUTBOX: usize = MAILBOX_SIZE;
 static ZEROS: [u8; MAILBOX_SIZE] = [0; MAILBOX_SIZE];
+
+/// How a mailbox lies in memory.
+#[derive(Clone, Copy)]
+pub(super) enum Framing {
+    Flat,
+    /// In mlx5's linked blocks.
+    Chained,
+}
+
+impl Framing {
+    /// The bytes of data in each block, and the bytes from one block to the next.
+    const fn blocks(self) -> (usize, usize) {
+        match self {
+            Self::Flat => (MAILBOX_SIZE, MAILBOX_SIZE),
+            Self::Chained => (mlx5::BLOCK_DATA_SIZE, mlx5::BLOCK_ALIGN),
+        }
+    }
+}
+
+/// The part of a mailbox that a command uses. With no bytes, its address is 0.
+pub(super) struct Payload {
+    pub(super) address: u64,
+    pub(super) len: usize,
+}
+
+/// A command whose mailboxes are ready.
+pub(super) struct Message {
+    pub(super) opcode: Opcode,
+    pub(super) args: Args,
+    pub(super) inbox: Payload,
+    pub(super) outbox: Payload,
+}
+
+/// Room for [`MAILBOX_SIZE`] bytes.
+struct Mailbox {
+    memory: Buffer,
+    framing: Framing,
+}
+
+impl Mailbox {
+    fn new(function: &Function, framing: Framing) -> Result<Self> {
+        let (data, stride) = framing.blocks();
+        let memory = Buffer::new(function, MAILBOX_SIZE / data * stride)?;
+        Ok(Self { memory, framing })
+    }
+
+    /// Cuts `len` bytes from `start` at the ends of blocks. Gives each piece's place in memory, and
+    /// its range among the `len`.
+    fn pieces(&self, start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (data, stride) = self.framing.blocks();
+        (start / data..(start + len).div_ceil(data)).map(move |block| {
+            let (from, to) = (
+                start.max(block * data),
+                (start + len).min((block + 1) * data),
+            );
+            (
+                block * stride + from - block * data,
+                from - start..to - start,
+            )
+        })
+    }
+
+    fn write(&self, start: usize, bytes: &[u8]) -> Result {
+        self.pieces(start, bytes.len())
+            .try_for_each(|(at, range)| self.memory.write(at, bytes.get(range).ok_or(EINVAL)?))
+    }
+
+    fn read(&self, bytes: &mut [u8]) -> Result {
+        self.pieces(0, bytes.len())
+            .try_for_each(|(at, range)| self.memory.read(at, bytes.get_mut(range).ok_or(EINVAL)?))
+    }
+
+    fn clear(&self, len: usize) -> Result {
+        self.write(0, ZEROS.get(..len).ok_or(EINVAL)?)
+    }
+
+    fn payload(&self, len: usize) -> Result<Payload> {
+        let address = if len > 0 {
+            self.memory.dma_address(0)?
+        } else {
+            0
+        };
+        Ok(Payload { address, len })
+    }
+
+    /// Links the mlx5 blocks that hold `len` bytes.
+    fn link(&self, len: usize, token: u8) -> Result {
+        let (data, stride) = self.framing.blocks();
+        let mut next = 0;
+        for number in (0..len.div_ceil(data)).rev() {
+            let control = mlx5::BlockControl {
+                next,
+                number: number as u32,
+                token,
+                ..Default::default()
+            };
+            self.memory
+                .write(number * stride + data, &control.encode())?;
+            next = self.memory.dma_address(number * stride)?;
+        }
+        Ok(())
+    }
+}
 
 /// What a command gives back.
 pub(crate) trait Reply: Sized {
@@ -43,7 +145,7 @@ impl<L: Layout> Reply for L {
 
 /// Appends to the input mailbox. All that is not written is zero.
 pub(crate) struct Inbox<'a> {
-    memory: &'a Buffer,
+    mailbox: &'a Mailbox,
     len: &'a mut usize,
 }
 
@@ -54,7 +156,7 @@ impl Inbox<'_> {
             return Err(EINVAL);
         }
         *self.len += bytes.len().next_multiple_of(4);
-        self.memory.write(INBOX + offset, bytes)
+        self.mailbox.write(offset, bytes)
     }
 
     /// Appends a structure. A value that is too wide for its field is refused, not cut.
@@ -68,48 +170,45 @@ impl Inbox<'_> {
 
 /// An input and an output mailbox.
 pub(super) struct Mailboxes {
-    memory: Buffer,
+    inbox: Mailbox,
+    outbox: Mailbox,
     /// How much of the input mailbox the last command wrote.
     written: usize,
 }
 
 impl Mailboxes {
-    pub(super) fn new(function: &Function) -> Result<Self> {
+    pub(super) fn new(function: &Function, framing: Framing) -> Result<Self> {
         Ok(Self {
-            memory: Buffer::new(function, 2 * MAILBOX_SIZE)?,
+            inbox: Mailbox::new(function, framing)?,
+            outbox: Mailbox::new(function, framing)?,
             written: 0,
         })
     }
 
-    fn clear(&self, offset: usize, len: usize) -> Result {
-        self.memory.write(offset, ZEROS.get(..len).ok_or(EINVAL)?)
-    }
-
     /// Clears what earlier commands left, and writes this one's input.
-    pub(super) fn prepare<C: Command>(&mut self, command: &C) -> Result<Message> {
-        self.clear(INBOX, self.written)?;
-        self.clear(OUTBOX, C::Reply::SIZE)?;
+    pub(super) fn prepare(&mut self, command: &impl Command) -> Result<Message> {
+        self.inbox.clear(self.written)?;
+        self.outbox.clear(command.reply_size())?;
         self.written = 0;
-        let mut args = command.input(&mut Inbox {
-            memory: &self.memory,
+        let args = command.input(&mut Inbox {
+            mailbox: &self.inbox,
             len: &mut self.written,
         })?;
-        if self.written > 0 {
-            args.param = self.memory.dma_address(INBOX)?;
-        }
-        let outbox = if C::Reply::SIZE > 0 {
-            self.memory.dma_address(OUTBOX)?
-        } else {
-            0
-        };
         Ok(Message {
             opcode: command.opcode(),
             args,
-            outbox,
+            inbox: self.inbox.payload(self.written)?,
+            outbox: self.outbox.payload(command.reply_size())?,
         })
     }
 
+    /// Links the blocks of a `message` for mlx5.
+    pub(super) fn link(&self, message: &Message, token: u8) -> Result {
+        self.inbox.link(message.inbox.len, token)?;
+        self.outbox.link(message.outbox.len, token)
+    }
+
     pub(super) fn reply<R: Reply>(&self, immediate: u64) -> Result<R> {
-        R::parse(|bytes| self.memory.read(OUTBOX, bytes), immediate)
+        R::parse(|bytes| self.outbox.read(bytes), immediate)
     }
 }

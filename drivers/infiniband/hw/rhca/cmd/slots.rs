@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The slots of commands that complete by event.
+//! The slots of commands that can be in flight together.
 //!
 //! A command's token is its slot's index plus a multiple of the number of slots, which grows with
 //! each use. An event counts only if it has the token of a command that is being waited for.
 //!
 //! A slot whose command timed out is retired with its mailboxes, as the firmware may still use
-//! them. Only binding the driver again, which resets the card, makes new ones.
+//! them. Only the card's next run, which starts with a reset, has new ones.
 
-use super::Cause;
+use super::{Cause, Outcome};
 use kernel::{
     io::poll::read_poll_timeout,
     prelude::*,
@@ -16,14 +16,6 @@ use kernel::{
     time::Delta,
 };
 use kext::completion::Completion;
-use prm::cmd::Status;
-
-/// What the firmware answered.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Outcome {
-    pub(super) status: Status,
-    pub(super) immediate: u64,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -31,7 +23,7 @@ enum State {
     /// A thread has the slot, and the firmware does not.
     Claimed,
     Posted,
-    Finished(Result<Outcome, Cause>),
+    Finished(Outcome),
     Retired,
 }
 
@@ -140,7 +132,7 @@ impl<M: Unpin> Slots<M> {
     }
 
     /// Gives `result` to each posted command that `matches`. Returns whether there was one.
-    fn wake(&self, matches: impl Fn(u16) -> bool, result: Result<Outcome, Cause>) -> bool {
+    fn wake(&self, matches: impl Fn(u16) -> bool, result: Outcome) -> bool {
         let mut table = self.table.lock();
         let mut woke = false;
         for (slot, finished) in table.slots.iter_mut().zip(&self.finished) {
@@ -155,7 +147,7 @@ impl<M: Unpin> Slots<M> {
 
     /// Finishes the command with this token. Returns whether there was one.
     pub(super) fn finish(&self, token: u16, outcome: Outcome) -> bool {
-        self.wake(|posted| posted == token, Ok(outcome))
+        self.wake(|posted| posted == token, outcome)
     }
 
     /// Fails every command in flight. The card has been reset.
@@ -186,12 +178,34 @@ impl<M: Unpin> Claim<'_, M> {
             .ok_or(EINVAL)
     }
 
+    /// The slot's index, and the token of this use.
+    pub(super) fn place(&self) -> Result<(usize, u16)> {
+        self.with_slot(|slot| (self.index, slot.token))
+    }
+
+    /// As [`Self::run`], for a command that `wait` polls for.
+    pub(super) fn poll(
+        &mut self,
+        post: impl FnOnce() -> Result<(), Cause>,
+        wait: impl FnOnce() -> Outcome,
+    ) -> Outcome {
+        let slots = self.slots;
+        self.run(Delta::ZERO, |token| {
+            post()?;
+            match wait() {
+                Err(Cause::Timeout) => {}
+                outcome => _ = slots.finish(token, outcome),
+            }
+            Ok(())
+        })
+    }
+
     /// Calls `post` with the token, and waits for the event. If `post` fails, it posted nothing.
     pub(super) fn run(
         &mut self,
         timeout: Delta,
         post: impl FnOnce(u16) -> Result<(), Cause>,
-    ) -> Result<Outcome, Cause> {
+    ) -> Outcome {
         let finished = self.slots.finished.get(self.index).ok_or(EINVAL)?;
         let token = self.with_slot(|slot| {
             slot.state = State::Posted;
@@ -250,18 +264,8 @@ mod tests {
         slots.claim(BRIEF).ok().flatten().ok_or(EBUSY)
     }
 
-    fn outcome(immediate: u64) -> Outcome {
-        Outcome {
-            status: Status::OK,
-            immediate,
-        }
-    }
-
     /// Runs a command during which `firmware` acts. Gives its token and its result.
-    fn run(
-        slots: &Slots<u32>,
-        firmware: impl FnOnce(u16),
-    ) -> Result<(u16, Result<Outcome, Cause>)> {
+    fn run(slots: &Slots<u32>, firmware: impl FnOnce(u16)) -> Result<(u16, Outcome)> {
         let mut seen = 0;
         let result = claim(slots)?.run(BRIEF, |token| {
             seen = token;
@@ -277,10 +281,10 @@ mod tests {
         let _first = claim(&slots)?;
         for round in 1..=1030u32 {
             let (token, result) = run(&slots, |token| {
-                assert!(slots.finish(token, outcome(round.into())))
+                assert!(slots.finish(token, Ok(round.into())))
             })?;
             assert_eq!(u32::from(token), (round * 64 + 1) % 0x10000);
-            assert!(result == Ok(outcome(round.into())));
+            assert!(result == Ok(round.into()));
         }
         Ok(())
     }
@@ -288,14 +292,14 @@ mod tests {
     #[test]
     fn a_stray_event_finishes_nothing() -> Result {
         let slots = slots(4)?;
-        assert!((0..16).all(|token| !slots.finish(token, outcome(0))));
-        let (old, _) = run(&slots, |token| assert!(slots.finish(token, outcome(1))))?;
+        assert!((0..16).all(|token| !slots.finish(token, Ok(0))));
+        let (old, _) = run(&slots, |token| assert!(slots.finish(token, Ok(1))))?;
         let (_, result) = run(&slots, |token| {
-            assert!(!slots.finish(old, outcome(2)));
-            assert!(slots.finish(token, outcome(3)));
-            assert!(!slots.finish(token, outcome(4)));
+            assert!(!slots.finish(old, Ok(2)));
+            assert!(slots.finish(token, Ok(3)));
+            assert!(!slots.finish(token, Ok(4)));
         })?;
-        assert!(result == Ok(outcome(3)));
+        assert!(result == Ok(3));
         Ok(())
     }
 
@@ -304,9 +308,19 @@ mod tests {
         let slots = slots(2)?;
         let (late, result) = run(&slots, |_| {})?;
         assert!(result == Err(Cause::Timeout));
-        assert!(!slots.finish(late, outcome(0)));
+        assert!(!slots.finish(late, Ok(0)));
         let mut other = claim(&slots)?;
         assert_eq!(*other.mailboxes()?, 1);
+        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
+        Ok(())
+    }
+
+    #[test]
+    fn a_polled_slot_is_retired_only_by_a_time_out() -> Result {
+        let slots = slots(1)?;
+        for outcome in [Ok(7), Err(Cause::Gone), Err(Cause::Timeout)] {
+            assert!(claim(&slots)?.poll(|| Ok(()), || outcome) == outcome);
+        }
         assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
         Ok(())
     }
@@ -325,7 +339,7 @@ mod tests {
     fn a_command_that_was_not_posted_frees_its_slot() -> Result {
         let slots = slots(1)?;
         let result = claim(&slots)?.run(BRIEF, |token| {
-            assert!(slots.finish(token, outcome(0)));
+            assert!(slots.finish(token, Ok(0)));
             Err(Cause::Busy)
         });
         assert!(result == Err(Cause::Busy));

@@ -201,7 +201,7 @@ impl CqHal for ConnectX {
             ring: ring(new.mtt()?)?,
             ..Default::default()
         };
-        hca.card.hand(&ModifyCq {
+        hca.card.run(&ModifyCq {
             cqn,
             context,
             what: hw::MODIFY_CQ_RESIZE,

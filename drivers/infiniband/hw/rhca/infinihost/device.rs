@@ -4,7 +4,7 @@
 
 use super::InfiniHost;
 use crate::{
-    card::Chip,
+    board::Chip,
     cmd::{
         commands::{CloseIb, Hw2SwEq, InitIb, SetIb, Sw2HwEq},
         Loan,

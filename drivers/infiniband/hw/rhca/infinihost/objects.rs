@@ -185,7 +185,7 @@ impl CqHal for InfiniHost {
             lkey: new.lkey,
             ..Default::default()
         };
-        hca.card.hand(&ModifyCq {
+        hca.card.run(&ModifyCq {
             cqn,
             context,
             what: RESIZE,

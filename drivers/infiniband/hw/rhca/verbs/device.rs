@@ -3,7 +3,7 @@
 //! The device's attributes and user contexts.
 
 use super::Verbs;
-use crate::{card::UAR_BAR, context::Context, hca::Hca};
+use crate::{board::UAR_BAR, context::Context, hca::Hca};
 use core::fmt;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use prm::{checked::Format, cmd::cap};

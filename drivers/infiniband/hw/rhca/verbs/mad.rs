@@ -5,7 +5,7 @@
 //! The firmware sees only what the driver passes on. So the driver watches what the subnet manager
 //! sets, and raises the events for it.
 
-use super::Verbs;
+use super::{port::Port, Verbs};
 use crate::cmd::commands::{Bytes, MadIfc};
 use kernel::prelude::*;
 use prm::{
@@ -129,7 +129,12 @@ impl Agents for Verbs {
             ignore: (u8::from(request.ignore_mkey) * MAD_IFC_IGNORE_MKEY)
                 | (u8::from(request.ignore_bkey) * MAD_IFC_IGNORE_BKEY),
         };
-        let mut mad = match hca.card.try_run(&command) {
+        let result = hca.card.try_run(&command);
+        if is_set {
+            // A Set that came in by one port can name the other.
+            hca.ports.iter().for_each(Port::changed);
+        }
+        let mut mad = match result {
             Ok(Bytes(mad)) => mad,
             Err(failure) if failure.is(Status::BAD_PKT) => return Ok(Outcome::Ignored),
             Err(failure) => return Err(hca.card.report(failure)),

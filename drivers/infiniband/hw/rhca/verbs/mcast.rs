@@ -152,16 +152,29 @@ impl Groups {
             .inspect_err(|_| drop(chained.remove(&added.index)))
     }
 
+    /// The core cannot destroy a queue pair that is still a member, so a card that will not let
+    /// one go is stopped.
     pub(super) fn leave(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result {
+        match self.remove(hca, gid, qpn) {
+            Ok(was_member) => was_member.then_some(()).ok_or(EINVAL),
+            Err(error) => {
+                hca.card
+                    .stop(format_args!("leaving a multicast group failed: {error:?}"));
+                Ok(())
+            }
+        }
+    }
+
+    fn remove(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result<bool> {
         let mut chained = self.0.lock();
         let (mut entry, previous) = find(hca, &chained, gid)?;
         let count = entry.members.len();
         entry.members.retain(|member| member.qpn != qpn);
         if entry.gid != *gid || entry.members.len() == count {
-            return Err(EINVAL);
+            return Ok(false);
         }
         if !entry.members.is_empty() {
-            return entry.write(hca);
+            return entry.write(hca).map(|()| true);
         }
 
         let freed = match previous {
@@ -191,5 +204,6 @@ impl Groups {
             ..Default::default()
         }
         .write(hca)
+        .map(|()| true)
     }
 }

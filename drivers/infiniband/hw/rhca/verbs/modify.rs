@@ -17,6 +17,7 @@ use prm::{
     Layout,
 };
 use rdma::{
+    event::QpEvent,
     mr::Access,
     qp_attr::{MigrationState, QpAttr, QpChange, QpReport, QpState, QpType},
 };
@@ -151,7 +152,7 @@ impl Transition<'_> {
             options,
             context,
         };
-        hca.card.hand(&command)
+        hca.card.run(&command).map(drop)
     }
 }
 
@@ -348,7 +349,11 @@ impl Qp {
         if let Some(kernel) = self.kernel.as_ref().filter(|_| from == QpState::Reset) {
             kernel.queues.clear(hca)?;
         }
-        hca.family.modify_qp(hca, &transition)?;
+        match hca.family.modify_qp(hca, &transition) {
+            // Owners drain a queue pair before they let go of the device.
+            Err(_) if to == QpState::Error && hca.card.is_quiet() => self.flush(),
+            result => result?,
+        }
         (state.state, state.port, state.access, state.responder_depth) = (to, port, access, depth);
 
         if let Some(kernel) = self.kernel.as_ref().filter(|_| kind.is_special()) {
@@ -358,20 +363,34 @@ impl Qp {
             own.psn = attr.sq_psn.unwrap_or(own.psn);
         }
         match (kind, to) {
-            (QpType::Smi, QpState::Rtr) => state.link = Some(hca.family.open_port(hca, port)?),
+            (QpType::Smi, QpState::Rtr) => {
+                state.link = Some(hca.family.open_port(hca, port)?);
+                hca.port(port)?.changed();
+            }
             (_, QpState::Error) => state.link = None,
             _ => {}
         }
         Ok(())
     }
 
+    /// Does for a stopped card what the firmware does on the way to the error state.
+    fn flush(&self) {
+        if let Some(kernel) = self.kernel.as_ref().filter(|_| self.setup.srqn.is_some()) {
+            kernel.queues.handle.event(QpEvent::LastWqe);
+        }
+    }
+
     /// Takes the queue pair from the card.
     pub(super) fn reset(&self, state: &mut State) -> Result<(), Failure> {
         if state.state != QpState::Reset {
-            self.hca.card.give(&ResetQp {
+            let command = ResetQp {
                 qpn: self.setup.qpn,
                 how: self.hca.family.reset_modifier(),
-            })?;
+            };
+            match self.hca.card.try_run(&command) {
+                Err(failure) if !self.hca.card.is_quiet() => return Err(failure),
+                _ => {}
+            }
             *state = State::new(self.setup.special_port);
             self.purge();
         }

@@ -199,21 +199,24 @@ impl Poller {
     }
 
     fn update(&self, hca: &Hca, old: u32, new: u32) -> Result {
+        let tell = |freed| {
+            hca.card
+                .unless_stopped(|| hca.family.update_cq(hca, self, new, freed))
+        };
         match new.wrapping_sub(old) {
             0 => Ok(()),
-            _ if hca.card.accepts_work().is_err() => Ok(()),
-            freed => hca.family.update_cq(hca, self, new, freed),
+            freed => tell(freed).unwrap_or(Ok(())),
         }
     }
 
     pub(super) fn arm(&self, hca: &Hca, solicited_only: bool) -> Result {
         let state = self.state.lock();
-        if hca.card.accepts_work().is_err() {
-            return Ok(());
-        }
         let sequence = (self.handle.completions().wrapping_add(1) % 4) as u8;
-        hca.family
-            .arm_cq(hca, self, state.consumer, sequence, solicited_only)
+        let arm = || {
+            hca.family
+                .arm_cq(hca, self, state.consumer, sequence, solicited_only)
+        };
+        hca.card.unless_stopped(arm).unwrap_or(Ok(()))
     }
 
     /// Removes the completions of a queue pair that is in reset, and so gets no more.

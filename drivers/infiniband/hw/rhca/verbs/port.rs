@@ -11,7 +11,10 @@ use crate::{
 };
 use kernel::{
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
+    sync::{
+        atomic::{Acquire, Atomic, Full, Relaxed},
+        new_mutex, Mutex,
+    },
 };
 use prm::{
     checked::PortLimits,
@@ -56,21 +59,46 @@ pub(crate) trait PortHal {
     }
 }
 
+/// A reply of the port's agent, which holds until [`Port::changes`] has moved on.
+#[derive(Clone, Copy)]
+struct Kept {
+    modifier: u32,
+    changes: u64,
+    data: [u8; 64],
+}
+
+/// The attributes whose last reply is kept. The core reads a table an entry at a time.
+const KEPT: [SubnetAttribute; 3] = [
+    SubnetAttribute::PORT_INFO,
+    SubnetAttribute::GUID_INFO,
+    SubnetAttribute::PKEY_TABLE,
+];
+
 pub(crate) struct Port {
     pub(crate) limits: PortLimits,
     /// The link's rate when it was last asked for, in multiples of 2.5 Gb/s.
     pub(crate) rate: Atomic<u32>,
     /// The virtual lane of each service level on QP1, four bits each from the top.
     pub(crate) lanes: Atomic<u64>,
+    /// Counts what may have changed the port's tables.
+    changes: Atomic<u64>,
+    kept: Pin<KBox<Mutex<[Option<Kept>; KEPT.len()]>>>,
 }
 
 impl Port {
-    pub(crate) fn new(limits: PortLimits) -> Self {
-        Self {
+    pub(crate) fn new(limits: PortLimits) -> Result<Self> {
+        Ok(Self {
             limits,
             rate: Atomic::new(0),
             lanes: Atomic::new(0),
-        }
+            changes: Atomic::new(0),
+            kept: KBox::pin_init(new_mutex!([None; KEPT.len()]), GFP_KERNEL)?,
+        })
+    }
+
+    /// Forgets what is known of the port's tables. Works in any context.
+    pub(crate) fn changed(&self) {
+        self.changes.fetch_add(1, Full);
     }
 
     pub(crate) fn lane(&self, sl: u8) -> u8 {
@@ -108,6 +136,31 @@ impl Hca {
             ignore: 0,
         })?;
         Ok(Smp::decode(&reply.0).data)
+    }
+
+    /// As [`Self::query_agent`], for what only a subnet manager or the link's state can change.
+    fn recall(&self, number: u8, attribute: SubnetAttribute, modifier: u32) -> Result<[u8; 64]> {
+        let port = self.port(number)?;
+        let mut all = port.kept.lock();
+        let (kept, _) = all
+            .iter_mut()
+            .zip(KEPT)
+            .find(|pair| pair.1 == attribute)
+            .ok_or(EINVAL)?;
+        let changes = port.changes.load(Acquire);
+        if let Some(known) =
+            kept.filter(|kept| (kept.modifier, kept.changes) == (modifier, changes))
+        {
+            return Ok(known.data);
+        }
+        let data = self.query_agent(number, attribute, modifier)?;
+        Ok(kept
+            .insert(Kept {
+                modifier,
+                changes,
+                data,
+            })
+            .data)
     }
 
     pub(crate) fn port_info(&self, port: u8) -> Result<PortInfo> {
@@ -160,7 +213,7 @@ impl Hca {
         index: u16,
     ) -> Result<[u8; N]> {
         let index = usize::from(index);
-        let block = self.query_agent(port, table, (index / per_block).try_into()?)?;
+        let block = self.recall(port, table, (index / per_block).try_into()?)?;
         block
             .get(index % per_block * N..)
             .and_then(|rest| rest.first_chunk().copied())
@@ -168,7 +221,9 @@ impl Hca {
     }
 
     pub(super) fn query_gid(&self, port: u8, index: u16) -> Result<[u8; 16]> {
-        let prefix = self.port_info(port)?.gid_prefix;
+        let prefix =
+            PortInfo::decode(&self.recall(port, SubnetAttribute::PORT_INFO, port.into())?)
+                .gid_prefix;
         let guid = self.table_entry(port, SubnetAttribute::GUID_INFO, GUIDS_PER_BLOCK, index)?;
         Ok(((u128::from(prefix) << 64) | u128::from(u64::from_be_bytes(guid))).to_be_bytes())
     }

@@ -112,7 +112,6 @@ impl Receives {
 impl Queues {
     pub(super) fn post_recv(&self, hca: &Hca, requests: &mut RecvList<'_>) -> Result {
         let _guard = self.recv_lock.lock();
-        hca.card.accepts_work()?;
         let post = |_| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
@@ -125,12 +124,9 @@ impl Queues {
             Ok(Some((counter, size)))
         };
         in_batches(post, |batch| {
-            hca.family.ring_receives(
-                hca,
-                &self.recv,
-                batch,
-                batch.start.wrapping_add(batch.count.into()),
-            )
+            let end = batch.start.wrapping_add(batch.count.into());
+            hca.card
+                .announce(|| hca.family.ring_receives(hca, &self.recv, batch, end))
         })
     }
 }
@@ -188,7 +184,6 @@ impl SharedQueue {
             previous,
             total,
         } = &mut *self.free.lock();
-        hca.card.accepts_work()?;
         let total = Cell::from_mut(total);
         let post = |_| {
             let Some(request) = requests.next().transpose()? else {
@@ -214,8 +209,10 @@ impl SharedQueue {
             Ok(Some((index, 0)))
         };
         in_batches(post, |batch| {
-            hca.family
-                .ring_receives(hca, &self.queue, batch, total.get())
+            hca.card.announce(|| {
+                hca.family
+                    .ring_receives(hca, &self.queue, batch, total.get())
+            })
         })
     }
 

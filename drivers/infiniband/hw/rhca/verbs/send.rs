@@ -435,7 +435,6 @@ impl Queues {
 
     pub(super) fn post_send(&self, hca: &Hca, requests: &mut SendList<'_, Verbs>) -> Result {
         let own = &mut *self.send_lock.lock();
-        hca.card.accepts_work()?;
         let post = |first| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
@@ -452,7 +451,10 @@ impl Queues {
             hca.family.publish_send(self, counter, &descriptor, first)?;
             Ok(Some((counter, descriptor)))
         };
-        in_batches(post, |batch| hca.family.ring_sends(hca, self, batch))
+        in_batches(post, |batch| {
+            hca.card
+                .announce(|| hca.family.ring_sends(hca, self, batch))
+        })
     }
 }
 

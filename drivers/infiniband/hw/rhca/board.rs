@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The chip as a PCI function: ownership, reset and the log.
+
+use crate::params;
+use core::fmt::{Arguments, Display};
+use kernel::{
+    io::poll::read_poll_timeout,
+    prelude::*,
+    sync::{Arc, UniqueArc},
+    time::{delay::fsleep, Delta},
+};
+use kext::{
+    io::Registers,
+    pci::{Function, SavedConfig},
+};
+use prm::{checked::Format, regs};
+
+/// The BAR with the chip's own registers.
+pub(crate) const REGISTER_BAR: u32 = 0;
+/// The BAR with the UARs, which are the doorbell pages.
+pub(crate) const UAR_BAR: u32 = 2;
+/// The BAR that shows attached memory, unless the firmware hides it.
+pub(crate) const MEMORY_BAR: u32 = 4;
+
+const REGISTER_BAR_SIZE: u64 = 1 << 20;
+/// A chip must be left alone for this long after a reset.
+const RESET_QUIET: Delta = Delta::from_secs(1);
+const RESET_TIMEOUT: Delta = Delta::from_secs(10);
+const RESET_POLL: Delta = Delta::from_millis(10);
+
+/// What the PCI id says about a card.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Chip {
+    Tavor,
+    ArbelCompat,
+    Arbel,
+    Sinai,
+    ConnectX,
+    Mlx5,
+}
+
+impl Chip {
+    /// The format of its queues. mlx5 has none here, and is closest to ConnectX.
+    pub(crate) fn format(self) -> Format {
+        match self {
+            Self::Tavor | Self::ArbelCompat => Format::Tavor,
+            Self::Arbel | Self::Sinai => Format::MemFree,
+            Self::ConnectX | Self::Mlx5 => Format::ConnectX,
+        }
+    }
+}
+
+/// A chip that we own.
+pub(crate) struct Board {
+    pub(crate) chip: Chip,
+    /// All of [`REGISTER_BAR`].
+    pub(crate) registers: Registers,
+    /// Tavor's reset clears its bridge too.
+    bridge_config: Option<SavedConfig>,
+    config: SavedConfig,
+    pub(crate) function: Arc<Function>,
+}
+
+impl Board {
+    pub(crate) fn new(function: Arc<Function>, chip: Chip) -> Result<Arc<Self>> {
+        let has_uars = chip == Chip::Mlx5 || function.bar(UAR_BAR).size > 0;
+        if function.bar(REGISTER_BAR).size < REGISTER_BAR_SIZE || !has_uars {
+            dev_err!(function.bound(), "BAR 0 or BAR 2 is missing or too small\n");
+            return Err(ENODEV);
+        }
+        if params::TUNE_PCI.get() != 0 && function.maximise_reads().is_err() {
+            dev_warn!(function.bound(), "could not raise the size of DMA reads\n");
+        }
+        let registers = Registers::map(&function, REGISTER_BAR, 0, REGISTER_BAR_SIZE)?;
+        let config = function.save_config()?;
+        let bridge_config = match chip {
+            Chip::Tavor => {
+                function.save_bridge_config(function.pci().device_id().wrapping_add(2))?
+            }
+            _ => None,
+        };
+        let memory = UniqueArc::new_uninit(GFP_KERNEL)?;
+
+        // Nothing fails between taking the card and making the value that gives it back.
+        if chip == Chip::ConnectX && registers.read32(regs::OWNER)? != 0 {
+            if function.has_siblings() {
+                dev_err!(function.bound(), "another function owns the card\n");
+                return Err(EBUSY);
+            }
+            // Only this function can own it, so its last driver did not get to let go.
+            dev_warn!(
+                function.bound(),
+                "taking the card over from an earlier kernel\n"
+            );
+        }
+        let board = Self {
+            chip,
+            registers,
+            bridge_config,
+            config,
+            function,
+        };
+        Ok(memory.write(board).into())
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.chip.format()
+    }
+
+    /// The sizes of BARs 0, 2 and 4.
+    pub(crate) fn bar_sizes(&self) -> [u64; 3] {
+        [
+            REGISTER_BAR_SIZE,
+            self.function.bar(UAR_BAR).size,
+            self.function.bar(MEMORY_BAR).size,
+        ]
+    }
+
+    /// Resets the chip. Bus mastering is off afterwards, even if this fails.
+    pub(crate) fn reset(&self) -> Result {
+        self.function.set_master(false);
+        if !self.config.is_present() {
+            return Err(self.refuse("the card does not answer, so it cannot be reset"));
+        }
+        // An earlier reset that outlasted our patience has cleared the BARs.
+        self.config.restore_if_cleared();
+        if self.chip == Chip::ConnectX {
+            // A reset must not interrupt a write to the flash. It frees the semaphore again.
+            let semaphore = || self.registers.read32(regs::FLASH_SEMAPHORE);
+            read_poll_timeout(semaphore, |&taken| taken == 0, RESET_POLL, RESET_TIMEOUT).map_err(
+                |_| self.refuse("the flash semaphore stays taken, so the card cannot be reset"),
+            )?;
+        }
+        if self.chip == Chip::Mlx5 {
+            self.function
+                .reset()
+                .map_err(|_| self.refuse("the function-level reset failed"))?;
+        } else {
+            self.registers.write32(regs::RESET, regs::RESET_VALUE)?;
+            fsleep(RESET_QUIET);
+        }
+        for config in [self.bridge_config.as_ref(), Some(&self.config)]
+            .into_iter()
+            .flatten()
+        {
+            read_poll_timeout(
+                || Ok(config.is_present()),
+                |&present| present,
+                RESET_POLL,
+                RESET_TIMEOUT,
+            )
+            .map_err(|_| self.refuse("the card did not come back from reset"))?;
+            config.restore();
+        }
+        Ok(())
+    }
+
+    /// Logs why the card cannot be used, and gives the error for it.
+    pub(crate) fn refuse(&self, reason: impl Display) -> Error {
+        dev_err!(self.function.bound(), "{}\n", format_args!("{reason}"));
+        ENODEV
+    }
+
+    pub(crate) fn info(&self, message: Arguments<'_>) {
+        dev_info!(self.function.bound(), "{}\n", message);
+    }
+
+    pub(crate) fn warn(&self, message: Arguments<'_>) {
+        dev_warn!(self.function.bound(), "{}\n", message);
+    }
+
+    /// Logs what a user or the card could repeat without end.
+    pub(crate) fn complain(&self, message: Arguments<'_>) {
+        if kext::system::may_log() {
+            self.warn(message);
+        }
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        if self.chip == Chip::ConnectX && self.registers.write32(regs::OWNER, 0).is_ok() {
+            // Real cards have always had this long before their next owner came.
+            fsleep(RESET_QUIET);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Delayed work that is cancelled when it is dropped.
+
+use crate::bindings;
+use core::mem::offset_of;
+use kernel::{
+    prelude::*,
+    sync::LockClassKey,
+    time::{msecs_to_jiffies, Delta},
+    types::Opaque,
+};
+
+/// What a [`Work`] does.
+pub trait Task: Send + Sync + 'static {
+    /// Runs in a kernel thread, never twice at once, and may sleep for long. Gives the time until
+    /// it should run again.
+    fn run(&self) -> Option<Delta>;
+}
+
+/// A task and its timer. Dropping it waits for a run, so the task must not drop it.
+///
+/// # Invariants
+///
+/// `work` is initialised, with [`Work::run`] as its function.
+#[pin_data(PinnedDrop)]
+pub struct Work<T: Task> {
+    #[pin]
+    work: Opaque<bindings::delayed_work>,
+    #[pin]
+    task: T,
+}
+
+// SAFETY: A `delayed_work` belongs to no thread, and the task is `Send`.
+unsafe impl<T: Task> Send for Work<T> {}
+
+// SAFETY: The workqueue functions can run concurrently, and the task is `Sync`.
+unsafe impl<T: Task> Sync for Work<T> {}
+
+impl<T: Task> Work<T> {
+    /// Makes work that is not scheduled yet. `key` is its class for lockdep.
+    pub fn new(task: impl PinInit<T>, key: Pin<&'static LockClassKey>) -> Result<Pin<KBox<Self>>> {
+        // SAFETY: `slot` is valid for writes, and the key is static.
+        let init = move |slot| unsafe {
+            bindings::init_delayed_work(slot, Some(Self::run), key.as_ptr().cast());
+        };
+        KBox::pin_init(
+            pin_init!(Self { work <- Opaque::ffi_init(init), task <- task }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// The task.
+    pub fn task(&self) -> &T {
+        &self.task
+    }
+
+    /// Runs the task after `delay`, unless a run is waiting already. Works in any context.
+    pub fn schedule(&self, delay: Delta) {
+        let jiffies = msecs_to_jiffies(delay.as_millis().try_into().unwrap_or(0));
+        // SAFETY: By the type invariant. `drop` cancels the work before it goes.
+        unsafe { bindings::queue_long_work(self.work.get(), jiffies) };
+    }
+
+    /// # Safety
+    ///
+    /// `work` is inside a live `Self`.
+    unsafe extern "C" fn run(work: *mut bindings::work_struct) {
+        let offset = offset_of!(Self, work) + offset_of!(bindings::delayed_work, work);
+        // SAFETY: By the safety requirement.
+        let this = unsafe { &*work.byte_sub(offset).cast::<Self>() };
+        if let Some(delay) = this.task.run() {
+            this.schedule(delay);
+        }
+    }
+}
+
+#[pinned_drop]
+impl<T: Task> PinnedDrop for Work<T> {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: By the type invariant. Once disabled, a run cannot schedule another.
+        unsafe { bindings::disable_delayed_work_sync(self.work.get().cast()) };
+    }
+}
