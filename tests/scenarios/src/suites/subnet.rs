@@ -60,7 +60,7 @@ fn new_partition(t: &mut Session<'_>, card: usize) -> Result<()> {
     seen(t, card, change, &["PKEY_CHANGE"], table)
 }
 
-/// sysfs shows the core's cache of the GID table.
+/// The core takes the GID event for its cache, which sysfs shows, and does not pass it on.
 fn new_prefix(t: &mut Session<'_>, card: usize) -> Result<()> {
     let last = card + 1;
     let change = |t: &mut Session<'_>| {
@@ -70,7 +70,7 @@ fn new_prefix(t: &mut Session<'_>, card: usize) -> Result<()> {
         t.guest.start_sm(&["--config", "/tmp/prefix.conf"])
     };
     let gid = ("gids/0", &*format!("^fe80:0000:0000:{last:04x}:"));
-    seen(t, card, change, &["GID_CHANGE"], gid)
+    seen(t, card, change, &[], gid)
 }
 
 fn new_manager(t: &mut Session<'_>, card: usize) -> Result<()> {
