@@ -70,11 +70,6 @@ impl Builds {
             timeout: Some(BOOT_TIME),
             ..Config::new(self.kernels[&machine.kernel].clone(), &model)
         }];
-        // Under KASAN an idle processor's timer ticks keep a host core busy, and two such guests
-        // with two processors each starve one another.
-        if machine.kernel == KernelChoice::Debug {
-            configs[0].cpus = 1;
-        }
         if machine.peer.is_some() {
             let peer = Config {
                 cards: own..own + 1,

@@ -194,6 +194,19 @@ impl<'a> Session<'a> {
     pub fn unload(&mut self, driver: Driver, card: usize) -> Result<()> {
         let modules = Vec::from_iter(self.modules(driver, card).iter().rev().copied());
         self.sh(&format!("rmmod {}", modules.join(" ")))?;
+        self.left_nothing(card)
+    }
+
+    /// Takes `card` from its driver, if it has one, and checks that nothing is left on it.
+    pub fn unbind(&mut self, card: usize) -> Result<()> {
+        let (pci, address) = (self.pci(card), self.guest.pci_address(card));
+        self.sh(&format!(
+            "[[ ! -e {pci}/driver ]] || echo {address} >{pci}/driver/unbind"
+        ))?;
+        self.left_nothing(card)
+    }
+
+    fn left_nothing(&self, card: usize) -> Result<()> {
         let Stats {
             objects,
             mapped_bytes,

@@ -7,11 +7,14 @@ mod debug;
 mod devices;
 mod engine;
 mod fabric;
+mod faults;
 mod host;
 mod mlx5;
 mod query;
 mod rdma_core;
+mod recovery;
 mod subnet;
+mod sweeps;
 mod tools;
 mod verbs;
 mod vm;
@@ -43,6 +46,9 @@ pub fn all() -> Vec<Suite> {
     suites.extend(verbs::pairs());
     suites.extend(CARDS.map(debug::cycles));
     suites.push(mlx5::cycles());
+    suites.extend(FORMATS.map(recovery::suite));
+    suites.extend([faults::suite(), faults::oddities()]);
+    suites.extend(FORMATS.into_iter().chain(["connectx5"]).map(sweeps::suite));
     suites.extend(fabric::suites());
     suites.extend([
         subnet::suite(),

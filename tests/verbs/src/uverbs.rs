@@ -55,6 +55,8 @@ plain! {
     mthca_alloc_ucontext_resp mthca_reg_mr mthca_create_cq mthca_resize_cq mthca_create_qp
     mthca_create_srq mlx4_ib_create_cq mlx4_ib_create_qp mlx4_ib_create_srq
     mlx4_uverbs_ex_query_device_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_query_device_resp
+    ib_uverbs_rereg_mr ib_uverbs_alloc_mw ib_uverbs_modify_qp ib_uverbs_modify_srq
+    ib_uverbs_create_ah ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_create_xsrq
 }
 
 /// The driver-specific ABI that a device speaks.
@@ -173,14 +175,18 @@ impl Uverbs {
             driver_data,
         ]
         .concat();
-        let in_words = words(size_of::<ib_uverbs_cmd_hdr>() + body.len(), 4);
+        self.write_legacy(command, &body, reply.len())?;
+        Ok((R::from_prefix(&reply), reply.split_off(size_of::<R>())))
+    }
+
+    /// Sends a legacy command. If it has a reply, `body` starts with the address of `room` bytes.
+    pub fn write_legacy(&self, command: u32, body: &[u8], room: usize) -> io::Result<()> {
         let header = ib_uverbs_cmd_hdr {
             command,
-            in_words,
-            out_words: words(reply.len(), 4),
+            in_words: words(size_of::<ib_uverbs_cmd_hdr>() + body.len(), 4),
+            out_words: words(room, 4),
         };
-        (&self.file).write_all(&[header.bytes(), &body].concat())?;
-        Ok((R::from_prefix(&reply), reply.split_off(size_of::<R>())))
+        (&self.file).write_all(&[header.bytes(), body].concat())
     }
 
     /// Sends an extended command by `write`, which counts lengths in units of 8 bytes. The core

@@ -9,7 +9,7 @@ use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{bail, ensure, Result};
 use std::time::{Duration, Instant};
 use vm::protocol::Event;
-use vm::Driver;
+use vm::{Driver, Job};
 
 /// A case of `verbs-test`.
 #[derive(Clone, Copy)]
@@ -83,7 +83,10 @@ pub fn verbs_test(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> 
 }
 
 /// What a process can hold: objects on two cards, and pinned pages.
-fn holdings(t: &mut Session<'_>, cards: [usize; 2]) -> Result<impl PartialEq + std::fmt::Debug> {
+pub fn holdings(
+    t: &mut Session<'_>,
+    cards: [usize; 2],
+) -> Result<impl PartialEq + std::fmt::Debug> {
     let vmstat = t.sh("echo 1 >/proc/sys/vm/stat_refresh; cat /proc/vmstat")?;
     let count = |what| {
         Ok::<i64, anyhow::Error>(find(&vmstat, &format!(r"^nr_foll_pin_{what} (\d+)"))?.parse()?)
@@ -95,18 +98,24 @@ fn holdings(t: &mut Session<'_>, cards: [usize; 2]) -> Result<impl PartialEq + s
     ))
 }
 
-/// A process that is killed in mid-traffic leaves nothing behind.
-pub fn killed(t: &mut Session<'_>, card: usize, peer: usize) -> Result<()> {
-    let before = holdings(t, [card, peer])?;
-    let command = command(t, "endless", card, peer)?;
+/// Starts a `case` that goes on by itself, and waits for its first line.
+pub fn start_traffic(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<Job> {
+    let command = command(t, case, card, peer)?;
     let job = t.spawn(&command);
     loop {
         match t.guest.next_event(&job)? {
             Event::WantsInput => {}
-            Event::Stdout(_) => break,
-            _ => bail!("`{command}` failed: {}", t.guest.wait(&job)?.stderr),
+            Event::Stdout(_) => return Ok(job),
+            Event::Stderr(text) => bail!("`{command}`: {}", String::from_utf8_lossy(&text)),
+            _ => bail!("`{command}` ended"),
         }
     }
+}
+
+/// A process that is killed in mid-traffic leaves nothing behind.
+pub fn killed(t: &mut Session<'_>, card: usize, peer: usize) -> Result<()> {
+    let before = holdings(t, [card, peer])?;
+    let job = start_traffic(t, "endless", card, peer)?;
     ensure!(
         holdings(t, [card, peer])? != before,
         "the running process holds nothing"

@@ -97,3 +97,27 @@ pub fn shared_queues(options: &Options) -> Result<()> {
         |_, pd| Ok(move || Srq::new(&pd, 1, 1)),
     )
 }
+
+/// Fills a small table of translations, which must serve again once a region has gone.
+pub fn translations(options: &Options) -> Result<()> {
+    let pd = Pd::new(&Context::open(Some(&options.device))?)?;
+    let buffer = Buffer::new(2048 * PAGE)?;
+    // With this address the card cannot be given larger pages.
+    let register = || {
+        Mr::at(
+            &pd,
+            &buffer,
+            0..buffer.size(),
+            buffer.address() ^ PAGE as u64,
+            0,
+        )
+    };
+    let mut regions = Vec::from_iter((0..1000).map_while(|_| register().ok()));
+    let error = register().err().context("the table is not small")?;
+    ensure!(
+        error.kind() == io::ErrorKind::OutOfMemory,
+        "a full table gave {error}"
+    );
+    regions.pop().context("no region could be made")?;
+    register().map(drop).context("after one was destroyed")
+}

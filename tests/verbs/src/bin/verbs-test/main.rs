@@ -6,11 +6,13 @@ mod data;
 mod device;
 mod driver_data;
 mod errors;
+mod fuzz;
 mod limits;
 mod memory;
 mod mlx5;
 mod multicast;
 mod queues;
+mod removal;
 mod rig;
 mod states;
 
@@ -32,9 +34,12 @@ pub struct Options {
     /// The seed of all random choices
     #[arg(long, default_value = "1")]
     seed: u64,
-    /// How many random operations a data case makes
+    /// How many random operations a data case or the fuzzer makes
     #[arg(long, default_value = "60")]
     rounds: u64,
+    /// every-verb: fail this allocation of the kernel's, and print how many more it was to wait for
+    #[arg(long, value_name = "N")]
+    fail_nth: Option<u32>,
 }
 
 type Case = fn(&Options) -> Result<()>;
@@ -51,6 +56,7 @@ const CASES: &[(&str, Case)] = &[
     ("atomics", data::atomics),
     ("chains", data::chains),
     ("endless", data::endless),
+    ("until-removed", removal::until_removed),
     ("local-errors", errors::local),
     ("remote-errors", errors::remote),
     ("short-receive", errors::short_receive),
@@ -77,10 +83,15 @@ const CASES: &[(&str, Case)] = &[
     ("foreign-objects", driver_data::foreign),
     ("bad-doorbells", driver_data::doorbells),
     ("absurd-sizes", driver_data::sizes),
+    ("fuzz", fuzz::calls),
+    ("bad-replies", fuzz::bad_replies),
+    ("every-verb", fuzz::every_verb),
+    ("locked-memory", fuzz::locked_memory),
     ("max-qp", limits::queue_pairs),
     ("max-cq", limits::completion_queues),
     ("max-mr", limits::regions),
     ("max-srq", limits::shared_queues),
+    ("max-mtt", limits::translations),
 ];
 
 fn main() -> ExitCode {

@@ -1,0 +1,225 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What has gone wrong on real machines, other than what `recovery` and `sweeps` bring about.
+
+use super::debug::{debug_machine, no_leaks};
+use super::verbs::{holdings, verbs_test};
+use super::FORMATS;
+use crate::check::{find, has};
+use crate::session::Session;
+use crate::suite::{Stage, Suite, Tier};
+use anyhow::{ensure, Result};
+use std::time::Instant;
+
+const QUICK: &str = "cmd_timeout_ms=1500";
+
+fn works(t: &mut Session<'_>) -> Result<()> {
+    has(&t.sh("ibv_devinfo")?, &["PORT_INIT"])
+}
+
+/// With `faults` the probe fails and says `line`. Without them the next one works.
+fn refused(t: &mut Session<'_>, card: usize, faults: &[&str], line: &str) -> Result<()> {
+    faults
+        .iter()
+        .try_for_each(|spec| t.guest.model.fault(card, spec))?;
+    let bound = t.bind(t.driver, card, QUICK);
+    t.guest.model.fault(card, "clear")?;
+    t.unload(t.driver, card)?;
+    ensure!(bound.is_err(), "the probe succeeded");
+    has(&t.log()?, &[line])?;
+    t.with_card(card, "", works)
+}
+
+/// With `fault` the probe says `line`, and the card works.
+fn survived(t: &mut Session<'_>, card: usize, fault: &str, line: &str) -> Result<()> {
+    t.guest.model.fault(card, fault)?;
+    let result = t.with_card(card, "", works);
+    t.guest.model.fault(card, "clear")?;
+    result.and(has(&t.log()?, &[line]))
+}
+
+fn fragmented(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let (address, rule) = (
+        t.guest.pci_address(card),
+        "/sys/kernel/debug/fail_page_alloc",
+    );
+    t.sh(&format!(
+        "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca; cd {rule}
+        echo 0 >verbose; echo N >ignore-gfp-wait; echo Y >task-filter; echo 4 >min-order; echo -1 >times
+        echo 100 >probability; trap 'echo 0 >probability' EXIT
+        echo 1 >/proc/self/make-it-fail; echo {address} >/sys/bus/pci/drivers/ib_rhca/bind"
+    ))?;
+    verbs_test(t, "every-verb", card, card)?;
+    t.unload(t.driver, card)
+}
+
+fn few_translations(t: &mut Session<'_>, card: usize) -> Result<()> {
+    t.with_card(card, "num_mtt=8192 log_mtts_per_seg=3", |t| {
+        verbs_test(t, "max-mtt", card, card)
+    })?;
+    let lines = t.log()?.matches("raise num_mtt").count();
+    ensure!(lines == 1, "the log names num_mtt {lines} times");
+    Ok(())
+}
+
+/// Runs a case of `verbs-test` as a user with no rights, and 4 MiB of locked memory.
+fn as_nobody(t: &mut Session<'_>, card: usize, case: &str) -> Result<String> {
+    let (before, start) = (
+        holdings(t, [card; 2])?,
+        (Instant::now(), t.log()?.lines().count()),
+    );
+    let device = t.device(card)?;
+    let text = t.sh(&format!(
+        "chmod 666 /dev/infiniband/uverbs*; ulimit -l 4096
+        setpriv --reuid=65534 --regid=65534 --clear-groups verbs-test {case} --device {device} --seed {}",
+        t.seed
+    ))?;
+    let after = holdings(t, [card; 2])?;
+    ensure!(before == after, "before: {before:?}\nafter:  {after:?}");
+    // Ten lines in ten seconds, and one that counts the rest.
+    let (lines, most) = (
+        t.log()?.lines().count() - start.1,
+        11 * (start.0.elapsed().as_secs() / 10 + 2),
+    );
+    ensure!(lines as u64 <= most, "the log gained {lines} lines");
+    Ok(text)
+}
+
+fn fuzz(t: &mut Session<'_>, card: usize, calls: u32) -> Result<()> {
+    t.with_card(card, "", |t| {
+        for case in ["bad-replies", "locked-memory"] {
+            as_nobody(t, card, case)?;
+        }
+        print!(
+            "     {}",
+            as_nobody(t, card, &format!("fuzz --rounds {calls}"))?
+        );
+        Ok(())
+    })
+}
+
+/// The card invents events and completions while objects come and go.
+fn nonsense(t: &mut Session<'_>, card: usize, events: u32) -> Result<()> {
+    t.with_card(card, "", |t| {
+        let device = t.device(card)?;
+        let user = t.spawn(&format!(
+            "exec verbs-test fuzz --rounds 1000000 --device {device} --seed {}",
+            t.seed
+        ));
+        t.guest
+            .model
+            .fault(card, &format!("random-events={events}"))?;
+        t.guest
+            .model
+            .fault(card, &format!("random-completions={}", events / 100))?;
+        t.until(&format!(
+            "hcactl stats --json | jq -e '.[{card}].noise_left == 0'"
+        ))?;
+        user.kill();
+        t.guest.wait(&user)?;
+        has(&t.log()?, &["event 0x"])
+    })
+}
+
+pub fn suite() -> Suite {
+    let mut suite = Suite::in_guest("faults", debug_machine(&FORMATS, Stage::Booted));
+    for (card, name) in suite.cards() {
+        let mut add = |case: &str, tier, body: fn(&mut Session<'_>, usize) -> Result<()>| {
+            let scenario = suite.add(format!("{case}/{name}"), move |t| body(t, card));
+            scenario
+                .tier(tier)
+                .minutes(if tier == Tier::Soak { 120 } else { 5 })
+                .rust_only();
+        };
+        let rare = Tier::OneIn(6);
+        add("no-msi-x", rare, |t, card| {
+            survived(t, card, "drop-msix", "falling back to INTx")
+        });
+        add("no-interrupts", rare, |t, card| {
+            refused(t, card, &["drop-msix", "drop-intx"], "no INTx interrupt")
+        });
+        add("stuck-register", rare, |t, card| {
+            refused(t, card, &["stuck:NOP"], "the go bit stays set")
+        });
+        add("stuck-at-once", rare, |t, card| {
+            refused(t, card, &["stuck:QUERY_FW"], "QUERY_FW failed: timed out")
+        });
+        // A mem-free card arms its event queues in BAR 0.
+        if name != "sinai" {
+            add("lost-doorbells", rare, |t, card| {
+                refused(t, card, &["drop-doorbells"], r"doorbell page \(BAR 2\)")
+            });
+        }
+        if name == "connectx3" {
+            add("left-owned", rare, |t, card| {
+                survived(t, card, "owned", "taking the card over")
+            });
+        }
+        add("fragmented", rare, fragmented);
+        add("few-translations", rare, few_translations);
+        add("fuzz-sample", Tier::OneIn(2), |t, card| fuzz(t, card, 2000));
+        add("fuzz-all", Tier::Soak, |t, card| fuzz(t, card, 200_000));
+        add("nonsense-sample", Tier::OneIn(3), |t, card| {
+            nonsense(t, card, 3000)
+        });
+        add("nonsense-all", Tier::Soak, |t, card| {
+            nonsense(t, card, 100_000)
+        });
+    }
+    suite.add("leaks", no_leaks).rust_only();
+    suite
+}
+
+fn clock(t: &mut Session<'_>, card: usize, wanted: &str) -> Result<()> {
+    t.with_card(card, "", |t| has(&t.sh("ibv_devinfo -v")?, &[wanted]))
+}
+
+type Oddity = fn(&mut Session<'_>, usize) -> Result<()>;
+
+const ODDITIES: [(&str, Oddity); 5] = [
+    ("tests/scenarios/profiles/no-srq.toml", |t, card| {
+        t.with_card(card, "", |t| {
+            has(&t.sh("ibv_devinfo -v")?, &[r"max_srq:\s+0$"])?;
+            has(
+                &t.attempt("ibv_srq_pingpong")?.stderr,
+                &["Couldn't create SRQ"],
+            )
+        })
+    }),
+    ("tests/scenarios/profiles/ethernet-port.toml", |t, card| {
+        t.with_card(card, "", |t| {
+            has(
+                &t.sh("ibv_devinfo")?,
+                &[r"phys_port_cnt:\s+1$", "PORT_INIT"],
+            )
+        })?;
+        has(&t.log()?, &["port 2 is Ethernet only"])
+    }),
+    ("tests/scenarios/profiles/clock-changes.toml", |t, card| {
+        clock(t, card, r"hca_core_clock:\s+316000kHZ")
+    }),
+    ("tests/scenarios/profiles/clock-stops.toml", |t, card| {
+        clock(t, card, "core clock not supported")
+    }),
+    ("tests/scenarios/profiles/high-bars.toml", |t, card| {
+        let bars = t.sh(&format!("sed -n 3p {}/resource", t.pci(card)))?;
+        let start = u64::from_str_radix(find(&bars, r"^0x(\w+)")?, 16)?;
+        ensure!(start >> 32 != 0, "BAR 2 is at {start:#x}");
+        t.with_card(card, "", |t| {
+            verbs_test(t, "every-verb", card, card).and_then(|_| works(t))
+        })
+    }),
+];
+
+/// Cards that are unusual, but not broken.
+pub fn oddities() -> Suite {
+    let mut suite = Suite::in_guest(
+        "oddities",
+        debug_machine(&ODDITIES.map(|odd| odd.0), Stage::Booted),
+    );
+    for (card, (file, body)) in ODDITIES.into_iter().enumerate() {
+        let name = find(file, r"([\w-]+)\.toml").expect("a profile's path");
+        suite.add(name, move |t| body(t, card)).rust_only();
+    }
+    suite
+}

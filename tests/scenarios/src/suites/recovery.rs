@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A card dies, or is taken away, under RC and IPoIB traffic. Card 0 is the victim. Card 1 is its
+//! peer, and has the subnet manager.
+
+use super::debug::{debug_machine, no_leaks};
+use super::verbs::{start_traffic, verbs_test};
+use crate::check::{find, has};
+use crate::session::Session;
+use crate::suite::{Stage, Suite, Tier};
+use anyhow::{ensure, Result};
+
+/// Runs `cause`, and waits until the victim has registered again under its name.
+fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<()>) -> Result<()> {
+    let device = t.device(0)?;
+    t.sh("dmesg --clear")?;
+    cause(t)?;
+    t.until(&format!("dmesg | grep ': {device}: firmware'"))
+        .map(drop)
+}
+
+/// Has the peer manage the subnet.
+fn prepare(t: &mut Session<'_>) -> Result<()> {
+    let peer = t.device(1)?;
+    if t.attempt("[[ -e /run/opensm.pid ]]")?.status != 0 {
+        let guid = find(&t.sh(&format!("ibstat {peer} 1"))?, r"^Port GUID: (\w+)")?.to_owned();
+        t.guest.start_sm(&["--guid", &guid])?;
+        t.sh("modprobe ib_ipoib; cd /proc/sys/net/ipv4/conf/all; echo 1 >accept_local")?;
+    }
+    t.guest.wait_until_active()
+}
+
+/// Runs `take_away` while the victim sends. The program's messages must have arrived, and its
+/// later calls must fail.
+fn under_traffic(
+    t: &mut Session<'_>,
+    take_away: impl FnOnce(&mut Session<'_>) -> Result<()>,
+) -> Result<()> {
+    prepare(t)?;
+    for card in [1, 0] {
+        t.sh(&format!(
+            "cd {}/net; link=$(ls | head -n 1); echo $link >/tmp/link
+            if [[ $(<$link/mode) != connected ]]; then
+                echo connected >$link/mode; ip address add 10.0.0.{}/24 dev $link; ip link set $link up
+            fi",
+            t.pci(card),
+            card + 1
+        ))?;
+    }
+    // Bound to the victim's link, a ping to the peer's address crosses the fabric.
+    let ping = "ping -I $(</tmp/link) -s 3000 10.0.0.2";
+    t.until(&format!("{ping} -c 1 -W 3"))?;
+    let pinger = t.spawn(&format!("exec {ping} -q -i 0.05"));
+    let sender = start_traffic(t, "until-removed", 0, 1)?;
+    take_away(t)?;
+    t.sh("touch /tmp/removed")?;
+    pinger.kill();
+    has(
+        &t.join(&sender, "until-removed")?,
+        &["messages arrived whole"],
+    )
+}
+
+fn fault(t: &mut Session<'_>, spec: &str) -> Result<()> {
+    t.guest.model.fault(0, spec)
+}
+
+fn catastrophe(t: &mut Session<'_>) -> Result<()> {
+    under_traffic(t, |t| restart(t, |t| fault(t, "catastrophic")))?;
+    has(
+        &t.log()?,
+        &["catastrophic error; resetting", "error buffer: 00000001 0"],
+    )
+}
+
+fn unbind(t: &mut Session<'_>) -> Result<()> {
+    under_traffic(t, |t| t.unbind(0))?;
+    t.bind(t.driver, 0, "")
+}
+
+fn time_out(t: &mut Session<'_>) -> Result<()> {
+    let (timeout, device) = (
+        "/sys/module/ib_rhca/parameters/cmd_timeout_ms",
+        t.device(0)?,
+    );
+    let hang = |t: &mut Session<'_>| {
+        fault(t, "hang:MAD_IFC#all")?;
+        t.sh(&format!("echo 3000 >{timeout}"))?;
+        t.spawn(&format!("cat /sys/class/infiniband/{device}/ports/1/state"));
+        t.until("dmesg | grep 'MAD_IFC failed: timed out; resetting'")?;
+        fault(t, "clear")?;
+        t.sh(&format!("echo 60000 >{timeout}")).map(drop)
+    };
+    under_traffic(t, |t| restart(t, hang))
+}
+
+/// The administrator's name for the device lasts too.
+fn renamed(t: &mut Session<'_>) -> Result<()> {
+    let device = t.device(0)?;
+    t.sh(&format!("rdma dev set {device} name ibp1s0"))?;
+    restart(t, |t| fault(t, "catastrophic"))?;
+    t.sh(&format!("rdma dev set ibp1s0 name {device}"))
+        .map(drop)
+}
+
+fn overrun_then_death(t: &mut Session<'_>) -> Result<()> {
+    prepare(t)?;
+    verbs_test(t, "cq-overrun", 0, 0)?;
+    restart(t, |t| fault(t, "catastrophic"))?;
+    has(
+        &t.log()?,
+        &["CQ overrun(?s:.*)catastrophic error(?s:.*)restarting the card"],
+    )
+}
+
+fn vanishes_during_unbind(t: &mut Session<'_>) -> Result<()> {
+    under_traffic(t, |t| {
+        fault(t, "vanish")?;
+        t.sh(&format!(
+            "echo {} >{}/driver/unbind",
+            t.guest.pci_address(0),
+            t.pci(0)
+        ))
+        .map(drop)
+    })?;
+    fault(t, "clear")?;
+    t.bind(t.driver, 0, "")
+}
+
+fn pci_removal(t: &mut Session<'_>) -> Result<()> {
+    under_traffic(t, |t| {
+        t.sh(&format!("echo 1 >{}/remove", t.pci(0))).map(drop)
+    })?;
+    t.sh("echo 0 >/sys/bus/pci/drivers_autoprobe; echo 1 >/sys/bus/pci/rescan")?;
+    t.bind(t.driver, 0, "")
+}
+
+/// The root port reports a fatal error, and its bus is reset.
+fn pci_error(t: &mut Session<'_>) -> Result<()> {
+    // struct aer_error_inj: bus, slot, function, then a malformed TLP.
+    let inject = format!(
+        "modprobe aer_inject; port=$(basename $(realpath {}/..))
+        python3 -c \"import struct, sys; sys.stdout.buffer.write(struct.pack('3B7I', 0, 0x${{port:8:2}}, 0, 1 << 18, *[0] * 6))\" >/dev/aer_inject",
+        t.pci(0)
+    );
+    under_traffic(t, |t| restart(t, |t| t.sh(&inject).map(drop)))?;
+    has(&t.log()?, &["the PCI bus reports an error"])
+}
+
+/// Ends with the driver bound again, and its count of restarts at 0.
+fn stays_down(t: &mut Session<'_>, faults: &[&str], line: &str) -> Result<()> {
+    t.sh("dmesg --clear")?;
+    faults.iter().try_for_each(|spec| fault(t, spec))?;
+    t.until(&format!("dmesg | grep '{line}'"))?;
+    let answer = t.attempt(&format!("cat {}/infiniband/*/ports/1/state", t.pci(0)))?;
+    ensure!(answer.status != 0, "the dead card answered");
+    fault(t, "clear")?;
+    t.unbind(0)?;
+    t.bind(t.driver, 0, "")
+}
+
+fn turned_off(t: &mut Session<'_>) -> Result<()> {
+    let switch = "/sys/module/ib_rhca/parameters/internal_err_reset";
+    t.sh(&format!("echo 0 >{switch}"))?;
+    let result = stays_down(t, &["catastrophic"], "the card stays stopped");
+    t.sh(&format!("echo 1 >{switch}")).and(result)
+}
+
+type Case = fn(&mut Session<'_>) -> Result<()>;
+
+/// Each of the driver's bindings gets five restarts, so the order matters.
+const CASES: [(&str, Tier, Case); 12] = [
+    ("catastrophe", Tier::Always, catastrophe),
+    ("time-out", Tier::Always, time_out),
+    ("renamed", Tier::OneIn(3), renamed),
+    ("overrun-then-death", Tier::OneIn(3), overrun_then_death),
+    ("unbind", Tier::Always, unbind),
+    (
+        "vanishes-during-unbind",
+        Tier::OneIn(3),
+        vanishes_during_unbind,
+    ),
+    ("pci-removal", Tier::OneIn(3), pci_removal),
+    ("pci-error", Tier::OneIn(3), pci_error),
+    ("turned-off", Tier::OneIn(3), turned_off),
+    ("dead-reset", Tier::OneIn(3), |t| {
+        stays_down(
+            t,
+            &["dead-reset", "catastrophic"],
+            "giving up after 5 restarts",
+        )
+    }),
+    ("keeps-dying", Tier::OneIn(3), |t| {
+        stays_down(
+            t,
+            &["fail:INIT_HCA#all", "catastrophic"],
+            "giving up after 5 restarts",
+        )
+    }),
+    ("fifty", Tier::Soak, |t| {
+        (0..50).try_for_each(|_| catastrophe(t).and_then(|()| unbind(t)))
+    }),
+];
+
+pub fn suite(name: &'static str) -> Suite {
+    let mut suite = Suite::in_guest("recovery", debug_machine(&[name, "sinai"], Stage::Loaded));
+    // Only a root port takes an injected error, and Tavor is behind a PCI bridge.
+    for (case, tier, body) in CASES
+        .into_iter()
+        .filter(|case| (case.0, name) != ("pci-error", "tavor"))
+    {
+        suite
+            .add(format!("{case}/{name}"), body)
+            .tier(tier)
+            .rust_only();
+    }
+    suite.add(format!("leaks/{name}"), no_leaks).rust_only();
+    suite
+}

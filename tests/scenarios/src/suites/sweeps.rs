@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Each command and each allocation of a probe, of the verbs and of a removal goes wrong in turn.
+//!
+//! Whether the step then succeeds is the driver's choice. It must leave the kernel and the card
+//! clean, and the next probe must work.
+
+use super::debug::{debug_machine, no_leaks};
+use crate::check::has;
+use crate::session::Session;
+use crate::suite::{Stage, Suite, Tier};
+use anyhow::{ensure, Context, Result};
+
+/// How long a hung command is waited for.
+const PARAMETERS: &str = "cmd_timeout_ms=1500";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Probe,
+    Verbs,
+    Removal,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mishap {
+    /// A fault of the model's, which takes a command's number.
+    Command(&'static str),
+    Allocation,
+}
+
+fn commands(t: &Session<'_>) -> Result<u64> {
+    Ok(t.stats(0)?.commands.values().sum())
+}
+
+/// More than any phase has of commands or allocations.
+const NEVER: u64 = 1_000_000;
+
+/// Runs `phase` with its `nth` command or allocation going wrong. Gives how many it had, up to that.
+fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u64> {
+    let (address, driver) = (t.guest.pci_address(0), "/sys/bus/pci/drivers/ib_rhca");
+    let bind = format!("echo {address} >{driver}/bind");
+    if phase != Phase::Probe {
+        t.sh(&bind)?;
+    }
+    let before = commands(t)?;
+    let mut failing = 0;
+    match mishap {
+        Mishap::Command(kind) => t.guest.model.fault(0, &format!("{kind}:any#{nth}"))?,
+        Mishap::Allocation => failing = nth,
+    }
+    // The shell's own commands count its allocations; verbs-test counts its own.
+    let counted = |step| {
+        format!("echo {failing} >/proc/self/fail-nth; {step} || true; read -r left </proc/self/fail-nth; echo $left")
+    };
+    let script = match phase {
+        Phase::Probe => counted(bind),
+        Phase::Verbs => format!(
+            "verbs-test every-verb --device {} --fail-nth {failing} || true",
+            t.device(0)?
+        ),
+        Phase::Removal => counted(format!("echo {address} >{driver}/unbind")),
+    };
+    let output = t.attempt(&script)?.stdout;
+    let had = match mishap {
+        Mishap::Command(_) => commands(t)? - before,
+        Mishap::Allocation => nth - output.trim().parse().unwrap_or(0),
+    };
+    t.guest.model.fault(0, "clear")?;
+    t.unbind(0)?;
+    t.guest.check(|_| false)?;
+    Ok(had)
+}
+
+/// Tries every place, or `sample` of them.
+fn sweep(t: &mut Session<'_>, phase: Phase, mishap: Mishap, sample: Option<usize>) -> Result<()> {
+    still_works(t)?;
+    t.sh("cd /sys/kernel/debug; for kind in failslab fail_page_alloc; do echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; done
+        echo 0 >fail_page_alloc/min-order")?;
+    let count = run(t, phase, mishap, NEVER)?;
+    ensure!(
+        (1..NEVER).contains(&count),
+        "the phase has {count} places to fail"
+    );
+    let mut random = fastrand::Rng::with_seed(t.seed);
+    let places = match sample {
+        None => Vec::from_iter(1..=count),
+        Some(size) => Vec::from_iter((0..size).map(|_| random.u64(1..=count))),
+    };
+    for &nth in &places {
+        run(t, phase, mishap, nth)
+            .map_err(|error| error.context(format!("at place {nth} of {count}")))?;
+    }
+    println!("     tried {} of {count} places", places.len());
+    still_works(t)
+}
+
+fn still_works(t: &mut Session<'_>) -> Result<()> {
+    t.bind(t.driver, 0, PARAMETERS)?;
+    has(&t.sh("ibv_devinfo")?, &["PORT_(INIT|DOWN)"])?;
+    t.unbind(0)
+}
+
+/// Each of the `probes` gets one reply that is corrupt.
+fn garbage(t: &mut Session<'_>, probes: u32) -> Result<()> {
+    still_works(t)?;
+    let answers = |name: &String| {
+        name.starts_with("QUERY_") || ["MAD_IFC", "SET_ICM_SIZE"].contains(&&**name)
+    };
+    let queries = Vec::from_iter(t.stats(0)?.commands.into_keys().filter(answers));
+    let (mut random, mut refused) = (fastrand::Rng::with_seed(t.seed), 0);
+    for _ in 0..probes {
+        let spec = format!("garbage:{}", queries[random.usize(..queries.len())]);
+        t.guest.model.fault(0, &spec)?;
+        match t.bind(t.driver, 0, PARAMETERS) {
+            Ok(()) => drop(t.attempt("ibv_devinfo -v")?),
+            Err(_) => refused += 1,
+        }
+        t.guest.model.fault(0, "clear")?;
+        t.unbind(0)
+            .and_then(|()| t.guest.check(|_| false))
+            .context(spec)?;
+    }
+    println!("     {refused} of {probes} probes refused the card");
+    still_works(t)
+}
+
+pub fn suite(name: &'static str) -> Suite {
+    use {Mishap::*, Phase::*};
+    let mut suite = Suite::in_guest("sweeps", debug_machine(&[name], Stage::Booted));
+    for (step, phase) in [("probe", Probe), ("verbs", Verbs), ("removal", Removal)] {
+        let mishaps = [
+            ("fail", Command("fail")),
+            ("hang", Command("hang")),
+            ("no-memory", Allocation),
+        ];
+        for (what, mishap) in mishaps
+            .into_iter()
+            .filter(|_| (phase, name) != (Verbs, "connectx5"))
+        {
+            let mut add = |size, sample, tier| {
+                let body = move |t: &mut Session<'_>| sweep(t, phase, mishap, sample);
+                suite
+                    .add(format!("{step}-{what}-{size}/{name}"), body)
+                    .tier(tier)
+                    .rust_only();
+            };
+            add("sample", Some(2), Tier::OneIn(3));
+            add("all", None, Tier::Soak);
+        }
+    }
+    for (size, probes, tier) in [("sample", 3, Tier::Always), ("all", 200, Tier::Soak)] {
+        let body = move |t: &mut Session<'_>| garbage(t, probes);
+        suite
+            .add(format!("probe-garbage-{size}/{name}"), body)
+            .tier(tier)
+            .rust_only();
+    }
+    suite.add(format!("leaks/{name}"), no_leaks).rust_only();
+    suite
+}
