@@ -56,7 +56,7 @@ plain! {
     mthca_create_srq mlx4_ib_create_cq mlx4_ib_create_qp mlx4_ib_create_srq
     mlx4_uverbs_ex_query_device_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_query_device_resp
     ib_uverbs_rereg_mr ib_uverbs_alloc_mw ib_uverbs_modify_qp ib_uverbs_modify_srq
-    ib_uverbs_create_ah ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_create_xsrq
+    ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_create_xsrq
 }
 
 /// The driver-specific ABI that a device speaks.

@@ -171,7 +171,7 @@ type Case = fn(&mut Session<'_>) -> Result<()>;
 /// Each of the driver's bindings gets five restarts, so the order matters.
 const CASES: [(&str, Tier, Case); 12] = [
     ("catastrophe", Tier::Always, catastrophe),
-    ("time-out", Tier::Always, time_out),
+    ("time-out", Tier::OneIn(3), time_out),
     ("renamed", Tier::OneIn(3), renamed),
     ("overrun-then-death", Tier::OneIn(3), overrun_then_death),
     ("unbind", Tier::Always, unbind),

@@ -13,6 +13,7 @@ pub const ARENA: std::ops::Range<u64> = 0x2000_0000_0000..0x2000_0000_0000 + 256
 /// The pages at its start that hold doorbell records.
 const RECORD_PAGES: u64 = 4;
 
+/// The providers make address handles without the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Pd,
@@ -21,7 +22,6 @@ pub enum Kind {
     Cq,
     Qp,
     Srq,
-    Ah,
     Xrcd,
 }
 
@@ -45,7 +45,7 @@ impl Verb {
     pub fn all(dialect: Dialect) -> Vec<Self> {
         use {Kind::*, Verb::*};
         let connectx = |verbs: &'static [Self]| verbs.iter().filter(|_| dialect == Dialect::Mlx4);
-        let mut all = Vec::from([Pd, Mr, Cq, Qp, Srq, Ah].map(Create));
+        let mut all = Vec::from([Pd, Mr, Cq, Qp, Srq].map(Create));
         all.extend(connectx(&[
             Create(Mw),
             Create(Xrcd),
@@ -57,7 +57,7 @@ impl Verb {
         ]);
         all.extend([Attach, Detach]);
         all.extend(connectx(&[Destroy(Srq), Destroy(Xrcd), Destroy(Mw)]));
-        all.extend([Ah, Srq, Qp, Cq, Mr, Pd].map(Destroy));
+        all.extend([Srq, Qp, Cq, Mr, Pd].map(Destroy));
         all
     }
 }
@@ -88,7 +88,7 @@ pub struct Call {
 
 /// The objects of a context, by [`Kind`].
 #[derive(Default)]
-pub struct Objects([Vec<Object>; 8]);
+pub struct Objects([Vec<Object>; 7]);
 
 fn queue_address() -> u64 {
     ARENA.start + fastrand::u64(RECORD_PAGES..128) * PAGE as u64
@@ -288,19 +288,6 @@ impl Objects {
                     [16, 8],
                 )
             }
-            Verb::Create(Kind::Ah) => {
-                let mut request = ib_uverbs_create_ah {
-                    pd_handle: self.pick(Kind::Pd)?.handle,
-                    ..Default::default()
-                };
-                (request.attr.dlid, request.attr.port_num) = (1, PORT);
-                (
-                    IB_USER_VERBS_CMD_CREATE_AH,
-                    request.bytes().into(),
-                    vec![],
-                    [4, 0],
-                )
-            }
             Verb::Create(Kind::Xrcd) => {
                 let request = ib_uverbs_open_xrcd {
                     fd: u32::MAX,
@@ -323,7 +310,6 @@ impl Objects {
                     Kind::Cq => (IB_USER_VERBS_CMD_DESTROY_CQ, 8),
                     Kind::Qp => (IB_USER_VERBS_CMD_DESTROY_QP, 4),
                     Kind::Srq => (IB_USER_VERBS_CMD_DESTROY_SRQ, 4),
-                    Kind::Ah => (IB_USER_VERBS_CMD_DESTROY_AH, 0),
                     Kind::Xrcd => (IB_USER_VERBS_CMD_CLOSE_XRCD, 0),
                 };
                 let request = about(subject).split_off(if room == 0 { 8 } else { 0 });
