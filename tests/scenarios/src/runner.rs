@@ -66,6 +66,8 @@ impl Builds {
                 driver
             },
             memory: machine.memory.into(),
+            cpus: machine.cpus,
+            arguments: machine.arguments.into(),
             iommu: machine.iommu,
             timeout: Some(BOOT_TIME),
             ..Config::new(self.kernels[&machine.kernel].clone(), &model)

@@ -96,6 +96,9 @@ pub struct Machine {
     /// Variables for the driver's build.
     pub build: &'static [&'static str],
     pub memory: &'static str,
+    pub cpus: u8,
+    /// More for the kernel's command line.
+    pub arguments: &'static str,
     pub iommu: bool,
 }
 
@@ -109,6 +112,8 @@ impl Machine {
             kernel: KernelChoice::Stock,
             build: &[],
             memory: "2G",
+            cpus: 2,
+            arguments: "",
             iommu: false,
         }
     }

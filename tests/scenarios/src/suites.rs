@@ -60,7 +60,7 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
-
+    suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites
 }

@@ -56,6 +56,8 @@ pub struct Config {
     pub memory: String,
     /// Its number of processors.
     pub cpus: u8,
+    /// More for its kernel's command line.
+    pub arguments: String,
     /// Whether its cards are behind an IOMMU.
     pub iommu: bool,
     /// The host's folder to mount at `/share`.
@@ -80,6 +82,7 @@ impl Config {
             parameters: Vec::new(),
             memory: "2G".into(),
             cpus: 2,
+            arguments: String::new(),
             iommu: false,
             share: None,
             gdb: false,

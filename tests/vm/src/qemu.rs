@@ -51,7 +51,7 @@ pub(crate) fn pci_address(index: usize, card: &Card) -> String {
 /// `console`, `agent` and `monitor`, whose paths start with `sockets`.
 pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &str) -> Command {
     let mut qemu = Command::new("qemu-system-x86_64");
-    let mut arguments = KERNEL_ARGUMENTS.to_owned();
+    let mut arguments = format!("{KERNEL_ARGUMENTS} {}", config.arguments);
     qemu.args([
         "-nodefaults",
         "-no-user-config",

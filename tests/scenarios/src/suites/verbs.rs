@@ -235,10 +235,21 @@ pub fn mixed() -> Suite {
 }
 
 pub fn limits(name: &'static str) -> Suite {
+    limits_with("limits", "", name)
+}
+
+/// `mlx4_core` has no parameters for its tables, but takes smaller ones in a kdump kernel.
+pub fn kdump_limits(name: &'static str) -> Suite {
+    // The address that stands for a dump which cannot be read.
+    limits_with("kdump-limits", "elfcorehdr=0xfffffffffffffffe", name)
+}
+
+fn limits_with(suite: &str, arguments: &'static str, name: &'static str) -> Suite {
     let mut suite = Suite::in_guest(
-        "limits",
+        suite,
         Machine {
             memory: "10G",
+            arguments,
             ..Machine::new(&[name], Stage::Loaded)
         },
     );
