@@ -30,7 +30,7 @@ pub(crate) struct Mapping {
     /// InfiniHost: the region's key.
     pub(crate) lkey: u32,
     // In teardown order.
-    _region: Option<Region>,
+    _region: Option<KBox<Region>>,
     mtt: Option<Mtt>,
     _kernel: Option<Arc<Buffer>>,
     _user: Option<Umem>,
@@ -57,7 +57,8 @@ impl Mapping {
                     iova: 0,
                     length: size as u64,
                 };
-                Some(Region::new(hca, pd.value, Access::LOCAL_WRITE, shape)?)
+                let region = Region::new(hca, pd.value, Access::LOCAL_WRITE, shape)?;
+                Some(KBox::new(region, GFP_KERNEL)?)
             }
         };
         Ok(Self {

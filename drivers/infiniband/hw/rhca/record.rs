@@ -58,25 +58,36 @@ pub(crate) fn uarc_address(plan: &Plan, uar: u32) -> u64 {
 pub(crate) struct Record {
     /// What contexts name it by: its index or its DMA address.
     pub(crate) id: u64,
-    _user: Option<UserRecord>,
-    kernel: Option<KBox<KernelRecord>>,
+    owner: Owner,
+}
+
+enum Owner {
+    User {
+        _page: UserRecord,
+    },
+    /// `None` if the card has no such record.
+    Kernel(Option<KBox<KernelRecord>>),
+}
+
+impl Default for Owner {
+    fn default() -> Self {
+        Self::Kernel(None)
+    }
 }
 
 impl Record {
     pub(crate) fn user(id: u64, record: UserRecord) -> Self {
         Self {
             id,
-            _user: Some(record),
-            kernel: None,
+            owner: Owner::User { _page: record },
         }
     }
 
     pub(crate) fn writer(&self) -> RecordWriter {
-        RecordWriter(
-            self.kernel
-                .as_ref()
-                .map(|record| (record.page.clone(), record.offset)),
-        )
+        RecordWriter(match &self.owner {
+            Owner::Kernel(Some(record)) => Some((record.page.clone(), record.offset)),
+            _ => None,
+        })
     }
 }
 
@@ -217,8 +228,7 @@ impl KernelRecords {
         };
         Ok(Record {
             id,
-            _user: None,
-            kernel: Some(record),
+            owner: Owner::Kernel(Some(record)),
         })
     }
 

@@ -153,28 +153,25 @@ impl Groups {
     }
 
     /// The core cannot destroy a queue pair that is still a member, so a card that will not let
-    /// one go is stopped.
-    pub(super) fn leave(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result {
-        match self.remove(hca, gid, qpn) {
-            Ok(was_member) => was_member.then_some(()).ok_or(EINVAL),
-            Err(error) => {
-                hca.card
-                    .stop(format_args!("leaving a multicast group failed: {error:?}"));
-                Ok(())
-            }
+    /// one go is stopped. One that has joined under two LIDs leaves twice, and the second time is
+    /// no member.
+    pub(super) fn leave(&self, hca: &Hca, gid: &Gid, qpn: u32) {
+        if let Err(error) = self.remove(hca, gid, qpn) {
+            hca.card
+                .stop(format_args!("leaving a multicast group failed: {error:?}"));
         }
     }
 
-    fn remove(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result<bool> {
+    fn remove(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result {
         let mut chained = self.0.lock();
         let (mut entry, previous) = find(hca, &chained, gid)?;
         let count = entry.members.len();
         entry.members.retain(|member| member.qpn != qpn);
         if entry.gid != *gid || entry.members.len() == count {
-            return Ok(false);
+            return Ok(());
         }
         if !entry.members.is_empty() {
-            return entry.write(hca).map(|()| true);
+            return entry.write(hca);
         }
 
         let freed = match previous {
@@ -198,12 +195,12 @@ impl Groups {
             }
             None => entry.index,
         };
-        chained.remove(&freed);
+        // The entry stays mapped until it has been cleared.
+        let _number = chained.remove(&freed);
         Entry {
             index: freed,
             ..Default::default()
         }
         .write(hca)
-        .map(|()| true)
     }
 }

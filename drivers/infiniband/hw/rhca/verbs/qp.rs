@@ -125,6 +125,7 @@ pub(super) struct Kernel {
     pub(super) queues: Arc<Queues>,
 }
 
+/// The boxes keep it within a slab of 256 bytes.
 #[pin_data(PinnedDrop)]
 pub(crate) struct Qp {
     #[pin]
@@ -132,8 +133,8 @@ pub(crate) struct Qp {
     pub(crate) setup: Setup,
     // In teardown order.
     _listed: Listed<QpHandle>,
-    pub(super) kernel: Option<Kernel>,
-    pub(crate) backing: Backing,
+    pub(super) kernel: Option<KBox<Kernel>>,
+    pub(crate) backing: KBox<Backing>,
     _number: Number,
     pub(super) hca: Arc<Hca>,
 }
@@ -237,6 +238,7 @@ impl QueuePairs for Verbs {
                 )
             }
         };
+        let backing = KBox::new(backing, GFP_KERNEL)?;
         let setup = Setup {
             kind,
             qpn,
@@ -261,7 +263,7 @@ impl QueuePairs for Verbs {
             .listeners
             .qps
             .list(number.value, init.handle.clone())?;
-        let kernel = memory.map(|memory| -> Result<Kernel> {
+        let kernel = memory.map(|memory| -> Result<KBox<Kernel>> {
             let queues = Queues::new(
                 &setup,
                 &backing,
@@ -283,10 +285,13 @@ impl QueuePairs for Verbs {
                     GFP_KERNEL,
                 )?;
             }
-            Ok(Kernel {
-                attachments,
-                queues,
-            })
+            Ok(KBox::new(
+                Kernel {
+                    attachments,
+                    queues,
+                },
+                GFP_KERNEL,
+            )?)
         });
         let kernel = kernel.transpose()?;
 
@@ -326,6 +331,7 @@ impl QueuePairs for Verbs {
     }
 
     fn detach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
-        self.groups.leave(&self.hca, gid, qp.setup.qpn)
+        self.groups.leave(&self.hca, gid, qp.setup.qpn);
+        Ok(())
     }
 }
