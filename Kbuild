@@ -9,7 +9,8 @@ $(foreach option,CONFIG_64BIT CONFIG_PCI CONFIG_RUST CONFIG_INFINIBAND_USER_ACCE
 endif
 
 obj-m := ib_rhca.o
-ib_rhca-y := rust/helpers/helpers.o
+ib_rhca-y := rust/helpers/helpers.o rust/helpers/trace.o
+CFLAGS_rust/helpers/trace.o := -I$(src)/rust/helpers
 
 # $(call crate,NAME,OBJECT,CRATES THAT IT USES)
 define crate
@@ -19,7 +20,21 @@ RUSTFLAGS_$2 := --crate-name $1 --emit=metadata=$(obj)/lib$1.rmeta -L $(obj) \
 	$(addprefix --extern ,$3) $(if $(RHCA_KUNIT),--cfg kunit)
 clean-files += lib$1.rmeta
 $(obj)/$2: $$(foreach used,$3,$$(object-$$(used)))
+$(obj)/$1.doc: private rustdoc-flags := --crate-name $1 $(addprefix --extern ,$3)
+$(obj)/$1.doc: $(src)/$(2:.o=.rs) $(obj)/$2 FORCE
+	$$(call cmd,rustdoc)
 endef
+
+quiet_cmd_rustdoc = RUSTDOC $<
+      cmd_rustdoc = OBJTREE=$(abspath $(objtree)) RUST_MODFILE=ib_rhca $(RUSTDOC) \
+	$(filter-out --remap-path-%,$(rust_flags)) $(rustdoc-flags) \
+	-Dwarnings -Arustdoc::private_intra_doc_links \
+	-Zcrate-attr=no_std -Zcrate-attr='feature($(rust_allowed_features))' -Zunstable-options \
+	$(addprefix --extern ,kernel pin_init zerocopy zerocopy_derive) --sysroot=/dev/null \
+	-L $(obj) -L $(objtree)/rust --document-private-items --output $(RHCA_DOC) $<
+
+# RHCA_DOC=DIR writes the crates' documentation there.
+always-y := $(if $(RHCA_DOC),$(addsuffix .doc,prm kext rdma rhca_uapi ib_rhca))
 
 $(eval $(call crate,rdma_bindings,rust/bindings/lib.o,))
 $(eval $(call crate,prm,rust/prm/lib.o,))

@@ -11,11 +11,12 @@
 #include <rdma/ib_mad.h>
 #include <rdma/ib_umem.h>
 #include <rdma/ib_verbs.h>
-#include <rdma/iter.h>
 #include <rdma/mlx4-abi.h>
 #include <rdma/mlx5-abi.h>
 #include <rdma/mthca-abi.h>
 #include <rdma/uverbs_ioctl.h>
+
+#include "trace.h"
 
 /* Only Rust calls these, so they have no prototypes. */
 __diag_ignore_all("-Wmissing-prototypes", "called from Rust");
@@ -94,20 +95,18 @@ size_t rust_helper_ib_umem_num_dma_blocks(struct ib_umem *umem,
 	return ib_umem_num_dma_blocks(umem, pgsz);
 }
 
-void rust_helper_rdma_umem_block_iter_start(struct ib_block_iter *biter,
-					    struct ib_umem *umem,
-					    unsigned long pgsz)
+u64 rust_helper_ib_umem_start_dma_addr(struct ib_umem *umem)
 {
-	__rdma_umem_block_iter_start(biter, umem, pgsz);
+	return ib_umem_start_dma_addr(umem);
 }
 
-bool rust_helper_rdma_umem_block_iter_next(struct ib_block_iter *biter,
-					   u64 *address)
+/* Gives the DMA range of an entry, and the next entry. */
+struct scatterlist *rust_helper_sg_dma_step(struct scatterlist *sg, u64 *start,
+					    u64 *end)
 {
-	if (!__rdma_umem_block_iter_next(biter))
-		return false;
-	*address = rdma_block_iter_dma_address(biter);
-	return true;
+	*start = sg_dma_address(sg);
+	*end = *start + sg_dma_len(sg);
+	return sg_next(sg);
 }
 
 int rust_helper_rdma_user_mmap_page(struct ib_ucontext *context,
@@ -123,4 +122,33 @@ int rust_helper_rdma_user_mmap_page(struct ib_ucontext *context,
 struct ib_udata *rust_helper_uverbs_bundle_udata(struct uverbs_attr_bundle *attrs)
 {
 	return attrs ? &attrs->driver_udata : NULL;
+}
+
+bool rust_helper_tracing_commands(void)
+{
+	return trace_rhca_command_post_enabled() ||
+	       trace_rhca_command_done_enabled();
+}
+
+bool rust_helper_tracing_events(void)
+{
+	return trace_rhca_event_enabled();
+}
+
+void rust_helper_trace_command_post(const struct device *dev, const char *opcode,
+				    u16 token, u32 modifier)
+{
+	trace_rhca_command_post(dev, opcode, token, modifier);
+}
+
+void rust_helper_trace_command_done(const struct device *dev, const char *opcode,
+				    u16 token, const char *status, u64 ns)
+{
+	trace_rhca_command_done(dev, opcode, token, status, ns);
+}
+
+void rust_helper_trace_event(const struct device *dev, u32 eqn, const char *type,
+			     u8 subtype, u32 number)
+{
+	trace_rhca_event(dev, eqn, type, subtype, number);
 }

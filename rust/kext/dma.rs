@@ -108,10 +108,18 @@ impl Buffer {
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result {
         let words = self.words::<u32>(offset, bytes.len().div_ceil(4))?;
-        for (i, chunk) in bytes.chunks(4).enumerate() {
+        let store = |index: usize, chunk: &[u8]| {
             let word = core::array::from_fn(|byte| chunk.get(byte).copied().unwrap_or(0));
-            // SAFETY: As in `read`.
-            unsafe { words.add(i).write_volatile(u32::from_ne_bytes(word)) };
+            // SAFETY: As in `read`. The index is that of a whole or a begun word of `bytes`.
+            unsafe { words.add(index).write_volatile(u32::from_ne_bytes(word)) };
+        };
+        let whole = bytes.chunks_exact(4);
+        let (count, rest) = (whole.len(), whole.remainder());
+        whole
+            .enumerate()
+            .for_each(|(index, chunk)| store(index, chunk));
+        if !rest.is_empty() {
+            store(count, rest);
         }
         Ok(())
     }

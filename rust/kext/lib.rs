@@ -10,6 +10,7 @@ pub mod irq;
 pub mod param;
 pub mod pci;
 pub mod system;
+mod trace;
 pub mod work;
 
 use rdma_bindings as bindings;

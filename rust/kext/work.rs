@@ -22,7 +22,7 @@ pub trait Task: Send + Sync + 'static {
 ///
 /// # Invariants
 ///
-/// `work` is initialised, with [`Work::run`] as its function.
+/// `work` is initialised, with `Work::run` as its function.
 #[pin_data(PinnedDrop)]
 pub struct Work<T: Task> {
     #[pin]

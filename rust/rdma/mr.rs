@@ -133,6 +133,12 @@ pub(crate) struct Region<M> {
     data: M,
 }
 
+impl<M: Keyed> Keyed for KBox<M> {
+    fn key(&self) -> u32 {
+        M::key(self)
+    }
+}
+
 impl<M: Keyed> Region<M> {
     /// Makes a region of what `create` returns, or an error pointer.
     fn create(create: impl FnOnce() -> Result<M>) -> *mut ib_mr {

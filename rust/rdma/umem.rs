@@ -3,7 +3,7 @@
 //! Pinned and DMA-mapped user memory.
 
 use crate::{bindings, mr::Access};
-use core::{marker::PhantomData, ptr::NonNull};
+use core::{marker::PhantomData, ops::Range, ptr::NonNull};
 use kernel::{error::from_err_ptr, prelude::*};
 
 /// Pins the calling process's memory for a device.
@@ -69,18 +69,26 @@ impl Umem {
         if size == 0 {
             return Err(EINVAL);
         }
-        let mut iter = bindings::ib_block_iter::default();
         // SAFETY: By the type invariant, and `size` is a power of two.
-        let left = unsafe {
-            bindings::rdma_umem_block_iter_start(&mut iter, raw, size);
-            bindings::ib_umem_num_dma_blocks(raw, size)
+        let (left, first, table) = unsafe {
+            (
+                bindings::ib_umem_num_dma_blocks(raw, size),
+                bindings::ib_umem_start_dma_addr(raw),
+                &(*raw).sgt_append.sgt,
+            )
         };
-        Ok(Pages {
-            iter,
-            shift: size.trailing_zeros(),
+        // INVARIANT: That many entries of the table are mapped.
+        let mut pages = Pages {
+            entry: table.sgl,
+            entries: table.nents,
+            run: 0..0,
+            size: size as u64,
             left,
             _umem: PhantomData,
-        })
+        };
+        pages.next_run().ok_or(EINVAL)?;
+        pages.run.start = first & !(pages.size - 1);
+        Ok(pages)
     }
 }
 
@@ -95,14 +103,17 @@ impl Drop for Umem {
     }
 }
 
-/// The DMA addresses of the pages of a [`Umem`].
+/// The DMA addresses of the pages of a [`Umem`]. Within a contiguous run they cost only a sum.
 ///
 /// # Invariants
 ///
-/// `iter` has been started on the borrowed memory.
+/// `entries` mapped entries of the borrowed memory's scatterlist start at `entry`.
 pub struct Pages<'a> {
-    iter: bindings::ib_block_iter,
-    shift: u32,
+    entry: *mut bindings::scatterlist,
+    entries: u32,
+    /// What is left of the last entry that was read.
+    run: Range<u64>,
+    size: u64,
     left: usize,
     _umem: PhantomData<&'a Umem>,
 }
@@ -110,19 +121,32 @@ pub struct Pages<'a> {
 impl Pages<'_> {
     /// Log2 of the size of a page.
     pub fn shift(&self) -> u32 {
-        self.shift
+        self.size.trailing_zeros()
+    }
+
+    fn next_run(&mut self) -> Option<()> {
+        self.entries = self.entries.checked_sub(1)?;
+        let Range { start, end } = &mut self.run;
+        // SAFETY: By the type invariant, which holds again with the next entry.
+        self.entry = unsafe { bindings::sg_dma_step(self.entry, start, end) };
+        // An entry that starts within a page goes on where the one before it ended.
+        *start = start.checked_add(self.size - 1)? & !(self.size - 1);
+        Some(())
     }
 }
 
 impl Iterator for Pages<'_> {
     type Item = u64;
 
+    #[inline]
     fn next(&mut self) -> Option<u64> {
         self.left = self.left.checked_sub(1)?;
-        let mut address = 0;
-        // SAFETY: By the type invariant.
-        unsafe { bindings::rdma_umem_block_iter_next(&mut self.iter, &mut address) }
-            .then_some(address)
+        while self.run.is_empty() {
+            self.next_run()?;
+        }
+        let page = self.run.start;
+        self.run.start = page.saturating_add(self.size);
+        Some(page)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -26,6 +26,10 @@ impl Bits {
         was
     }
 
+    fn len(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
     /// The first number from `start` on that is in the set, or that is not.
     fn find(&self, start: u32, member: bool) -> Option<u32> {
         let first = start as usize / 64;
@@ -52,7 +56,12 @@ pub(crate) struct Ids {
     next: u32,
     /// How often the numbers have come round.
     laps: u32,
+    count: u32,
+    keep_low: bool,
 }
+
+/// The steps in which numbers that are kept low spread.
+const STRETCH: u32 = 256;
 
 impl Ids {
     pub(crate) fn new(range: core::ops::Range<u32>) -> Result<Self> {
@@ -61,7 +70,14 @@ impl Ids {
             next: range.start,
             range,
             laps: 0,
+            count: 0,
+            keep_low: false,
         })
+    }
+
+    /// Makes the numbers come round at the end of a stretch, while most before it are free.
+    pub(crate) fn keep_low(&mut self) {
+        self.keep_low = true;
     }
 
     /// Gives a number, and a count that differs from the last time that it was given.
@@ -71,13 +87,16 @@ impl Ids {
                 .find(start, false)
                 .filter(|&id| id < self.range.end)
         };
+        let sparse = self.keep_low && self.count < self.next.saturating_sub(self.range.start) / 2;
         let id = free(self.next)
+            .filter(|id| !sparse || id / STRETCH == (self.next - 1) / STRETCH)
             .or_else(|| free(self.range.start))
             .ok_or(ENOMEM)?;
         if id < self.next {
             self.laps = self.laps.wrapping_add(1);
         }
         self.used.replace(id, true);
+        self.count += 1;
         self.next = id + 1;
         Ok((id, self.laps))
     }
@@ -91,7 +110,13 @@ impl Ids {
     }
 
     pub(crate) fn free(&mut self, id: u32) {
-        self.used.replace(id, false);
+        if self.used.replace(id, false) && id >= self.range.start {
+            self.count -= 1;
+        }
+    }
+
+    pub(crate) fn used(&self) -> u32 {
+        self.count
     }
 
     /// Frees a number, and hands out the lowest free one next. That keeps the used ones dense.
@@ -128,6 +153,12 @@ impl Buddy {
         let mut buddy = Self(levels);
         buddy.free(0, order);
         Ok(buddy)
+    }
+
+    /// How many numbers are free.
+    pub(crate) fn available(&self) -> u32 {
+        let levels = self.0.iter().zip(0..);
+        levels.map(|(level, order)| level.free.len() << order).sum()
     }
 
     /// Gives the start of a run of `1 << order` numbers.
@@ -169,6 +200,20 @@ impl Buddy {
 #[kunit_tests(rhca_alloc)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn low_numbers_rest_and_spread_only_when_crowded() -> Result {
+        let mut ids = Ids::new(8..1024)?;
+        ids.keep_low();
+        for turn in 0..1000 {
+            let (id, laps) = ids.alloc()?;
+            assert_eq!((id, laps), (8 + turn % 248, turn / 248));
+            ids.free(id);
+        }
+        (8..1024).try_for_each(|_| ids.alloc().map(drop))?;
+        assert_eq!((ids.used(), ids.alloc()), (1016, Err(ENOMEM)));
+        Ok(())
+    }
 
     #[test]
     fn ids_come_in_turn_and_run_out() -> Result {

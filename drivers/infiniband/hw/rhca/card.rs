@@ -2,7 +2,11 @@
 
 //! One run of a chip, from a reset until it is stopped or given up.
 
-use crate::{board::Board, cmd::Engine, registry::Listeners};
+use crate::{
+    board::{Board, Chip},
+    cmd::Engine,
+    registry::Listeners,
+};
 use core::{fmt, ops::Deref};
 use kernel::{
     prelude::*,
@@ -19,6 +23,8 @@ use prm::checked::ErrorBuffer;
 struct Errors {
     registers: Registers,
     words: usize,
+    /// How many of them show whether the firmware has died.
+    watched: usize,
     is_fatal: fn(&[u8]) -> bool,
 }
 
@@ -29,12 +35,16 @@ impl Errors {
 
     fn cause(&self) -> Option<&'static str> {
         let mut bytes = [0; 64];
-        for (to, word) in bytes.chunks_exact_mut(4).zip(self.read()) {
+        for (to, word) in bytes
+            .chunks_exact_mut(4)
+            .take(self.watched)
+            .zip(self.read())
+        {
             to.copy_from_slice(&word.to_be_bytes());
         }
         match bytes
             .iter()
-            .take(self.words * 4)
+            .take(self.watched * 4)
             .all(|&byte| byte == u8::MAX)
         {
             true => Some("the card does not answer"),
@@ -100,6 +110,11 @@ impl Card {
         self.errors.populate(Errors {
             registers,
             words,
+            watched: if self.chip == Chip::ConnectX {
+                1
+            } else {
+                words
+            },
             is_fatal,
         });
         Ok(())

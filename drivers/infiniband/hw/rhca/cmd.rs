@@ -8,6 +8,7 @@
 pub(crate) mod commands;
 mod failure;
 mod hcr;
+mod journal;
 mod mailbox;
 mod queue;
 mod slots;
@@ -16,7 +17,9 @@ pub(crate) use failure::{Cause, Failure, Opcode};
 pub(crate) use mailbox::{Done, Inbox, Reply};
 
 use crate::{board::Board, card::Card, params};
+use core::fmt;
 use hcr::{Doorbells, Hcr};
+use journal::Journal;
 use kernel::{
     prelude::*,
     sync::{new_mutex, Arc, Mutex, SetOnce},
@@ -81,6 +84,8 @@ struct Exclusive {
 pub(crate) struct Engine {
     #[pin]
     exclusive: Mutex<Exclusive>,
+    #[pin]
+    pub(crate) journal: Mutex<Journal>,
     slots: SetOnce<Pin<KBox<Slots<Mailboxes>>>>,
     doorbells: SetOnce<Doorbells>,
     queue: SetOnce<Queue>,
@@ -95,6 +100,7 @@ impl Engine {
         };
         Ok(pin_init!(Self {
             exclusive <- new_mutex!(exclusive),
+            journal <- new_mutex!(Journal::default()),
             slots: SetOnce::new(),
             doorbells: SetOnce::new(),
             queue: SetOnce::new(),
@@ -104,6 +110,10 @@ impl Engine {
     /// Waits for a command that is being posted or polled, and keeps others from that.
     pub(crate) fn lock(&self) -> impl Sized + '_ {
         self.exclusive.lock()
+    }
+
+    pub(crate) fn show_slots(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.slots.as_ref().map_or(Ok(()), |slots| slots.show(f))
     }
 
     /// Fails the commands that wait for an event. The card has been reset.
@@ -226,6 +236,12 @@ impl Card {
         timeout: Delta,
     ) -> Result<(), Cause> {
         self.check_running()?;
+        let mut finish = |message: &Message, mailboxes: &Mailboxes, immediate| {
+            if message.outbox.len > 0 {
+                let _ = self.engine.journal.lock().keep(message, mailboxes);
+            }
+            Ok(read(mailboxes, immediate)?)
+        };
 
         if let Some(mut claim) = self
             .engine
@@ -247,11 +263,12 @@ impl Card {
                     None => exclusive.hcr.post(self, &message, token, true, timeout),
                 }
             };
-            let immediate = match self.engine.queue.as_ref() {
+            let token = claim.place()?.1;
+            let immediate = self.observe(&message, token, || match self.engine.queue.as_ref() {
                 Some(queue) => queue.run(self, &mut claim, &message, timeout),
                 None => claim.run(timeout, post),
-            }?;
-            return Ok(read(claim.mailboxes()?, immediate)?);
+            })?;
+            return finish(&message, claim.mailboxes()?, immediate);
         }
 
         let mut exclusive = self.engine.exclusive.lock();
@@ -260,14 +277,29 @@ impl Card {
             return Err(Cause::NoSlot);
         }
         let message = prepare(&mut exclusive.mailboxes)?;
-        exclusive
-            .hcr
-            .post(self, &message, POLL_TOKEN, false, timeout)?;
-        let outcome = exclusive
-            .hcr
-            .outcome(self, &message, timeout)
-            .inspect_err(|_| exclusive.retired = true)?;
-        Ok(read(&exclusive.mailboxes, outcome?)?)
+        let immediate = self.observe(&message, POLL_TOKEN, || {
+            let Exclusive { hcr, retired, .. } = &mut *exclusive;
+            hcr.post(self, &message, POLL_TOKEN, false, timeout)?;
+            hcr.outcome(self, &message, timeout)
+                .inspect_err(|_| *retired = true)?
+        })?;
+        finish(&message, &exclusive.mailboxes, immediate)
+    }
+
+    /// Traces and counts the `run` of a command.
+    fn observe(&self, message: &Message, token: u16, run: impl FnOnce() -> Outcome) -> Outcome {
+        let (opcode, function) = (message.opcode, &self.function);
+        function.trace_post(&opcode, token, message.args.modifier);
+        let start = Instant::<Monotonic>::now();
+        let outcome = run();
+        let time = start.elapsed();
+        match &outcome {
+            Ok(_) => function.trace_done(&opcode, token, &"OK", time),
+            Err(cause) => function.trace_done(&opcode, token, cause, time),
+        }
+        let mut journal = self.engine.journal.lock();
+        journal.count(opcode, outcome.is_err(), time);
+        outcome
     }
 
     /// Sleeps until `look` gives a value, a little longer each time.

@@ -22,6 +22,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
+        rcu::synchronize_rcu,
         Arc,
     },
     time::Delta,
@@ -156,6 +157,8 @@ impl Eq {
     fn dispatch(&self, hca: &Hca, eqe: &Eqe) -> Result {
         let (listeners, ObjectEvent { number, syndrome }) =
             (&hca.card.listeners, ObjectEvent::decode(&eqe.data));
+        let function = &hca.card.function;
+        function.trace_event(self.number.value, &eqe.kind, eqe.subtype, number);
         match eqe.kind {
             EventType::COMPLETION => {
                 hca.family.completion_seen(hca, self.number.value, number)?;
@@ -369,6 +372,8 @@ impl Events {
             return Ok(None);
         }
         // A new queue is armed, so only a second interrupt shows that the card hears its doorbell.
+        // The first one's handler must have ended, or it would find the event without one.
+        synchronize_rcu();
         if !interrupts()? {
             card.stop(
                 "only one interrupt came; writes to the doorbell page (BAR 2) seem to be lost",

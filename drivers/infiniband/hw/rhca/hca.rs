@@ -116,7 +116,7 @@ impl Pools {
                 card,
                 plan.mcg.count / 2..plan.mcg.count,
                 &[plan.mcg],
-                plan.mcg.count,
+                plan.mcg.count / 2,
             )?,
             pds: pool(limits.pds.reserved, limits.pds.max, &[])?,
             xrcds: pool(limits.xrcds.reserved, limits.xrcds.max, &[])?,

@@ -2,8 +2,9 @@
 
 //! Context memory (ICM): host memory that the card uses for its own tables.
 //!
-//! A table is mapped a chunk at a time, while an object needs the chunk. Tavor has its tables in
-//! attached memory, so there they map nothing.
+//! A table is mapped a chunk at a time, while an object needs the chunk. It keeps the chunk that
+//! was emptied last, as the next object will most likely lie there. Tavor has its tables in attached
+//! memory, so there they map nothing.
 
 use crate::{
     alloc::Ids,
@@ -13,7 +14,7 @@ use crate::{
         Command, Loan,
     },
 };
-use core::ops::Range;
+use core::{fmt, ops::Range};
 use kernel::{
     page::PAGE_SIZE,
     prelude::*,
@@ -26,7 +27,9 @@ use prm::{
     pages, profile, Layout,
 };
 
-const CHUNK_SIZE: u64 = 256 << 10;
+/// The chunks of a table that is used a few entries at a time, and of one that is used in bulk.
+const SMALL_CHUNK: u64 = 64 << 10;
+pub(crate) const LARGE_CHUNK: u64 = 256 << 10;
 
 /// Gives `blocks` of memory to the card with `opcode`, at `address` if that is MAP_ICM.
 fn map<R: Command>(
@@ -94,12 +97,36 @@ struct Chunk {
     users: u64,
 }
 
+struct Chunks {
+    all: KVVec<Option<KBox<Chunk>>>,
+    /// The only one that may be mapped with no user.
+    spare: usize,
+}
+
+impl Chunks {
+    fn release(&mut self, span: Range<usize>) {
+        for index in span {
+            let Some(Some(chunk)) = self.all.get_mut(index) else {
+                continue;
+            };
+            chunk.users = chunk.users.saturating_sub(1);
+            if chunk.users == 0 && index != self.spare {
+                if let Some(old) = self.all.get_mut(core::mem::replace(&mut self.spare, index)) {
+                    old.take_if(|chunk| chunk.users == 0);
+                }
+            }
+        }
+    }
+}
+
 /// A context table.
 #[pin_data]
 pub(crate) struct Table {
     #[pin]
-    chunks: Mutex<KVVec<Option<KBox<Chunk>>>>,
+    chunks: Mutex<Chunks>,
     place: profile::Table,
+    /// Log2 of the size of a chunk.
+    shift: u32,
     card: Arc<Card>,
 }
 
@@ -109,16 +136,19 @@ impl Table {
         card: &Arc<Card>,
         place: profile::Table,
         reserved: u32,
+        chunk_size: u64,
     ) -> Result<Pin<KBox<Self>>> {
+        let shift = chunk_size.max(PAGE_SIZE as u64).trailing_zeros();
         let count = if card.format() == Format::Tavor {
             0
         } else {
-            place.size.div_ceil(CHUNK_SIZE)
+            place.size.div_ceil(1 << shift)
         };
-        let mut chunks = KVVec::with_capacity(count.try_into()?, GFP_KERNEL)?;
-        (0..count).try_for_each(|_| chunks.push(None, GFP_KERNEL))?;
+        let mut all = KVVec::with_capacity(count.try_into()?, GFP_KERNEL)?;
+        (0..count).try_for_each(|_| all.push(None, GFP_KERNEL))?;
+        let chunks = Chunks { all, spare: 0 };
         let table = KBox::pin_init(
-            pin_init!(Self { chunks <- new_mutex!(chunks), place, card: card.clone() }),
+            pin_init!(Self { chunks <- new_mutex!(chunks), place, shift, card: card.clone() }),
             GFP_KERNEL,
         )?;
         table.get(0..reserved)?;
@@ -128,13 +158,13 @@ impl Table {
     /// The chunks that hold `entries`, of the `count` that there are.
     fn span(&self, entries: Range<u32>, count: usize) -> Range<usize> {
         let offset = |entry| u64::from(entry) * u64::from(self.place.entry_size);
-        let end = (offset(entries.end).div_ceil(CHUNK_SIZE) as usize).min(count);
-        ((offset(entries.start) / CHUNK_SIZE) as usize).min(end)..end
+        let end = (offset(entries.end).div_ceil(1 << self.shift) as usize).min(count);
+        ((offset(entries.start) >> self.shift) as usize).min(end)..end
     }
 
     fn map_chunk(&self, index: usize) -> Result<KBox<Chunk>> {
-        let offset = index as u64 * CHUNK_SIZE;
-        let size = CHUNK_SIZE.min(self.place.size - offset);
+        let offset = (index as u64) << self.shift;
+        let size = (self.place.size - offset).min(1 << self.shift);
         let memory = Buffer::new(&self.card.function, size.try_into()?)?;
         let loan = map_at(&self.card, self.place.base + offset, size, memory.blocks())?;
         Ok(KBox::new(
@@ -152,15 +182,15 @@ impl Table {
     /// Keeps `entries` mapped until they are [`put`](Self::put).
     pub(crate) fn get(&self, entries: Range<u32>) -> Result {
         let mut chunks = self.chunks.lock();
-        let span = self.span(entries, chunks.len());
+        let span = self.span(entries, chunks.all.len());
         for index in span.clone() {
-            let chunk = chunks[index]
+            let chunk = chunks.all[index]
                 .take()
                 .map_or_else(|| self.map_chunk(index), Ok);
             match chunk {
-                Ok(chunk) => chunks[index].insert(chunk).users += 1,
+                Ok(chunk) => chunks.all[index].insert(chunk).users += 1,
                 Err(error) => {
-                    Self::release(&mut chunks[span.start..index]);
+                    chunks.release(span.start..index);
                     return Err(error);
                 }
             }
@@ -170,30 +200,38 @@ impl Table {
 
     pub(crate) fn put(&self, entries: Range<u32>) {
         let mut chunks = self.chunks.lock();
-        let span = self.span(entries, chunks.len());
-        Self::release(&mut chunks[span]);
+        let span = self.span(entries, chunks.all.len());
+        chunks.release(span);
     }
 
-    fn release(chunks: &mut [Option<KBox<Chunk>>]) {
-        for slot in chunks {
-            slot.take_if(|chunk| {
-                chunk.users = chunk.users.saturating_sub(1);
-                chunk.users == 0
-            });
-        }
+    /// Writes a line of debugfs about the table, `used` of whose entries are taken.
+    pub(crate) fn show(&self, name: &str, used: u32, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let chunks = self.chunks.lock();
+        let sizes = chunks
+            .all
+            .iter()
+            .flatten()
+            .map(|chunk| chunk.area.memory.size());
+        let (place, kib) = (&self.place, sizes.sum::<usize>() / 1024);
+        writeln!(
+            f,
+            "{name:8} {used:10} {:#13x} {:9} {:5} {kib:11}",
+            place.base, place.count, place.entry_size
+        )
     }
 
     /// Writes at a byte `offset` in mapped entries. The range must not cross a page boundary.
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> Result {
         let chunks = self.chunks.lock();
         let chunk = chunks
-            .get((offset / CHUNK_SIZE) as usize)
+            .all
+            .get((offset >> self.shift) as usize)
             .and_then(Option::as_ref);
         chunk
             .ok_or(EINVAL)?
             .area
             .memory
-            .write((offset % CHUNK_SIZE) as usize, bytes)
+            .write((offset & ((1 << self.shift) - 1)) as usize, bytes)
     }
 }
 
@@ -215,9 +253,15 @@ impl Pool {
     ) -> Result<Arc<Self>> {
         let mut tables = KVec::new();
         for &place in places.iter().filter(|place| place.size > 0) {
-            tables.push(Table::new(card, place, mapped)?, GFP_KERNEL)?;
+            let bulk = u64::from(mapped) * u64::from(place.entry_size) >= 4 * LARGE_CHUNK;
+            let chunk_size = if bulk { LARGE_CHUNK } else { SMALL_CHUNK };
+            tables.push(Table::new(card, place, mapped, chunk_size)?, GFP_KERNEL)?;
         }
-        let ids = Ids::new(numbers)?;
+        let mut ids = Ids::new(numbers)?;
+        // Objects that come and go then stay in the chunks that are mapped anyway.
+        if card.format() == Format::MemFree {
+            ids.keep_low();
+        }
         Arc::pin_init(
             pin_init!(Self { ids <- new_mutex!(ids), tables }),
             GFP_KERNEL,
@@ -227,6 +271,12 @@ impl Pool {
     pub(crate) fn alloc(self: &Arc<Self>) -> Result<Number> {
         let (value, lap) = self.ids.lock().alloc()?;
         self.map(value, lap)
+    }
+
+    pub(crate) fn show(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let used = self.ids.lock().used();
+        let mut tables = self.tables.iter();
+        tables.try_for_each(|table| table.show(name, used, f))
     }
 
     /// Takes a number below those that are handed out.

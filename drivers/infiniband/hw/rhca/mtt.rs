@@ -2,7 +2,14 @@
 
 //! The memory translation table, which lists the pages of regions and queues.
 
-use crate::{alloc::Buddy, board::MEMORY_BAR, card::Card, cmd::commands::WriteMtt, icm::Table};
+use crate::{
+    alloc::Buddy,
+    board::MEMORY_BAR,
+    card::Card,
+    cmd::commands::WriteMtt,
+    icm::{Table, LARGE_CHUNK},
+};
+use core::fmt;
 use kernel::{
     prelude::*,
     sync::{
@@ -48,7 +55,7 @@ impl MttTable {
         let (place, reserved) = (plan.mtt, plan.reserved_mtt_segments);
         let mut segments = Buddy::new(place.log_count().into())?;
         segments.alloc(reserved.next_power_of_two().trailing_zeros())?;
-        let table = Table::new(card, place, reserved)?;
+        let table = Table::new(card, place, reserved, LARGE_CHUNK)?;
 
         let bar = card.function.bar(MEMORY_BAR).size;
         let offset = place.base & bar.wrapping_sub(1);
@@ -102,24 +109,30 @@ impl MttTable {
         let mtt = self.reserve(count, page_shift)?;
         let mut pages = pages.take(count);
         let mut batch =
-            KVec::with_capacity(count.saturating_mul(ENTRY_SIZE).min(BATCH), GFP_KERNEL)?;
+            KVec::from_elem(0, count.saturating_mul(ENTRY_SIZE).min(BATCH), GFP_KERNEL)?;
         let mut offset = mtt.offset();
         loop {
-            batch.clear();
-            for page in pages.by_ref().take(BATCH / ENTRY_SIZE) {
-                batch.extend_from_slice(&(page | MTT_PRESENT).to_be_bytes(), GFP_KERNEL)?;
+            let mut len = 0;
+            for (entry, page) in batch.chunks_exact_mut(ENTRY_SIZE).zip(&mut pages) {
+                entry.copy_from_slice(&(page | MTT_PRESENT).to_be_bytes());
+                len += ENTRY_SIZE;
             }
-            if batch.is_empty() {
+            if len == 0 {
                 break;
             }
-            self.write(offset, &batch)?;
-            offset += batch.len() as u64;
+            self.write(offset, batch.get(..len).ok_or(EINVAL)?)?;
+            offset += len as u64;
         }
         // An entry that was not written would still show an earlier owner's page.
         match offset - mtt.offset() == (count * ENTRY_SIZE) as u64 {
             true => Ok(mtt),
             false => Err(EINVAL),
         }
+    }
+
+    pub(crate) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let free = self.segments.lock().available();
+        self.table.show("mtt", self.place.count - free, f)
     }
 
     fn write(&self, offset: u64, entries: &[u8]) -> Result {

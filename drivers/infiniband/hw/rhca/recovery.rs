@@ -5,12 +5,14 @@
 use crate::{
     board::{Board, Chip},
     card::Card,
+    debugfs,
     eq::Events,
     hca::Hca,
     mlx5::Mlx5,
     params, verbs,
 };
 use kernel::{
+    debugfs::Scope,
     prelude::*,
     static_lock_class,
     sync::{new_mutex, Arc, Mutex},
@@ -22,8 +24,10 @@ use kext::{
 };
 use rdma::device::{Name, Registration};
 
-/// How often a card is looked at.
+/// How soon a stopped card is noticed.
 const PERIOD: Delta = Delta::from_secs(1);
+/// How often a card's error buffer is read.
+const HEALTH_PERIOD: Delta = Delta::from_secs(5);
 /// The restarts that a card gets, unless it then runs for [`PROBATION`].
 const MAX_RESTARTS: u32 = 5;
 const PROBATION: Delta = Delta::from_secs(600);
@@ -31,6 +35,7 @@ const PROBATION: Delta = Delta::from_secs(600);
 /// A registered device, with all that it needs.
 enum Service {
     Verbs {
+        hca: Arc<Hca>,
         // In teardown order: the core's users still need commands and interrupts while they leave.
         device: Registration<verbs::Verbs>,
         _events: Events,
@@ -46,9 +51,17 @@ impl Service {
         let hca = Hca::new(card.clone())?;
         let events = Events::new(&hca)?;
         Ok(Self::Verbs {
-            device: verbs::register(hca, events.numbers()?, former)?,
+            device: verbs::register(hca.clone(), events.numbers()?, former)?,
+            hca,
             _events: events,
         })
+    }
+
+    fn hca(&self) -> Option<&Arc<Hca>> {
+        match self {
+            Self::Verbs { hca, .. } => Some(hca),
+            Self::Queries(_) => None,
+        }
     }
 
     fn name(&self) -> Name {
@@ -60,9 +73,21 @@ impl Service {
 }
 
 struct Running {
+    _folder: Pin<KBox<Scope<debugfs::Shown>>>,
     service: Service,
     card: Arc<Card>,
     since: Instant<Monotonic>,
+    checked: Instant<Monotonic>,
+}
+
+impl Running {
+    fn is_well(&mut self) -> bool {
+        if self.checked.elapsed() >= HEALTH_PERIOD {
+            self.checked = Instant::now();
+            self.card.check_health();
+        }
+        !self.card.is_stopped()
+    }
 }
 
 struct State {
@@ -79,10 +104,13 @@ struct State {
 impl State {
     fn start(&mut self) -> Result {
         let card = Card::new(self.board.as_ref().ok_or(ENODEV)?)?;
+        let service = Service::new(&card, self.name.as_ref())?;
         self.running = Some(Running {
-            service: Service::new(&card, self.name.as_ref())?,
+            _folder: debugfs::show(&card, service.hca())?,
+            service,
             card,
             since: Instant::now(),
+            checked: Instant::now(),
         });
         Ok(())
     }
@@ -99,8 +127,9 @@ impl State {
     /// Gives whether there is a reason to look again.
     fn look(&mut self) -> Option<()> {
         let board = self.board.clone()?;
+        let well = self.running.as_mut().is_some_and(Running::is_well);
         match &self.running {
-            Some(running) if running.card.check_health() => {
+            Some(running) if well => {
                 if running.since.elapsed() > PROBATION {
                     self.restarts = 0;
                 }

@@ -22,6 +22,8 @@
 //! 4. An event handle, under which the object's owner runs.
 //! 5. A send, receive or completion queue's spinlock.
 //! 6. A shared receive queue's spinlock; a registry's or the command slots' spinlock.
+//!
+//! Nothing is taken under the command journal's mutex.
 
 mod alloc;
 mod board;
@@ -29,6 +31,7 @@ mod card;
 mod cmd;
 mod connectx;
 mod context;
+mod debugfs;
 mod eq;
 mod hca;
 mod icm;

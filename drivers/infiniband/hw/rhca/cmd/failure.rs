@@ -11,7 +11,7 @@ use prm::{
 };
 
 /// A command's code, in the set of its card.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Opcode {
     Hcr(cmd::Opcode),
     Mlx5(mlx5::Opcode),
@@ -136,8 +136,13 @@ fn mlx5_errno(status: mlx5::Status) -> Error {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} failed: ", self.opcode)?;
-        match self.cause {
+        write!(f, "{} failed: {}", self.opcode, self.cause)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
             Cause::Status(status, _) => write!(f, "{status}"),
             Cause::Syndrome(status, syndrome) => write!(f, "{status}, syndrome {syndrome:#x}"),
             Cause::Undelivered(delivery) => write!(f, "not delivered: {delivery}"),

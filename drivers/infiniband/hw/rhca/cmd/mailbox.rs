@@ -208,7 +208,11 @@ impl Mailboxes {
         self.outbox.link(message.outbox.len, token)
     }
 
+    pub(super) fn read_reply(&self, bytes: &mut [u8]) -> Result {
+        self.outbox.read(bytes)
+    }
+
     pub(super) fn reply<R: Reply>(&self, immediate: u64) -> Result<R> {
-        R::parse(|bytes| self.outbox.read(bytes), immediate)
+        R::parse(|bytes| self.read_reply(bytes), immediate)
     }
 }

@@ -9,6 +9,7 @@
 //! them. Only the card's next run, which starts with a reset, has new ones.
 
 use super::{Cause, Outcome};
+use core::fmt;
 use kernel::{
     io::poll::read_poll_timeout,
     prelude::*,
@@ -148,6 +149,20 @@ impl<M: Unpin> Slots<M> {
     /// Finishes the command with this token. Returns whether there was one.
     pub(super) fn finish(&self, token: u16, outcome: Outcome) -> bool {
         self.wake(|posted| posted == token, outcome)
+    }
+
+    pub(super) fn show(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "slot  token state")?;
+        for (index, slot) in self.table.lock().slots.iter().enumerate() {
+            let state = match slot.state {
+                State::Free => "free",
+                State::Claimed | State::Finished(_) => "claimed",
+                State::Posted => "posted",
+                State::Retired => "retired",
+            };
+            writeln!(f, "{index:4} {:#06x} {state}", slot.token)?;
+        }
+        Ok(())
     }
 
     /// Fails every command in flight. The card has been reset.

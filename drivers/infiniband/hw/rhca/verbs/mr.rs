@@ -202,6 +202,10 @@ pub(crate) struct Mr {
 }
 
 impl Mr {
+    fn boxed(self) -> Result<KBox<Self>> {
+        Ok(KBox::new(self, GFP_KERNEL)?)
+    }
+
     /// The DMA address of the page list for a fast registration.
     pub(crate) fn page_list(&self) -> Result<u64> {
         match &self.behind {
@@ -219,7 +223,8 @@ impl Keyed for Mr {
 
 impl Memory for Verbs {
     type Pd = Arc<Number>;
-    type Mr = Mr;
+    // In one allocation with the core's part, it would spill into a slab of twice the size.
+    type Mr = KBox<Mr>;
 
     fn alloc_pd(&self, user: Option<User<'_>>) -> Result<Arc<Number>> {
         let pd = Arc::new(self.hca.pools.pds.alloc()?, GFP_KERNEL)?;
@@ -227,15 +232,16 @@ impl Memory for Verbs {
         Ok(pd)
     }
 
-    fn get_dma_mr(&self, pd: &Arc<Number>, access: Access) -> Result<Mr> {
+    fn get_dma_mr(&self, pd: &Arc<Number>, access: Access) -> Result<Self::Mr> {
         let region = Region::new(&self.hca, pd.value, access, Shape::Physical)?;
-        Ok(Mr {
+        Mr {
             _listed: None,
             region,
             behind: Behind::Nothing,
             pd: pd.value,
             access,
-        })
+        }
+        .boxed()
     }
 
     fn reg_user_mr(
@@ -244,23 +250,24 @@ impl Memory for Verbs {
         range: UserRange,
         access: Access,
         user: User<'_>,
-    ) -> Result<Mr> {
+    ) -> Result<Self::Mr> {
         let pinned = Pinned::new(&self.hca, user.memory, range, access)?;
         let region = Region::new(&self.hca, pd.value, access, pinned.shape())?;
         let may_hold_queue = range.iova == 0 && self.hca.card.format() != Format::ConnectX;
         let listed = may_hold_queue
             .then(|| user.context.queue_keys.list(region.key, pd.clone()))
             .transpose()?;
-        Ok(Mr {
+        Mr {
             _listed: listed,
             region,
             behind: Behind::User(pinned),
             pd: pd.value,
             access,
-        })
+        }
+        .boxed()
     }
 
-    fn dereg_mr(&self, mr: &mut Mr) -> Result {
+    fn dereg_mr(&self, mr: &mut Self::Mr) -> Result {
         mr.region.withdraw()
     }
 }
@@ -268,7 +275,13 @@ impl Memory for Verbs {
 impl MemoryExtensions for Verbs {
     type Mw = Region;
 
-    fn rereg_user_mr(&self, mr: &mut Mr, change: Rereg<'_, Arc<Number>>, user: User<'_>) -> Result {
+    fn rereg_user_mr(
+        &self,
+        mr: &mut Self::Mr,
+        change: Rereg<'_, Arc<Number>>,
+        user: User<'_>,
+    ) -> Result {
+        let mr = &mut **mr;
         let Behind::User(old) = &mut mr.behind else {
             return Err(EINVAL);
         };
@@ -303,7 +316,7 @@ impl MemoryExtensions for Verbs {
         Ok(())
     }
 
-    fn alloc_mr(&self, pd: &Arc<Number>, pages: u32) -> Result<Mr> {
+    fn alloc_mr(&self, pd: &Arc<Number>, pages: u32) -> Result<Self::Mr> {
         if !(1..=MAX_FAST_PAGES).contains(&pages) {
             return Err(EINVAL);
         }
@@ -318,7 +331,7 @@ impl MemoryExtensions for Verbs {
             pages: pages.next_power_of_two(),
         };
         let region = Region::new(&self.hca, pd.value, Access::NONE, shape)?;
-        Ok(Mr {
+        Mr {
             _listed: None,
             region,
             behind: Behind::Fast {
@@ -328,10 +341,11 @@ impl MemoryExtensions for Verbs {
             },
             pd: pd.value,
             access: Access::NONE,
-        })
+        }
+        .boxed()
     }
 
-    fn set_page(mr: &Mr, index: u32, address: u64) -> Result {
+    fn set_page(mr: &Self::Mr, index: u32, address: u64) -> Result {
         match &mr.behind {
             Behind::Fast { list, pages, .. } if index < *pages => {
                 list.write64(index as usize * 8, (address | MTT_PRESENT).to_be_bytes())
