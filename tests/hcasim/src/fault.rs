@@ -12,9 +12,51 @@ use std::{str::FromStr, time::Duration};
 /// Past the drivers' default time-out of 60 s.
 const LATE: Duration = Duration::from_secs(65);
 
-const CHOICES: &str = "fail:OPCODE[#N][=STATUS], hang:OPCODE[#N], stuck:OPCODE[#N], \
-    late:OPCODE[#N][=MS], garbage:OPCODE[#N], random-events=N, random-completions=N, drop-msix, \
-    drop-intx, drop-doorbells, catastrophic, vanish, dead-reset, owned, clear";
+/// Each kind of fault, and what it does.
+pub const KINDS: [(&str, &str); 15] = [
+    (
+        "fail:OPCODE[#N][=STATUS]",
+        "The command does nothing, and fails",
+    ),
+    ("hang:OPCODE[#N]", "The command never ends"),
+    (
+        "stuck:OPCODE[#N]",
+        "The command never ends, and keeps the go bit",
+    ),
+    (
+        "late:OPCODE[#N][=MS]",
+        "The command runs and ends after 65 s, or MS",
+    ),
+    (
+        "garbage:OPCODE[#N]",
+        "Up to four bytes of the command's reply are wrong",
+    ),
+    (
+        "random-events=N",
+        "So many random entries reach the command EQ",
+    ),
+    (
+        "random-completions=N",
+        "So many random entries reach the CQs",
+    ),
+    ("drop-msix", "MSI-X interrupts are lost"),
+    ("drop-intx", "INTx interrupts are lost"),
+    ("drop-doorbells", "Writes to the UARs are lost"),
+    (
+        "catastrophic",
+        "The error buffer fills, and the card stops until it is reset",
+    ),
+    ("vanish", "Every read gives ones"),
+    ("dead-reset", "The card vanishes at its next reset"),
+    ("owned", "ConnectX's ownership word is taken"),
+    ("clear", "Removes every fault that is still set"),
+];
+
+/// How a fault names its command.
+pub const TARGETS: &str = "
+OPCODE is a command's name, or `any`. The fault strikes the Nth such command from
+when it is set: the next one if there is no #N, and every one with #all.
+";
 
 /// What ConnectX calls the commands that [`Opcode`] names as InfiniHost does.
 pub const CONNECTX_NAMES: &[(&str, Opcode)] = &[
@@ -143,7 +185,10 @@ impl FromStr for Fault {
                     .with_context(|| format!("`{ms}` in `{spec}` is not milliseconds"))?;
                 Effect::Late(Duration::from_millis(ms.into()))
             }
-            _ => bail!("unknown fault `{spec}`: the choices are {CHOICES}"),
+            _ => bail!(
+                "unknown fault `{spec}`: the choices are {}",
+                KINDS.map(|kind| kind.0).join(", ")
+            ),
         };
         let (name, nth) = target.split_once('#').unwrap_or((target, "1"));
         let nth = match (nth, nth.parse()) {

@@ -25,6 +25,7 @@ pub mod card;
 pub mod control;
 pub mod fabric;
 pub mod fault;
+pub mod import;
 mod interrupts;
 pub mod memory;
 pub mod packet;

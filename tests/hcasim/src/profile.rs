@@ -13,9 +13,9 @@ use prm::{
     mad::{MlnxPortInfo, NodeInfo, PortInfo},
     Layout,
 };
-use serde::{Deserialize, Serialize};
-use std::{fs, path::Path};
-use toml::{Table, Value};
+use serde::{de::IgnoredAny, Deserialize, Serialize};
+use std::{collections::BTreeMap, fs, path::Path};
+use toml::{Spanned, Table, Value};
 
 macro_rules! shipped {
     ($($folder:literal: [$($name:literal),*]),*) => {
@@ -226,6 +226,13 @@ impl Profile {
 
     /// Reads a profile's text.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
+        Self::check(name, text).map_err(|error| match line_of(text, &format!("{error:#}")) {
+            Some(line) => error.context(format!("line {line}")),
+            None => error,
+        })
+    }
+
+    fn check(name: &str, text: &str) -> Result<Self> {
         let table = with_bases(text)?;
         let text: Text = table
             .clone()
@@ -346,6 +353,37 @@ fn shipped_names() -> String {
 
 fn one_line(message: &str) -> String {
     Vec::from_iter(message.lines()).join(" ")
+}
+
+/// The line of `text` that sets the key which `message` names first.
+fn line_of(text: &str, message: &str) -> Option<usize> {
+    type Keys = BTreeMap<Spanned<String>, Inner>;
+    /// A section's keys. Any other value has none.
+    struct Inner(Vec<Spanned<String>>);
+    impl<'de> Deserialize<'de> for Inner {
+        fn deserialize<D: serde::Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+            let keys = BTreeMap::<Spanned<String>, IgnoredAny>::deserialize(value);
+            Ok(Self(keys.unwrap_or_default().into_keys().collect()))
+        }
+    }
+
+    let mut starts = BTreeMap::new();
+    for (section, Inner(keys)) in toml::from_str::<Keys>(text).ok()? {
+        for key in keys {
+            starts.insert(
+                format!("{}.{}", section.get_ref(), key.get_ref()),
+                key.span().start,
+            );
+            // serde names an unknown key without its section.
+            starts
+                .entry(key.get_ref().clone())
+                .or_insert(key.span().start);
+        }
+        starts.insert(section.get_ref().clone(), section.span().start);
+    }
+    let mut named = message.split('`').skip(1).step_by(2);
+    let start = named.find_map(|key| starts.get(key))?;
+    Some(text.get(..*start)?.matches('\n').count() + 1)
 }
 
 /// Parses `text`, and lays it over the shipped profile that it names as its base.

@@ -14,6 +14,7 @@ use crate::{
 };
 use anyhow::{Context, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::os::unix::fs::FileTypeExt;
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, Read, Write},
@@ -219,38 +220,33 @@ fn listen(profile: &Profile, path: &Path) -> Result<vfio_user::Server> {
     ))
 }
 
+/// Listens at `path`, in place of a socket that an earlier model has left.
 fn bind(path: &Path) -> Result<UnixListener> {
+    if fs::metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+        fs::remove_file(path)?;
+    }
     UnixListener::bind(path).with_context(|| format!("cannot listen on {}", path.display()))
 }
 
-/// A running model. Dropping it removes its sockets.
-pub struct Server {
-    /// One for each card, then the control socket.
-    pub sockets: Vec<PathBuf>,
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        for socket in &self.sockets {
-            let _ = fs::remove_file(socket);
-        }
-    }
+/// Where card `index` is served.
+pub fn socket(dir: &Path, index: usize) -> PathBuf {
+    dir.join(format!("card{index}.sock"))
 }
 
 /// Starts the threads that serve `fabric`, which was made from `profiles`, on sockets in `dir`.
-pub fn start(fabric: Fabric, profiles: &[Profile], dir: &Path) -> Result<Server> {
+pub fn start(fabric: Fabric, profiles: &[Profile], dir: &Path) -> Result<()> {
+    let control = dir.join("control.sock");
+    anyhow::ensure!(
+        UnixStream::connect(&control).is_err(),
+        "another hcasim serves {}",
+        dir.display()
+    );
     let shared = Arc::new(Shared {
         fabric: Mutex::new(fabric),
         work: Condvar::new(),
     });
-    let mut server = Server {
-        sockets: Vec::new(),
-    };
-
     for (index, profile) in profiles.iter().enumerate() {
-        let path = dir.join(format!("card{index}.sock"));
-        let listener = listen(profile, &path)?;
-        server.sockets.push(path);
+        let listener = listen(profile, &socket(dir, index))?;
         let mut device = Device {
             shared: shared.clone(),
             index,
@@ -273,9 +269,7 @@ pub fn start(fabric: Fabric, profiles: &[Profile], dir: &Path) -> Result<Server>
             })?;
     }
 
-    let path = dir.join("control.sock");
-    let listener = bind(&path)?;
-    server.sockets.push(path);
+    let listener = bind(&control)?;
     let engine = shared.clone();
     thread::Builder::new()
         .name("engine".into())
@@ -288,5 +282,5 @@ pub fn start(fabric: Fabric, profiles: &[Profile], dir: &Path) -> Result<Server>
                 thread::spawn(move || shared.serve_control(&stream));
             }
         })?;
-    Ok(server)
+    Ok(())
 }

@@ -3,7 +3,7 @@
 //! A guest's `/rhca`: its own copy of the programs and modules, which no later build disturbs.
 
 use crate::guest::{Config, Driver};
-use crate::host::{output, programs};
+use crate::host::{output, programs, top};
 use crate::kernel::strip;
 use crate::model::Card;
 use anyhow::{ensure, Result};
@@ -76,6 +76,7 @@ fn options(parameters: &[String], modules: &[&str], dir: &Path) -> Result<String
 /// Fills `dir`.
 pub(crate) fn make(dir: &Path, config: &Config, cards: &[Card]) -> Result<()> {
     link_files(&programs(), &dir.join("bin"), |name| !name.contains('.'))?;
+    fs::copy(top().join("tests/vm/reload"), dir.join("bin/reload"))?;
 
     let kernel = &config.kernel;
     let modules = dir.join("modules").join(&kernel.release);

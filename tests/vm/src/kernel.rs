@@ -19,7 +19,7 @@ const BOOT_MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio",
 /// The modules that a guest gets, with those that they need. `mlx4_en` is left out on purpose.
 const GUEST_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm ib_ipoib ib_mthca \
     mlx4_core mlx4_ib mlx5_core mlx5_ib rdma_rxe nvme_rdma nvmet_rdma rpcrdma ib_srp ib_iser \
-    brd loop aer_inject";
+    brd dummy loop aer_inject";
 
 /// The options without which a kernel cannot be a guest.
 const NEEDED_OPTIONS: &str = "BLK_DEV_INITRD BINFMT_SCRIPT DEVTMPFS PROC_FS SYSFS MODULES \
@@ -122,14 +122,22 @@ impl Kernel {
             KernelChoice::Dir(dir) => dir.clone(),
         };
         check_options(&build)?;
-        let (release, image, list);
-        if *choice == KernelChoice::Stock {
-            release = read(Path::new("/etc/rhca-kernel"))?;
-            let installed = Path::new("/lib/modules").join(release.trim());
-            (image, list) = (
-                installed.join("vmlinuz.unsigned"),
-                installed.join("modules.dep"),
-            );
+        let (image, list);
+        let release = read(&build.join("include/config/kernel.release"));
+        let debian = |release: &String| Path::new("/lib/modules").join(release.trim());
+        let installed = release
+            .as_ref()
+            .ok()
+            .map(debian)
+            .filter(|_| *choice == KernelChoice::Stock);
+        // A stock kernel from KERNEL_SRC has an image of its own.
+        if let Some(installed) = installed.filter(|_| !build.join("vmlinux").exists()) {
+            let unsigned = installed.join("vmlinuz.unsigned");
+            image = match unsigned.exists() {
+                true => unsigned,
+                false => installed.join("vmlinuz"),
+            };
+            list = installed.join("modules.dep");
         } else {
             (image, list) = (
                 build.join("arch/x86/boot/bzImage"),
@@ -141,7 +149,6 @@ impl Kernel {
                     build.display()
                 );
             }
-            release = read(&build.join("include/config/kernel.release"))?;
         }
         let modules = list_modules(&list)?;
 
@@ -160,7 +167,7 @@ impl Kernel {
         let kernel = Self {
             sanitized: read(&build.join(".config"))?.contains("\nCONFIG_KASAN=y"),
             build,
-            release: release.trim().into(),
+            release: release?.trim().into(),
             image,
             stage,
             modules,

@@ -11,6 +11,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
+use std::time::Duration;
 
 /// A chip family, which decides the C driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -44,7 +45,8 @@ pub struct Card {
     pub family: Family,
     /// How many of its ports are on the switch.
     pub ports: u8,
-    pub(crate) socket: String,
+    /// The arguments that attach it.
+    pub(crate) qemu: Vec<String>,
     pub(crate) express: bool,
 }
 
@@ -70,6 +72,9 @@ pub struct Stats {
     pub objects: BTreeMap<String, u64>,
     pub packets: BTreeMap<String, u64>,
     pub max_in_flight: u64,
+    pub mmio_reads: u64,
+    pub mmio_writes: u64,
+    pub interrupts: u64,
     pub mapped_bytes: u64,
     pub violations: Vec<Violation>,
 }
@@ -93,7 +98,7 @@ impl Model {
 
         let log = dir.path().join("model.log");
         let child = Command::new(programs().join("hcasim"))
-            .args(["serve", "--dir", &dir.alias()])
+            .args(["serve", "--until-eof", "--dir", &dir.alias()])
             .args(arguments)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -131,6 +136,19 @@ impl Model {
             ),
             None => Ok(()),
         }
+    }
+
+    /// The time for which the model's threads have run.
+    pub fn processor_time(&self) -> Result<Duration> {
+        let id = self.process.lock().expect("no holder panics").0.id();
+        let of_thread = |thread: std::io::Result<fs::DirEntry>| {
+            let counts = fs::read_to_string(thread?.path().join("schedstat"))?;
+            let nanoseconds = counts.split(' ').next().unwrap_or_default().parse()?;
+            Ok(Duration::from_nanos(nanoseconds))
+        };
+        fs::read_dir(format!("/proc/{id}/task"))?
+            .map(of_thread)
+            .sum()
     }
 
     /// Runs `hcactl` on the host.

@@ -6,7 +6,6 @@ use crate::guest::Config;
 use crate::host::env_path;
 use crate::model::{Card, Model};
 use crate::protocol::{AGENT_PORT, CONTROL_PORT};
-use serde_json::json;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
@@ -77,6 +76,8 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
         "-machine",
         "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
     ]);
+    // After a bus reset Linux waits for a faster port to report its link, which QEMU's never does.
+    qemu.args(["-global", "pcie-root-port.x-speed=5"]);
     if config.kernel.sanitized {
         // KASAN and kmemleak take stack traces for each of the MAD layer's receive buffers.
         arguments += " ib_core.recv_queue_size=64";
@@ -86,27 +87,15 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
         arguments += " intel_iommu=on iommu.strict=1";
     }
 
-    for (index, card) in model.cards[config.cards.clone()].iter().enumerate() {
-        let (bus, slot) = (format!("slot{index}"), index + 1);
-        let mut device = json!({
-            "driver": "vfio-user-pci",
-            "bus": bus,
-            "socket": { "type": "unix", "path": card.socket },
-        });
-        if card.express {
-            qemu.args([
-                "-device",
-                &format!("pcie-root-port,id={bus},chassis={slot}"),
-            ]);
-        } else {
-            qemu.args(["-device", &format!("pcie-pci-bridge,id={bus}")]);
-            device["addr"] = "1".into();
-        }
-        qemu.args(["-device", &device.to_string()]);
+    for card in &model.cards[config.cards.clone()] {
+        qemu.args(&card.qemu);
     }
 
     export(&mut qemu, "tree", &env_path("RHCA_TREE"), "on");
     export(&mut qemu, "rhca", files, "on");
+    if let Some(built) = config.module.as_ref().and_then(|module| module.0.parent()) {
+        export(&mut qemu, "module", built, "on");
+    }
     if let Some(share) = &config.share {
         export(&mut qemu, "share", share, "off");
         arguments += " RHCA_SHARE=/share";

@@ -2,50 +2,115 @@
 
 //! Serves modelled cards to QEMU.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use hcasim::{
     fabric::{Fabric, Options},
+    fault, import,
     profile::{Profile, SHIPPED},
     server,
 };
 use serde_json::json;
 use std::{
+    fs,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{self, ExitCode},
     time::Instant,
 };
 
+/// The cards, and where their sockets are.
+#[derive(clap::Args)]
+struct Cards {
+    /// The folder for card0.sock, card1.sock ... and control.sock
+    #[arg(long)]
+    dir: PathBuf,
+    /// A shipped profile or a profile file; once for each card
+    #[arg(long, required = true, value_name = "NAME|FILE")]
+    card: Vec<String>,
+}
+
 /// A model of Mellanox InfiniBand adapters and of the switch between them.
 #[derive(Parser)]
+#[command(version)]
 enum Args {
-    /// List the shipped card profiles
+    /// List and explain the shipped card profiles
     Cards,
     /// Print a shipped profile, to start your own from
     Show { card: String },
-    /// Serve cards over vfio-user until standard input closes
+    /// List and explain the faults that a card can have
+    Faults,
+    /// Print a profile of the card that gave DUMP, the driver's file in debugfs
+    Import { dump: PathBuf },
+    /// Serve cards over vfio-user, until killed
     Serve {
-        /// The folder for card0.sock, card1.sock ... and control.sock
-        #[arg(long)]
-        dir: PathBuf,
-        /// A shipped profile or a profile file; once for each card
-        #[arg(long, required = true, value_name = "NAME|FILE")]
-        card: Vec<String>,
+        #[command(flatten)]
+        cards: Cards,
         /// A fault that the first card has from the start
         #[arg(long, value_name = "SPEC")]
         fault: Vec<String>,
+        /// End when standard input closes
+        #[arg(long)]
+        until_eof: bool,
         #[command(flatten)]
         options: Options,
     },
+    /// Print the arguments that attach served cards to QEMU 10.1 or later, one on each line
+    Qemu {
+        #[command(flatten)]
+        cards: Cards,
+        /// The guest's memory, which it must share with the model
+        #[arg(long, value_name = "SIZE", default_value = "2G")]
+        memory: String,
+    },
 }
 
-fn serve(dir: PathBuf, cards: Vec<String>, faults: Vec<String>, options: Options) -> Result<()> {
-    let profiles: Vec<_> = cards
-        .iter()
-        .map(|card| Profile::load(card))
-        .collect::<Result<_>>()?;
-    let mut fabric = Fabric::new(&profiles, &options, Instant::now())?;
+impl Cards {
+    fn profiles(&self) -> Result<Vec<Profile>> {
+        self.card.iter().map(|card| Profile::load(card)).collect()
+    }
+}
+
+/// The arguments that put card `index` on a bus of its own. Slot 0 of a conventional bus is the
+/// hot-plug controller's.
+fn attach(dir: &Path, index: usize, profile: &Profile) -> [String; 4] {
+    let (bus, socket) = (format!("hca{index}"), server::socket(dir, index));
+    let (bridge, slot) = match profile.pci.express() {
+        true => (
+            format!("pcie-root-port,id={bus},chassis={}", index + 1),
+            "0",
+        ),
+        false => (format!("pcie-pci-bridge,id={bus}"), "1"),
+    };
+    let device = json!({
+        "driver": "vfio-user-pci",
+        "bus": bus,
+        "addr": slot,
+        "socket": { "type": "unix", "path": socket.to_string_lossy() },
+    });
+    [
+        "-device".into(),
+        bridge,
+        "-device".into(),
+        device.to_string(),
+    ]
+}
+
+fn qemu(cards: &Cards, memory: &str) -> Result<String> {
+    let mut text = format!(
+        "-machine\nq35,memory-backend=ram\n-m\n{memory}\n-object\nmemory-backend-memfd,id=ram,share=on,size={memory}\n"
+    );
+    let dir = std::path::absolute(&cards.dir)?;
+    for (index, profile) in cards.profiles()?.iter().enumerate() {
+        text += &(attach(&dir, index, profile).join("\n") + "\n");
+    }
+    Ok(text)
+}
+
+/// Starts the cards, and gives a line of JSON about them.
+fn serve(cards: &Cards, faults: &[String], options: &Options) -> Result<String> {
+    let (profiles, dir) = (cards.profiles()?, &cards.dir);
+    let mut fabric = Fabric::new(&profiles, options, Instant::now())?;
     for spec in faults {
         fabric.card(0)?.inject(spec.parse()?);
     }
@@ -56,45 +121,60 @@ fn serve(dir: PathBuf, cards: Vec<String>, faults: Vec<String>, options: Options
         process::exit(101);
     }));
 
-    let server = server::start(fabric, &profiles, &dir)?;
-    let cards = profiles
-        .iter()
-        .zip(&server.sockets)
-        .map(|(profile, socket)| {
-            json!({
-                "name": profile.name,
-                "socket": socket.to_string_lossy(),
-                "express": profile.pci.express(),
-                "family": profile.family,
-                "ports": profile.ports(),
-            })
-        });
-    writeln!(
-        io::stdout(),
-        "{}",
-        json!({ "cards": Vec::from_iter(cards) })
-    )?;
-    io::copy(&mut io::stdin(), &mut io::sink())?;
-    Ok(())
+    fs::create_dir_all(dir).with_context(|| dir.display().to_string())?;
+    server::start(fabric, &profiles, dir)?;
+    let cards = profiles.iter().enumerate().map(|(index, profile)| {
+        json!({
+            "name": profile.name,
+            "qemu": attach(dir, index, profile),
+            "express": profile.pci.express(),
+            "family": profile.family,
+            "ports": profile.ports(),
+        })
+    });
+    Ok(json!({ "cards": Vec::from_iter(cards) }).to_string() + "\n")
+}
+
+fn columns<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let lines = rows.map(|(name, text)| format!("{name:26}{text}"));
+    Vec::from_iter(lines).join("\n") + "\n"
+}
+
+/// The first sentence of the comment that follows a profile's licence.
+fn summary(profile: &str) -> &str {
+    let comment = profile.lines().nth(1).unwrap_or_default();
+    let sentence = comment.trim_start_matches("# ").split(". ").next();
+    sentence.unwrap_or_default().trim_end_matches('.')
 }
 
 fn run(args: Args) -> Result<()> {
-    match args {
-        Args::Cards => SHIPPED
-            .iter()
-            .try_for_each(|(name, _)| Ok(writeln!(io::stdout(), "{name}")?)),
-        Args::Show { card } => Ok(write!(
-            io::stdout(),
-            "{}",
-            hcasim::profile::shipped_text(&card)?
-        )?),
+    let text = match &args {
+        Args::Cards => columns(SHIPPED.iter().map(|&(name, text)| (name, summary(text)))),
+        Args::Show { card } => hcasim::profile::shipped_text(card)?.into(),
+        Args::Faults => columns(fault::KINDS.into_iter()) + fault::TARGETS,
+        Args::Import { dump } => {
+            let profile = || import::profile(&fs::read_to_string(dump)?);
+            profile().with_context(|| dump.display().to_string())?
+        }
+        Args::Qemu { cards, memory } => qemu(cards, memory)?,
         Args::Serve {
-            dir,
-            card,
+            cards,
             fault,
             options,
-        } => serve(dir, card, fault, options),
+            ..
+        } => serve(cards, fault, options)?,
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    match args {
+        Args::Serve {
+            until_eof: true, ..
+        } => _ = io::copy(&mut io::stdin(), &mut io::sink())?,
+        Args::Serve { .. } => loop {
+            std::thread::park();
+        },
+        _ => {}
     }
+    Ok(())
 }
 
 fn main() -> ExitCode {

@@ -122,3 +122,55 @@ fn a_mistake_gets_one_line_that_names_it() {
         assert!(error.contains(part) && !error.contains('\n'), "{error}");
     }
 }
+
+#[test]
+fn a_mistake_is_given_its_line() {
+    for wrong in [
+        "bord_id = ''",
+        "fw_version = '1.2'",
+        "topspin = 'yes'",
+        "pci.devic = 1",
+        "pci = { device = 70000 }",
+        "query_dev_lim.log_max_qps = 32",
+    ] {
+        let error = error(&format!("\u{feff}base = 'sinai'\r\n\r\n{wrong}\r\n"));
+        assert!(error.starts_with("line 3: "), "{error}");
+    }
+    let error = error("base = 'sinai'\n[query_fw]\nlog_max_commands = 4\neq_arm = 1");
+    assert!(error.starts_with("line 4: "), "{error}");
+}
+
+/// A dump of version 1, from the modelled `connectx3-dual`.
+const DUMP: &str = include_str!("connectx3.dump");
+
+#[test]
+fn a_dump_gives_the_card_without_its_guids() {
+    let text = crate::import::profile(DUMP).unwrap();
+    let (made, card) = (
+        Profile::parse("test", &text).unwrap(),
+        Profile::load("connectx3-dual").unwrap(),
+    );
+    assert_eq!(
+        (made.dev_cap, made.connectx_fw),
+        (card.dev_cap, card.connectx_fw)
+    );
+    assert!(
+        text.contains("clock_mhz = 427") && !text.contains("guid"),
+        "{text}"
+    );
+    let mailed = format!("\u{feff}\r\n{}", DUMP.replace('\n', " \r\n"));
+    assert_eq!(crate::import::profile(&mailed).unwrap(), text);
+}
+
+#[test]
+fn a_spoilt_dump_is_refused() {
+    for (from, to, part) in [
+        ("rhca-dump 1", "rhca-dump 2", "needs a later hcasim"),
+        ("QUERY_FW 0", "QUERY_FX 0", "`QUERY_FW 0` is missing"),
+        ("PCI_DEVICE 0 1003", "PCI_DEVICE 0 10", "has 1 bytes, not 2"),
+        ("PCI_DEVICE 0 1003", "PCI_DEVICE 0 100g", "line 2"),
+    ] {
+        let error = crate::import::profile(&DUMP.replace(from, to)).unwrap_err();
+        assert!(format!("{error:#}").contains(part), "{error:#}");
+    }
+}
