@@ -4,6 +4,8 @@
 
 mod check;
 mod differences;
+mod junit;
+mod report;
 mod runner;
 mod session;
 mod suite;
@@ -12,7 +14,7 @@ mod suites;
 use anyhow::{ensure, Result};
 use regex_lite::Regex;
 use std::process::ExitCode;
-use suite::{Scenario, Suite};
+use suite::{Scenario, Suite, Tier};
 use vm::Driver;
 
 const PENDING: &str = include_str!("../pending");
@@ -24,6 +26,7 @@ enum Target {
     TestQuick,
     Soak,
     Kunit,
+    Bench,
 }
 
 /// Runs the project's test scenarios.
@@ -53,19 +56,26 @@ impl Options {
         if self.target == Target::TestQuick && suite.needs_debug_kernel {
             return false;
         }
+        if self.target == Target::Bench && suite.name != "bench" {
+            return false;
+        }
         if let Some(only) = &self.only {
             return only.is_match(&suite.name_of(scenario, driver));
         }
         let (sampled, always) = suite.in_test(scenario, driver, self.seed);
         match self.target {
             Target::Test | Target::TestQuick => sampled,
-            Target::Soak => !always,
+            Target::Soak => !always && scenario.tier != Tier::Bench,
+            Target::Bench => true,
             Target::Kunit => suite.name == "kunit",
         }
     }
 }
 
-fn run(options: Options) -> Result<()> {
+fn run(mut options: Options) -> Result<()> {
+    if options.target == Target::Bench {
+        options.jobs = 1;
+    }
     let pending = PENDING
         .lines()
         .map(str::trim)
@@ -99,11 +109,17 @@ fn run(options: Options) -> Result<()> {
         return Ok(());
     }
     println!("seed {}", options.seed);
-    let tally = runner::run(&options, &plans)?;
+    let outcomes = runner::run(&options, &plans)?;
+    let file = std::fs::File::create(vm::top().join("build/junit.xml"))?;
+    junit::write(file, options.seed, &outcomes, &skipped)?;
+    let failed = Vec::from_iter(outcomes.iter().filter(|case| case.failure.is_some()));
+    if options.target == Target::Bench {
+        report::publish()?;
+    }
     for name in &skipped {
         println!("skip {name} (listed in tests/scenarios/pending)");
     }
-    for name in &tally.failed {
+    for runner::Outcome { name, .. } in &failed {
         println!("failed: make test ONLY='{name}' SEED={}", options.seed);
     }
     let skips = if skipped.is_empty() {
@@ -113,10 +129,10 @@ fn run(options: Options) -> Result<()> {
     };
     println!(
         "{} passed, {} failed{skips}",
-        tally.passed,
-        tally.failed.len()
+        outcomes.len() - failed.len(),
+        failed.len()
     );
-    if !tally.failed.is_empty() {
+    if !failed.is_empty() {
         std::process::exit(1);
     }
     Ok(())

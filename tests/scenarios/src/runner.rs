@@ -13,10 +13,11 @@ use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir};
 
 const BOOT_TIME: Duration = Duration::from_secs(900);
 
-#[derive(Default)]
-pub struct Tally {
-    pub passed: usize,
-    pub failed: Vec<String>,
+/// How a scenario went.
+pub struct Outcome {
+    pub name: String,
+    pub seconds: f64,
+    pub failure: Option<String>,
 }
 
 /// The kernels and drivers that the guests need, built before any guest competes for processors.
@@ -170,25 +171,25 @@ impl<'a> Worker<'a> {
     }
 }
 
-fn report(tally: &Mutex<Tally>, name: String, seconds: f64, result: Result<()>) {
+fn report(tally: &Mutex<Vec<Outcome>>, name: String, seconds: f64, result: Result<()>) {
     let mut tally = tally.lock().expect("no holder panics");
     println!(
         "{} {name} ({seconds:.1} s)",
         if result.is_ok() { "ok  " } else { "FAIL" }
     );
-    match result {
-        Ok(()) => tally.passed += 1,
-        Err(error) => {
-            format!("{error:#}")
-                .lines()
-                .for_each(|line| println!("     | {line}"));
-            tally.failed.push(name);
-        }
+    let failure = result.err().map(|error| format!("{error:#}"));
+    for line in failure.iter().flat_map(|text| text.lines()) {
+        println!("     | {line}");
     }
+    tally.push(Outcome {
+        name,
+        seconds,
+        failure,
+    });
 }
 
 /// Runs the plans in order, as many at once as `options` allow.
-pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Tally> {
+pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Vec<Outcome>> {
     let mut builds = Builds::default();
     for (suite, plan) in plans {
         if let Some(machine) = &suite.machine {
@@ -199,7 +200,7 @@ pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Tally> {
         }
     }
 
-    let (queue, tally) = (Mutex::new(plans.iter()), Mutex::new(Tally::default()));
+    let (queue, tally) = (Mutex::new(plans.iter()), Mutex::default());
     let next = || queue.lock().expect("no holder panics").next();
     let work = || {
         while let Some((suite, plan)) = next() {

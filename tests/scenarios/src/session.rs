@@ -69,6 +69,11 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Says that an earlier scenario has left `cards` on a C driver.
+    pub fn waive(&mut self, cards: std::ops::Range<usize>) {
+        self.c_driven[cards].fill(true);
+    }
+
     /// The second guest.
     pub fn peer(&mut self) -> &mut Self {
         self.peer.as_mut().expect("the suite's machine has a peer")

@@ -24,6 +24,8 @@ pub enum Tier {
     OneIn(u64),
     /// In `make soak`.
     Soak,
+    /// In `make bench`.
+    Bench,
 }
 
 /// Compares what the C driver gave with what the Rust driver gave.
@@ -167,7 +169,7 @@ impl Suite {
         match scenario.tier {
             Tier::Always => (booted, guest == 1),
             Tier::OneIn(count) => (booted && scenario.seed(seed) % count == 0, false),
-            Tier::Soak => (false, false),
+            Tier::Soak | Tier::Bench => (false, false),
         }
     }
 

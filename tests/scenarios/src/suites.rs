@@ -2,6 +2,7 @@
 
 //! Every suite.
 
+mod bench;
 mod bring_up;
 mod debug;
 mod devices;
@@ -9,7 +10,9 @@ mod engine;
 mod fabric;
 mod faults;
 mod host;
+mod inside;
 mod mlx5;
+mod oddities;
 mod query;
 mod rdma_core;
 mod recovery;
@@ -47,11 +50,14 @@ pub fn all() -> Vec<Suite> {
     suites.extend(CARDS.map(debug::cycles));
     suites.push(mlx5::cycles());
     suites.extend(FORMATS.map(recovery::suite));
-    suites.extend([faults::suite(), faults::oddities()]);
+    suites.push(faults::suite());
+    suites.extend(oddities::suites());
     suites.extend(FORMATS.into_iter().chain(["connectx5"]).map(sweeps::suite));
     suites.extend(fabric::suites());
     suites.extend([
         subnet::suite(),
+        inside::suite(),
+        inside::dumps(),
         bring_up::commands(),
         bring_up::variants(),
         engine::suite(),
@@ -60,6 +66,7 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
+    suites.extend(["sinai", "connectx3"].map(bench::suite));
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites

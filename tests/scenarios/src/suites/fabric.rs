@@ -226,16 +226,16 @@ fn cable(t: &mut Session<'_>) -> Result<()> {
     t.until("grep PORT_ACTIVE /tmp/events").map(drop)
 }
 
-/// Exports a RAM disk over NVMe.
-const TARGET: &str = "modprobe brd rd_nr=1 rd_size=262144; modprobe nvmet_rdma
+/// Exports a RAM disk over NVMe as `disk$port`, at `$address`.
+pub const TARGET: &str = "modprobe brd rd_nr=1 rd_size=262144; modprobe nvmet_rdma
     mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
-    cd /sys/kernel/config/nvmet; mkdir -p subsystems/disk/namespaces/1 ports/1
-    echo 1 >subsystems/disk/attr_allow_any_host
-    echo -n /dev/ram0 >subsystems/disk/namespaces/1/device_path; echo 1 >subsystems/disk/namespaces/1/enable
-    cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam; echo 4420 >addr_trsvcid; echo $address >addr_traddr
-    ln -s /sys/kernel/config/nvmet/subsystems/disk subsystems/";
-const REMOVE_TARGET: &str = "cd /sys/kernel/config/nvmet; rm ports/1/subsystems/disk
-    rmdir ports/1 subsystems/disk/namespaces/1 subsystems/disk; rmmod brd";
+    cd /sys/kernel/config/nvmet; disk=$PWD/subsystems/disk$port; mkdir -p $disk/namespaces/1 ports/$port
+    echo 1 >$disk/attr_allow_any_host
+    echo -n /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
+    cd ports/$port; echo rdma >addr_trtype; echo ipv4 >addr_adrfam; echo 4420 >addr_trsvcid; echo $address >addr_traddr
+    ln -s $disk subsystems/";
+const REMOVE_TARGET: &str = "cd /sys/kernel/config/nvmet; rm ports/1/subsystems/disk1
+    rmdir ports/1 subsystems/disk1/namespaces/1 subsystems/disk1; rmmod brd";
 
 /// One guest writes to the other's disk and reads it back. The target's own checksum agrees too.
 fn nvme(t: &mut Session<'_>, mebibytes: u32, we_are_target: bool) -> Result<()> {
@@ -247,14 +247,14 @@ fn nvme(t: &mut Session<'_>, mebibytes: u32, we_are_target: bool) -> Result<()> 
         }
     }
     let address = if we_are_target { OWN } else { PEER };
-    side(t, we_are_target).sh(&format!("address={address}; {TARGET}"))?;
+    side(t, we_are_target).sh(&format!("port=1 address={address}; {TARGET}"))?;
     let dd = format!("dd bs=1M count={mebibytes} status=none");
     let mut sums = side(t, !we_are_target).sh(&format!(
         "modprobe nvme_rdma; {dd} if=/dev/urandom of=/tmp/data; cksum </tmp/data
-        nvme connect --transport rdma --traddr {address} --nqn disk --keep-alive-tmo 120 >/dev/null
+        nvme connect --transport rdma --traddr {address} --nqn disk1 --keep-alive-tmo 120 >/dev/null
         until [[ -e /dev/nvme0n1 ]]; do sleep 0.1; done
         {dd} if=/tmp/data of=/dev/nvme0n1 oflag=direct; rm /tmp/data
-        {dd} if=/dev/nvme0n1 iflag=direct | cksum; nvme disconnect --nqn disk >/dev/null"
+        {dd} if=/dev/nvme0n1 iflag=direct | cksum; nvme disconnect --nqn disk1 >/dev/null"
     ))?;
     sums += &side(t, we_are_target).sh(&format!("{dd} if=/dev/ram0 | cksum; {REMOVE_TARGET}"))?;
     let sum = find(&sums, &format!(r"^\d+ {}$", mebibytes << 20))?;

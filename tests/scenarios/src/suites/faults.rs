@@ -5,7 +5,7 @@
 use super::debug::{debug_machine, no_leaks};
 use super::verbs::{holdings, verbs_test};
 use super::FORMATS;
-use crate::check::{find, has};
+use crate::check::has;
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Result};
@@ -13,7 +13,7 @@ use std::time::Instant;
 
 const QUICK: &str = "cmd_timeout_ms=1500";
 
-fn works(t: &mut Session<'_>) -> Result<()> {
+pub fn works(t: &mut Session<'_>) -> Result<()> {
     has(&t.sh("ibv_devinfo")?, &["PORT_INIT"])
 }
 
@@ -131,7 +131,7 @@ pub fn suite() -> Suite {
                 .minutes(if tier == Tier::Soak { 120 } else { 5 })
                 .rust_only();
         };
-        let rare = Tier::OneIn(6);
+        let rare = Tier::OneIn(10);
         add("no-msi-x", rare, |t, card| {
             survived(t, card, "drop-msix", "falling back to INTx")
         });
@@ -151,13 +151,19 @@ pub fn suite() -> Suite {
             });
         }
         if name == "connectx3" {
+            add("no-clock-rate", rare, |t, card| {
+                t.guest.model.fault(card, "fail:QUERY_HCA#all")?;
+                let text = t.with_card(card, "", |t| t.sh("ibv_devinfo -v"));
+                t.guest.model.fault(card, "clear")?;
+                has(&text?, &["core clock not supported"])
+            });
             add("left-owned", rare, |t, card| {
                 survived(t, card, "owned", "taking the card over")
             });
         }
         add("fragmented", rare, fragmented);
         add("few-translations", rare, few_translations);
-        add("fuzz-sample", Tier::OneIn(2), |t, card| fuzz(t, card, 2000));
+        add("fuzz-sample", Tier::OneIn(3), |t, card| fuzz(t, card, 2000));
         add("fuzz-all", Tier::Soak, |t, card| fuzz(t, card, 200_000));
         add("nonsense-sample", Tier::OneIn(3), |t, card| {
             nonsense(t, card, 3000)
@@ -167,59 +173,5 @@ pub fn suite() -> Suite {
         });
     }
     suite.add("leaks", no_leaks).rust_only();
-    suite
-}
-
-fn clock(t: &mut Session<'_>, card: usize, wanted: &str) -> Result<()> {
-    t.with_card(card, "", |t| has(&t.sh("ibv_devinfo -v")?, &[wanted]))
-}
-
-type Oddity = fn(&mut Session<'_>, usize) -> Result<()>;
-
-const ODDITIES: [(&str, Oddity); 5] = [
-    ("tests/scenarios/profiles/no-srq.toml", |t, card| {
-        t.with_card(card, "", |t| {
-            has(&t.sh("ibv_devinfo -v")?, &[r"max_srq:\s+0$"])?;
-            has(
-                &t.attempt("ibv_srq_pingpong")?.stderr,
-                &["Couldn't create SRQ"],
-            )
-        })
-    }),
-    ("tests/scenarios/profiles/ethernet-port.toml", |t, card| {
-        t.with_card(card, "", |t| {
-            has(
-                &t.sh("ibv_devinfo")?,
-                &[r"phys_port_cnt:\s+1$", "PORT_INIT"],
-            )
-        })?;
-        has(&t.log()?, &["port 2 is Ethernet only"])
-    }),
-    ("tests/scenarios/profiles/clock-changes.toml", |t, card| {
-        clock(t, card, r"hca_core_clock:\s+316000kHZ")
-    }),
-    ("tests/scenarios/profiles/clock-stops.toml", |t, card| {
-        clock(t, card, "core clock not supported")
-    }),
-    ("tests/scenarios/profiles/high-bars.toml", |t, card| {
-        let bars = t.sh(&format!("sed -n 3p {}/resource", t.pci(card)))?;
-        let start = u64::from_str_radix(find(&bars, r"^0x(\w+)")?, 16)?;
-        ensure!(start >> 32 != 0, "BAR 2 is at {start:#x}");
-        t.with_card(card, "", |t| {
-            verbs_test(t, "every-verb", card, card).and_then(|_| works(t))
-        })
-    }),
-];
-
-/// Cards that are unusual, but not broken.
-pub fn oddities() -> Suite {
-    let mut suite = Suite::in_guest(
-        "oddities",
-        debug_machine(&ODDITIES.map(|odd| odd.0), Stage::Booted),
-    );
-    for (card, (file, body)) in ODDITIES.into_iter().enumerate() {
-        let name = find(file, r"([\w-]+)\.toml").expect("a profile's path");
-        suite.add(name, move |t| body(t, card)).rust_only();
-    }
     suite
 }

@@ -30,12 +30,11 @@ fn prepare(t: &mut Session<'_>) -> Result<()> {
     t.guest.wait_until_active()
 }
 
-/// Runs `take_away` while the victim sends. The program's messages must have arrived, and its
-/// later calls must fail.
-fn under_traffic(
-    t: &mut Session<'_>,
-    take_away: impl FnOnce(&mut Session<'_>) -> Result<()>,
-) -> Result<()> {
+/// Bound to the victim's link, a ping to the peer's address crosses the fabric.
+const PING: &str = "ping -I $(</tmp/link) -s 3000 10.0.0.2";
+
+/// Connects the cards' IPoIB links.
+fn connect(t: &mut Session<'_>) -> Result<()> {
     prepare(t)?;
     for card in [1, 0] {
         t.sh(&format!(
@@ -47,10 +46,17 @@ fn under_traffic(
             card + 1
         ))?;
     }
-    // Bound to the victim's link, a ping to the peer's address crosses the fabric.
-    let ping = "ping -I $(</tmp/link) -s 3000 10.0.0.2";
-    t.until(&format!("{ping} -c 1 -W 3"))?;
-    let pinger = t.spawn(&format!("exec {ping} -q -i 0.05"));
+    t.until(&format!("{PING} -c 1 -W 3")).map(drop)
+}
+
+/// Runs `take_away` while the victim sends. The program's messages must have arrived, and its
+/// later calls must fail.
+fn under_traffic(
+    t: &mut Session<'_>,
+    take_away: impl FnOnce(&mut Session<'_>) -> Result<()>,
+) -> Result<()> {
+    connect(t)?;
+    let pinger = t.spawn(&format!("exec {PING} -q -i 0.05"));
     let sender = start_traffic(t, "until-removed", 0, 1)?;
     take_away(t)?;
     t.sh("touch /tmp/removed")?;
@@ -92,6 +98,22 @@ fn time_out(t: &mut Session<'_>) -> Result<()> {
         t.sh(&format!("echo 60000 >{timeout}")).map(drop)
     };
     under_traffic(t, |t| restart(t, hang))
+}
+
+/// Tavor flushes a run of requests with one entry. IPoIB complains if it does not get all back.
+fn kernel_flush(t: &mut Session<'_>) -> Result<()> {
+    connect(t)?;
+    t.sh("hcactl --card 1 link 1 down")?;
+    t.attempt(&format!("{PING} -c 20 -l 20 -W 1"))?;
+    t.sh("link=$(</tmp/link); ip link set $link down; ip link set $link up; hcactl --card 1 link 1 up")?;
+    // The subnet manager does not notice that its own link is back.
+    t.sh("kill -HUP $(</run/opensm.pid)")?;
+    let log = t.log()?;
+    ensure!(
+        !log.contains("not completed") && !log.contains("dropped a completion"),
+        "requests were lost"
+    );
+    Ok(())
 }
 
 /// The administrator's name for the device lasts too.
@@ -169,9 +191,10 @@ fn turned_off(t: &mut Session<'_>) -> Result<()> {
 type Case = fn(&mut Session<'_>) -> Result<()>;
 
 /// Each of the driver's bindings gets five restarts, so the order matters.
-const CASES: [(&str, Tier, Case); 12] = [
+const CASES: [(&str, Tier, Case); 13] = [
     ("catastrophe", Tier::Always, catastrophe),
     ("time-out", Tier::OneIn(3), time_out),
+    ("kernel-flush", Tier::OneIn(3), kernel_flush),
     ("renamed", Tier::OneIn(3), renamed),
     ("overrun-then-death", Tier::OneIn(3), overrun_then_death),
     ("unbind", Tier::Always, unbind),
@@ -215,5 +238,5 @@ pub fn suite(name: &'static str) -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{name}"), no_leaks).rust_only();
-    suite
+    suite.sampled(1, if name == "connectx3" { 1 } else { 6 })
 }

@@ -156,5 +156,5 @@ pub fn suite(name: &'static str) -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{name}"), no_leaks).rust_only();
-    suite
+    suite.sampled(1, 6)
 }

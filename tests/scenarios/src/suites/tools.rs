@@ -10,11 +10,21 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 /// Runs `program` as a server on `peer`, and as a client on `card`.
 fn both_ends(t: &mut Session<'_>, program: &str, card: usize, peer: usize) -> Result<String> {
+    let devices = [t.device(card)?, t.device(peer)?];
+    on_devices(t, program, &devices)
+}
+
+/// Runs `program` as a client and as a server, on the devices with these names.
+pub fn on_devices(
+    t: &mut Session<'_>,
+    program: &str,
+    [client, server]: &[String; 2],
+) -> Result<String> {
     // A port that was just used may still be in TIME_WAIT.
     static NEXT_PORT: AtomicU16 = AtomicU16::new(18000);
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
-    let server = format!("{program} -p {port} -d {}", t.device(peer)?);
-    let client = format!("{program} -p {port} -d {} 127.0.0.1", t.device(card)?);
+    let server = format!("{program} -p {port} -d {server}");
+    let client = format!("{program} -p {port} -d {client} 127.0.0.1");
     t.serve(port, &server, &client)
 }
 

@@ -58,7 +58,7 @@ pub fn cases(card: &str) -> Vec<Case> {
         ),
         (&["cq-moderation", "reregister", "windows"], connectx, false),
         (&["time-stamps"], card == "connectx3", false),
-        (&["absurd-sizes"], true, true),
+        (&["absurd-sizes", "two-lids"], true, true),
         (&["foreign-objects"], !connectx, true),
         (&["bad-doorbells"], connectx || mem_free, true),
     ];
@@ -255,7 +255,14 @@ fn limits_with(suite: &str, arguments: &'static str, name: &'static str) -> Suit
     );
     for case in LIMITS {
         let body = move |t: &mut Session<'_>| {
-            print!("     {name}, {case}: {}", verbs_test(t, case, 0, 0)?);
+            let text = verbs_test(t, case, 0, 0)?;
+            print!("     {name}, {case}: {text}");
+            let number = |pattern| Ok::<u32, anyhow::Error>(find(&text, pattern)?.parse()?);
+            // mlx4_core gives more queue pairs than it advertises.
+            ensure!(
+                number(r"made (\d+)")? <= number(r" of (\d+)")? || t.driver == Driver::C,
+                "that is past the limit"
+            );
             Ok(())
         };
         suite

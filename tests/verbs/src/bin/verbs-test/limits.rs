@@ -10,6 +10,8 @@ use verbs::{Buffer, Context, Cq, Mr, Pd, Qp, Srq, PAGE};
 
 /// The most objects of one kind that the kernel and this test's own set-up may hold.
 const HELD_ELSEWHERE: usize = 64;
+/// `mlx4_core` leaves its queue pairs for Fibre Channel out of the limit, and hands them out anyway.
+const UNADVERTISED: usize = 1 << 17;
 /// An InfiniHost context has doorbell records for not many more.
 const PER_CONTEXT: usize = 8192;
 
@@ -26,15 +28,15 @@ fn exhaust<T, F: Fn() -> io::Result<T>>(
             .orig_attr,
     ) as usize;
     let mut makers = Vec::new();
-    for _ in 0..=limit / PER_CONTEXT {
+    for _ in 0..=(limit + UNADVERTISED) / PER_CONTEXT {
         let context = Context::open(Some(&options.device))?;
         makers.push(prepare(context.clone(), Pd::new(&context)?)?);
     }
     let mut objects = Vec::new();
     let error = loop {
         ensure!(
-            objects.len() <= limit,
-            "made more than the limit of {limit}"
+            objects.len() <= limit + UNADVERTISED,
+            "made far more than the limit of {limit}"
         );
         match makers[objects.len() / PER_CONTEXT]() {
             Ok(object) => objects.push(object),
@@ -51,24 +53,28 @@ fn exhaust<T, F: Fn() -> io::Result<T>>(
         error.kind() == io::ErrorKind::OutOfMemory,
         "one more gave {error}, not ENOMEM"
     );
+    if objects.is_empty() {
+        return Ok(());
+    }
     objects.swap_remove(0);
     makers[0]().map(drop).context("after one was destroyed")
 }
 
+pub const SMALLEST: ibv_qp_cap = ibv_qp_cap {
+    max_send_wr: 1,
+    max_recv_wr: 1,
+    max_send_sge: 1,
+    max_recv_sge: 1,
+    max_inline_data: 0,
+};
+
 pub fn queue_pairs(options: &Options) -> Result<()> {
-    let cap = ibv_qp_cap {
-        max_send_wr: 1,
-        max_recv_wr: 1,
-        max_send_sge: 1,
-        max_recv_sge: 1,
-        max_inline_data: 0,
-    };
     exhaust(
         options,
         |device| device.max_qp,
         |context, pd| {
             let cq = Cq::new(&context, 1)?;
-            Ok(move || Qp::new(&pd, IBV_QPT_RC, &cq, None, cap))
+            Ok(move || Qp::new(&pd, IBV_QPT_RC, &cq, None, SMALLEST))
         },
     )
 }

@@ -2,6 +2,7 @@
 
 //! Checks of the verbs that stock tools do not make, one case for each run.
 
+mod bench;
 mod data;
 mod device;
 mod driver_data;
@@ -34,7 +35,7 @@ pub struct Options {
     /// The seed of all random choices
     #[arg(long, default_value = "1")]
     seed: u64,
-    /// How many random operations a data case or the fuzzer makes
+    /// How many operations a data case, a timed case or the fuzzer makes
     #[arg(long, default_value = "60")]
     rounds: u64,
     /// every-verb: fail this allocation of the kernel's, and print how many more it was to wait for
@@ -74,6 +75,7 @@ const CASES: &[(&str, Case)] = &[
     ("sqd", states::drain),
     ("path-migration", states::migration),
     ("multicast", multicast::chains),
+    ("two-lids", multicast::two_lids),
     ("iova", memory::iova),
     ("odd-iova", memory::odd_iova),
     ("huge-pages", memory::huge_pages),
@@ -92,6 +94,15 @@ const CASES: &[(&str, Case)] = &[
     ("max-mr", limits::regions),
     ("max-srq", limits::shared_queues),
     ("max-mtt", limits::translations),
+    ("time-query", bench::query),
+    ("time-cycle", bench::cycle),
+    ("time-connect-1", bench::connect::<1>),
+    ("time-connect-8", bench::connect::<8>),
+    ("time-small-pages", bench::small_pages),
+    ("time-huge-pages", bench::huge_pages),
+    ("time-qps", bench::queue_pairs),
+    ("time-cqs", bench::completion_queues),
+    ("time-regions", bench::regions),
 ];
 
 fn main() -> ExitCode {

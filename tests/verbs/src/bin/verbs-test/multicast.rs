@@ -110,3 +110,13 @@ pub fn chains(options: &Options) -> Result<()> {
     delivered?;
     check_delivery(&end, &sender, &members, &groups[GROUPS - 20..])
 }
+
+/// The core takes each LID for a membership of its own, and must be able to end both.
+pub fn two_lids(options: &Options) -> Result<()> {
+    let (qp, gid) = (End::open(&options.device)?.datagram_qp()?, random_group());
+    for member in [true, false] {
+        qp.set_member(gid, LID, member)?;
+        qp.set_member(gid, LID + 1, member)?;
+    }
+    Ok(())
+}

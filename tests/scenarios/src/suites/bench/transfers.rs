@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What it costs to move data, and what the model itself costs.
+
+use super::{Bench, FIRST};
+use crate::check::find;
+use crate::report::{Counts, Row};
+use crate::suites::{fabric, tools::on_devices};
+use anyhow::Result;
+use std::time::{Duration, Instant};
+
+const TURNS: usize = 7;
+
+impl Bench<'_, '_> {
+    /// Has `measure` give a figure for side 0 and for side 1. They take turns to go first.
+    fn alternate(
+        &mut self,
+        turns: usize,
+        mut measure: impl FnMut(&mut Self, usize) -> Result<f64>,
+    ) -> Result<(Vec<[f64; 2]>, [Counts; 2])> {
+        self.counted(|bench| {
+            let mut pairs = vec![[0.0; 2]; turns];
+            for (turn, pair) in pairs.iter_mut().enumerate() {
+                for side in [turn % 2, 1 - turn % 2] {
+                    pair[side] = measure(bench, side)?;
+                }
+            }
+            Ok(pairs)
+        })
+    }
+
+    /// Reports the time of each driver's script, which prints it in seconds.
+    fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
+        let (pairs, counts) = self.alternate(TURNS, |bench, side| {
+            Ok(bench.t.sh(&scripts[side])?.trim().parse::<f64>()? * 1e3)
+        })?;
+        let row = Row::new(self.card, work, "ms", &pairs, 1.0);
+        row.with_counts(counts).record();
+        Ok(())
+    }
+
+    fn devices(&mut self, side: usize) -> Result<[String; 2]> {
+        Ok([self.t.device(FIRST[side])?, self.t.device(FIRST[side] + 1)?])
+    }
+
+    /// The microseconds of each of `count` writes of 64 KiB.
+    fn write_time(&mut self, devices: &[String; 2], count: u32) -> Result<f64> {
+        let text = on_devices(
+            self.t,
+            &format!("ib_write_bw -F -N -s 65536 -n {count}"),
+            devices,
+        )?;
+        let mib: f64 = find(&text, r"^ 65536\s+\d+\s+\S+\s+(\S+)")?.parse()?;
+        Ok(1e6 / 16.0 / mib)
+    }
+}
+
+pub fn perftest(bench: &mut Bench<'_, '_>) -> Result<()> {
+    let devices = [bench.devices(0)?, bench.devices(1)?];
+    let (pairs, counts) =
+        bench.alternate(TURNS, |bench, side| bench.write_time(&devices[side], 4000))?;
+    let row = Row::new(bench.card, "transfer: ib_write_bw", "us", &pairs, 1.0);
+    row.with_counts(counts).record();
+    Ok(())
+}
+
+pub fn soft_roce(bench: &mut Bench<'_, '_>) -> Result<()> {
+    bench.t.sh("modprobe -a dummy rdma_rxe; ip link add soft type dummy
+        ip address add 10.9.0.1/24 dev soft; ip link set soft mtu 4200 up; rdma link add rxe0 type rxe netdev soft")?;
+    let devices = [["rxe0"; 2].map(String::from), bench.devices(1)?];
+    let (writes, _) = bench.alternate(3, |bench, side| {
+        bench.write_time(&devices[side], [300, 4000][side])
+    })?;
+    let (sends, _) = bench.alternate(3, |bench, side| {
+        let text = on_devices(bench.t, "ib_send_lat -F -s 2 -n 1000", &devices[side])?;
+        Ok(find(&text, r"^ 2\s+1000\s+\S+\s+\S+\s+(\S+)")?.parse()?)
+    })?;
+    Row::new(
+        bench.card,
+        "model over Soft-RoCE: ib_write_bw",
+        "us",
+        &writes,
+        0.05,
+    )
+    .record();
+    Row::new(
+        bench.card,
+        "model over Soft-RoCE: ib_send_lat",
+        "us",
+        &sends,
+        1.0,
+    )
+    .record();
+    bench
+        .t
+        .sh("rdma link delete rxe0; ip link delete soft")
+        .map(drop)
+}
+
+pub fn idle(bench: &mut Bench<'_, '_>) -> Result<()> {
+    let model = &bench.t.guest.model;
+    let (start, before) = (Instant::now(), model.processor_time()?);
+    std::thread::sleep(Duration::from_secs(10));
+    let pair =
+        [start.elapsed(), model.processor_time()? - before].map(|time| time.as_secs_f64() * 1e3);
+    Row::new(bench.card, "idle model over one core", "ms", &[pair], 0.01).record();
+    Ok(())
+}
+
+/// The script that gives a card's first port an IPoIB address, and sets `$link` to its name.
+fn link(bench: &Bench<'_, '_>, card: usize) -> String {
+    format!(
+        "modprobe ib_ipoib; link=$(ls {}/net | sort -V | head -n 1); address=10.0.{}.{}/24",
+        bench.t.pci(card),
+        card / 2,
+        card % 2 + 1
+    )
+}
+
+/// Each driver's first card is both host and target.
+pub fn nvme(bench: &mut Bench<'_, '_>) -> Result<()> {
+    let mut scripts = [String::new(), String::new()];
+    for (side, card) in FIRST.into_iter().enumerate() {
+        let (link, port) = (link(bench, card), side + 1);
+        bench.t.sh(&format!(
+            "{link}; ip address replace $address dev $link; ip link set $link up; address=${{address%/*}}
+            port={port}; {}; modprobe nvme_rdma
+            nvme connect --transport rdma --traddr $address --nqn disk{port} --keep-alive-tmo 600
+            until [[ -e /dev/nvme{side}n1 ]]; do sleep 0.1; done",
+            fabric::TARGET
+        ))?;
+        let dd = "dd bs=128K count=128 status=none";
+        scripts[side] = format!(
+            "TIMEFORMAT=%R; {{ time {{ {dd} if=/dev/zero of=/dev/nvme{side}n1 oflag=direct
+            {dd} if=/dev/nvme{side}n1 of=/dev/null iflag=direct; }}; }} 2>&1"
+        );
+    }
+    bench.transfer("transfer: NVMe over RDMA", scripts)?;
+    bench.t.sh("nvme disconnect-all").map(drop)
+}
+
+/// Each driver's second card is in a network namespace of its own, so that packets cross the fabric.
+pub fn ipoib(bench: &mut Bench<'_, '_>) -> Result<()> {
+    const PINGS: u32 = 2000;
+    for (side, card) in FIRST.into_iter().enumerate() {
+        let quiet = "sysctl -qw net.ipv6.conf.{all,default}.disable_ipv6=1";
+        bench.t.sh(&format!(
+            "{quiet}; {}; ip address replace $address dev $link; ip link set $link up
+            {}; ip netns add far{side}; ip netns exec far{side} {quiet}; ip link set $link netns far{side}
+            ip -n far{side} address add $address dev $link; ip -n far{side} link set $link up
+            ip netns exec far{side} iperf3 --server --daemon",
+            link(bench, card),
+            link(bench, card + 1)
+        ))?;
+        bench.t.until(&format!("ping -c 1 -W 2 10.0.{side}.2"))?;
+    }
+    // A ping is a send and a receive on each card. One at a time, none share a doorbell.
+    let (_, counts) = bench.alternate(1, |bench, side| {
+        let ping = format!("ping -q -c {PINGS} -i 0.005 10.0.{side}.2");
+        bench.t.sh(&ping).map(|_| 0.0)
+    })?;
+    let requests = f64::from(4 * PINGS);
+    let mmio = bench.require("kernel request: MMIO", ("mmio", requests), &counts, 1.0);
+    let interrupts = bench.require(
+        "kernel request: interrupts",
+        ("interrupts", requests),
+        &counts,
+        1.0,
+    );
+    let iperf = |side| {
+        format!("iperf3 --client 10.0.{side}.2 --bytes 16M --json | jq '.end.sum_received | .seconds * 16777216 / .bytes'")
+    };
+    bench
+        .transfer("transfer: IPoIB", [0, 1].map(iperf))
+        .and(mmio)
+        .and(interrupts)
+}
