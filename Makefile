@@ -2,11 +2,11 @@
 # The commands that "make help" lists. Kbuild reads the file Kbuild, not this one.
 
 .DEFAULT_GOAL := $(if $(KDIR),module,help)
-.PHONY: help module run test test-quick soak kunit lint format clean distclean
-.PHONY: stock-module programs
+.PHONY: help module run test test-quick soak kunit bench lint format clean distclean
+.PHONY: install uninstall deb test-deb doc rust-analyzer stock-module programs
 
 # The user's text reaches the scripts unexpanded, through the environment.
-$(foreach name,KDIR ONLY SEED JOBS FILTER,$(eval override export $(name) := $$(value $(name))))
+$(foreach name,KDIR KERNEL_SRC DESTDIR ONLY SEED JOBS FILTER,$(eval override export $(name) := $$(value $(name))))
 
 define HELP
 make run          Boot a guest with modelled cards, and show the driver working
@@ -16,19 +16,37 @@ make soak         Run the long sweeps
                     ONLY=regex picks scenarios, LIST=1 names them,
                     SEED=n repeats a run, JOBS=n sets how many guests run at once
 make kunit        Run the KUnit suites; FILTER=glob picks cases
+make bench        Measure the Rust driver against the C drivers; ONLY=regex too
 make lint         Run rustfmt, Clippy and shellcheck
 make format       Apply rustfmt
-make KDIR=DIR     Build only ib_rhca.ko, against the kernel built in DIR
+make doc          Build the manual and the crates' documentation in build/doc
+make rust-analyzer  Write rust-project.json, for editors
+make module       Build only ib_rhca.ko, for the guests' stock kernel
+make KDIR=DIR     The same, against the kernel built in DIR
+make install      Install it for the running kernel, or for KDIR=DIR
+make uninstall    Remove that again
+make deb          Build the Debian packages rhca-dkms and hcasim in build/deb
+make test-deb     Install them in a clean Debian, and boot it
 make clean        Remove the build
 make distclean    Remove the cache too; RHCA_CACHE says where it is
 scripts/vm        Boot a guest; see scripts/vm --help
+KERNEL_SRC=DIR|TARBALL builds the guests' kernels from that source, with no Debian kernel.
 endef
 
 help:
 	@: $(info $(HELP))
 
-module:
-	@module=$$(scripts/module "$$KDIR") && cp "$$module" ib_rhca.ko && echo "built ib_rhca.ko"
+module: $(if $(KDIR),,stock-module)
+	@[ -z "$$KDIR" ] || { module=$$(scripts/module "$$KDIR") && cp "$$module" ib_rhca.ko && echo "built ib_rhca.ko"; }
+
+install uninstall:
+	@scripts/install $@
+
+deb doc rust-analyzer:
+	@scripts/env scripts/$@
+
+test-deb: deb
+	@tests/package/run
 
 run:
 	@scripts/env true
@@ -42,7 +60,7 @@ stock-module:
 programs:
 	@nice scripts/program vm --help >/dev/null
 
-test test-quick soak kunit:
+test test-quick soak kunit bench:
 	@scripts/program scenarios $@ $${ONLY:+"--only=$$ONLY"} $${SEED:+"--seed=$$SEED"} \
 		$${JOBS:+"--jobs=$$JOBS"} $${FILTER:+"--filter=$$FILTER"} $(if $(LIST),--list)
 
@@ -53,7 +71,7 @@ format:
 	@scripts/lint --format
 
 clean:
-	rm -rf build ib_rhca.ko
+	rm -rf build ib_rhca.ko rust-project.json
 
 distclean: clean
 	@scripts/clear-cache

@@ -6,7 +6,9 @@
 {
 	SUITE=trixie
 	KERNEL_SERIES=7.3
+	VERSION=0.1.0
 	TOP=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+	KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 	BUILD=$TOP/build
 	PLAIN_TOP=/rhca-source
 	PLAIN_CACHE=/rhca-cache
@@ -73,7 +75,7 @@ logged() {
 # and few signs, so the tool tree has the sources and the cache under plain names too.
 kbuild_path() {
 	local path=$1 plain='^[[:alnum:]_./+@-]+$'
-	if [[ ! $path =~ $plain && -n ${RHCA_TREE:-} ]]; then
+	if [[ ! $path =~ $plain && ${RHCA_TREE:-/} != / ]]; then
 		path=${path/#"$CACHE"/$PLAIN_CACHE}
 		path=${path/#"$TOP"/$PLAIN_TOP}
 	fi
@@ -84,4 +86,20 @@ kbuild_path() {
 # built_with_this_rustc KDIR: a module needs the very compiler that built its kernel.
 built_with_this_rustc() {
 	grep -qsxF "CONFIG_RUSTC_VERSION_TEXT=\"$("${RUSTC:-rustc}" --version 2>/dev/null)\"" "$1/.config"
+}
+
+# Prints the folder of the newest Debian kernel headers that are of our series.
+debian_headers() {
+	compgen -G "/usr/src/linux-headers-$KERNEL_SERIES.*[0-9]-amd64" | sort -V | tail -n 1 | grep .
+}
+
+# debian ARG...: runs mmdebstrap, for a small Debian that knows the backports.
+debian() {
+	local mode=root options
+	((EUID == 0)) || mode=unshare
+	# The host's settings for proxies and for archives that are snapshots.
+	options=$(apt-config dump | grep -E '^Acquire::(https?::Proxy|Check-(Valid-Until|Date)) ' || true)
+	mmdebstrap --mode=$mode --variant=apt --architectures=amd64 --dpkgopt=force-unsafe-io \
+		--keyring="$KEYRING" --aptopt="${options:-Acquire::Retries 3;}" \
+		--setup-hook="sed -i '1{p;s/ $SUITE / $SUITE-backports /}' \"\$1/etc/apt/sources.list\"" "$@"
 }

@@ -7,6 +7,13 @@ export DEBIAN_FRONTEND=noninteractive
 
 has() { apt-cache show "$1=$2" 2>/dev/null | grep '^Package:' >/dev/null; }
 
+install_qemu() { apt-get install --yes --no-install-recommends "qemu-system-x86/$backports" -t "$backports"; }
+
+if [[ $series == none ]]; then
+	install_qemu
+	exit
+fi
+
 # Source, headers, modules and image must be of one Debian version.
 while read -r version; do
 	for headers in $(apt-cache pkgnames "linux-headers-$series" | grep -E '[0-9]-amd64$'); do
@@ -22,14 +29,13 @@ while read -r version; do
 		for deb in *.deb; do
 			dpkg-deb --fsys-tarfile "$deb" | tar -C / -x --keep-directory-symlink
 		done &
-		apt-get install --yes --no-install-recommends "qemu-system-x86/$backports" -t "$backports"
+		install_qemu
 		wait $!
 		rm -r /tmp/debs
 		depmod "$release"
-		echo "$release" >/etc/rhca-kernel
 		exit
 	done
 done < <(apt-cache madison "linux-source-$series" | awk '{ print $3 }' | sort -rV)
 
-echo "$backports no longer has Linux $series; set KERNEL_SERIES in scripts/lib/common.sh" >&2
+echo "$backports no longer has Linux $series; set KERNEL_SRC to its source" >&2
 exit 1
