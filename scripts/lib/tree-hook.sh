@@ -11,6 +11,8 @@ install_qemu() { apt-get install --yes --no-install-recommends "qemu-system-x86/
 
 if [[ $series == none ]]; then
 	install_qemu
+	# A guest mounts its modules here.
+	mkdir -p /usr/lib/modules
 	exit
 fi
 

@@ -167,8 +167,9 @@ pub fn ipoib(bench: &mut Bench<'_, '_>) -> Result<()> {
         &counts,
         1.0,
     );
+    // Given a size, iperf3 would end only at its next whole second.
     let iperf = |side| {
-        format!("iperf3 --client 10.0.{side}.2 --bytes 16M --json | jq '.end.sum_received | .seconds * 16777216 / .bytes'")
+        format!("iperf3 --client 10.0.{side}.2 --time 1 --json | jq '.end.sum_received | .seconds * 16777216 / .bytes'")
     };
     bench
         .transfer("transfer: IPoIB", [0, 1].map(iperf))
