@@ -78,13 +78,17 @@ pub trait Memory: Driver {
     fn dereg_mr(&self, mr: &mut Self::Mr) -> Result;
 }
 
-/// What a re-registration changes.
+/// What a region is to be after a re-registration.
 pub struct Rereg<'a, P> {
-    /// The protection domain.
-    pub pd: Option<&'a P>,
-    /// The memory.
-    pub range: Option<UserRange>,
-    /// The access rights.
+    /// The protection domain, whether or not it changes.
+    pub pd: &'a P,
+    /// Where the new memory starts in the process, if the memory changes.
+    pub start: Option<u64>,
+    /// The length in bytes, whether or not it changes.
+    pub length: u64,
+    /// The address of the first byte in work requests, whether or not it changes.
+    pub iova: u64,
+    /// The access rights, if they change.
     pub access: Option<Access>,
 }
 
@@ -114,8 +118,11 @@ pub trait MemoryExtensions: Memory {
     /// Creates a region for fast registration of up to `pages` pages.
     fn alloc_mr(&self, pd: &Self::Pd, pages: u32) -> Result<Self::Mr>;
 
-    /// Stores page `index` for the next fast registration of `mr`. Must not sleep.
-    fn set_page(mr: &Self::Mr, index: u32, address: u64) -> Result;
+    /// Empties the list of pages for the next fast registration of `mr`. Must not sleep.
+    fn clear_pages(mr: &Self::Mr);
+
+    /// Adds a page to that list. Must not sleep.
+    fn add_page(mr: &Self::Mr, address: u64) -> Result;
 
     /// Creates a window.
     fn alloc_mw(&self, pd: &Self::Pd, kind: WindowType) -> Result<Self::Mw>;
@@ -128,33 +135,27 @@ type MwObject<T> = Object<ib_mw, <T as MemoryExtensions>::Mw>;
 #[repr(C)]
 pub(crate) struct Region<M> {
     core: kernel::types::Opaque<ib_mr>,
-    /// How many pages the current `map_mr_sg` has stored.
-    pages: u32,
     data: M,
-}
-
-impl<M: Keyed> Keyed for KBox<M> {
-    fn key(&self) -> u32 {
-        M::key(self)
-    }
 }
 
 impl<M: Keyed> Region<M> {
     /// Makes a region of what `create` returns, or an error pointer.
-    fn create(create: impl FnOnce() -> Result<M>) -> *mut ib_mr {
+    fn create(iova: u64, length: u64, create: impl FnOnce() -> Result<M>) -> *mut ib_mr {
         let region = || -> Result<*mut ib_mr> {
             let memory = KBox::<Self>::new_uninit(GFP_KERNEL)?;
             let data = create()?;
             let core = ib_mr {
                 lkey: data.key(),
                 rkey: data.key(),
+                // The core sets these for only one of its two ways to register.
+                iova,
+                length,
                 ..Default::default()
             };
             let region = KBox::write(
                 memory,
                 Self {
                     core: kernel::types::Opaque::new(core),
-                    pages: 0,
                     data,
                 },
             );
@@ -243,7 +244,7 @@ unsafe extern "C" fn alloc_pd<T: Memory>(pd: *mut ib_pd, udata: *mut ib_udata) -
 unsafe extern "C" fn get_dma_mr<T: Memory>(pd: *mut ib_pd, access: c_int) -> *mut ib_mr {
     // SAFETY: By the callback contract.
     let (driver, pd) = unsafe { domain::<T>(pd) };
-    Region::create(|| driver.get_dma_mr(pd, Access(access)))
+    Region::create(0, 0, || driver.get_dma_mr(pd, Access(access)))
 }
 
 /// # Safety
@@ -260,7 +261,7 @@ unsafe extern "C" fn reg_user_mr<T: Memory>(
 ) -> *mut ib_mr {
     // SAFETY: By the callback contract.
     let ((driver, pd), user) = unsafe { (domain::<T>(pd), User::from_raw(udata)) };
-    Region::create(|| {
+    Region::create(iova, length, || {
         let user = user.filter(|_| dmah.is_null()).ok_or(EOPNOTSUPP)?;
         driver.reg_user_mr(
             pd,
@@ -303,15 +304,14 @@ unsafe extern "C" fn rereg_user_mr<T: MemoryExtensions>(
 ) -> *mut ib_mr {
     let changes = |flag| flags as u32 & flag != 0;
     // SAFETY: By the callback contract. The core holds the region's user object for writing, so
-    // nobody else uses the region.
+    // nobody else uses the region. If the domain does not change, `pd` is the present one.
     let result = unsafe {
+        let moves = changes(bindings::IB_MR_REREG_TRANS);
         let change = Rereg {
-            pd: changes(bindings::IB_MR_REREG_PD).then(|| PdObject::<T>::data(pd)),
-            range: changes(bindings::IB_MR_REREG_TRANS).then_some(UserRange {
-                start,
-                length,
-                iova,
-            }),
+            pd: PdObject::<T>::data(pd),
+            start: moves.then_some(start),
+            length: if moves { length } else { (*mr).length },
+            iova: if moves { iova } else { (*mr).iova },
             access: changes(bindings::IB_MR_REREG_ACCESS).then_some(Access(access)),
         };
         User::from_raw(udata).ok_or(EINVAL).and_then(|user| {
@@ -332,7 +332,7 @@ unsafe extern "C" fn alloc_mr<T: MemoryExtensions>(
 ) -> *mut ib_mr {
     // SAFETY: By the callback contract.
     let (driver, pd) = unsafe { domain::<T>(pd) };
-    Region::create(|| match kind {
+    Region::create(0, 0, || match kind {
         bindings::IB_MR_TYPE_MEM_REG => driver.alloc_mr(pd, pages),
         _ => Err(EINVAL),
     })
@@ -348,25 +348,20 @@ unsafe extern "C" fn map_mr_sg<T: MemoryExtensions>(
     offset: *mut c_uint,
 ) -> c_int {
     // SAFETY: By the callback contract. A region's owner maps it from one thread at a time, as the
-    // core's helper writes to the region too.
+    // core's helper writes to the region.
     unsafe {
-        (*mr.cast::<Region<T::Mr>>()).pages = 0;
-        bindings::ib_sg_to_pages(mr, list, count, offset, Some(set_page::<T>))
+        T::clear_pages(&*Region::slot(mr));
+        bindings::ib_sg_to_pages(mr, list, count, offset, Some(add_page::<T>))
     }
 }
 
 /// # Safety
 ///
 /// [`map_mr_sg`] is running on `mr`.
-unsafe extern "C" fn set_page<T: MemoryExtensions>(mr: *mut ib_mr, address: u64) -> c_int {
-    let region = mr.cast::<Region<T::Mr>>();
+unsafe extern "C" fn add_page<T: MemoryExtensions>(mr: *mut ib_mr, address: u64) -> c_int {
     // SAFETY: By the safety requirement.
-    let (data, pages) = unsafe { (&(*region).data, &mut (*region).pages) };
-    from_result(|| {
-        T::set_page(data, *pages, address)?;
-        *pages = pages.saturating_add(1);
-        Ok(0)
-    })
+    let data = unsafe { &*Region::slot(mr) };
+    from_result(|| T::add_page(data, address).map(|()| 0))
 }
 
 /// # Safety

@@ -339,43 +339,39 @@ impl Card {
         self.run(give)?;
         Ok(Loan::new(self, reclaim))
     }
+
+    /// Takes something back. The card may refuse with the status `excuse`, and then keeps it. Any
+    /// other failure stops the card, which gives up all that it has.
+    pub(crate) fn reclaim(&self, command: &impl Command, excuse: Option<Status>) -> Result {
+        if let Err(failure) = self.try_run(command) {
+            if excuse.is_some_and(|status| failure.is(status)) {
+                return Err(failure.errno(self.format()));
+            }
+            self.stop(failure);
+        }
+        Ok(())
+    }
 }
 
 /// Something that the card has, and the command `R` that takes it back.
 pub(crate) struct Loan<R: Command> {
-    /// `None` once it is back.
-    card: Option<Arc<Card>>,
+    card: Arc<Card>,
     reclaim: R,
 }
 
 impl<R: Command> Loan<R> {
     pub(crate) fn new(card: &Arc<Card>, reclaim: R) -> Self {
         Self {
-            card: Some(card.clone()),
+            card: card.clone(),
             reclaim,
         }
-    }
-
-    /// Takes it back now. The card may refuse with the status `excuse`, and then keeps it.
-    pub(crate) fn reclaim(&mut self, excuse: Option<Status>) -> Result {
-        let Some(card) = &self.card else {
-            return Ok(());
-        };
-        if let Err(failure) = card.try_run(&self.reclaim) {
-            if excuse.is_some_and(|status| failure.is(status)) {
-                return Err(failure.errno(card.format()));
-            }
-            card.stop(failure);
-        }
-        self.card = None;
-        Ok(())
     }
 }
 
 impl<R: Command> Drop for Loan<R> {
     fn drop(&mut self) {
         // With no excuse it cannot fail.
-        let _ = self.reclaim(None);
+        let _ = self.card.reclaim(&self.reclaim, None);
     }
 }
 

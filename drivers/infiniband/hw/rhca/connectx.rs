@@ -58,7 +58,12 @@ struct ConnectX {
 /// How contexts name a queue's pages.
 fn ring(mtt: &Mtt) -> Result<hw::Ring> {
     Ok(hw::Ring {
-        log_page_size: mtt.page_shift.checked_sub(12).ok_or(EINVAL)?.try_into()?,
+        log_page_size: mtt
+            .run()
+            .page_shift
+            .checked_sub(12)
+            .ok_or(EINVAL)?
+            .try_into()?,
         mtt_address: mtt.offset(),
     })
 }

@@ -58,13 +58,14 @@ pub(crate) struct Context {
     #[pin]
     pages: Mutex<RBTree<u64, Page>>,
     pub(crate) uar: Number,
+    pub(crate) hca: Arc<Hca>,
 }
 
 impl Context {
-    pub(crate) fn new(hca: &Hca) -> Result<Arc<Self>> {
+    pub(crate) fn new(hca: &Arc<Hca>) -> Result<Arc<Self>> {
         let (uar, queue_keys) = (hca.pools.uars.alloc()?, Registry::new()?);
         Arc::pin_init(
-            pin_init!(Self { queue_keys, pages <- new_mutex!(RBTree::new()), uar }),
+            pin_init!(Self { queue_keys, pages <- new_mutex!(RBTree::new()), uar, hca: hca.clone() }),
             GFP_KERNEL,
         )
     }
@@ -114,7 +115,6 @@ impl Context {
     /// The mem-free record `index`, which lies in the page at `address`.
     pub(crate) fn record_in(
         self: &Arc<Self>,
-        hca: &Hca,
         memory: Pinner<'_>,
         address: u64,
         index: u32,
@@ -122,7 +122,7 @@ impl Context {
         if index >= RECORDS_PER_UAR || address % RECORD_PAGE_SIZE != 0 {
             return Err(EINVAL);
         }
-        let nth = index / RECORDS_PER_PAGE;
+        let (hca, nth) = (&self.hca, index / RECORDS_PER_PAGE);
         let (record, _) = self.use_page(nth.into(), address, || {
             let mut page = Page::pin(memory, address)?;
             let uarc = record::uarc_address(&hca.plan, self.uar.value);

@@ -269,8 +269,22 @@ impl Pool {
     }
 
     pub(crate) fn alloc(self: &Arc<Self>) -> Result<Number> {
+        self.acquire().map(|(value, _)| Number {
+            pool: self.clone(),
+            value,
+        })
+    }
+
+    /// Takes a number that the caller must [`release`](Self::release). Gives it, and a tag that
+    /// differs from that of its last use.
+    pub(crate) fn acquire(&self) -> Result<(u32, u16)> {
         let (value, lap) = self.ids.lock().alloc()?;
-        self.map(value, lap)
+        self.map(value)?;
+        Ok((value, lap as u16))
+    }
+
+    pub(crate) fn release(&self, value: u32) {
+        self.unmap(value, self.tables.len());
     }
 
     pub(crate) fn show(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -282,21 +296,28 @@ impl Pool {
     /// Takes a number below those that are handed out.
     pub(crate) fn take(self: &Arc<Self>, value: u32) -> Result<Number> {
         self.ids.lock().take(value)?;
-        self.map(value, 0)
-    }
-
-    fn map(self: &Arc<Self>, value: u32, lap: u32) -> Result<Number> {
-        let mut number = Number {
+        self.map(value)?;
+        Ok(Number {
             pool: self.clone(),
             value,
-            lap: lap as u16,
-            tables: 0,
-        };
-        for table in &self.tables {
-            table.get(value..value + 1)?;
-            number.tables += 1;
+        })
+    }
+
+    /// Maps the entries of a number that has been taken, or frees the number.
+    fn map(&self, value: u32) -> Result {
+        let mut tables = self.tables.iter().enumerate();
+        tables.try_for_each(|(mapped, table)| {
+            let result = table.get(value..value + 1);
+            result.inspect_err(|_| self.unmap(value, mapped))
+        })
+    }
+
+    /// Frees a number whose entries are mapped in the first `mapped` tables.
+    fn unmap(&self, value: u32, mapped: usize) {
+        for table in self.tables.iter().take(mapped) {
+            table.put(value..value + 1);
         }
-        Ok(number)
+        self.ids.lock().free(value);
     }
 }
 
@@ -304,17 +325,10 @@ impl Pool {
 pub(crate) struct Number {
     pool: Arc<Pool>,
     pub(crate) value: u32,
-    /// Differs from that of the last object with this number.
-    pub(crate) lap: u16,
-    /// How many of the pool's tables have its entry mapped.
-    tables: u16,
 }
 
 impl Drop for Number {
     fn drop(&mut self) {
-        for table in self.pool.tables.iter().take(self.tables.into()) {
-            table.put(self.value..self.value + 1);
-        }
-        self.pool.ids.lock().free(self.value);
+        self.pool.release(self.value);
     }
 }

@@ -75,10 +75,8 @@ impl MttTable {
     /// Takes entries for `pages` pages, and leaves them as they are.
     pub(crate) fn reserve(self: &Arc<Self>, pages: usize, page_shift: u32) -> Result<Mtt> {
         let segments = pages.div_ceil(self.place.entry_size as usize / ENTRY_SIZE);
-        let order = segments
-            .checked_next_power_of_two()
-            .ok_or(ENOMEM)?
-            .trailing_zeros();
+        let segments = u32::try_from(segments.max(1)).map_err(|_| ENOMEM)?;
+        let order = order(segments);
         let first = self.segments.lock().alloc(order).inspect_err(|_| {
             if !self.warned.xchg(true, Relaxed) {
                 self.card.warn(format_args!(
@@ -87,16 +85,25 @@ impl MttTable {
             }
         })?;
         // Only the part that is used needs memory behind it.
-        let mut mtt = Mtt {
+        self.table
+            .get(first..first + segments)
+            .inspect_err(|_| self.segments.lock().free(first, order))?;
+        Ok(Mtt {
             table: self.clone(),
-            first,
-            mapped: 0,
-            order,
-            page_shift,
-        };
-        self.table.get(first..first + u32::try_from(segments)?)?;
-        mtt.mapped = segments as u32;
-        Ok(mtt)
+            run: Run {
+                first,
+                segments,
+                page_shift,
+            },
+        })
+    }
+
+    /// Gives back what [`Mtt::into_run`] gave.
+    pub(crate) fn release(&self, run: Run) {
+        if run.segments > 0 {
+            self.table.put(run.first..run.first + run.segments);
+            self.segments.lock().free(run.first, order(run.segments));
+        }
     }
 
     /// Takes entries and fills them with the DMA addresses of `count` `pages`.
@@ -158,34 +165,51 @@ impl MttTable {
     }
 }
 
-/// A run of translation entries.
-pub(crate) struct Mtt {
-    table: Arc<MttTable>,
+/// Log2 of the size of the block that holds this many segments.
+fn order(segments: u32) -> u32 {
+    u64::from(segments).next_power_of_two().trailing_zeros()
+}
+
+/// Where a run of translation entries lies. The default one is empty.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Run {
     first: u32,
-    /// The segments that have memory behind them.
-    mapped: u32,
-    order: u32,
+    segments: u32,
     /// Log2 of the size of each page.
     pub(crate) page_shift: u32,
 }
 
+impl Run {
+    /// The offset in the `table`, by which ConnectX names the run.
+    pub(crate) fn offset(self, table: &profile::Table) -> u64 {
+        u64::from(self.first) * u64::from(table.entry_size)
+    }
+}
+
+/// Owns a run of translation entries.
+pub(crate) struct Mtt {
+    table: Arc<MttTable>,
+    run: Run,
+}
+
 impl Mtt {
-    /// The offset in the table, by which ConnectX names the run.
-    pub(crate) fn offset(&self) -> u64 {
-        u64::from(self.first) * u64::from(self.table.place.entry_size)
+    pub(crate) fn run(&self) -> Run {
+        self.run
     }
 
-    /// The address in context memory, by which InfiniHost names the run.
-    pub(crate) fn address(&self) -> u64 {
-        self.table.place.base + self.offset()
+    /// See [`Run::offset`].
+    pub(crate) fn offset(&self) -> u64 {
+        self.run.offset(&self.table.place)
+    }
+
+    /// Leaves it to the caller to [`release`](MttTable::release) the run.
+    pub(crate) fn into_run(mut self) -> Run {
+        core::mem::take(&mut self.run)
     }
 }
 
 impl Drop for Mtt {
     fn drop(&mut self) {
-        if self.mapped > 0 {
-            self.table.table.put(self.first..self.first + self.mapped);
-        }
-        self.table.segments.lock().free(self.first, self.order);
+        self.table.release(self.run);
     }
 }

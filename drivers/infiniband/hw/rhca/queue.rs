@@ -53,7 +53,7 @@ impl Mapping {
             Format::ConnectX => None,
             _ => {
                 let shape = mr::Shape::Pages {
-                    mtt: &mtt,
+                    run: mtt.run(),
                     iova: 0,
                     length: size as u64,
                 };

@@ -28,12 +28,23 @@ impl<T> Registry<T> {
 
     /// Lists `value` under a `number` that the caller owns, until the result is dropped.
     pub(crate) fn list(self: &Arc<Self>, number: u32, value: Arc<T>) -> Result<Listed<T>> {
-        let node = RBTreeNode::new(number, value, GFP_KERNEL)?;
-        let _replaced = self.entries.lock().insert(node);
+        self.insert(number, value)?;
         Ok(Listed {
             registry: self.clone(),
             number,
         })
+    }
+
+    /// The same, until the caller [removes](Self::remove) it.
+    pub(crate) fn insert(&self, number: u32, value: Arc<T>) -> Result {
+        let node = RBTreeNode::new(number, value, GFP_KERNEL)?;
+        let _replaced = self.entries.lock().insert(node);
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, number: u32) {
+        // The entry is dropped after the lock.
+        let _entry = self.entries.lock().remove_node(&number);
     }
 
     pub(crate) fn find(&self, number: u32) -> Option<Arc<T>> {
@@ -96,7 +107,6 @@ pub(crate) struct Listed<T> {
 
 impl<T> Drop for Listed<T> {
     fn drop(&mut self) {
-        // The entry is dropped after the lock.
-        let _entry = self.registry.entries.lock().remove_node(&self.number);
+        self.registry.remove(self.number);
     }
 }

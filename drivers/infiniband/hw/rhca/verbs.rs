@@ -15,6 +15,7 @@ pub(crate) mod qp;
 pub(crate) mod recv;
 pub(crate) mod send;
 pub(crate) mod srq;
+mod user_mr;
 pub(crate) mod work;
 
 use crate::{

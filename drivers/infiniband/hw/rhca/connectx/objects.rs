@@ -5,7 +5,7 @@
 use super::{ring, ConnectX};
 use crate::{
     cmd::{
-        commands::{Hw2SwCq, Hw2SwMpt, Hw2SwSrq, ModifyCq, QuerySrq, Sw2HwCq, Sw2HwMpt, Sw2HwSrq},
+        commands::{Hw2SwCq, Hw2SwSrq, ModifyCq, QuerySrq, Sw2HwCq, Sw2HwMpt, Sw2HwSrq},
         Loan,
     },
     context::User,
@@ -35,13 +35,12 @@ use rhca_uapi::mlx4 as abi;
 
 /// Pins a process's queue of `size` bytes, and its record of `record.1` bytes at `record.0`.
 pub(super) fn user_backing(
-    hca: &Hca,
     user: &User<'_>,
     (address, size): (u64, u64),
     access: Access,
     record: Option<(u64, usize)>,
 ) -> Result<Backing> {
-    let mapping = Mapping::pinned(hca, user.memory, address, size, access)?;
+    let mapping = Mapping::pinned(&user.context.hca, user.memory, address, size, access)?;
     let record = record
         .map(|(address, size)| user.context.record_at(user.memory, address, size as u64))
         .transpose()?;
@@ -53,7 +52,7 @@ pub(super) fn user_backing(
 }
 
 impl MemoryHal for ConnectX {
-    fn give_mpt(&self, hca: &Hca, protection: &Protection<'_>) -> Result<Loan<Hw2SwMpt>> {
+    fn give_mpt(&self, hca: &Hca, protection: &Protection) -> Result {
         let invalidates = Mpt {
             local_invalidate: true,
             remote_invalidate: true,
@@ -74,21 +73,21 @@ impl MemoryHal for ConnectX {
                     ..region
                 }
             ),
-            Shape::Pages { mtt, .. } => region_entry!(
+            Shape::Pages { run, .. } => region_entry!(
                 Mpt,
                 protection,
                 Mpt {
-                    mtt_address: mtt.offset(),
-                    log_page_size: mtt.page_shift,
+                    mtt_address: run.offset(&hca.plan.mtt),
+                    log_page_size: run.page_shift,
                     ..region
                 }
             ),
-            Shape::Fast { mtt, pages } => {
+            Shape::Fast { run, pages } => {
                 let free = Mpt {
                     status: hw::MPT_FREE,
                     fast_register: true,
                     remote_access: true,
-                    mtt_address: mtt.offset(),
+                    mtt_address: run.offset(&hca.plan.mtt),
                     mtt_size: pages,
                     ..region
                 };
@@ -107,8 +106,7 @@ impl MemoryHal for ConnectX {
                 ..invalidates
             },
         };
-        hca.card
-            .lend(&Sw2HwMpt { index, entry }, Hw2SwMpt { index })
+        hca.card.run(&Sw2HwMpt { index, entry }).map(drop)
     }
 }
 
@@ -143,10 +141,9 @@ impl CqHal for ConnectX {
         self.cqe_stride
     }
 
-    fn user_cq(&self, hca: &Hca, user: &User<'_>, size: u64) -> Result<Backing> {
+    fn user_cq(&self, user: &User<'_>, size: u64) -> Result<Backing> {
         let request: abi::CreateCq = user.data.read()?;
         user_backing(
-            hca,
             user,
             (request.buf_addr, size),
             Access::LOCAL_WRITE,
@@ -292,10 +289,9 @@ impl CqHal for ConnectX {
 }
 
 impl SrqHal for ConnectX {
-    fn user_srq(&self, hca: &Hca, user: &User<'_>, _pd: u32, size: u64) -> Result<Backing> {
+    fn user_srq(&self, user: &User<'_>, _pd: u32, size: u64) -> Result<Backing> {
         let request: abi::CreateSrq = user.data.read()?;
         user_backing(
-            hca,
             user,
             (request.buf_addr, size),
             Access::NONE,

@@ -201,7 +201,6 @@ impl QpHal for ConnectX {
         Ok((
             layout,
             user_backing(
-                hca,
                 user,
                 (request.buf_addr, layout.size().into()),
                 access,

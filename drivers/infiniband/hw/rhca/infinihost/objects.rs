@@ -5,7 +5,7 @@
 use super::InfiniHost;
 use crate::{
     cmd::{
-        commands::{Hw2SwCq, Hw2SwMpt, Hw2SwSrq, ModifyCq, QuerySrq, Sw2HwCq, Sw2HwMpt, Sw2HwSrq},
+        commands::{Hw2SwCq, Hw2SwSrq, ModifyCq, QuerySrq, Sw2HwCq, Sw2HwMpt, Sw2HwSrq},
         Loan,
     },
     context::User,
@@ -38,7 +38,6 @@ impl InfiniHost {
     /// Takes a process's region and, on a mem-free card, its records: each a page and an index.
     pub(super) fn user_backing(
         &self,
-        hca: &Hca,
         user: &User<'_>,
         lkey: u32,
         pd: u32,
@@ -47,7 +46,7 @@ impl InfiniHost {
         let mapping = Mapping::registered(user.context, lkey, pd)?;
         let mut records: [Record; 2] = Default::default();
         for (record, &(page, index)) in records.iter_mut().zip(offered).filter(|_| self.memfree) {
-            *record = user.context.record_in(hca, user.memory, page, index)?;
+            *record = user.context.record_in(user.memory, page, index)?;
         }
         Ok(Backing {
             mapping,
@@ -74,12 +73,12 @@ impl MemoryHal for InfiniHost {
         )
     }
 
-    fn give_mpt(&self, hca: &Hca, protection: &Protection<'_>) -> Result<Loan<Hw2SwMpt>> {
+    fn give_mpt(&self, hca: &Hca, protection: &Protection) -> Result {
         let (mtt_address, log_page_size) = match protection.shape {
             Shape::Physical => (0, 0),
-            Shape::Pages { mtt, .. } => (
-                mtt.address(),
-                mtt.page_shift.checked_sub(12).ok_or(EINVAL)?.try_into()?,
+            Shape::Pages { run, .. } => (
+                hca.plan.mtt.base + run.offset(&hca.plan.mtt),
+                run.page_shift.checked_sub(12).ok_or(EINVAL)?.try_into()?,
             ),
             Shape::Fast { .. } | Shape::Window(_) => return Err(EOPNOTSUPP),
         };
@@ -89,14 +88,8 @@ impl MemoryHal for InfiniHost {
             log_page_size,
             ..Default::default()
         };
-        let index = protection.index;
-        hca.card.lend(
-            &Sw2HwMpt {
-                index,
-                entry: region_entry!(Mpt, protection, rest),
-            },
-            Hw2SwMpt { index },
-        )
+        let (index, entry) = (protection.index, region_entry!(Mpt, protection, rest));
+        hca.card.run(&Sw2HwMpt { index, entry }).map(drop)
     }
 }
 
@@ -130,13 +123,13 @@ impl CqHal for InfiniHost {
         Cqe::SIZE
     }
 
-    fn user_cq(&self, hca: &Hca, user: &User<'_>, _: u64) -> Result<Backing> {
+    fn user_cq(&self, user: &User<'_>, _: u64) -> Result<Backing> {
         let request: abi::CreateCq = user.data.read()?;
         let records = [
             (request.set_db_page, request.set_db_index),
             (request.arm_db_page, request.arm_db_index),
         ];
-        self.user_backing(hca, user, request.lkey, request.pdn, &records)
+        self.user_backing(user, request.lkey, request.pdn, &records)
     }
 
     fn give_cq(&self, hca: &Hca, setup: &CqSetup<'_>) -> Result<Loan<Hw2SwCq>> {
@@ -304,10 +297,9 @@ impl CqHal for InfiniHost {
 }
 
 impl SrqHal for InfiniHost {
-    fn user_srq(&self, hca: &Hca, user: &User<'_>, pd: u32, _: u64) -> Result<Backing> {
+    fn user_srq(&self, user: &User<'_>, pd: u32, _: u64) -> Result<Backing> {
         let request: abi::CreateSrq = user.data.read()?;
         self.user_backing(
-            hca,
             user,
             request.lkey,
             pd,

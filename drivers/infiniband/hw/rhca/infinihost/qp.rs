@@ -141,7 +141,7 @@ impl QpHal for InfiniHost {
         ];
         Ok((
             layout,
-            self.user_backing(hca, user, request.lkey, wanted.pd, &records)?,
+            self.user_backing(user, request.lkey, wanted.pd, &records)?,
         ))
     }
 

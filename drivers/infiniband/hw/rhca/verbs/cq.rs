@@ -41,7 +41,7 @@ pub(crate) trait CqHal {
     fn cqe_stride(&self) -> usize;
 
     /// Takes the memory that a process offers for a ring of `size` bytes.
-    fn user_cq(&self, hca: &Hca, user: &User<'_>, size: u64) -> Result<Backing>;
+    fn user_cq(&self, user: &User<'_>, size: u64) -> Result<Backing>;
 
     fn give_cq(&self, hca: &Hca, setup: &CqSetup<'_>) -> Result<Loan<Hw2SwCq>>;
 
@@ -120,10 +120,7 @@ impl CompletionQueues for Verbs {
         let cqn = number.value;
 
         let (backing, poller) = match &user {
-            Some(user) => (
-                hca.family.user_cq(hca, user, (stride as u64) << log_size)?,
-                None,
-            ),
+            Some(user) => (hca.family.user_cq(user, (stride as u64) << log_size)?, None),
             None => {
                 let ring = Ring::new(hca, 1 << log_size, stride)?;
                 let records = [

@@ -2,28 +2,30 @@
 
 //! Protection domains, memory regions and memory windows.
 
-use super::{reply_number, Verbs};
+use super::{reply_number, user_mr::UserRegion, Verbs};
 use crate::{
-    cmd::{
-        commands::{Hw2SwMpt, SyncTpt},
-        Loan,
-    },
+    card::Card,
+    cmd::commands::Hw2SwMpt,
     context::User,
     hca::Hca,
-    icm::Number,
-    mtt::Mtt,
-    registry::Listed,
+    icm::{Number, Pool},
+    mtt::{Mtt, Run},
 };
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
 use kext::dma::Buffer;
 use prm::{
-    checked::Format,
     cmd::{cap, Status, MTT_PRESENT},
     connectx::bmme,
 };
 use rdma::{
     mr::{Access, Keyed, Memory, MemoryExtensions, Rereg, UserRange, WindowType},
-    umem::{Pinner, Umem},
+    umem::Umem,
 };
 
 /// The pages of a fast registration. Their list must not reach the end of a 4 KiB page.
@@ -31,29 +33,29 @@ pub(crate) const MAX_FAST_PAGES: u32 = 511;
 
 /// What a protection entry covers.
 #[derive(Clone, Copy)]
-pub(crate) enum Shape<'a> {
+pub(crate) enum Shape {
     /// Every DMA address, as itself.
     Physical,
     Pages {
-        mtt: &'a Mtt,
+        run: Run,
         iova: u64,
         length: u64,
     },
-    /// Nothing yet. A work request will fill up to `pages` of `mtt`.
+    /// Nothing yet. A work request will fill up to `pages` of `run`.
     Fast {
-        mtt: &'a Mtt,
+        run: Run,
         pages: u32,
     },
     Window(WindowType),
 }
 
 /// A protection entry, with its key as the card stores it.
-pub(crate) struct Protection<'a> {
+pub(crate) struct Protection {
     pub(crate) index: u32,
     pub(crate) key: u32,
     pub(crate) pd: u32,
     pub(crate) access: Access,
-    pub(crate) shape: Shape<'a>,
+    pub(crate) shape: Shape,
 }
 
 /// The members that both families' entries have for a region, added to `$rest`.
@@ -94,45 +96,93 @@ pub(crate) trait MemoryHal {
         (tagged, tagged.rotate_left(8))
     }
 
-    fn give_mpt(&self, hca: &Hca, entry: &Protection<'_>) -> Result<Loan<Hw2SwMpt>>;
+    /// Gives the card an entry, until HW2SW_MPT takes it back.
+    fn give_mpt(&self, hca: &Hca, entry: &Protection) -> Result;
 }
 
-/// A protection entry that the card has.
-pub(crate) struct Region {
-    // In teardown order.
-    loan: Loan<Hw2SwMpt>,
-    number: Number,
-    stored_key: u32,
-    pub(crate) key: u32,
+/// A place in the protection table. Its owner must [`free`](Self::free) it.
+pub(super) struct Entry {
+    index: u32,
+    /// Keeps a peer with an old key out of the index's next region.
+    tag: u16,
+    /// The card has it.
+    given: bool,
 }
 
-impl Region {
-    pub(crate) fn new(hca: &Hca, pd: u32, access: Access, shape: Shape<'_>) -> Result<Self> {
-        let number = hca.pools.mpts.alloc()?;
-        // The tag keeps a peer with an old key out of the index's next region.
-        let tag = u32::from(number.lap) << hca.plan.mpt.log_count();
-        let (stored_key, key) = hca.family.keys(tag | number.value);
-        let loan = hca.family.give_mpt(
-            hca,
-            &Protection {
-                index: number.value,
-                key: stored_key,
-                pd,
-                access,
-                shape,
-            },
-        )?;
+impl Entry {
+    pub(super) fn new(hca: &Hca) -> Result<Self> {
+        let (index, tag) = hca.pools.mpts.acquire()?;
         Ok(Self {
-            loan,
-            number,
-            stored_key,
-            key,
+            index,
+            tag,
+            given: false,
         })
     }
 
-    /// Takes the entry from the card, which refuses while a window is bound to it.
-    fn withdraw(&mut self) -> Result {
-        self.loan.reclaim(Some(Status::REG_BOUND))
+    /// See [`MemoryHal::keys`].
+    pub(super) fn keys(&self, hca: &Hca) -> (u32, u32) {
+        let tag = u32::from(self.tag) << hca.plan.mpt.log_count();
+        hca.family.keys(tag | self.index)
+    }
+
+    pub(super) fn give(&mut self, hca: &Hca, pd: u32, access: Access, shape: Shape) -> Result {
+        let entry = Protection {
+            index: self.index,
+            key: self.keys(hca).0,
+            pd,
+            access,
+            shape,
+        };
+        hca.family.give_mpt(hca, &entry)?;
+        self.given = true;
+        Ok(())
+    }
+
+    /// Takes it from the card, which refuses while a window is bound to it.
+    pub(super) fn withdraw(&mut self, card: &Card) -> Result {
+        self.reclaim(card, Some(Status::REG_BOUND))
+    }
+
+    fn reclaim(&mut self, card: &Card, excuse: Option<Status>) -> Result {
+        if self.given {
+            card.reclaim(&Hw2SwMpt { index: self.index }, excuse)?;
+            self.given = false;
+        }
+        Ok(())
+    }
+
+    pub(super) fn free(&mut self, card: &Card, pool: &Pool) {
+        // With no excuse it cannot fail.
+        let _ = self.reclaim(card, None);
+        pool.release(self.index);
+    }
+}
+
+/// A protection entry that the card has, for the kernel or for a window.
+pub(crate) struct Region {
+    entry: Entry,
+    pub(crate) key: u32,
+    pool: Arc<Pool>,
+    card: Arc<Card>,
+}
+
+impl Region {
+    pub(crate) fn new(hca: &Hca, pd: u32, access: Access, shape: Shape) -> Result<Self> {
+        let entry = Entry::new(hca)?;
+        let mut region = Self {
+            key: entry.keys(hca).1,
+            entry,
+            pool: hca.pools.mpts.clone(),
+            card: hca.card.clone(),
+        };
+        region.entry.give(hca, pd, access, shape)?;
+        Ok(region)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.entry.free(&self.card, &self.pool);
     }
 }
 
@@ -150,81 +200,59 @@ pub(crate) fn translate(hca: &Hca, umem: &mut Umem, iova: u64) -> Result<Mtt> {
     hca.pools.mtts.list(pages, count, shift)
 }
 
-/// A process's memory behind a region.
-struct Pinned {
-    mtt: Mtt,
-    umem: Umem,
-    range: UserRange,
+/// What a fast registration shows.
+struct PageList {
+    _mtt: Mtt,
+    memory: Buffer,
+    len: Atomic<u32>,
+    capacity: u32,
 }
 
-impl Pinned {
-    fn new(hca: &Hca, memory: Pinner<'_>, range: UserRange, access: Access) -> Result<Self> {
-        if range.length == 0 || range.iova.checked_add(range.length - 1).is_none() {
-            return Err(EINVAL);
-        }
-        // A region that can be changed may be made writable later, if its memory is.
-        let eager = hca.card.format() == Format::ConnectX && !access.writes();
-        let pin = |access| memory.pin(range.start, range.length, access);
-        let mut umem = if eager {
-            pin(access | Access::LOCAL_WRITE).or_else(|_| pin(access))
-        } else {
-            pin(access)
-        }?;
-        Ok(Self {
-            mtt: translate(hca, &mut umem, range.iova)?,
-            umem,
-            range,
-        })
-    }
-
-    fn shape(&self) -> Shape<'_> {
-        Shape::Pages {
-            mtt: &self.mtt,
-            iova: self.range.iova,
-            length: self.range.length,
-        }
-    }
-}
-
-enum Behind {
-    Nothing,
-    User(Pinned),
-    Fast { _mtt: Mtt, list: Buffer, pages: u32 },
-}
-
-pub(crate) struct Mr {
-    // In teardown order. The key must be unlisted before its number can be used again.
-    _listed: Option<Listed<Number>>,
+pub(crate) struct KernelRegion {
+    // In teardown order.
     region: Region,
-    behind: Behind,
-    pd: u32,
-    access: Access,
+    pages: Option<PageList>,
 }
+
+pub(crate) enum Mr {
+    User(UserRegion),
+    Kernel(KBox<KernelRegion>),
+}
+
+// With the core's part, that fills a slab of 256 bytes.
+kernel::static_assert!(size_of::<Mr>() <= 40);
 
 impl Mr {
-    fn boxed(self) -> Result<KBox<Self>> {
-        Ok(KBox::new(self, GFP_KERNEL)?)
+    fn kernel(region: Region, pages: Option<PageList>) -> Result<Self> {
+        let region = KBox::new(KernelRegion { region, pages }, GFP_KERNEL)?;
+        Ok(Self::Kernel(region))
+    }
+
+    fn pages(&self) -> Result<&PageList> {
+        match self {
+            Self::Kernel(region) => region.pages.as_ref().ok_or(EINVAL),
+            Self::User(_) => Err(EINVAL),
+        }
     }
 
     /// The DMA address of the page list for a fast registration.
     pub(crate) fn page_list(&self) -> Result<u64> {
-        match &self.behind {
-            Behind::Fast { list, .. } => list.dma_address(0),
-            _ => Err(EINVAL),
-        }
+        self.pages()?.memory.dma_address(0)
     }
 }
 
 impl Keyed for Mr {
     fn key(&self) -> u32 {
-        self.region.key
+        match self {
+            Self::User(region) => region.key(),
+            Self::Kernel(kernel) => kernel.region.key,
+        }
     }
 }
 
 impl Memory for Verbs {
     type Pd = Arc<Number>;
-    // In one allocation with the core's part, it would spill into a slab of twice the size.
-    type Mr = KBox<Mr>;
+    type Mr = Mr;
 
     fn alloc_pd(&self, user: Option<User<'_>>) -> Result<Arc<Number>> {
         let pd = Arc::new(self.hca.pools.pds.alloc()?, GFP_KERNEL)?;
@@ -232,16 +260,9 @@ impl Memory for Verbs {
         Ok(pd)
     }
 
-    fn get_dma_mr(&self, pd: &Arc<Number>, access: Access) -> Result<Self::Mr> {
+    fn get_dma_mr(&self, pd: &Arc<Number>, access: Access) -> Result<Mr> {
         let region = Region::new(&self.hca, pd.value, access, Shape::Physical)?;
-        Mr {
-            _listed: None,
-            region,
-            behind: Behind::Nothing,
-            pd: pd.value,
-            access,
-        }
-        .boxed()
+        Mr::kernel(region, None)
     }
 
     fn reg_user_mr(
@@ -250,108 +271,64 @@ impl Memory for Verbs {
         range: UserRange,
         access: Access,
         user: User<'_>,
-    ) -> Result<Self::Mr> {
-        let pinned = Pinned::new(&self.hca, user.memory, range, access)?;
-        let region = Region::new(&self.hca, pd.value, access, pinned.shape())?;
-        let may_hold_queue = range.iova == 0 && self.hca.card.format() != Format::ConnectX;
-        let listed = may_hold_queue
-            .then(|| user.context.queue_keys.list(region.key, pd.clone()))
-            .transpose()?;
-        Mr {
-            _listed: listed,
-            region,
-            behind: Behind::User(pinned),
-            pd: pd.value,
-            access,
-        }
-        .boxed()
+    ) -> Result<Mr> {
+        UserRegion::new(pd, range, access, user).map(Mr::User)
     }
 
-    fn dereg_mr(&self, mr: &mut Self::Mr) -> Result {
-        mr.region.withdraw()
+    fn dereg_mr(&self, mr: &mut Mr) -> Result {
+        match mr {
+            Mr::User(region) => region.withdraw(),
+            Mr::Kernel(kernel) => kernel.region.entry.withdraw(&self.hca.card),
+        }
     }
 }
 
 impl MemoryExtensions for Verbs {
     type Mw = Region;
 
-    fn rereg_user_mr(
-        &self,
-        mr: &mut Self::Mr,
-        change: Rereg<'_, Arc<Number>>,
-        user: User<'_>,
-    ) -> Result {
-        let mr = &mut **mr;
-        let Behind::User(old) = &mut mr.behind else {
-            return Err(EINVAL);
-        };
-        let (hca, region) = (&self.hca, &mut mr.region);
-        let (pd, access) = (
-            change.pd.map_or(mr.pd, |pd| pd.value),
-            change.access.unwrap_or(mr.access),
-        );
-        let new = change
-            .range
-            .map(|range| Pinned::new(hca, user.memory, range, access))
-            .transpose()?;
-        if access.writes() && !new.as_ref().unwrap_or(old).umem.is_writable() {
-            return Err(EACCES);
+    fn rereg_user_mr(&self, mr: &mut Mr, change: Rereg<'_, Arc<Number>>, user: User<'_>) -> Result {
+        match mr {
+            Mr::User(region) => region.change(change, user.memory),
+            Mr::Kernel(_) => Err(EINVAL),
         }
-
-        // If the card refuses the new entry, the region is left with none, and can only be freed.
-        region.withdraw()?;
-        if let Some(new) = new {
-            *old = new;
-        }
-        let entry = Protection {
-            index: region.number.value,
-            key: region.stored_key,
-            pd,
-            access,
-            shape: old.shape(),
-        };
-        hca.card.run(&SyncTpt {})?;
-        region.loan = hca.family.give_mpt(hca, &entry)?;
-        (mr.pd, mr.access) = (pd, access);
-        Ok(())
     }
 
-    fn alloc_mr(&self, pd: &Arc<Number>, pages: u32) -> Result<Self::Mr> {
-        if !(1..=MAX_FAST_PAGES).contains(&pages) {
+    fn alloc_mr(&self, pd: &Arc<Number>, capacity: u32) -> Result<Mr> {
+        if !(1..=MAX_FAST_PAGES).contains(&capacity) {
             return Err(EINVAL);
         }
-        let list = Buffer::new(&self.hca.card.function, pages as usize * 8)?;
-        let mtt = self
-            .hca
-            .pools
-            .mtts
-            .reserve(pages.next_power_of_two() as usize, 0)?;
+        let (hca, pages) = (&self.hca, capacity.next_power_of_two());
+        let memory = Buffer::new(&hca.card.function, capacity as usize * 8)?;
+        let mtt = hca.pools.mtts.reserve(pages as usize, 0)?;
         let shape = Shape::Fast {
-            mtt: &mtt,
-            pages: pages.next_power_of_two(),
+            run: mtt.run(),
+            pages,
         };
-        let region = Region::new(&self.hca, pd.value, Access::NONE, shape)?;
-        Mr {
-            _listed: None,
-            region,
-            behind: Behind::Fast {
-                _mtt: mtt,
-                list,
-                pages,
-            },
-            pd: pd.value,
-            access: Access::NONE,
-        }
-        .boxed()
+        let region = Region::new(hca, pd.value, Access::NONE, shape)?;
+        let list = PageList {
+            _mtt: mtt,
+            memory,
+            len: Atomic::new(0),
+            capacity,
+        };
+        Mr::kernel(region, Some(list))
     }
 
-    fn set_page(mr: &Self::Mr, index: u32, address: u64) -> Result {
-        match &mr.behind {
-            Behind::Fast { list, pages, .. } if index < *pages => {
-                list.write64(index as usize * 8, (address | MTT_PRESENT).to_be_bytes())
-            }
-            _ => Err(ENOMEM),
+    fn clear_pages(mr: &Mr) {
+        if let Ok(list) = mr.pages() {
+            list.len.store(0, Relaxed);
         }
+    }
+
+    fn add_page(mr: &Mr, address: u64) -> Result {
+        let list = mr.pages()?;
+        let index = list.len.load(Relaxed);
+        if index >= list.capacity {
+            return Err(ENOMEM);
+        }
+        list.len.store(index + 1, Relaxed);
+        list.memory
+            .write64(index as usize * 8, (address | MTT_PRESENT).to_be_bytes())
     }
 
     fn alloc_mw(&self, pd: &Arc<Number>, kind: WindowType) -> Result<Region> {

@@ -125,12 +125,10 @@ pub(super) struct Kernel {
     pub(super) queues: Arc<Queues>,
 }
 
-/// The boxes keep it within a slab of 256 bytes.
-#[pin_data(PinnedDrop)]
+/// The boxes let it share a slab of 512 bytes with the core's part.
 pub(crate) struct Qp {
-    #[pin]
-    pub(super) state: Mutex<State>,
-    pub(crate) setup: Setup,
+    pub(super) state: Pin<KBox<Mutex<State>>>,
+    pub(crate) setup: KBox<Setup>,
     // In teardown order.
     _listed: Listed<QpHandle>,
     pub(super) kernel: Option<KBox<Kernel>>,
@@ -139,9 +137,8 @@ pub(crate) struct Qp {
     pub(super) hca: Arc<Hca>,
 }
 
-#[pinned_drop]
-impl PinnedDrop for Qp {
-    fn drop(self: Pin<&mut Self>) {
+impl Drop for Qp {
+    fn drop(&mut self) {
         if let Err(failure) = self.reset(&mut self.state.lock()) {
             self.hca.card.stop(failure);
             self.purge();
@@ -173,7 +170,7 @@ impl Verbs {
 }
 
 impl QueuePairs for Verbs {
-    type Qp = Pin<KBox<Qp>>;
+    type Qp = Qp;
 
     fn create_qp(
         &self,
@@ -295,14 +292,21 @@ impl QueuePairs for Verbs {
         });
         let kernel = kernel.transpose()?;
 
-        let state = State::new(init.port);
-        let qp = pin_init!(Qp { state <- new_mutex!(state), setup, _listed: listed, kernel, backing, _number: number, hca: hca.clone() });
+        let qp = Qp {
+            state: KBox::pin_init(new_mutex!(State::new(init.port)), GFP_KERNEL)?,
+            setup: KBox::new(setup, GFP_KERNEL)?,
+            _listed: listed,
+            kernel,
+            backing,
+            _number: number,
+            hca: hca.clone(),
+        };
         let shown = match kind {
             QpType::Smi => 0,
             QpType::Gsi => 1,
             _ => qpn,
         };
-        Ok((KBox::pin_init(qp, GFP_KERNEL)?, shown, layout.cap()))
+        Ok((qp, shown, layout.cap()))
     }
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange) -> Result {

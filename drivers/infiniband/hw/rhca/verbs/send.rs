@@ -158,10 +158,7 @@ impl Writer<'_> {
 
 /// Writes the segments of an operation. Gives its opcode and its immediate data or key.
 #[inline]
-fn operation(
-    out: &mut Writer<'_>,
-    operation: &Operation<'_, KBox<Mr>>,
-) -> Result<(SendOpcode, u32)> {
+fn operation(out: &mut Writer<'_>, operation: &Operation<'_, Mr>) -> Result<(SendOpcode, u32)> {
     let mut remote = |&Remote { address, rkey }| out.put(&RemoteSegment { address, rkey });
     let swap = |values: &Operands| AtomicSegment {
         swap_add: values.swap,

@@ -45,7 +45,7 @@ pub(crate) struct SrqSetup<'a> {
 /// The part of a family that runs shared receive queues.
 pub(crate) trait SrqHal {
     /// Takes the memory that a process offers for a queue of `size` bytes in domain `pd`.
-    fn user_srq(&self, hca: &Hca, user: &User<'_>, pd: u32, size: u64) -> Result<Backing>;
+    fn user_srq(&self, user: &User<'_>, pd: u32, size: u64) -> Result<Backing>;
 
     fn give_srq(&self, hca: &Hca, setup: &SrqSetup<'_>) -> Result<Loan<Hw2SwSrq>>;
 
@@ -126,10 +126,7 @@ impl SharedQueues for Verbs {
         let (srqn, pd) = (number.value, init.pd.value);
 
         let (backing, queue) = match &user {
-            Some(user) => (
-                hca.family.user_srq(hca, user, pd, shape.size().into())?,
-                None,
-            ),
+            Some(user) => (hca.family.user_srq(user, pd, shape.size().into())?, None),
             None => {
                 let memory = Arc::new(
                     Buffer::new(&hca.card.function, shape.size() as usize)?,
