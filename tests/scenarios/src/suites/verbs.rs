@@ -137,6 +137,24 @@ pub fn killed(t: &mut Session<'_>, card: usize, peer: usize) -> Result<()> {
     }
 }
 
+/// `absurd-sizes` makes the objects of `driver-data`, so its refused calls must add no command.
+fn refusals_send_nothing(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let mut sent = |case| -> Result<_> {
+        let before = t.stats(card)?.commands;
+        verbs_test(t, case, card, card)?;
+        let mut sent = t.stats(card)?.commands;
+        // These are the subnet manager's, a table's that grows, and the resize of `driver-data`.
+        sent.retain(|name, count| {
+            *count -= before.get(name).unwrap_or(&0);
+            *count > 0 && !["MAD_IFC", "MAP_ICM", "UNMAP_ICM", "RESIZE_CQ"].contains(&&**name)
+        });
+        Ok(sent)
+    };
+    let (honest, absurd) = (sent("driver-data")?, sent("absurd-sizes")?);
+    ensure!(honest == absurd, "honest: {honest:?}\nabsurd: {absurd:?}");
+    Ok(())
+}
+
 /// One guest for each two cards of a queue format. Each card makes requests of the other.
 pub fn pairs() -> Vec<Suite> {
     let suite = |cards: &[&'static str]| {
@@ -168,6 +186,12 @@ pub fn pairs() -> Vec<Suite> {
                     })
                     .rust_only = case.hostile || mistranslated;
             }
+            suite
+                .add(format!("refusals-send-nothing/{name}"), move |t| {
+                    refusals_send_nothing(t, card)
+                })
+                .tier(sample)
+                .rust_only();
             suite
                 .add(format!("loopback-data/{name}"), move |t| {
                     verbs_test(t, "rc-data", card, card).map(drop)

@@ -51,6 +51,8 @@ struct User {
     lkey: u32,
     cq: u32,
     doorbells_used: Cell<u32>,
+    /// The error that a refusal must give, if it matters.
+    refusal: Option<io::ErrorKind>,
 }
 
 impl User {
@@ -90,6 +92,7 @@ impl User {
             lkey,
             cq: 0,
             doorbells_used: 0.into(),
+            refusal: None,
         };
         user.cq = user.create_cq(&user.honest()).context("create_cq")?;
         Ok(user)
@@ -233,9 +236,11 @@ impl User {
         for &kind in kinds {
             let mut queue = self.honest();
             spoil(&mut queue);
+            let error = self.attempt(kind, &queue).err();
+            let error = error.with_context(|| format!("a {kind:?} with {what} was accepted"))?;
             ensure!(
-                self.attempt(kind, &queue).is_err(),
-                "a {kind:?} with {what} was accepted"
+                self.refusal.is_none_or(|wanted| error.kind() == wanted),
+                "a {kind:?} with {what} gave: {error}"
             );
         }
         Ok(())
@@ -320,7 +325,10 @@ pub fn doorbells(options: &Options) -> Result<()> {
 }
 
 pub fn sizes(options: &Options) -> Result<()> {
-    let user = User::open(options)?;
+    let user = User {
+        refusal: Some(io::ErrorKind::InvalidInput),
+        ..User::open(options)?
+    };
     for size in [1 << 24, i32::MAX as u32, 1 << 31, u32::MAX] {
         user.refuses(ALL, &format!("{size} entries"), |queue| {
             queue.entries = size
