@@ -9,7 +9,7 @@ use crate::suites::{fabric, tools::on_devices};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
-const TURNS: usize = 7;
+const TURNS: usize = 15;
 
 impl Bench<'_, '_> {
     /// Has `measure` give a figure for side 0 and for side 1. They take turns to go first.
@@ -68,10 +68,10 @@ pub fn soft_roce(bench: &mut Bench<'_, '_>) -> Result<()> {
     bench.t.sh("modprobe -a dummy rdma_rxe; ip link add soft type dummy
         ip address add 10.9.0.1/24 dev soft; ip link set soft mtu 4200 up; rdma link add rxe0 type rxe netdev soft")?;
     let devices = [["rxe0"; 2].map(String::from), bench.devices(1)?];
-    let (writes, _) = bench.alternate(3, |bench, side| {
+    let (writes, _) = bench.alternate(5, |bench, side| {
         bench.write_time(&devices[side], [300, 4000][side])
     })?;
-    let (sends, _) = bench.alternate(3, |bench, side| {
+    let (sends, _) = bench.alternate(5, |bench, side| {
         let text = on_devices(bench.t, "ib_send_lat -F -s 2 -n 1000", &devices[side])?;
         Ok(find(&text, r"^ 2\s+1000\s+\S+\s+\S+\s+(\S+)")?.parse()?)
     })?;
@@ -152,6 +152,13 @@ pub fn ipoib(bench: &mut Bench<'_, '_>) -> Result<()> {
             link(bench, card),
             link(bench, card + 1)
         ))?;
+        // Left to the kernel, one driver's two ends may share a processor and the other's not.
+        for cpu in 0..2 {
+            bench.t.sh(&format!(
+                "cd {}/msi_irqs; for irq in *; do echo {cpu} >/proc/irq/$irq/smp_affinity_list; done",
+                bench.t.pci(card + cpu)
+            ))?;
+        }
         bench.t.until(&format!("ping -c 1 -W 2 10.0.{side}.2"))?;
     }
     // A ping is a send and a receive on each card. One at a time, none share a doorbell.
