@@ -92,7 +92,7 @@ impl Buffer {
     }
 
     /// Fills `bytes` from `offset`. The range must not cross a page boundary.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result {
         let words = self.words::<u32>(offset, bytes.len() / 4)?;
         for (i, chunk) in bytes.chunks_exact_mut(4).enumerate() {
@@ -105,7 +105,7 @@ impl Buffer {
 
     /// Writes `bytes` at `offset` in rising order, with zeros to fill the last word. The range
     /// must not cross a page boundary.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result {
         let words = self.words::<u32>(offset, bytes.len().div_ceil(4))?;
         let store = |index: usize, chunk: &[u8]| {

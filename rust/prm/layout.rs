@@ -62,28 +62,37 @@ impl Place {
         }
     }
 
+    /// The word of a numeric field, in one load.
+    #[inline(always)]
+    fn word(self, bytes: &[u8]) -> u64 {
+        match *bytes.get(self.offset()..self.end()).unwrap_or_default() {
+            [a, b, c, d] => u32::from_be_bytes([a, b, c, d]).into(),
+            ref long => long.try_into().map_or(0, u64::from_be_bytes),
+        }
+    }
+
     /// Reads a numeric field. Gives 0 if `bytes` ends before the field does.
     #[inline(always)]
     pub fn get(self, bytes: &[u8]) -> u64 {
         let Self::Bits { low, .. } = self else {
             return 0;
         };
-        let word = bytes.get(self.offset()..self.end()).unwrap_or_default();
-        let word = word.iter().fold(0, |sum, &b| (sum << 8) | u64::from(b));
-        (word >> low) & self.max()
+        (self.word(bytes) >> low) & self.max()
     }
 
     /// Writes the low bits of `value` to a numeric field, and leaves its neighbours alone.
     #[inline(always)]
     pub fn set(self, bytes: &mut [u8], value: u64) {
+        let old = self.word(bytes);
         let (Self::Bits { low, .. }, Some(word)) = (self, bytes.get_mut(self.offset()..self.end()))
         else {
             return;
         };
-        let mask = (self.max() << low).to_le_bytes();
-        let value = (value << low).to_le_bytes();
-        for ((byte, mask), value) in word.iter_mut().rev().zip(mask).zip(value) {
-            *byte = (*byte & !mask) | (value & mask);
+        let new = (old & !(self.max() << low)) | ((value & self.max()) << low);
+        if let Some(word) = word.first_chunk_mut() {
+            *word = new.to_be_bytes();
+        } else if let Some(word) = word.first_chunk_mut() {
+            *word = (new as u32).to_be_bytes();
         }
     }
 
@@ -228,7 +237,7 @@ pub trait Layout: Value + Debug + Default + PartialEq {
 
     /// The structure's bytes, with the reserved bits clear. A value that is too wide loses its
     /// high bits, so check [`Layout::overflow`] where one could be.
-    #[inline(always)]
+    #[inline]
     fn encode(&self) -> Self::Bytes {
         let mut bytes = Self::Bytes::ZERO;
         self.encode_into(bytes.as_mut());
@@ -311,7 +320,8 @@ macro_rules! layout {
                     Self {$($field: Value::read(bytes, AT.$field),)*}
                 }
 
-                #[inline]
+                // Within `encode` the length and the old bytes are known, which leaves a few stores.
+                #[inline(always)]
                 fn encode_into(&self, bytes: &mut [u8]) {
                     $(self.$field.write(bytes, AT.$field);)*
                 }
@@ -334,7 +344,7 @@ macro_rules! layout {
                     Self::decode(bytes.get(place.offset()..).unwrap_or_default())
                 }
 
-                #[inline]
+                #[inline(always)]
                 fn write(&self, bytes: &mut [u8], place: Place) {
                     self.encode_into(bytes.get_mut(place.offset()..).unwrap_or_default());
                 }

@@ -139,7 +139,7 @@ impl Completions<'_> {
 
     /// Adds the completion of request `id` of `qp`. It is dropped if there is no room, or if the
     /// queue pair has been destroyed.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, qp: &QpHandle, id: u64, done: &Completion) {
         let (qp, Some(entry)) = (qp.as_raw(), self.entries.get_mut(self.filled)) else {
             return;
@@ -159,7 +159,9 @@ impl Completions<'_> {
             pkey_index: done.pkey_index,
             sl: done.sl,
             dlid_path_bits: done.path_bits,
-            ..Default::default()
+            // Its `Default` would cost a call for each completion.
+            // SAFETY: The structure holds only numbers and raw pointers.
+            ..unsafe { core::mem::zeroed() }
         });
         wc.__bindgen_anon_1.wr_id = id;
         // The union's members are both 32 bits, but immediate data is big-endian.

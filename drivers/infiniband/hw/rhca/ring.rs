@@ -63,6 +63,7 @@ impl Ring {
         self.by_lap && index & self.size != 0
     }
 
+    #[inline]
     fn mark_empty(&self, index: u32) -> Result {
         let mut entry = [0; 32];
         set_owner(&mut entry, true);
@@ -71,7 +72,7 @@ impl Ring {
     }
 
     /// The entry at `index`, if the card has written it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&self, index: u32) -> Result<Option<Entry>> {
         let (mut entry, offset) = ([0; 32], self.offset(index));
         self.memory

@@ -85,7 +85,7 @@ impl Receives {
     }
 
     /// Writes a scatter list of at most `shape.max_sge` entries. Gives the descriptor's size.
-    #[inline]
+    #[inline(always)]
     fn scatter(&self, hca: &Hca, index: u32, sges: &[Sge]) -> Result<u8> {
         let start = self.shape.at(index) as usize;
         let mut len = hca.family.receive_header(self.shared) as usize;

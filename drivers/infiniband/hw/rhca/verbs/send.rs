@@ -102,35 +102,44 @@ pub(crate) struct Writer<'a> {
 
 impl Writer<'_> {
     /// The bytes up to the next 64-byte line.
+    #[inline]
     pub(crate) fn line_room(&self) -> usize {
         LINE - self.len % LINE
     }
 
-    #[inline]
-    pub(crate) fn bytes(&mut self, mut bytes: &[u8]) -> Result {
-        if bytes.len() > self.limit - self.len {
+    /// Writes `bytes`, which end within the current line.
+    #[inline(always)]
+    fn piece(&mut self, bytes: &[u8]) -> Result {
+        let offset = self.len;
+        if bytes.len() > self.limit - offset {
             return Err(EINVAL);
         }
+        self.len = (offset + bytes.len()).next_multiple_of(4);
+        let held = self.held.get_mut(offset / LINE);
+        let Some(held) = held.filter(|_| offset % LINE == 0) else {
+            return self.memory.write(self.start + offset, bytes);
+        };
+        *held = core::array::from_fn(|byte| bytes.get(byte).copied().unwrap_or(0));
+        let rest = bytes.get(4..).unwrap_or_default();
+        self.memory.write(self.start + offset + 4, rest)
+    }
+
+    pub(crate) fn bytes(&mut self, mut bytes: &[u8]) -> Result {
         while !bytes.is_empty() {
-            let (mut piece, rest) = bytes.split_at(bytes.len().min(self.line_room()));
-            let (mut offset, end) = (self.len, self.len + piece.len());
-            if let Some(held) = self
-                .held
-                .get_mut(offset / LINE)
-                .filter(|_| offset % LINE == 0)
-            {
-                *held = core::array::from_fn(|byte| piece.get(byte).copied().unwrap_or(0));
-                (offset, piece) = (offset + 4, piece.get(4..).unwrap_or_default());
-            }
-            self.memory.write(self.start + offset, piece)?;
-            (self.len, bytes) = (end.next_multiple_of(4), rest);
+            let (piece, rest) = bytes.split_at(bytes.len().min(self.line_room()));
+            self.piece(piece)?;
+            bytes = rest;
         }
         Ok(())
     }
 
-    #[inline]
-    pub(crate) fn put(&mut self, segment: &impl Layout) -> Result {
-        self.bytes(segment.encode().as_ref())
+    #[inline(always)]
+    pub(crate) fn put<L: Layout>(&mut self, segment: &L) -> Result {
+        // Most segments lie within a line, and so need only stores of a known number.
+        match L::SIZE <= self.line_room() {
+            true => self.piece(segment.encode().as_ref()),
+            false => self.bytes(segment.encode().as_ref()),
+        }
     }
 
     /// Ends a segment of any length.
@@ -139,7 +148,7 @@ impl Writer<'_> {
     }
 
     /// Writes the words that were held back, and gives the size in 16-byte units.
-    #[inline]
+    #[inline(always)]
     fn finish(self) -> Result<u8> {
         dma_mb(Write);
         for (line, word) in self
@@ -459,6 +468,7 @@ impl Queues {
 }
 
 /// Writes the two words at `offset`, the second of `order` only after all earlier writes.
+#[inline(always)]
 pub(crate) fn hand_over(memory: &Buffer, offset: u32, words: &[u8], order: [usize; 2]) -> Result {
     let write = |word: usize| {
         memory.write(

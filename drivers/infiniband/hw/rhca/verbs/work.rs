@@ -267,7 +267,7 @@ impl Queues {
 
     /// Retires the request that a completion names. Gives its id, and unless it was on a shared
     /// queue its offset.
-    #[inline]
+    #[inline(always)]
     pub(super) fn retire(&self, hca: &Hca, reaped: &Reaped) -> Option<(u64, Option<usize>)> {
         let (id, offset) = match (reaped.is_send, &self.srq, reaped.position) {
             (true, _, position) => self.sends.retire(Some(self.send.find(position)))?,
