@@ -128,6 +128,13 @@ impl<'a> Session<'a> {
         succeeded(script, self.attempt(script)?)
     }
 
+    /// The same in BusyBox's shell, which starts in a tenth of the time on the debug kernel. It has
+    /// no more patience than [`Session::spawn_program`].
+    pub fn busybox(&mut self, script: &str) -> Result<String> {
+        let job = self.spawn_program(&["/busybox", "sh", "-ec", script]);
+        self.join(&job, script)
+    }
+
     /// Runs `server`, and `client` once that listens on TCP `port`. Returns the client's output.
     pub fn serve(&mut self, port: u16, server: &str, client: &str) -> Result<String> {
         let job = self.spawn(server);
@@ -205,8 +212,8 @@ impl<'a> Session<'a> {
     /// Takes `card` from its driver, if it has one, and checks that nothing is left on it.
     pub fn unbind(&mut self, card: usize) -> Result<()> {
         let (pci, address) = (self.pci(card), self.guest.pci_address(card));
-        self.sh(&format!(
-            "[[ ! -e {pci}/driver ]] || echo {address} >{pci}/driver/unbind"
+        self.busybox(&format!(
+            "[ ! -e {pci}/driver ] || echo {address} >{pci}/driver/unbind"
         ))?;
         self.left_nothing(card)
     }

@@ -8,7 +8,7 @@
 use super::debug::{debug_machine, no_leaks};
 use crate::check::has;
 use crate::session::Session;
-use crate::suite::{Stage, Suite, Tier};
+use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Context, Result};
 
 /// How long a hung command is waited for.
@@ -32,15 +32,19 @@ fn commands(t: &Session<'_>) -> Result<u64> {
     Ok(t.stats(0)?.commands.values().sum())
 }
 
+/// The command that writes the card's address to one of the loaded driver's files.
+fn offer(t: &Session<'_>, file: &str) -> String {
+    let address = t.guest.pci_address(0);
+    format!("echo {address} >/sys/bus/pci/drivers/ib_rhca/{file}")
+}
+
 /// More than any phase has of commands or allocations.
 const NEVER: u64 = 1_000_000;
 
 /// Runs `phase` with its `nth` command or allocation going wrong. Gives how many it had, up to that.
 fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u64> {
-    let (address, driver) = (t.guest.pci_address(0), "/sys/bus/pci/drivers/ib_rhca");
-    let bind = format!("echo {address} >{driver}/bind");
     if phase != Phase::Probe {
-        t.sh(&bind)?;
+        t.busybox(&offer(t, "bind"))?;
     }
     let before = commands(t)?;
     let mut failing = 0;
@@ -53,14 +57,14 @@ fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u6
         format!("echo {failing} >/proc/self/fail-nth; {step} || true; read -r left </proc/self/fail-nth; echo $left")
     };
     let script = match phase {
-        Phase::Probe => counted(bind),
+        Phase::Probe => counted(offer(t, "bind")),
         Phase::Verbs => format!(
             "verbs-test every-verb --device {} --fail-nth {failing} || true",
             t.device(0)?
         ),
-        Phase::Removal => counted(format!("echo {address} >{driver}/unbind")),
+        Phase::Removal => counted(offer(t, "unbind")),
     };
-    let output = t.attempt(&script)?.stdout;
+    let output = t.busybox(&script)?;
     let had = match mishap {
         Mishap::Command(_) => commands(t)? - before,
         Mishap::Allocation => nth - output.trim().parse().unwrap_or(0),
@@ -71,11 +75,30 @@ fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u6
     Ok(had)
 }
 
+/// Says which allocations count. The core makes thousands when it adds or removes a device's files
+/// in sysfs, and to the driver their failures are all one. So a probe and a removal count only those
+/// that the driver is at most ten calls away from.
+fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
+    let code = match phase {
+        Phase::Verbs => "0 ffffffffffffffff",
+        _ => r"$(grep -i ' t .*\[ib_rhca]' /proc/kallsyms | cut -c1-16 | sort | sed -n '1p;$p')",
+    };
+    t.sh(&format!(
+        "set -- {code}; cd /sys/kernel/debug; echo 0 >fail_page_alloc/min-order
+        for kind in failslab fail_page_alloc; do
+            echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo 10 >$kind/stacktrace-depth
+            echo 0x$1 >$kind/require-start; echo 0x$2 >$kind/require-end
+        done"
+    ))
+    .map(drop)
+}
+
 /// Tries every place, or `sample` of them.
 fn sweep(t: &mut Session<'_>, phase: Phase, mishap: Mishap, sample: Option<usize>) -> Result<()> {
     still_works(t)?;
-    t.sh("cd /sys/kernel/debug; for kind in failslab fail_page_alloc; do echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; done
-        echo 0 >fail_page_alloc/min-order")?;
+    if mishap == Mishap::Allocation {
+        choose_allocations(t, phase)?;
+    }
     let count = run(t, phase, mishap, NEVER)?;
     ensure!(
         (1..NEVER).contains(&count),
@@ -111,8 +134,8 @@ fn garbage(t: &mut Session<'_>, probes: u32) -> Result<()> {
     for _ in 0..probes {
         let spec = format!("garbage:{}", queries[random.usize(..queries.len())]);
         t.guest.model.fault(0, &spec)?;
-        match t.bind(t.driver, 0, PARAMETERS) {
-            Ok(()) => drop(t.attempt("ibv_devinfo -v")?),
+        match t.busybox(&offer(t, "bind")) {
+            Ok(_) => drop(t.busybox("ibv_devinfo -v || true")?),
             Err(_) => refused += 1,
         }
         t.guest.model.fault(0, "clear")?;
@@ -126,7 +149,12 @@ fn garbage(t: &mut Session<'_>, probes: u32) -> Result<()> {
 
 pub fn suite(name: &'static str) -> Suite {
     use {Mishap::*, Phase::*};
-    let mut suite = Suite::in_guest("sweeps", debug_machine(&[name], Stage::Booted));
+    // One thing happens at a time, and a second processor would only slow the emulation.
+    let machine = Machine {
+        cpus: 1,
+        ..debug_machine(&[name], Stage::Booted)
+    };
+    let mut suite = Suite::in_guest("sweeps", machine);
     for (step, phase) in [("probe", Probe), ("verbs", Verbs), ("removal", Removal)] {
         let mishaps = [
             ("fail", Command("fail")),
