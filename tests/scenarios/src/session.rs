@@ -86,6 +86,17 @@ impl<'a> Session<'a> {
         ))
     }
 
+    /// Runs `cause`, and waits until the kernel has logged `text` since that began.
+    pub fn until_logged(
+        &mut self,
+        text: &str,
+        cause: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let start = self.guest.log_position()?;
+        cause(self)?;
+        self.guest.wait_for_log(start, text, self.patience)
+    }
+
     /// Waits for a job that must succeed, and returns its output.
     pub fn join(&mut self, job: &Job, what: &str) -> Result<String> {
         succeeded(what, self.guest.wait(job)?)

@@ -77,9 +77,14 @@ impl Console {
         self.text().lines[start..].to_vec()
     }
 
-    /// Waits for a line from number `start` on that ends with `end`. Returns whether one came.
-    pub(crate) fn wait_for(&self, start: usize, end: &str, limit: Duration) -> bool {
-        let seen = |text: &Text| text.lines[start..].iter().any(|line| line.ends_with(end));
+    /// Waits for a line from number `start` on that is `wanted`. Returns whether one came.
+    pub(crate) fn wait_for(
+        &self,
+        start: usize,
+        wanted: impl Fn(&str) -> bool,
+        limit: Duration,
+    ) -> bool {
+        let seen = |text: &Text| text.lines[start..].iter().any(|line| wanted(line));
         let waited = self
             .0
              .1

@@ -420,9 +420,10 @@ impl Guest {
         let (start, mark) = (self.console.len(), self.serial_number);
         request(&self.agent, &Request::Mark(mark));
         let limit = Duration::from_secs(60);
+        let end = format!("{}{mark}", protocol::MARK);
         if !self
             .console
-            .wait_for(start, &format!("{}{mark}", protocol::MARK), limit)
+            .wait_for(start, |line| line.ends_with(&end), limit)
         {
             self.lost = true;
             self.console.settle(TICK);
@@ -441,6 +442,17 @@ impl Guest {
         let mut lines = self.console.since(position);
         lines.retain(|line| !line.contains(protocol::MARK));
         Ok(lines.join("\n"))
+    }
+
+    /// Waits at most `limit` until the kernel has logged `text` since `position`. This costs the
+    /// guest nothing.
+    pub fn wait_for_log(&self, position: usize, text: &str, limit: Duration) -> Result<()> {
+        ensure!(
+            self.console
+                .wait_for(position, |line| line.contains(text), limit),
+            "the kernel did not log '{text}' in {limit:?}"
+        );
+        Ok(())
     }
 
     /// Fails if the kernel has made a report, or the model has recorded a violation, since the

@@ -13,10 +13,7 @@ use anyhow::{ensure, Result};
 /// Runs `cause`, and waits until the victim has registered again under its name.
 fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<()>) -> Result<()> {
     let device = t.device(0)?;
-    t.sh("dmesg --clear")?;
-    cause(t)?;
-    t.until(&format!("dmesg | grep ': {device}: firmware'"))
-        .map(drop)
+    t.until_logged(&format!(": {device}: firmware"), cause)
 }
 
 /// Has the peer manage the subnet.
@@ -25,7 +22,8 @@ fn prepare(t: &mut Session<'_>) -> Result<()> {
     if t.attempt("[[ -e /run/opensm.pid ]]")?.status != 0 {
         let guid = find(&t.sh(&format!("ibstat {peer} 1"))?, r"^Port GUID: (\w+)")?.to_owned();
         t.guest.start_sm(&["--guid", &guid])?;
-        t.sh("modprobe ib_ipoib; cd /proc/sys/net/ipv4/conf/all; echo 1 >accept_local")?;
+        // Each of a link's receive buffers has 16 pages, which the sanitizers track one by one.
+        t.sh("modprobe ib_ipoib recv_queue_size=16; cd /proc/sys/net/ipv4/conf/all; echo 1 >accept_local")?;
     }
     t.guest.wait_until_active()
 }
@@ -92,8 +90,10 @@ fn time_out(t: &mut Session<'_>) -> Result<()> {
     let hang = |t: &mut Session<'_>| {
         fault(t, "hang:MAD_IFC#all")?;
         t.sh(&format!("echo 3000 >{timeout}"))?;
-        t.spawn(&format!("cat /sys/class/infiniband/{device}/ports/1/state"));
-        t.until("dmesg | grep 'MAD_IFC failed: timed out; resetting'")?;
+        t.until_logged("MAD_IFC failed: timed out; resetting", |t| {
+            t.spawn(&format!("cat /sys/class/infiniband/{device}/ports/1/state"));
+            Ok(())
+        })?;
         fault(t, "clear")?;
         t.sh(&format!("echo 60000 >{timeout}")).map(drop)
     };
@@ -171,9 +171,11 @@ fn pci_error(t: &mut Session<'_>) -> Result<()> {
 
 /// Ends with the driver bound again, and its count of restarts at 0.
 fn stays_down(t: &mut Session<'_>, faults: &[&str], line: &str) -> Result<()> {
-    t.sh("dmesg --clear")?;
-    faults.iter().try_for_each(|spec| fault(t, spec))?;
-    t.until(&format!("dmesg | grep '{line}'"))?;
+    t.until_logged(line, |t| faults.iter().try_for_each(|spec| fault(t, spec)))?;
+    revive(t)
+}
+
+fn revive(t: &mut Session<'_>) -> Result<()> {
     let answer = t.attempt(&format!("cat {}/infiniband/*/ports/1/state", t.pci(0)))?;
     ensure!(answer.status != 0, "the dead card answered");
     fault(t, "clear")?;
@@ -184,8 +186,24 @@ fn stays_down(t: &mut Session<'_>, faults: &[&str], line: &str) -> Result<()> {
 fn turned_off(t: &mut Session<'_>) -> Result<()> {
     let switch = "/sys/module/ib_rhca/parameters/internal_err_reset";
     t.sh(&format!("echo 0 >{switch}"))?;
-    let result = stays_down(t, &["catastrophic"], "the card stays stopped");
-    t.sh(&format!("echo 1 >{switch}")).and(result)
+    let result = t.until_logged("the card stays stopped", |t| fault(t, "catastrophic"));
+    t.sh(&format!("echo 1 >{switch}")).and(result)?;
+    let refused = refuses_mads(t);
+    revive(t).and(refused)
+}
+
+/// Were a query taken, the MAD layer would wait for its answer, and so hold a restart up.
+fn refuses_mads(t: &mut Session<'_>) -> Result<()> {
+    // Registers an agent on QP1, and sends a Get of the SA's class to LID 1.
+    let query = "import fcntl, os, struct, sys
+umad = os.open(sys.argv[1], os.O_RDWR)
+agent = fcntl.ioctl(umad, 0xc01c1b01, struct.pack('20xB7x', 1))[:4]
+os.write(umad, agent + struct.pack('>16xIIH26x4B252x', 1, 0x80010000, 1, 1, 3, 2, 1))";
+    let sent = t.attempt(&format!(
+        "cd {}/infiniband_mad; set -- umad*; python3 -c \"{query}\" /dev/infiniband/$1",
+        t.pci(0)
+    ))?;
+    has(&sent.stderr, &["line 4", "Input/output error"])
 }
 
 type Case = fn(&mut Session<'_>) -> Result<()>;

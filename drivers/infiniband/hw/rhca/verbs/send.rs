@@ -448,6 +448,10 @@ impl Queues {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
             };
+            // The MAD layer waits for the answer to a query even if that was flushed.
+            if self.kind.is_special() && hca.card.is_stopped() {
+                return Err(EIO);
+            }
             let counter = self.sends.next(request.sges.len())?;
             let pkey = match (self.kind, &request.destination) {
                 (QpType::Smi, _) => Some(requests.pkey(self.port, own.pkey_index)?),
