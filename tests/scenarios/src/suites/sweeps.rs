@@ -75,19 +75,32 @@ fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u6
     Ok(had)
 }
 
-/// Says which allocations count. The core makes thousands when it adds or removes a device's files
-/// in sysfs, and to the driver their failures are all one. So a probe and a removal count only those
-/// that the driver is at most ten calls away from.
+/// Says which allocations count.
+///
+/// The core makes thousands when it adds or removes a device's files in sysfs, and to the driver
+/// their failures are all one. So a probe and a removal count only those that the driver is at most
+/// ten calls away from.
+///
+/// The checkers' own never count: kmemleak's records, and those of DMA debugging, which would turn
+/// itself off.
 fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
-    let code = match phase {
-        Phase::Verbs => "0 ffffffffffffffff",
-        _ => r"$(grep -i ' t .*\[ib_rhca]' /proc/kallsyms | cut -c1-16 | sort | sed -n '1p;$p')",
+    let (code, depth) = match phase {
+        Phase::Verbs => ("0 ffffffffffffffff", 32),
+        _ => (
+            r"$(grep '\[ib_rhca]' /tmp/code | cut -c1-16 | sed -n '1p;$p')",
+            10,
+        ),
     };
     t.sh(&format!(
-        "set -- {code}; cd /sys/kernel/debug; echo 0 >fail_page_alloc/min-order
+        "grep -i ' t ' /proc/kallsyms | sort >/tmp/code
+        set -- {code} $(grep -A1 ' add_dma_entry$' /tmp/code | cut -c1-16)
+        for cache in /sys/kernel/slab/*; do echo 1 >$cache/failslab; done
+        echo 0 >/sys/kernel/slab/kmemleak_object/failslab
+        cd /sys/kernel/debug; echo Y >failslab/cache-filter; echo 0 >fail_page_alloc/min-order
         for kind in failslab fail_page_alloc; do
-            echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo 10 >$kind/stacktrace-depth
+            echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo {depth} >$kind/stacktrace-depth
             echo 0x$1 >$kind/require-start; echo 0x$2 >$kind/require-end
+            echo 0x$3 >$kind/reject-start; echo 0x$4 >$kind/reject-end
         done"
     ))
     .map(drop)
