@@ -52,7 +52,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(FORMATS.map(recovery::suite));
     suites.push(faults::suite());
     suites.extend(oddities::suites());
-    suites.extend(FORMATS.into_iter().chain(["connectx5"]).map(sweeps::suite));
+    suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend(fabric::suites());
     suites.extend([
         subnet::suite(),

@@ -18,8 +18,8 @@ fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<(
 
 /// Has the peer manage the subnet.
 fn prepare(t: &mut Session<'_>) -> Result<()> {
-    let peer = t.device(1)?;
-    if t.attempt("[[ -e /run/opensm.pid ]]")?.status != 0 {
+    if t.busybox("[ -e /run/opensm.pid ]").is_err() {
+        let peer = t.device(1)?;
         let guid = find(&t.sh(&format!("ibstat {peer} 1"))?, r"^Port GUID: (\w+)")?.to_owned();
         t.guest.start_sm(&["--guid", &guid])?;
         // Each of a link's receive buffers has 16 pages, which the sanitizers track one by one.
@@ -35,9 +35,9 @@ const PING: &str = "ping -I $(</tmp/link) -s 3000 10.0.0.2";
 fn connect(t: &mut Session<'_>) -> Result<()> {
     prepare(t)?;
     for card in [1, 0] {
-        t.sh(&format!(
-            "cd {}/net; link=$(ls | head -n 1); echo $link >/tmp/link
-            if [[ $(<$link/mode) != connected ]]; then
+        t.busybox(&format!(
+            "cd {}/net; set -- *; link=$1; echo $link >/tmp/link; read -r mode <$link/mode
+            if [ $mode != connected ]; then
                 echo connected >$link/mode; ip address add 10.0.0.{}/24 dev $link; ip link set $link up
             fi",
             t.pci(card),
@@ -57,7 +57,7 @@ fn under_traffic(
     let pinger = t.spawn(&format!("exec {PING} -q -i 0.05"));
     let sender = start_traffic(t, "until-removed", 0, 1)?;
     take_away(t)?;
-    t.sh("touch /tmp/removed")?;
+    t.busybox(": >/tmp/removed")?;
     pinger.kill();
     has(
         &t.join(&sender, "until-removed")?,

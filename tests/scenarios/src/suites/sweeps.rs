@@ -28,13 +28,13 @@ enum Mishap {
     Allocation,
 }
 
-fn commands(t: &Session<'_>) -> Result<u64> {
-    Ok(t.stats(0)?.commands.values().sum())
+fn commands(t: &Session<'_>, card: usize) -> Result<u64> {
+    Ok(t.stats(card)?.commands.values().sum())
 }
 
 /// The command that writes the card's address to one of the loaded driver's files.
-fn offer(t: &Session<'_>, file: &str) -> String {
-    let address = t.guest.pci_address(0);
+fn offer(t: &Session<'_>, card: usize, file: &str) -> String {
+    let address = t.guest.pci_address(card);
     format!("echo {address} >/sys/bus/pci/drivers/ib_rhca/{file}")
 }
 
@@ -42,14 +42,14 @@ fn offer(t: &Session<'_>, file: &str) -> String {
 const NEVER: u64 = 1_000_000;
 
 /// Runs `phase` with its `nth` command or allocation going wrong. Gives how many it had, up to that.
-fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u64> {
+fn run(t: &mut Session<'_>, card: usize, phase: Phase, mishap: Mishap, nth: u64) -> Result<u64> {
     if phase != Phase::Probe {
-        t.busybox(&offer(t, "bind"))?;
+        t.busybox(&offer(t, card, "bind"))?;
     }
-    let before = commands(t)?;
+    let before = commands(t, card)?;
     let mut failing = 0;
     match mishap {
-        Mishap::Command(kind) => t.guest.model.fault(0, &format!("{kind}:any#{nth}"))?,
+        Mishap::Command(kind) => t.guest.model.fault(card, &format!("{kind}:any#{nth}"))?,
         Mishap::Allocation => failing = nth,
     }
     // The shell's own commands count its allocations; verbs-test counts its own.
@@ -57,20 +57,20 @@ fn run(t: &mut Session<'_>, phase: Phase, mishap: Mishap, nth: u64) -> Result<u6
         format!("echo {failing} >/proc/self/fail-nth; {step} || true; read -r left </proc/self/fail-nth; echo $left")
     };
     let script = match phase {
-        Phase::Probe => counted(offer(t, "bind")),
+        Phase::Probe => counted(offer(t, card, "bind")),
         Phase::Verbs => format!(
             "verbs-test every-verb --device {} --fail-nth {failing} || true",
-            t.device(0)?
+            t.device(card)?
         ),
-        Phase::Removal => counted(offer(t, "unbind")),
+        Phase::Removal => counted(offer(t, card, "unbind")),
     };
     let output = t.busybox(&script)?;
     let had = match mishap {
-        Mishap::Command(_) => commands(t)? - before,
+        Mishap::Command(_) => commands(t, card)? - before,
         Mishap::Allocation => nth - output.trim().parse().unwrap_or(0),
     };
-    t.guest.model.fault(0, "clear")?;
-    t.unbind(0)?;
+    t.guest.model.fault(card, "clear")?;
+    t.unbind(card)?;
     t.guest.check(|_| false)?;
     Ok(had)
 }
@@ -107,12 +107,18 @@ fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
 }
 
 /// Tries every place, or `sample` of them.
-fn sweep(t: &mut Session<'_>, phase: Phase, mishap: Mishap, sample: Option<usize>) -> Result<()> {
-    still_works(t)?;
+fn sweep(
+    t: &mut Session<'_>,
+    card: usize,
+    phase: Phase,
+    mishap: Mishap,
+    sample: Option<usize>,
+) -> Result<()> {
+    still_works(t, card)?;
     if mishap == Mishap::Allocation {
         choose_allocations(t, phase)?;
     }
-    let count = run(t, phase, mishap, NEVER)?;
+    let count = run(t, card, phase, mishap, NEVER)?;
     ensure!(
         (1..NEVER).contains(&count),
         "the phase has {count} places to fail"
@@ -123,63 +129,73 @@ fn sweep(t: &mut Session<'_>, phase: Phase, mishap: Mishap, sample: Option<usize
         Some(size) => Vec::from_iter((0..size).map(|_| random.u64(1..=count))),
     };
     for &nth in &places {
-        run(t, phase, mishap, nth)
+        run(t, card, phase, mishap, nth)
             .map_err(|error| error.context(format!("at place {nth} of {count}")))?;
     }
     println!("     tried {} of {count} places", places.len());
-    still_works(t)
+    still_works(t, card)
 }
 
-fn still_works(t: &mut Session<'_>) -> Result<()> {
-    t.bind(t.driver, 0, PARAMETERS)?;
+fn still_works(t: &mut Session<'_>, card: usize) -> Result<()> {
+    t.bind(t.driver, card, PARAMETERS)?;
     has(&t.sh("ibv_devinfo")?, &["PORT_(INIT|DOWN)"])?;
-    t.unbind(0)
+    t.unbind(card)
 }
 
 /// Each of the `probes` gets one reply that is corrupt.
-fn garbage(t: &mut Session<'_>, probes: u32) -> Result<()> {
-    still_works(t)?;
+fn garbage(t: &mut Session<'_>, card: usize, probes: u32) -> Result<()> {
+    still_works(t, card)?;
     let answers = |name: &String| {
         name.starts_with("QUERY_") || ["MAD_IFC", "SET_ICM_SIZE"].contains(&&**name)
     };
-    let queries = Vec::from_iter(t.stats(0)?.commands.into_keys().filter(answers));
+    let queries = Vec::from_iter(t.stats(card)?.commands.into_keys().filter(answers));
     let (mut random, mut refused) = (fastrand::Rng::with_seed(t.seed), 0);
     for _ in 0..probes {
         let spec = format!("garbage:{}", queries[random.usize(..queries.len())]);
-        t.guest.model.fault(0, &spec)?;
-        match t.busybox(&offer(t, "bind")) {
+        t.guest.model.fault(card, &spec)?;
+        match t.busybox(&offer(t, card, "bind")) {
             Ok(_) => drop(t.busybox("ibv_devinfo -v || true")?),
             Err(_) => refused += 1,
         }
-        t.guest.model.fault(0, "clear")?;
-        t.unbind(0)
+        t.guest.model.fault(card, "clear")?;
+        t.unbind(card)
             .and_then(|()| t.guest.check(|_| false))
             .context(spec)?;
     }
     println!("     {refused} of {probes} probes refused the card");
-    still_works(t)
+    still_works(t, card)
 }
 
-pub fn suite(name: &'static str) -> Suite {
+/// Each card, and after it a variant with shorter tables, if they are long. The sweeps with
+/// hundreds of probes use that: it takes the same paths, with fewer rounds in the loops.
+pub const CARDS: [&[&str]; 4] = [
+    &["tavor", "tests/scenarios/profiles/lean-tavor.toml"],
+    &["sinai", "tests/scenarios/profiles/lean-sinai.toml"],
+    &["connectx3", "tests/scenarios/profiles/lean-connectx3.toml"],
+    &["connectx5"],
+];
+
+pub fn suite(cards: &[&'static str]) -> Suite {
     use {Mishap::*, Phase::*};
+    let (name, lean) = (cards[0], cards.len() - 1);
     // One thing happens at a time, and a second processor would only slow the emulation.
     let machine = Machine {
         cpus: 1,
-        ..debug_machine(&[name], Stage::Booted)
+        ..debug_machine(cards, Stage::Booted)
     };
     let mut suite = Suite::in_guest("sweeps", machine);
     for (step, phase) in [("probe", Probe), ("verbs", Verbs), ("removal", Removal)] {
         let mishaps = [
-            ("fail", Command("fail")),
-            ("hang", Command("hang")),
-            ("no-memory", Allocation),
+            ("fail", Command("fail"), 0),
+            ("hang", Command("hang"), 0),
+            ("no-memory", Allocation, lean),
         ];
-        for (what, mishap) in mishaps
+        for (what, mishap, card) in mishaps
             .into_iter()
             .filter(|_| (phase, name) != (Verbs, "connectx5"))
         {
             let mut add = |size, sample, tier| {
-                let body = move |t: &mut Session<'_>| sweep(t, phase, mishap, sample);
+                let body = move |t: &mut Session<'_>| sweep(t, card, phase, mishap, sample);
                 suite
                     .add(format!("{step}-{what}-{size}/{name}"), body)
                     .tier(tier)
@@ -190,7 +206,7 @@ pub fn suite(name: &'static str) -> Suite {
         }
     }
     for (size, probes, tier) in [("sample", 3, Tier::Always), ("all", 200, Tier::Soak)] {
-        let body = move |t: &mut Session<'_>| garbage(t, probes);
+        let body = move |t: &mut Session<'_>| garbage(t, lean, probes);
         suite
             .add(format!("probe-garbage-{size}/{name}"), body)
             .tier(tier)
