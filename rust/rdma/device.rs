@@ -283,6 +283,7 @@ impl<T: Driver> Builder<T> {
             Some(result) if result != Err(ENFILE) => result?,
             _ => register(self.name)?,
         }
+        self.shared.handle.release();
         let registration = Registration(self);
         // SAFETY: The device is registered, and stops the agents before that ends.
         unsafe { registration.0.shared.traps.start(raw) }?;

@@ -79,8 +79,11 @@ pub struct Handle<C> {
     lock: SpinLockIrq<()>,
     object: Atomic<*mut C>,
     completions: Atomic<u32>,
-    /// A completion queue's owner takes notifications. One that only polls would warn of them.
+    /// A completion queue's owner takes notifications; one that only polls would warn of them. Or a
+    /// device has all its clients.
     listens: Atomic<bool>,
+    /// A device has held [`PortEvent::ClientReregister`] back.
+    held: Atomic<bool>,
 }
 
 /// Notifies a device's users.
@@ -106,6 +109,7 @@ impl<C> Handle<C> {
             object: Atomic::new(null_mut()),
             completions: Atomic::new(0),
             listens: Atomic::new(false),
+            held: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -155,11 +159,32 @@ macro_rules! deliver {
 }
 
 impl DeviceHandle {
+    /// Says that the registration is over, and makes up for what was held back.
+    pub(crate) fn release(&self) {
+        let mut ports = 0;
+        self.with(|device| {
+            self.listens.store(true, Relaxed);
+            if self.held.load(Relaxed) {
+                // SAFETY: The device is alive, and its number of ports does not change.
+                ports = unsafe { (*device).phys_port_cnt };
+            }
+        });
+        for port in (1..=ports).map_while(|port| u8::try_from(port).ok()) {
+            self.port_event(port, PortEvent::ClientReregister);
+        }
+    }
+
     /// Tells every user of the device, and the core's caches.
     pub fn port_event(&self, port: u8, event: PortEvent) {
         self.with(|device| {
             // SAFETY: The device is alive, and its number of ports does not change.
             if port == 0 || u32::from(port) > unsafe { (*device).phys_port_cnt } {
+                return;
+            }
+            // IPoIB takes events before it has set up its interface, and for this one it would use a
+            // lock that is not initialised yet.
+            if event == PortEvent::ClientReregister && !self.listens.load(Relaxed) {
+                self.held.store(true, Relaxed);
                 return;
             }
             let element = bindings::ib_event__bindgen_ty_1 {
