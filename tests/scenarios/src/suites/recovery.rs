@@ -8,7 +8,7 @@ use super::verbs::{start_traffic, verbs_test};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
-use anyhow::{ensure, Result};
+use anyhow::{ensure, Context, Result};
 
 /// Runs `cause`, and waits until the victim has registered again under its name.
 fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<()>) -> Result<()> {
@@ -16,14 +16,17 @@ fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<(
     t.until_logged(&format!(": {device}: firmware"), cause)
 }
 
+/// The size of IPoIB's receive queues. In connected mode a buffer has 16 pages, which the sanitizers
+/// track one by one.
+const RECEIVES: u32 = 16;
+
 /// Has the peer manage the subnet.
 fn prepare(t: &mut Session<'_>) -> Result<()> {
     if t.busybox("[ -e /run/opensm.pid ]").is_err() {
         let peer = t.device(1)?;
         let guid = find(&t.sh(&format!("ibstat {peer} 1"))?, r"^Port GUID: (\w+)")?.to_owned();
         t.guest.start_sm(&["--guid", &guid])?;
-        // Each of a link's receive buffers has 16 pages, which the sanitizers track one by one.
-        t.sh("modprobe ib_ipoib recv_queue_size=16; cd /proc/sys/net/ipv4/conf/all; echo 1 >accept_local")?;
+        t.sh(&format!("modprobe ib_ipoib recv_queue_size={RECEIVES}; echo 1 >/proc/sys/net/ipv4/conf/all/accept_local"))?;
     }
     t.guest.wait_until_active()
 }
@@ -185,11 +188,25 @@ fn revive(t: &mut Session<'_>) -> Result<()> {
 
 fn turned_off(t: &mut Session<'_>) -> Result<()> {
     let switch = "/sys/module/ib_rhca/parameters/internal_err_reset";
+    connect(t)?;
     t.sh(&format!("echo 0 >{switch}"))?;
     let result = t.until_logged("the card stays stopped", |t| fault(t, "catastrophic"));
     t.sh(&format!("echo 1 >{switch}")).and(result)?;
-    let refused = refuses_mads(t);
-    revive(t).and(refused)
+    let stopped = refuses_mads(t).and_then(|()| keeps_receives(t));
+    revive(t).and(stopped)
+}
+
+/// If IPoIB had no receives to wait for when its link goes down, it would not collect its last
+/// sends, and later free a queue pair after its domain.
+fn keeps_receives(t: &mut Session<'_>) -> Result<()> {
+    let count = format!(
+        "grep -c '{} .*DMA_FROM_DEVICE' /sys/kernel/debug/dma-api/dump",
+        t.guest.pci_address(0)
+    );
+    let returned = t.sh(&format!(
+        "before=$({count}); ip link set $(</tmp/link) down; echo $((before - $({count})))"
+    ))?;
+    has(&returned, &[&format!("^{RECEIVES}$")])
 }
 
 /// Were a query taken, the MAD layer would wait for its answer, and so hold a restart up.
@@ -204,6 +221,15 @@ os.write(umad, agent + struct.pack('>16xIIH26x4B252x', 1, 0x80010000, 1, 1, 3, 2
         t.pci(0)
     ))?;
     has(&sent.stderr, &["line 4", "Input/output error"])
+}
+
+fn fifty(t: &mut Session<'_>) -> Result<()> {
+    (1..=50).try_for_each(|round| {
+        catastrophe(t)
+            .and_then(|()| unbind(t))
+            .and_then(|()| t.guest.check(|_| false))
+            .with_context(|| format!("in round {round}"))
+    })
 }
 
 type Case = fn(&mut Session<'_>) -> Result<()>;
@@ -238,9 +264,7 @@ const CASES: [(&str, Tier, Case); 13] = [
             "giving up after 5 restarts",
         )
     }),
-    ("fifty", Tier::Soak, |t| {
-        (0..50).try_for_each(|_| catastrophe(t).and_then(|()| unbind(t)))
-    }),
+    ("fifty", Tier::Soak, fifty),
 ];
 
 pub fn suite(name: &'static str) -> Suite {

@@ -10,7 +10,7 @@ use crate::{
     },
     hca::Hca,
 };
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::atomic::Relaxed};
 use prm::{
     cmd::Opcode,
     qp::{self as hw, Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
@@ -349,6 +349,9 @@ impl Qp {
         if let Some(kernel) = self.kernel.as_ref().filter(|_| from == QpState::Reset) {
             kernel.queues.clear(hca)?;
         }
+        if let Some(kernel) = &self.kernel {
+            kernel.queues.in_error.store(to == QpState::Error, Relaxed);
+        }
         match hca.family.modify_qp(hca, &transition) {
             // Owners drain a queue pair before they let go of the device.
             Err(_) if to == QpState::Error && hca.card.is_quiet() => self.flush(),
@@ -378,6 +381,7 @@ impl Qp {
         if let Some(kernel) = self.kernel.as_ref().filter(|_| self.setup.srqn.is_some()) {
             kernel.queues.handle.event(QpEvent::LastWqe);
         }
+        self.hca.card.listeners.wake_pollers();
     }
 
     /// Takes the queue pair from the card.

@@ -197,6 +197,8 @@ pub(crate) struct Queues {
     /// Where its sends complete, and where its receives do.
     cqns: [u32; 2],
     pub(super) kind: QpType,
+    /// Its owner has asked for the error state.
+    pub(super) in_error: Atomic<bool>,
     /// The port of QP0 or QP1.
     pub(super) port: u8,
     pub(super) signal_all: bool,
@@ -229,6 +231,7 @@ impl Queues {
             handle,
             cqns: [setup.send_cqn, setup.recv_cqn],
             kind: setup.kind,
+            in_error: Atomic::new(false),
             port: setup.special_port,
             signal_all: setup.signal_all,
             qpn: setup.qpn,
@@ -256,12 +259,18 @@ impl Queues {
 
     /// Gives up on the oldest request that would complete on `cqn`. Gives its id, and whether it is
     /// a send.
+    ///
+    /// As after any failed send, a datagram queue pair keeps its receives until it is in the error
+    /// state. IPoIB collects its last sends only while it waits for receives.
     pub(super) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
+        let keeps_receives = self.kind.is_datagram() && !self.in_error.load(Relaxed);
         let queues = [
             (&self.sends, self.cqns[0], true),
             (&self.receives, self.cqns[1], false),
         ];
-        let mut here = queues.into_iter().filter(|queue| queue.1 == cqn);
+        let mut here = queues
+            .into_iter()
+            .filter(|&(_, on, is_send)| on == cqn && (is_send || !keeps_receives));
         here.find_map(|(queue, _, is_send)| Some((queue.retire(None)?.0, is_send)))
     }
 
