@@ -144,14 +144,18 @@ fn still_works(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 /// Each of the `probes` gets one reply that is corrupt.
 fn garbage(t: &mut Session<'_>, card: usize, probes: u32) -> Result<()> {
+    let mut queries = Vec::new();
+    let before = t.stats(card)?.commands;
     still_works(t, card)?;
-    let answers = |name: &String| {
-        name.starts_with("QUERY_") || ["MAD_IFC", "SET_ICM_SIZE"].contains(&&**name)
-    };
-    let queries = Vec::from_iter(t.stats(card)?.commands.into_keys().filter(answers));
+    for (name, count) in t.stats(card)?.commands {
+        let count = count - before.get(&name).unwrap_or(&0);
+        let answers = name.starts_with("QUERY_") || ["MAD_IFC", "SET_ICM_SIZE"].contains(&&*name);
+        queries.extend((answers && count > 0).then_some((name, count)));
+    }
     let (mut random, mut refused) = (fastrand::Rng::with_seed(t.seed), 0);
     for _ in 0..probes {
-        let spec = format!("garbage:{}", queries[random.usize(..queries.len())]);
+        let (name, count) = &queries[random.usize(..queries.len())];
+        let spec = format!("garbage:{name}#{}", random.u64(1..=*count));
         t.guest.model.fault(card, &spec)?;
         match t.busybox(&offer(t, card, "bind")) {
             Ok(_) => drop(t.busybox("ibv_devinfo -v || true")?),
