@@ -82,7 +82,8 @@ fn run(t: &mut Session<'_>, card: usize, phase: Phase, mishap: Mishap, nth: u64)
 /// ten calls away from.
 ///
 /// The checkers' own never count: kmemleak's records, and those of DMA debugging, which would turn
-/// itself off.
+/// itself off. Nor do entries in `/proc`: the kernel ignores it when it cannot make an interrupt's,
+/// and later warns that they are missing.
 fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
     let (code, depth) = match phase {
         Phase::Verbs => ("0 ffffffffffffffff", 32),
@@ -95,7 +96,7 @@ fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
         "grep -i ' t ' /proc/kallsyms | sort >/tmp/code
         set -- {code} $(grep -A1 ' add_dma_entry$' /tmp/code | cut -c1-16)
         for cache in /sys/kernel/slab/*; do echo 1 >$cache/failslab; done
-        echo 0 >/sys/kernel/slab/kmemleak_object/failslab
+        for cache in kmemleak_object proc_dir_entry; do echo 0 >/sys/kernel/slab/$cache/failslab; done
         cd /sys/kernel/debug; echo Y >failslab/cache-filter; echo 0 >fail_page_alloc/min-order
         for kind in failslab fail_page_alloc; do
             echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo {depth} >$kind/stacktrace-depth
@@ -125,7 +126,8 @@ fn sweep(
     );
     let mut random = fastrand::Rng::with_seed(t.seed);
     let places = match sample {
-        None => Vec::from_iter(1..=count),
+        // The late places have most to undo, so they come first.
+        None => Vec::from_iter((1..=count).rev()),
         Some(size) => Vec::from_iter((0..size).map(|_| random.u64(1..=count))),
     };
     for &nth in &places {
