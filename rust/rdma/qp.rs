@@ -16,7 +16,16 @@ use crate::{
     srq::{SharedQueues, SrqObject, XrcdObject},
     wr::{RecvList, SendList},
 };
-use kernel::{error::from_result, prelude::*, sync::Arc};
+use kernel::{
+    error::from_result,
+    io::poll::read_poll_timeout,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic},
+        Arc,
+    },
+    time::Delta,
+};
 
 flags! {
     /// Options for a new queue pair.
@@ -94,7 +103,7 @@ impl<T: QueuePairs> Builder<T> {
             true,
             ops! {
                 create_qp: create::<T>,
-                destroy_qp: QpObject::<T>::destroy,
+                destroy_qp: destroy::<T>,
                 modify_qp: modify::<T>,
                 query_qp: query::<T>,
                 post_send: post_send::<T>,
@@ -166,6 +175,49 @@ unsafe extern "C" fn create<T: QueuePairs>(
         (*qp).qp_num = number;
         QpObject::<T>::init(qp, (data, attached))
     })
+}
+
+/// How long IPoIB gets to close its connections. It may wait five seconds for the sends of each.
+const DISCONNECT_TIMEOUT: Delta = Delta::from_secs(30);
+const DISCONNECT_POLL: Delta = Delta::from_millis(10);
+
+/// Waits until no other queue pair uses the send CQ of `qp`.
+///
+/// IPoIB closes its connections in the background. It does not wait for that before it destroys its
+/// datagram queue pair and then the CQs that they all share. The core would refuse to destroy those,
+/// and they would keep the device's resources for good.
+///
+/// # Safety
+///
+/// `qp` is a live queue pair with a send CQ.
+unsafe fn await_connections(qp: *mut ib_qp) {
+    // SAFETY: By the safety requirement. A CQ outlives its queue pairs, and the core changes the
+    // count only atomically.
+    let (users, own) = unsafe {
+        let cq = (*qp).send_cq;
+        let users = Atomic::<i32>::from_ptr(&raw mut (*cq).usecnt.counter);
+        (users, if (*qp).recv_cq == cq { 2 } else { 1 })
+    };
+    // After a time-out, the core warns about each CQ that it cannot destroy.
+    let _ = read_poll_timeout(
+        || Ok(users.load(Acquire)),
+        |&users| users <= own,
+        DISCONNECT_POLL,
+        DISCONNECT_TIMEOUT,
+    );
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn destroy<T: QueuePairs>(qp: *mut ib_qp, udata: *mut ib_udata) -> c_int {
+    // SAFETY: By the callback contract. A datagram queue pair has a send CQ.
+    unsafe {
+        if (*qp).uobject.is_null() && QpType::try_from((*qp).qp_type).ok() == Some(QpType::Ud) {
+            await_connections(qp);
+        }
+        QpObject::<T>::destroy(qp, udata)
+    }
 }
 
 /// # Safety

@@ -85,6 +85,23 @@ fn unbind(t: &mut Session<'_>) -> Result<()> {
     t.bind(t.driver, 0, "")
 }
 
+/// IPoIB waits five seconds for a lost send before it closes the connection, and does so in the
+/// background. Its queues must outlast that.
+fn slow_disconnect(t: &mut Session<'_>) -> Result<()> {
+    connect(t)?;
+    // No datagram must be lost, or the removal itself would wait as long.
+    t.sh(&format!(
+        "link=$(</tmp/link); echo 1 >/proc/sys/net/ipv6/conf/$link/disable_ipv6
+        ip neighbour change 10.0.0.2 dev $link nud permanent; {PING} -c 3"
+    ))?;
+    fault(t, "drop-doorbells")?;
+    t.attempt(&format!("{PING} -c 1 -W 1"))?;
+    fault(t, "clear")?;
+    t.unbind(0)?;
+    has(&t.log()?, &[r"\d+ sends not completed"])?;
+    t.bind(t.driver, 0, "")
+}
+
 fn time_out(t: &mut Session<'_>) -> Result<()> {
     let (timeout, device) = (
         "/sys/module/ib_rhca/parameters/cmd_timeout_ms",
@@ -235,13 +252,14 @@ fn fifty(t: &mut Session<'_>) -> Result<()> {
 type Case = fn(&mut Session<'_>) -> Result<()>;
 
 /// Each of the driver's bindings gets five restarts, so the order matters.
-const CASES: [(&str, Tier, Case); 13] = [
+const CASES: [(&str, Tier, Case); 14] = [
     ("catastrophe", Tier::Always, catastrophe),
     ("time-out", Tier::OneIn(3), time_out),
     ("kernel-flush", Tier::OneIn(3), kernel_flush),
     ("renamed", Tier::OneIn(3), renamed),
     ("overrun-then-death", Tier::OneIn(3), overrun_then_death),
     ("unbind", Tier::Always, unbind),
+    ("slow-disconnect", Tier::OneIn(3), slow_disconnect),
     (
         "vanishes-during-unbind",
         Tier::OneIn(3),
