@@ -52,14 +52,16 @@ fn run(t: &mut Session<'_>, card: usize, phase: Phase, mishap: Mishap, nth: u64)
         Mishap::Command(kind) => t.guest.model.fault(card, &format!("{kind}:any#{nth}"))?,
         Mishap::Allocation => failing = nth,
     }
+    // The run that counts the places must get to the end, or the sweep would miss the last ones.
+    let excused = nth != NEVER;
     // The shell's own commands count its allocations; verbs-test counts its own.
     let counted = |step| {
-        format!("echo {failing} >/proc/self/fail-nth; {step} || true; read -r left </proc/self/fail-nth; echo $left")
+        format!("echo {failing} >/proc/self/fail-nth; {step} || {excused}; read -r left </proc/self/fail-nth; echo $left")
     };
     let script = match phase {
         Phase::Probe => counted(offer(t, card, "bind")),
         Phase::Verbs => format!(
-            "verbs-test every-verb --device {} --fail-nth {failing} || true",
+            "verbs-test every-verb --device {} --fail-nth {failing} || {excused}",
             t.device(card)?
         ),
         Phase::Removal => counted(offer(t, card, "unbind")),

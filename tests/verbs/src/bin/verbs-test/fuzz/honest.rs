@@ -55,9 +55,10 @@ impl Verb {
         all.extend([
             Resize, ModifyQp, ModifyQp, ModifyQp, QueryQp, ArmSrq, QuerySrq,
         ]);
-        all.extend([Attach, Detach]);
+        // `Destroy` takes any object of its kind, so both SRQs must go before the XRC domain.
+        all.extend([Attach, Detach, Destroy(Srq)]);
         all.extend(connectx(&[Destroy(Srq), Destroy(Xrcd), Destroy(Mw)]));
-        all.extend([Srq, Qp, Cq, Mr, Pd].map(Destroy));
+        all.extend([Qp, Cq, Mr, Pd].map(Destroy));
         all
     }
 }
