@@ -26,10 +26,6 @@ impl Bits {
         was
     }
 
-    fn len(&self) -> u32 {
-        self.0.iter().map(|word| word.count_ones()).sum()
-    }
-
     /// The first number from `start` on that is in the set, or that is not.
     fn find(&self, start: u32, member: bool) -> Option<u32> {
         let first = start as usize / 64;
@@ -129,8 +125,35 @@ impl Ids {
 /// The free runs of one length.
 struct Level {
     free: Bits,
+    /// How many there are. A level is empty half of the time, and megabytes long.
+    count: u32,
     /// No run below this one is free.
     lowest: u32,
+}
+
+impl Level {
+    fn put(&mut self, run: u32) {
+        self.lowest = match self.count {
+            0 => run,
+            _ => self.lowest.min(run),
+        };
+        self.count += u32::from(!self.free.replace(run, true));
+    }
+
+    /// Returns whether `run` was free.
+    fn take(&mut self, run: u32) -> bool {
+        let was_free = self.free.replace(run, false);
+        self.count -= u32::from(was_free);
+        was_free
+    }
+
+    fn take_lowest(&mut self) -> Option<u32> {
+        if self.count == 0 {
+            return None;
+        }
+        self.lowest = self.free.find(self.lowest, true)?;
+        self.take(self.lowest).then_some(self.lowest)
+    }
 }
 
 /// Hands out runs that are a power of two long, and aligned to their length.
@@ -145,7 +168,8 @@ impl Buddy {
             levels.push(
                 Level {
                     free: Bits::empty(runs)?,
-                    lowest: runs,
+                    count: 0,
+                    lowest: 0,
                 },
                 GFP_KERNEL,
             )?;
@@ -158,7 +182,7 @@ impl Buddy {
     /// How many numbers are free.
     pub(crate) fn available(&self) -> u32 {
         let levels = self.0.iter().zip(0..);
-        levels.map(|(level, order)| level.free.len() << order).sum()
+        levels.map(|(level, order)| level.count << order).sum()
     }
 
     /// Gives the start of a run of `1 << order` numbers.
@@ -167,17 +191,11 @@ impl Buddy {
         let (above, mut run) = levels
             .iter_mut()
             .enumerate()
-            .find_map(|(above, level)| {
-                let run = level.free.find(level.lowest, true);
-                level.lowest = run.unwrap_or(u32::MAX);
-                level.free.replace(run?, false);
-                Some((above, run?))
-            })
+            .find_map(|(above, level)| Some((above, level.take_lowest()?)))
             .ok_or(ENOMEM)?;
         for level in levels.iter_mut().take(above).rev() {
             run *= 2;
-            level.free.replace(run + 1, true);
-            level.lowest = level.lowest.min(run + 1);
+            level.put(run + 1);
         }
         Ok(run << order)
     }
@@ -186,9 +204,8 @@ impl Buddy {
         let mut run = start.checked_shr(order).unwrap_or(0);
         for level in self.0.iter_mut().skip(order as usize) {
             // The top level's one run has no buddy that could be free.
-            if !level.free.replace(run ^ 1, false) {
-                level.free.replace(run, true);
-                level.lowest = level.lowest.min(run);
+            if !level.take(run ^ 1) {
+                level.put(run);
                 return;
             }
             run /= 2;
@@ -258,9 +275,11 @@ mod tests {
             assert_eq!(buddy.alloc(order)?, start);
         }
         assert_eq!(buddy.alloc(6).err(), Some(ENOMEM));
+        assert_eq!(buddy.available(), 256 - 204);
         for (start, order) in runs {
             buddy.free(start, order);
         }
+        assert_eq!(buddy.available(), 256);
         assert_eq!(buddy.alloc(8)?, 0);
         assert_eq!(buddy.alloc(0).err(), Some(ENOMEM));
         Ok(())
