@@ -7,14 +7,13 @@ use anyhow::Result;
 use quick_xml::{events::BytesText, Writer};
 use std::io::Write;
 
-pub fn write(out: impl Write, seed: u32, outcomes: &[Outcome], skipped: &[String]) -> Result<()> {
+pub fn write(out: impl Write, seed: u32, outcomes: &[Outcome]) -> Result<()> {
     let failures = outcomes.iter().filter(|case| case.failure.is_some());
     let mut xml = Writer::new_with_indent(out, b' ', 2);
     let suite = xml.create_element("testsuite").with_attributes([
         ("name", &*format!("rhca, seed {seed}")),
-        ("tests", &(outcomes.len() + skipped.len()).to_string()),
+        ("tests", &outcomes.len().to_string()),
         ("failures", &failures.count().to_string()),
-        ("skipped", &skipped.len().to_string()),
     ]);
     suite.write_inner_content(|xml| {
         for case in outcomes {
@@ -31,13 +30,6 @@ pub fn write(out: impl Write, seed: u32, outcomes: &[Outcome], skipped: &[String
                     element.write_text_content(BytesText::new(&text)).map(drop)
                 })
             })?;
-        }
-        for name in skipped {
-            let element = xml
-                .create_element("testcase")
-                .with_attribute(("name", &**name));
-            element
-                .write_inner_content(|xml| xml.create_element("skipped").write_empty().map(drop))?;
         }
         Ok(())
     })?;
@@ -56,13 +48,9 @@ mod tests {
             failure,
         });
         let mut xml = Vec::new();
-        write(&mut xml, 7, &outcomes, &["s/later".into()]).unwrap();
+        write(&mut xml, 7, &outcomes).unwrap();
         let xml = String::from_utf8(xml).unwrap();
-        for part in [
-            r#"tests="3" failures="1" skipped="1""#,
-            "<failure>a &lt; b </failure>",
-            "<skipped/>",
-        ] {
+        for part in [r#"tests="2" failures="1""#, "<failure>a &lt; b </failure>"] {
             assert!(xml.contains(part), "{xml}");
         }
     }

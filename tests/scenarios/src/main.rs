@@ -17,8 +17,6 @@ use std::process::ExitCode;
 use suite::{Scenario, Suite, Tier};
 use vm::Driver;
 
-const PENDING: &str = include_str!("../pending");
-
 /// Which scenarios a run is for. Each is the make target of that name.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Target {
@@ -76,22 +74,10 @@ fn run(mut options: Options) -> Result<()> {
     if options.target == Target::Bench {
         options.jobs = 1;
     }
-    let pending = PENDING
-        .lines()
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let pending = pending.map(Regex::new).collect::<Result<Vec<_>, _>>()?;
     let suites = suites::all();
-    let (mut plans, mut skipped) = (Vec::new(), Vec::new());
+    let mut plans = Vec::new();
     for suite in &suites {
-        let plan = suite.plan(|scenario, driver| {
-            let name = suite.name_of(scenario, driver);
-            let wanted = options.wants(suite, scenario, driver);
-            let skip =
-                wanted && options.only.is_none() && pending.iter().any(|line| line.is_match(&name));
-            skipped.extend(skip.then_some(name));
-            wanted && !skip
-        });
+        let plan = suite.plan(|scenario, driver| options.wants(suite, scenario, driver));
         plans.extend((!plan.is_empty()).then_some((suite, plan)));
     }
     let names = Vec::from_iter(suites.iter().map(|suite| suite.name.as_str()));
@@ -111,27 +97,16 @@ fn run(mut options: Options) -> Result<()> {
     println!("seed {}", options.seed);
     let outcomes = runner::run(&options, &plans)?;
     let file = std::fs::File::create(vm::top().join("build/junit.xml"))?;
-    junit::write(file, options.seed, &outcomes, &skipped)?;
+    junit::write(file, options.seed, &outcomes)?;
     let failed = Vec::from_iter(outcomes.iter().filter(|case| case.failure.is_some()));
     if options.target == Target::Bench {
         report::publish()?;
     }
-    for name in &skipped {
-        println!("skip {name} (listed in tests/scenarios/pending)");
-    }
     for runner::Outcome { name, .. } in &failed {
         println!("failed: make test ONLY='{name}' SEED={}", options.seed);
     }
-    let skips = if skipped.is_empty() {
-        String::new()
-    } else {
-        format!(", {} skipped", skipped.len())
-    };
-    println!(
-        "{} passed, {} failed{skips}",
-        outcomes.len() - failed.len(),
-        failed.len()
-    );
+    let passed = outcomes.len() - failed.len();
+    println!("{passed} passed, {} failed", failed.len());
     if !failed.is_empty() {
         std::process::exit(1);
     }

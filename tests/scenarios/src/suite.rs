@@ -237,7 +237,7 @@ impl Suite {
     }
 
     /// Those that are `wanted`, the C driver's first. A comparison brings its C half along.
-    pub fn plan(&self, mut wanted: impl FnMut(&Scenario, Driver) -> bool) -> Plan<'_> {
+    pub fn plan(&self, wanted: impl Fn(&Scenario, Driver) -> bool) -> Plan<'_> {
         let mut plan = Plan::new();
         for scenario in &self.scenarios {
             let Body::Guest(_, judge) = &scenario.body else {
