@@ -20,7 +20,7 @@ pub const READINESS: usize = 0x1fc;
 pub const HEALTH: usize = 0x200;
 /// The offset of the 64-bit clock, high word first.
 pub const CLOCK: usize = 0x1000;
-/// The low 24 bits of this word keep changing while firmware lives.
+/// The offset of the [`HealthCounter`].
 pub const HEALTH_COUNTER: usize = 0x1010;
 
 /// The only [`Revision::interface`] that these layouts describe.
@@ -70,6 +70,20 @@ codes! {
     }
 }
 
+codes! {
+    /// The state of the function's interface to its driver.
+    pub struct NicInterface(u8) {
+        /// It serves a driver.
+        FULL_DRIVER = 0,
+        /// It has stopped.
+        DISABLED = 1,
+        /// It runs without host memory.
+        NO_DRAM_NIC = 2,
+        /// A driver has asked for the whole chip to be reset.
+        SW_RESET = 7,
+    }
+}
+
 layout! {
     /// The versions of the firmware and of its interface.
     pub struct Revision[8] {
@@ -87,8 +101,8 @@ layout! {
     pub struct QueueAddress[8] {
         /// The bus address in 4 KiB pages.
         page: u64 = 0x00[63:12],
-        /// 0 for a full driver.
-        interface_mode: u8 = 0x04[9:8],
+        /// The NIC interface state.
+        interface_mode: NicInterface = 0x04[10:8],
         /// Log2 of the number of entries.
         log_entries: u8 = 0x04[7:4],
         /// Log2 of the bytes from one entry to the next.
@@ -103,8 +117,16 @@ layout! {
 
     /// What firmware leaves when it fails.
     pub struct Health[0x40] {
+        /// Recovery needs a reset. After a syndrome without it, firmware goes on.
+        rfr: bool = 0x38[31],
         /// The cause, or 0.
         syndrome: u8 = 0x3c[23:16],
+    }
+
+    /// Firmware's sign of life.
+    pub struct HealthCounter[4] {
+        /// It keeps changing.
+        count: u32 = 0x00[23:0],
     }
 
     /// The last word of an [`Entry`]. The card writes it last.

@@ -51,6 +51,8 @@ const FIRST_GUID: u64 = 0x0002_c903_0000_1000;
 const RESET_TIME: Duration = Duration::from_millis(750);
 /// The same on mlx5. It outlasts the wait that PCI Express asks for, so a driver must poll.
 const MLX5_RESET_TIME: Duration = Duration::from_millis(150);
+/// How much of that the function decodes nothing. PCI Express asks for a wait of 100 ms.
+const MLX5_QUIET_TIME: Duration = Duration::from_millis(75);
 
 /// An object that wants to be looked at again later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,6 +73,8 @@ struct State {
     flash_locked: bool,
     /// Firmware has died, and has filled the error buffer.
     catastrophic: bool,
+    /// mlx5's interface state reads DISABLED.
+    nic_disabled: bool,
     /// Firmware has lied, so the driver cannot be blamed for what it does.
     misled: bool,
     /// That of the last command to end by event.
@@ -101,6 +105,8 @@ pub struct Card {
     started: Instant,
     /// When the last reset is over.
     ready_at: Instant,
+    /// When the BARs may be used again.
+    quiet_until: Instant,
     config: Config,
     faults: Faults,
     stats: Stats,
@@ -124,6 +130,7 @@ impl Card {
             random: fastrand::Rng::with_seed(options.seed ^ index as u64),
             started: now,
             ready_at: now,
+            quiet_until: now,
             config: Config::new(&profile.pci, guid),
             faults: Faults::default(),
             stats: Stats {
@@ -150,6 +157,7 @@ impl Card {
         self.interrupts.reset();
         self.output.clear();
         self.ready_at = self.now;
+        self.quiet_until = self.now;
     }
 
     /// The reset that a driver asks for.
@@ -157,11 +165,12 @@ impl Card {
         let owned = self.state.owned;
         self.power_on();
         self.state.owned = owned;
-        self.ready_at = self.now
-            + match self.profile.family {
-                Family::Mlx5 => MLX5_RESET_TIME,
-                _ => RESET_TIME,
-            };
+        let (quiet, ready) = match self.profile.family {
+            Family::Mlx5 => (MLX5_QUIET_TIME, MLX5_RESET_TIME),
+            _ => (RESET_TIME, RESET_TIME),
+        };
+        self.quiet_until = self.now + quiet;
+        self.ready_at = self.now + ready;
         self.faults.vanished |= self.faults.dead_reset;
         self.stats.resets += 1;
     }
@@ -174,6 +183,11 @@ impl Card {
             Fault::DropDoorbells => self.faults.drop_doorbells = true,
             Fault::DeadReset => self.faults.dead_reset = true,
             Fault::Catastrophic => self.state.catastrophic = true,
+            Fault::FirmwareAssert => self.faults.firmware_assert = true,
+            Fault::StallHealth => {
+                self.faults.health_stalled_at.get_or_insert(self.now);
+            }
+            Fault::NicDisabled => self.state.nic_disabled = true,
             Fault::Vanish => self.faults.vanished = true,
             Fault::Owned => self.state.owned = true,
             Fault::RandomEvents(count) => self.faults.random_events = count,

@@ -7,13 +7,16 @@ use prm::{
     cmd::{Opcode, Status},
     mlx5,
 };
-use std::{str::FromStr, time::Duration};
+use std::{
+    str::FromStr,
+    time::{Duration, Instant},
+};
 
 /// Past the drivers' default time-out of 60 s.
 const LATE: Duration = Duration::from_secs(65);
 
 /// Each kind of fault, and what it does.
-pub const KINDS: [(&str, &str); 15] = [
+pub const KINDS: [(&str, &str); 19] = [
     (
         "fail:OPCODE[#N][=STATUS]",
         "The command does nothing, and fails",
@@ -26,6 +29,10 @@ pub const KINDS: [(&str, &str); 15] = [
     (
         "late:OPCODE[#N][=MS]",
         "The command runs and ends after 65 s, or MS",
+    ),
+    (
+        "busy:OPCODE[#N]=MS",
+        "The firmware keeps the go bit for MS, then runs the command",
     ),
     (
         "garbage:OPCODE[#N]",
@@ -45,6 +52,15 @@ pub const KINDS: [(&str, &str); 15] = [
     (
         "catastrophic",
         "The error buffer fills, and the card stops until it is reset",
+    ),
+    (
+        "firmware-assert",
+        "mlx5 firmware reports a syndrome, and goes on",
+    ),
+    ("stall-health", "mlx5 firmware's health counter stops"),
+    (
+        "nic-disabled",
+        "mlx5's interface state reads DISABLED until a reset",
     ),
     ("vanish", "Every read gives ones"),
     ("dead-reset", "The card vanishes at its next reset"),
@@ -78,6 +94,8 @@ pub enum Effect {
     Stuck,
     /// It runs and ends after this long.
     Late(Duration),
+    /// The same, and until then it keeps the go bit even if it is to end with an event.
+    Busy(Duration),
     /// It runs, and a few bytes of its reply are wrong.
     Garbage,
 }
@@ -99,6 +117,9 @@ pub enum Fault {
     DropIntx,
     DropDoorbells,
     Catastrophic,
+    FirmwareAssert,
+    StallHealth,
+    NicDisabled,
     Vanish,
     DeadReset,
     Owned,
@@ -153,6 +174,11 @@ impl FromStr for Fault {
             text.parse()
                 .with_context(|| format!("`{text}` in `{spec}` is not a count"))
         };
+        let time = |text: &str| {
+            text.parse()
+                .map(|ms: u32| Duration::from_millis(ms.into()))
+                .with_context(|| format!("`{text}` in `{spec}` is not milliseconds"))
+        };
         match spec.split_once('=') {
             Some(("random-events", text)) => return count(text).map(Self::RandomEvents),
             Some(("random-completions", text)) => return count(text).map(Self::RandomCompletions),
@@ -163,6 +189,9 @@ impl FromStr for Fault {
             ("drop-intx", _) => return Ok(Self::DropIntx),
             ("drop-doorbells", _) => return Ok(Self::DropDoorbells),
             ("catastrophic", _) => return Ok(Self::Catastrophic),
+            ("firmware-assert", _) => return Ok(Self::FirmwareAssert),
+            ("stall-health", _) => return Ok(Self::StallHealth),
+            ("nic-disabled", _) => return Ok(Self::NicDisabled),
             ("vanish", _) => return Ok(Self::Vanish),
             ("dead-reset", _) => return Ok(Self::DeadReset),
             ("owned", _) => return Ok(Self::Owned),
@@ -179,12 +208,8 @@ impl FromStr for Fault {
             ("garbage", None) => Effect::Garbage,
             ("stuck", None) => Effect::Stuck,
             ("late", None) => Effect::Late(LATE),
-            ("late", Some(ms)) => {
-                let ms: u32 = ms
-                    .parse()
-                    .with_context(|| format!("`{ms}` in `{spec}` is not milliseconds"))?;
-                Effect::Late(Duration::from_millis(ms.into()))
-            }
+            ("late", Some(ms)) => Effect::Late(time(ms)?),
+            ("busy", Some(ms)) => Effect::Busy(time(ms)?),
             _ => bail!(
                 "unknown fault `{spec}`: the choices are {}",
                 KINDS.map(|kind| kind.0).join(", ")
@@ -215,6 +240,8 @@ pub struct Faults {
     pub drop_msix: bool,
     pub drop_intx: bool,
     pub drop_doorbells: bool,
+    pub firmware_assert: bool,
+    pub health_stalled_at: Option<Instant>,
     pub vanished: bool,
     pub dead_reset: bool,
     pub random_events: u32,

@@ -64,6 +64,9 @@ pub struct Pci {
     /// It has PCI Express's function level reset.
     #[serde(default)]
     pub function_reset: bool,
+    /// The command register's INTx Disable bit does not hold the line down.
+    #[serde(default)]
+    pub ignores_intx_disable: bool,
     #[serde(default = "Pci::default_register_bar_mib")]
     pub register_bar_mib: u16,
     /// 0 if the UARs are in BAR 0.
@@ -308,8 +311,8 @@ impl Config {
             && (self.bar(2) != 0 || !self.uar_bar)
     }
 
-    pub fn intx_enabled(&self) -> bool {
-        self.word(COMMAND) as u16 & INTX_DISABLE == 0 && !self.msix_enabled()
+    pub fn intx_disabled(&self) -> bool {
+        self.word(COMMAND) as u16 & INTX_DISABLE != 0
     }
 
     pub fn msix_enabled(&self) -> bool {

@@ -120,6 +120,8 @@ pub struct Stats {
     /// Random events and completions that are still to come.
     pub noise_left: u64,
     pub resets: u64,
+    /// Reads and writes of any BAR while the chip was in reset, and would have decoded nothing.
+    pub reset_accesses: u64,
     pub mmio_reads: u64,
     pub mmio_writes: u64,
     pub doorbells: Doorbells,
@@ -127,6 +129,8 @@ pub struct Stats {
     pub events_held: u64,
     pub interrupts: u64,
     pub interrupts_by_kind: InterruptsByKind,
+    /// Times that INTx came to be raised with INTx Disable set, on a chip that ignores that bit.
+    pub intx_while_disabled: u64,
     pub packets: Packets,
     pub mapped_bytes: u64,
     pub objects: Objects,

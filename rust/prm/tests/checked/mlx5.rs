@@ -24,13 +24,18 @@ fn initialisation_segment() {
     is(revision, 8, &[(0, &[0, 35, 0, 16, 0, 5, 0x0f, 0xbe])]);
     let queue = QueueAddress {
         page: 0x12_3456,
-        interface_mode: 1,
+        interface_mode: NicInterface::DISABLED,
         log_entries: 5,
         log_stride: 6,
     };
     is(queue, 8, &[(0, &[0, 0, 0, 1, 0x23, 0x45, 0x61, 0x56])]);
     is(Readiness { initializing: true }, 4, &[(0, &[0x80])]);
-    is(Health { syndrome: 8 }, 64, &[(61, &[8])]);
+    let health = Health {
+        rfr: true,
+        syndrome: 8,
+    };
+    is(health, 64, &[(56, &[0x80]), (61, &[8])]);
+    is(HealthCounter { count: 0x010203 }, 4, &[(1, &[1, 2, 3])]);
 }
 
 #[test]

@@ -108,8 +108,12 @@ impl Card {
                 .firmware_runs()
                 .and_then(|()| self.reply(command, self.attached_memory())),
             (Opcode::ENABLE_LAM, Memfree) => self.enable_lam(command),
-            // ib_mthca sends SYS_DIS for DISABLE_LAM, and real firmware takes it.
-            (Opcode::DISABLE_LAM | Opcode::SYS_DIS, Memfree) => self.disable_lam(),
+            (Opcode::DISABLE_LAM, Memfree) => self.disable_lam(),
+            // ib_mthca sends this for DISABLE_LAM and drops the status. iPXE's list of Arbel's
+            // commands lacks it.
+            (Opcode::SYS_DIS, Memfree) if self.state.boot.memory_enabled => {
+                self.stage(Stage::Stopped).and(Err(Status::BAD_OP.into()))
+            }
             (Opcode::MAP_FA, Memfree | Connectx) => self.map_fa(command),
             (Opcode::RUN_FW, Memfree | Connectx) => self.run_fw(),
             (Opcode::UNMAP_FA, Memfree | Connectx) => self.unmap_fa(),

@@ -182,7 +182,7 @@ impl Card {
         let effect = self.faults.strike(&name);
         let delay = match effect {
             None | Some(Effect::Fail(_) | Effect::Garbage) => Some(usual),
-            Some(Effect::Late(delay)) => Some(delay),
+            Some(Effect::Late(delay) | Effect::Busy(delay)) => Some(delay),
             Some(Effect::Hang | Effect::Stuck) => None,
         };
         let commands = &mut self.state.commands;

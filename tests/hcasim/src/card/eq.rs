@@ -152,6 +152,8 @@ pub struct Events {
     pub cause: u32,
     /// INTx is wanted.
     asserted: bool,
+    /// The line is raised though INTx Disable is set.
+    despite_disable: bool,
 }
 
 impl Events {
@@ -422,8 +424,14 @@ impl Card {
     }
 
     pub(super) fn update_line(&mut self) {
-        self.interrupts
-            .set_line(self.state.events.asserted && self.config.intx_enabled());
+        let disabled = self.config.intx_disabled();
+        let raised = self.state.events.asserted
+            && !self.config.msix_enabled()
+            && (!disabled || self.profile.pci.ignores_intx_disable);
+        // QEMU obeys the bit itself, so a guest never sees the storm that a machine would.
+        let before = std::mem::replace(&mut self.state.events.despite_disable, raised && disabled);
+        self.stats.intx_while_disabled += u64::from(raised && disabled && !before);
+        self.interrupts.set_line(raised);
     }
 
     pub(super) fn clear_interrupt(&mut self, pins: u64) {

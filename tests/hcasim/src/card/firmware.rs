@@ -59,11 +59,19 @@ impl Card {
             );
         }
         if self.post(command) && control.event {
+            self.release_hcr(command);
+        }
+    }
+
+    /// Clears the go bit, unless `command` came by doorbell and the register holds another.
+    fn release_hcr(&mut self, command: Hcr) {
+        let hcr = &mut self.state.latches.hcr;
+        if Hcr::decode(hcr) == command {
             Control {
                 go: false,
-                ..control
+                ..command.control
             }
-            .encode_into(&mut self.state.latches.hcr[HCR_CONTROL..]);
+            .encode_into(&mut hcr[HCR_CONTROL..]);
         }
     }
 
@@ -103,7 +111,8 @@ impl Card {
                 Opcode::MAD_IFC => self.profile.mad_delay_us,
                 _ => self.profile.command_delay_us,
             };
-            return self.schedule(Command::Hcr(command), longest) != Some(Effect::Stuck);
+            let effect = self.schedule(Command::Hcr(command), longest);
+            return !matches!(effect, Some(Effect::Stuck | Effect::Busy(_)));
         };
         self.violation(Rule::CommandSlots, Some(&name), wrong);
         false
@@ -138,6 +147,9 @@ impl Card {
         }
 
         if control.event {
+            if matches!(effect, Some(Effect::Busy(_))) {
+                self.release_hcr(command);
+            }
             self.stats.completed.event += 1;
             self.state.last_token = command.token;
             self.raise(

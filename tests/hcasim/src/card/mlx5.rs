@@ -14,7 +14,7 @@ pub use queue::Queued;
 use super::Card;
 use crate::stats::{Objects, Rule};
 use prm::{
-    mlx5::{self, Health, QueueAddress, Readiness},
+    mlx5::{self, Health, HealthCounter, NicInterface, QueueAddress, Readiness},
     Layout,
 };
 use std::time::Duration;
@@ -54,23 +54,35 @@ impl Function {
 
 impl Card {
     fn queue_address(&self) -> QueueAddress {
+        let shape = self.profile.mlx5.command_queue;
         QueueAddress {
             page: QueueAddress::decode(&self.state.mlx5.queue).page,
-            ..self.profile.mlx5.command_queue
+            interface_mode: match self.state.nic_disabled {
+                true => NicInterface::DISABLED,
+                false => shape.interface_mode,
+            },
+            ..shape
         }
     }
 
     pub(super) fn read_mlx5_register(&self, offset: usize) -> u32 {
         let failed = self.state.catastrophic;
         let health = Health {
-            syndrome: if failed { INTERNAL_ERROR } else { 0 },
+            rfr: failed,
+            syndrome: match failed || self.faults.firmware_assert {
+                true => INTERNAL_ERROR,
+                false => 0,
+            },
         };
         let readiness = Readiness {
             initializing: self.now < self.ready_at,
         };
-        let beats = match failed {
-            true => 0,
-            false => (self.now - self.started).as_millis() as u32 & 0xff_ffff,
+        let last_beat = self.faults.health_stalled_at.unwrap_or(self.now);
+        let beats = HealthCounter {
+            count: match failed {
+                true => 0,
+                false => (last_beat - self.started).as_millis() as u32,
+            },
         };
         let registers: [(usize, &[u8]); 6] = [
             (mlx5::REVISION, &self.profile.mlx5.revision.encode()),
@@ -78,7 +90,7 @@ impl Card {
             (mlx5::READINESS, &readiness.encode()),
             (mlx5::HEALTH, &health.encode()),
             (mlx5::CLOCK, &self.ticks().to_be_bytes()),
-            (mlx5::HEALTH_COUNTER, &beats.to_be_bytes()),
+            (mlx5::HEALTH_COUNTER, &beats.encode()),
         ];
         let word = registers
             .iter()
@@ -124,6 +136,7 @@ impl Card {
         }
         self.state = super::State {
             catastrophic: self.state.catastrophic,
+            nic_disabled: self.state.nic_disabled,
             ..Default::default()
         };
         self.state.mlx5.queue = queue;

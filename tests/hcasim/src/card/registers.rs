@@ -50,6 +50,7 @@ impl Card {
 
     pub fn read_bar(&mut self, bar: u32, offset: u64, data: &mut [u8]) {
         self.stats.mmio_reads += 1;
+        self.stats.reset_accesses += u64::from(self.now < self.quiet_until);
         data.fill(0);
         match bar {
             _ if self.faults.vanished => data.fill(0xff),
@@ -73,6 +74,7 @@ impl Card {
 
     pub fn write_bar(&mut self, bar: u32, offset: u64, data: &[u8]) {
         self.stats.mmio_writes += 1;
+        self.stats.reset_accesses += u64::from(self.now < self.quiet_until);
         match bar {
             _ if self.faults.vanished => {}
             0 if self.profile.family == Family::Mlx5 => self.write_mlx5_bar(offset, data),

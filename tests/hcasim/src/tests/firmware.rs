@@ -224,6 +224,61 @@ fn a_stuck_command_keeps_the_go_bit() {
 }
 
 #[test]
+fn busy_firmware_keeps_the_go_bit_and_then_goes_on() {
+    for card in CHIPS {
+        let mut host = Host::open(card);
+        host.inject("busy:NOP=15000");
+        host.post(by_event(Opcode::NOP, 1));
+        host.run_for(Duration::from_millis(14_999));
+        assert_eq!((host.hcr().control.go, tokens(&mut host)), (true, vec![]));
+        host.settle();
+        assert_eq!((host.hcr().control.go, tokens(&mut host)), (false, vec![1]));
+        host.must(Opcode::NOP, 0, &[]);
+        assert_eq!((host.stats().faults_injected, host.rules()), (1, vec![]));
+    }
+}
+
+#[test]
+fn accesses_to_a_chip_in_reset_are_counted() {
+    for card in CHIPS {
+        let mut host = Host::open(card);
+        host.write_register(regs::RESET, regs::RESET_VALUE);
+        for time in [700, 300] {
+            host.card().read_config(0, &mut [0; 4]);
+            host.run_for(Duration::from_millis(time));
+            host.hcr();
+            host.ring(regs::CQ_DOORBELL, regs::CqDoorbell::default());
+            let stats = host.stats();
+            assert_eq!((stats.resets, stats.reset_accesses), (1, 2));
+        }
+        assert_eq!(host.rules(), []);
+    }
+}
+
+#[test]
+fn a_line_that_intx_disable_does_not_hold_down_is_counted() {
+    for (card, count) in [
+        ("tavor", 1),
+        ("arbel-compat", 0),
+        ("sinai", 0),
+        ("connectx3", 1),
+    ] {
+        let mut host = Host::open(card);
+        host.post(by_event(Opcode::NOP, 1));
+        host.settle();
+        let stats = host.stats();
+        assert_eq!(
+            (stats.interrupts_by_kind.intx, stats.intx_while_disabled),
+            (1, 0)
+        );
+        for _ in 0..2 {
+            host.card().write_config(4, &[6, 4]);
+            assert_eq!(host.stats().intx_while_disabled, count, "{card}");
+        }
+    }
+}
+
+#[test]
 fn interrupts_can_be_dropped() {
     for (fault, interrupts) in [("drop-msix", 1), ("drop-intx", 0)] {
         let mut host = Host::open("tavor");
@@ -282,6 +337,9 @@ fn attached_memory_is_as_the_profile_says() {
         (memory.start, memory.end, memory.hidden),
         (0xe000_0000, 0xe7ff_ffff, false)
     );
+    assert_eq!(host.command(Opcode::SYS_DIS, 0, &[]), Status::BAD_OP);
+    host.must(Opcode::DISABLE_LAM, 0, &[]);
+    assert_eq!(host.rules(), []);
 
     let reply = stopped("tavor-ddr-error").immediate(Opcode::SYS_EN, 0, 0, 0);
     assert_eq!(

@@ -477,7 +477,8 @@ fn faults_strike_by_name_and_an_entry_in_flight_is_the_cards() {
 fn a_function_level_reset_revives_dead_firmware() {
     let mut driver = Driver::open("connectx5");
     driver.0.inject("catastrophic");
-    assert_ne!(driver.register::<Health>(HEALTH).syndrome, 0);
+    let health: Health = driver.register(HEALTH);
+    assert_eq!((health.syndrome, health.rfr), (1, true));
     let entry = driver.prepare(Opcode::ENABLE_HCA, 0, NONE, &[], 0);
     assert!(driver.post(entry).control.card_owns);
 
@@ -502,6 +503,44 @@ fn a_function_level_reset_revives_dead_firmware() {
     assert_eq!(driver.0.rules(), [Rule::AfterReset; 2]);
     driver.0.run_for(Duration::from_millis(10));
     assert_eq!(driver.bare(Opcode::ENABLE_HCA), Status::OK);
+}
+
+#[test]
+fn each_sign_of_ill_health_shows_by_itself() {
+    /// The syndrome, `rfr`, whether the counter moves, and the interface state.
+    fn signs(driver: &mut Driver) -> (u8, bool, bool, NicInterface) {
+        let before: HealthCounter = driver.register(HEALTH_COUNTER);
+        driver.0.settle();
+        let moves = before != driver.register(HEALTH_COUNTER);
+        let health: Health = driver.register(HEALTH);
+        let queue: QueueAddress = driver.register(QUEUE_ADDRESS);
+        (health.syndrome, health.rfr, moves, queue.interface_mode)
+    }
+    let well = (0, false, true, NicInterface::FULL_DRIVER);
+    for (fault, ill, outlasts_reset) in [
+        ("firmware-assert", (1, false, true, well.3), true),
+        ("stall-health", (0, false, false, well.3), true),
+        (
+            "nic-disabled",
+            (0, false, true, NicInterface::DISABLED),
+            false,
+        ),
+    ] {
+        let mut driver = Driver::open("connectx5");
+        assert_eq!(signs(&mut driver), well);
+        driver.0.inject(fault);
+        assert_eq!(signs(&mut driver), ill, "{fault}");
+        assert_eq!(driver.bare(Opcode::NOP), Status::OK);
+
+        driver.0.card().write_config(0x68, &[0, 0x80]);
+        driver.0.run_for(Duration::from_millis(100));
+        assert_eq!(signs(&mut driver), if outlasts_reset { ill } else { well });
+        driver.0.inject("clear");
+        assert_eq!(
+            (signs(&mut driver), driver.0.stats().reset_accesses),
+            (well, 0)
+        );
+    }
 }
 
 #[test]
