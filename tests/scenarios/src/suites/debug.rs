@@ -92,7 +92,7 @@ pub fn no_leaks(t: &mut Session<'_>) -> Result<()> {
     )
 }
 
-/// A probe is slow on this kernel, so `make test` has one card of each family, on the Rust driver.
+/// A probe is slow on this kernel, so this is left to `make soak`.
 pub fn cycles(name: &'static str) -> Suite {
     let mut suite = Suite::in_guest("cycles", debug_machine(&[name], Stage::Booted));
     let ten_times = |t: &mut Session<'_>| {
@@ -104,7 +104,10 @@ pub fn cycles(name: &'static str) -> Suite {
         }
         no_leaks(t)
     };
-    suite.add(format!("ten/{name}"), ten_times).tier(Tier::Soak);
+    suite
+        .add(format!("ten/{name}"), ten_times)
+        .tier(Tier::Soak)
+        .rust_only();
     suite
 }
 

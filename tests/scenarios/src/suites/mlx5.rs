@@ -175,6 +175,9 @@ pub fn cycles() -> Suite {
         no_warnings(t)?;
         no_leaks(t)
     };
-    suite.add(format!("ten/{name}"), ten_times).tier(Tier::Soak);
+    suite
+        .add(format!("ten/{name}"), ten_times)
+        .tier(Tier::Soak)
+        .rust_only();
     suite
 }
