@@ -47,7 +47,8 @@ mod ring;
 mod verbs;
 
 use board::{Board, Chip};
-use kernel::{device::Core, pci, prelude::*, sync::Arc};
+use kernel::{device::Core, driver::Registration, pci, prelude::*, sync::Arc};
+use kext::driver::Adapter;
 use recovery::Supervisor;
 
 fn bind(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Supervisor> {
@@ -59,62 +60,100 @@ fn bind(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Supervisor> {
     Supervisor::new(Board::new(Arc::new(function, GFP_KERNEL)?, chip)?)
 }
 
-struct Driver;
+/// Declares PCI id tables, and [`IDS`] with the entries of them all.
+macro_rules! id_tables {
+    ($($table:ident: [$(($vendor:ident, $device:literal, $chip:ident),)*])*) => {
+        $(kernel::pci_device_table!(
+            $table,
+            (),
+            [$((pci::DeviceId::from_id(pci::Vendor::$vendor, $device), ()),)*]
+        );)*
 
-const fn mellanox(device: u32) -> pci::DeviceId {
-    pci::DeviceId::from_id(pci::Vendor::MELLANOX, device)
+        const IDS: &[(pci::Vendor, u16, Chip)] =
+            &[$($((pci::Vendor::$vendor, $device, Chip::$chip),)*)*];
+    };
 }
 
-const fn topspin(device: u32) -> pci::DeviceId {
-    pci::DeviceId::from_id(pci::Vendor::TOPSPIN, device)
-}
-
-kernel::pci_device_table!(
-    PCI_TABLE,
-    Chip,
-    [
-        (mellanox(0x5a44), Chip::Tavor),
-        (topspin(0x5a44), Chip::Tavor),
-        (mellanox(0x6278), Chip::ArbelCompat),
-        (topspin(0x6278), Chip::ArbelCompat),
-        (mellanox(0x6282), Chip::Arbel),
-        (topspin(0x6282), Chip::Arbel),
-        (mellanox(0x6274), Chip::Sinai),
-        (topspin(0x6274), Chip::Sinai),
-        (mellanox(0x5e8c), Chip::Sinai),
-        (topspin(0x5e8c), Chip::Sinai),
-        // The Ethernet-only ConnectX parts and the virtual functions are left to mlx4_core.
-        (mellanox(0x6340), Chip::ConnectX),
-        (mellanox(0x634a), Chip::ConnectX),
-        (mellanox(0x6354), Chip::ConnectX),
-        (mellanox(0x6732), Chip::ConnectX),
-        (mellanox(0x673c), Chip::ConnectX),
-        (mellanox(0x6746), Chip::ConnectX),
-        (mellanox(0x1003), Chip::ConnectX),
-        (mellanox(0x1007), Chip::ConnectX),
+id_tables! {
+    INFINIHOST_TABLE: [
+        (MELLANOX, 0x5a44, Tavor),
+        (TOPSPIN, 0x5a44, Tavor),
+        (MELLANOX, 0x6278, ArbelCompat),
+        (TOPSPIN, 0x6278, ArbelCompat),
+        (MELLANOX, 0x6282, Arbel),
+        (TOPSPIN, 0x6282, Arbel),
+        (MELLANOX, 0x6274, Sinai),
+        (TOPSPIN, 0x6274, Sinai),
+        (MELLANOX, 0x5e8c, Sinai),
+        (TOPSPIN, 0x5e8c, Sinai),
     ]
-);
+    // The Ethernet-only parts and the virtual functions are left to mlx4_core.
+    CONNECTX_TABLE: [
+        (MELLANOX, 0x6340, ConnectX),
+        (MELLANOX, 0x634a, ConnectX),
+        (MELLANOX, 0x6354, ConnectX),
+        (MELLANOX, 0x6732, ConnectX),
+        (MELLANOX, 0x673c, ConnectX),
+        (MELLANOX, 0x6746, ConnectX),
+        (MELLANOX, 0x1003, ConnectX),
+        (MELLANOX, 0x1007, ConnectX),
+    ]
+}
 
-impl pci::Driver for Driver {
-    type IdInfo = Chip;
+/// The chip of any device that the module can drive. `driver_override` gives a PCI driver devices
+/// that are not in its own table.
+fn identify(pdev: &pci::Device) -> Option<Chip> {
+    let (vendor, device) = (pdev.vendor_id(), pdev.device_id());
+    let is_mlx5 = vendor == pci::Vendor::MELLANOX && mlx5::DEVICE_IDS.contains(&device);
+    IDS.iter()
+        .find(|id| (id.0, id.1) == (vendor, device))
+        .map(|id| id.2)
+        .or(is_mlx5.then_some(Chip::Mlx5))
+}
+
+/// One of the two PCI drivers, which differ only in their name and their table.
+struct Driver<const CONNECTX: bool>;
+
+impl<const CONNECTX: bool> pci::Driver for Driver<CONNECTX> {
+    type IdInfo = ();
     type Data<'bound> = Supervisor;
-    const ID_TABLE: pci::IdTable<Chip> = &PCI_TABLE;
+    const ID_TABLE: pci::IdTable<()> = if CONNECTX {
+        &CONNECTX_TABLE
+    } else {
+        &INFINIHOST_TABLE
+    };
 
     fn probe<'bound>(
         pdev: &'bound pci::Device<Core<'_>>,
-        chip: Option<&'bound Chip>,
+        _: Option<&'bound ()>,
     ) -> impl PinInit<Supervisor, Error> + 'bound {
-        // Only `driver_override` brings a device that is not in the table.
-        let is_mlx5 = pdev.vendor_id() == pci::Vendor::MELLANOX
-            && mlx5::DEVICE_IDS.contains(&pdev.device_id());
-        let chip = chip.copied().or(is_mlx5.then_some(Chip::Mlx5));
-        chip.ok_or(ENODEV).and_then(|chip| bind(pdev, chip))
+        identify(pdev)
+            .ok_or(ENODEV)
+            .and_then(|chip| bind(pdev, chip))
     }
 }
 
-kernel::module_driver!(<T>, kext::driver::Adapter<T>, {
-    type: Driver,
+#[pin_data]
+struct DriverModule {
+    #[pin]
+    _infinihost: Registration<Adapter<Driver<false>>>,
+    /// Open MPI chooses UCX only for a device whose PCI driver's name starts with `mlx`.
+    #[pin]
+    _connectx: Registration<Adapter<Driver<true>>>,
+}
+
+impl kernel::InPlaceModule for DriverModule {
+    fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
+        try_pin_init!(Self {
+            _connectx <- Registration::new(c"mlx_rhca", module),
+            _infinihost <- Registration::new(c"ib_rhca", module),
+        })
+    }
+}
+
+module! {
+    type: DriverModule,
     name: "ib_rhca",
     description: "Mellanox InfiniHost and ConnectX InfiniBand driver",
     license: "GPL",
-});
+}
