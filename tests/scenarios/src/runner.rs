@@ -9,7 +9,7 @@ use anyhow::{anyhow, Context, Result};
 use std::collections::{btree_map::Entry, BTreeMap};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir};
+use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, Root, RunDir};
 
 const BOOT_TIME: Duration = Duration::from_secs(900);
 
@@ -20,11 +20,12 @@ pub struct Outcome {
     pub failure: Option<String>,
 }
 
-/// The kernels and drivers that the guests need, built before any guest competes for processors.
+/// The kernels, drivers and roots that the guests need, built before any guest competes for processors.
 #[derive(Default)]
 struct Builds {
     kernels: BTreeMap<KernelChoice, Arc<Kernel>>,
     modules: BTreeMap<(KernelChoice, &'static [&'static str]), Module>,
+    roots: BTreeMap<&'static [&'static str], Root>,
 }
 
 impl Builds {
@@ -38,6 +39,9 @@ impl Builds {
             self.modules.entry((machine.kernel.clone(), machine.build)),
         ) {
             entry.insert(kernel.build_module(machine.build)?);
+        }
+        if let Entry::Vacant(entry) = self.roots.entry(machine.packages) {
+            entry.insert(Root::with_packages(machine.packages)?);
         }
         Ok(())
     }
@@ -60,6 +64,7 @@ impl Builds {
                 .modules
                 .get(&(machine.kernel.clone(), machine.build))
                 .cloned(),
+            root: self.roots[machine.packages].clone(),
             cards: 0..own,
             driver: if machine.stage == Stage::Booted {
                 Driver::None

@@ -97,6 +97,8 @@ pub struct Machine {
     pub kernel: KernelChoice,
     /// Variables for the driver's build.
     pub build: &'static [&'static str],
+    /// Debian packages to add to it, and to its peer.
+    pub packages: &'static [&'static str],
     pub memory: &'static str,
     pub cpus: u8,
     /// More for the kernel's command line.
@@ -113,6 +115,7 @@ impl Machine {
             stage,
             kernel: KernelChoice::Stock,
             build: &[],
+            packages: &[],
             memory: "2G",
             cpus: 2,
             arguments: "",

@@ -3,13 +3,15 @@
 //! A guest's `/rhca`: its own copy of the programs and modules, which no later build disturbs.
 
 use crate::guest::{Config, Driver};
-use crate::host::{output, programs, top};
-use crate::kernel::strip;
+use crate::host::{link_files, output, programs, top};
 use crate::model::Card;
+use crate::modules;
 use anyhow::{ensure, Result};
 use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -25,18 +27,6 @@ pub(crate) fn driver_modules(driver: Driver, cards: &[Card]) -> Vec<&'static str
         }
     }
     modules
-}
-
-/// Links every file of `from` whose name `wanted` accepts into `to`.
-fn link_files(from: &Path, to: &Path, wanted: impl Fn(&str) -> bool) -> Result<()> {
-    fs::create_dir_all(to)?;
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        if entry.file_type()?.is_file() && wanted(&entry.file_name().to_string_lossy()) {
-            fs::hard_link(entry.path(), to.join(entry.file_name()))?;
-        }
-    }
-    Ok(())
 }
 
 /// The `modprobe.d` lines that give each parameter to those of `modules` that have it.
@@ -79,23 +69,30 @@ pub(crate) fn make(dir: &Path, config: &Config, cards: &[Card]) -> Result<()> {
     fs::copy(top().join("tests/vm/reload"), dir.join("bin/reload"))?;
 
     let kernel = &config.kernel;
-    let modules = dir.join("modules").join(&kernel.release);
-    link_files(&kernel.stage.join("modules"), &modules, |_| true)?;
-    if let Some(module) = &config.module {
-        strip(&module.0, &modules.join("ib_rhca.ko"))?;
-    }
-    output(
-        Command::new("depmod")
-            .arg("-b")
-            .arg(dir)
-            .args(["-m", "/modules", &kernel.release]),
-    )?;
+    let release = dir.join("modules").join(&kernel.release);
+    let updates = modules::make(&release, kernel, config.module.as_ref())?;
 
-    let options = options(
+    let mut rules = options(
         &config.parameters,
         &driver_modules(config.driver, cards),
-        &modules,
+        &updates,
     )?;
+    // A driver takes its cards only when it is loaded by name, even if a guest runs udev.
+    for module in driver_modules(Driver::None, cards) {
+        writeln!(rules, "blacklist {module}")?;
+    }
     fs::create_dir(dir.join("modprobe.d"))?;
-    Ok(fs::write(dir.join("modprobe.d/vm.conf"), options)?)
+    fs::write(dir.join("modprobe.d/vm.conf"), rules)?;
+
+    // It may hold what only this user can read, if the machine is its own tree.
+    let mut initramfs = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(dir.join("initramfs"))?;
+    io::copy(
+        &mut File::open(kernel.stage.join("initramfs"))?,
+        &mut initramfs,
+    )?;
+    config.root.archive_state(initramfs)
 }

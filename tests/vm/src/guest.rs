@@ -7,6 +7,7 @@ use crate::host::Process;
 use crate::kernel::{Kernel, Module};
 use crate::model::{Card, Family, Model, Stats, Violation};
 use crate::protocol::{self, Event, Request};
+use crate::root::Root;
 use crate::{files, oops, qemu, waivers};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use std::collections::HashMap;
@@ -44,6 +45,8 @@ pub struct Config {
     pub name: String,
     /// Its kernel.
     pub kernel: Arc<Kernel>,
+    /// Its programs.
+    pub root: Root,
     /// The Rust driver, if the guest is to have it.
     pub module: Option<Module>,
     /// Which of the model's cards it has.
@@ -76,6 +79,7 @@ impl Config {
         Self {
             name: "guest".into(),
             kernel,
+            root: Root::tree(),
             module: None,
             cards: 0..model.cards.len(),
             driver: Driver::None,

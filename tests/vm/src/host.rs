@@ -48,6 +48,18 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Links every file of `from` whose name `wanted` accepts into `to`.
+pub(crate) fn link_files(from: &Path, to: &Path, wanted: impl Fn(&str) -> bool) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() && wanted(&entry.file_name().to_string_lossy()) {
+            fs::hard_link(entry.path(), to.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
 /// Holds the lock file `path` until the result is dropped.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     fs::create_dir_all(path.parent().context("a lock needs a folder")?)?;

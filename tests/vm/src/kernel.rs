@@ -16,8 +16,9 @@ const INIT: &str = include_str!("../init");
 /// What the initramfs loads, unless it is built in.
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p"];
 
-/// The modules that a guest gets, with those that they need. `mlx4_en` is left out on purpose.
-const GUEST_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm ib_ipoib ib_mthca \
+/// The modules that most guests load. They and those that they need are staged: unpacked and
+/// stripped on the host, which is much faster.
+const STAGED_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm ib_ipoib ib_mthca \
     mlx4_core mlx4_ib mlx5_core mlx5_ib rdma_rxe nvme_rdma nvmet_rdma rpcrdma ib_srp ib_iser \
     brd dummy loop aer_inject";
 
@@ -62,10 +63,12 @@ pub struct Kernel {
     pub(crate) sanitized: bool,
     pub(crate) release: String,
     pub(crate) image: PathBuf,
-    /// Holds `initramfs` and `modules/`.
+    /// Holds `initramfs`, the staged `modules/`, and the indexes of all modules.
     pub(crate) stage: PathBuf,
     /// Its modules as they were built, by name.
     pub(crate) modules: BTreeMap<String, PathBuf>,
+    /// The folder that holds them all.
+    pub(crate) modules_dir: PathBuf,
 }
 
 fn read(path: &Path) -> Result<String> {
@@ -153,11 +156,8 @@ impl Kernel {
         let modules = list_modules(&list)?;
 
         let mut key = DefaultHasher::new();
-        (&build, INIT, BOOT_MODULES, GUEST_MODULES).hash(&mut key);
-        let wanted = GUEST_MODULES
-            .split_whitespace()
-            .filter_map(|name| modules.get(name));
-        for file in wanted.chain([&image]) {
+        (&build, INIT, BOOT_MODULES, STAGED_MODULES).hash(&mut key);
+        for file in modules.values().chain([&image]) {
             fs::metadata(file)
                 .with_context(|| file.display().to_string())?
                 .modified()?
@@ -171,6 +171,7 @@ impl Kernel {
             image,
             stage,
             modules,
+            modules_dir: list.parent().context("a list has a folder")?.into(),
         };
         let _lock = lock(&kernel.stage.with_extension("lock"))?;
         if !kernel.stage.exists() {
@@ -235,7 +236,7 @@ impl Kernel {
             fs::create_dir_all(root.join(dir))?;
         }
         fs::create_dir(&modules)?;
-        self.copy_modules(GUEST_MODULES.split_whitespace(), |_, name| {
+        self.copy_modules(STAGED_MODULES.split_whitespace(), |_, name| {
             modules.join(format!("{name}.ko"))
         })?;
         self.copy_modules(BOOT_MODULES, |index, name| {

@@ -3,7 +3,9 @@
 //! A whole run of `scripts/vm` or `scripts/lab`: one fabric, its guests, and a command in each.
 
 use crate::protocol::Event;
-use crate::{Config, Driver, Guest, Job, Kernel, KernelChoice, Model, Module, Options, RunDir};
+use crate::{
+    Config, Driver, Guest, Job, Kernel, KernelChoice, Model, Module, Options, Root, RunDir,
+};
 use anyhow::{bail, ensure, Context, Result};
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
@@ -102,6 +104,11 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
         subnet || all.iter().all(|options| options.ip.is_none()),
         "--ip needs a subnet manager; add --sm"
     );
+    ensure!(
+        !all.iter()
+            .any(|options| options.kernel == KernelChoice::Debug && options.driver == Driver::C),
+        "the debug kernel has no C drivers; use --kernel stock with --driver c"
+    );
     let model = Model::start(
         RunDir::new()?,
         &Vec::from_iter(all.iter().flat_map(Options::model_arguments)),
@@ -117,8 +124,10 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
             .fault
             .iter()
             .try_for_each(|spec| model.fault(first_card, spec))?;
+        let root = Root::with_packages(&options.package)?;
         let (kernel, module) = build(options)?;
         let mut config = Config {
+            root,
             module,
             cards: first_card..first_card + options.card.len(),
             driver: options.driver,
@@ -134,6 +143,7 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
         if all.len() > 1 {
             config = config.one_of_several(number);
         }
+        config.cpus = options.cpus.unwrap_or(config.cpus);
         first_card = config.cards.end;
         configs.push(config);
     }

@@ -13,10 +13,12 @@ mod host;
 mod kernel;
 mod launch;
 mod model;
+mod modules;
 mod oops;
 mod options;
 pub mod protocol;
 mod qemu;
+mod root;
 mod waivers;
 
 pub use guest::{Config, Driver, Guest, Job, Output};
@@ -25,3 +27,4 @@ pub use kernel::{Kernel, KernelChoice, Module};
 pub use launch::{launch, FAILED};
 pub use model::{Card, Family, Model, Stats, Violation};
 pub use options::Options;
+pub use root::Root;

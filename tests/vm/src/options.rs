@@ -45,6 +45,12 @@ pub struct Options {
     /// The guest's memory, such as 768M or 4G
     #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = size)]
     pub(crate) memory: String,
+    /// The guest's processors [default: 2, or 1 in a lab]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    pub(crate) cpus: Option<u8>,
+    /// A Debian package to add to the guest; repeat for more packages
+    #[arg(long, value_name = "NAME")]
+    pub(crate) package: Vec<String>,
     /// A folder to mount at /share
     #[arg(long, value_name = "DIR", value_parser = folder)]
     pub(crate) share: Option<PathBuf>,

@@ -3,7 +3,6 @@
 //! QEMU's command line.
 
 use crate::guest::Config;
-use crate::host::env_path;
 use crate::model::{Card, Model};
 use crate::protocol::{AGENT_PORT, CONTROL_PORT};
 use std::fs::{self, File};
@@ -91,7 +90,8 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
         qemu.args(&card.qemu);
     }
 
-    export(&mut qemu, "tree", &env_path("RHCA_TREE"), "on");
+    export(&mut qemu, "tree", config.root.path(), "on");
+    export(&mut qemu, "kernel", &config.kernel.modules_dir, "on");
     export(&mut qemu, "rhca", files, "on");
     if let Some(built) = config.module.as_ref().and_then(|module| module.0.parent()) {
         export(&mut qemu, "module", built, "on");
@@ -132,8 +132,7 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
     }
 
     qemu.arg("-kernel").arg(&config.kernel.image);
-    qemu.arg("-initrd")
-        .arg(config.kernel.stage.join("initramfs"));
+    qemu.arg("-initrd").arg(files.join("initramfs"));
     qemu.args(["-append", &arguments]);
     qemu
 }

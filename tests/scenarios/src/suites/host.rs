@@ -92,7 +92,7 @@ fn mistakes() -> Result<()> {
         "base = \"sinai\"\r\n[query_dev_lim]\r\nlog_max_qsp = 20\r\n",
     )?;
     let profile = profile.to_str().context("the path is not UTF-8")?;
-    let mistakes: [(&[&str], u8, &str); 10] = [
+    let mistakes: [(&[&str], u8, &str); 16] = [
         (&["--card", "conectx3"], 125, "conectx3.*tavor.*connectx3"),
         (&["--card", profile], 125, "log_max_qsp.*log_max_qps"),
         (&["--fault", "drop-msi"], 125, "drop-msi.*drop-intx"),
@@ -102,6 +102,13 @@ fn mistakes() -> Result<()> {
         (&["--driver", "go"], 2, "'go'.*c, rust, none"),
         (&["--kernel", "stok"], 2, "stok.*stock, debug"),
         (&["--memory", "lots"], 2, "lots.*4G"),
+        (&["--cpus", "0"], 2, "'0'.*1..=255"),
+        (&["--kernel", "debug", "--driver", "c"], 125, "no C drivers.*stock"),
+        (&["--package=-oDir=/"], 125, "'-oDir=/' is not the name of a"),
+        (&["--package", "a; false"], 125, "'a; false' is not the name of a"),
+        // To apt, these two mean the removal of one package, and a pattern.
+        (&["--package", "hello-"], 125, "hello-"),
+        (&["--package", "hell."], 125, r"hell\."),
         (&["--share", "nowhere"], 2, "nowhere.*No such file"),
     ];
     for (arguments, status, pattern) in mistakes {

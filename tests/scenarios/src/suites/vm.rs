@@ -69,6 +69,31 @@ fn reports() -> Result<()> {
     )
 }
 
+/// An added package is set up and runs, and the tool tree is as it was. A module loads when the
+/// kernel asks for it, and a card's driver does not load for the card's id.
+fn software() -> Result<()> {
+    let script = r#"nproc; lsmod | grep -c vfat
+        mount -t vfat /dev/null /tmp; grep -w vfat /proc/filesystems
+        modprobe "$(</sys/bus/pci/devices/0000:01:00.0/modalias)"; echo "mthca: $(lsmod | grep -c mthca)"
+        echo written >/etc/rhca-note; cat /etc/rhca-note; nc -h 2>&1"#;
+    let mut vm = command(&["scripts/vm", "--card=sinai", "--driver=none", "--cpus=3"]);
+    // Only the package's own script makes the name nc.
+    vm.args(["--package=netcat-openbsd", "--", "bash", "-c", script]);
+    has(
+        &ends_with(0, &mut vm)?.stdout,
+        &[r"\A3\n0\n\tvfat\nmthca: 0\nwritten\nOpenBSD netcat"],
+    )?;
+    let own_tree = std::env::var_os("RHCA_TREE").is_some_and(|tree| tree == "/");
+    for file in ["/etc/rhca-note", "/usr/bin/nc.openbsd"] {
+        ensure!(own_tree || !Path::new(file).exists(), "the tree has {file}");
+    }
+    // The second time, apt could not start.
+    let broken = scratch("no-apt")?.join("apt.conf");
+    fs::write(&broken, "not a setting")?;
+    let mut again = command(&["scripts/guest-root", "netcat-openbsd", "bash"]);
+    ends_with(0, again.env("APT_CONFIG", broken)).map(drop)
+}
+
 fn timeout() -> Result<()> {
     let mut vm = vm(
         &["--timeout", "50"],
@@ -219,6 +244,7 @@ pub fn suite() -> Suite {
     let mut suite = Suite::on_host("vm");
     suite.host("streams", |_| streams());
     suite.host("reports", |_| reports());
+    suite.host("software", |_| software());
     suite.host("oops", |_| oops());
     suite.host("gdb-then-killed", |_| gdb_then_killed());
     suite.host("model-dies", |_| model_dies());
