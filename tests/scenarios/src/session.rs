@@ -191,7 +191,7 @@ impl<'a> Session<'a> {
         Ok(found.trim().into())
     }
 
-    /// The modules of `driver` for `card`. The first is the PCI driver.
+    /// The modules of `driver` for `card`. The first has the PCI driver.
     pub fn modules(&self, driver: Driver, card: usize) -> &'static [&'static str] {
         match driver {
             Driver::C => self.family(card).c_modules(),
@@ -199,16 +199,23 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// The command that writes the card's address to `file` of the PCI driver that is for it.
+    pub fn sysfs_command(&self, driver: Driver, card: usize, file: &str) -> String {
+        let name = self.guest.pci_driver(card, driver);
+        let address = self.guest.pci_address(card);
+        format!("echo {address} >/sys/bus/pci/drivers/{name}/{file}")
+    }
+
     /// Loads `driver` with `parameters`, and offers it `card` alone.
     pub fn bind(&mut self, driver: Driver, card: usize, parameters: &str) -> Result<()> {
         let modules = self.modules(driver, card);
-        let (first, address) = (modules[0], self.guest.pci_address(card));
-        let all = modules.join(" ");
+        let (first, all) = (modules[0], modules.join(" "));
+        let bind = self.sysfs_command(driver, card, "bind");
         let allow = self.guest.override_command(card, driver);
         self.c_driven[card] = driver == Driver::C;
         self.sh(&format!(
             "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe {first} {parameters}; modprobe -a {all}; \
-             {allow}; echo {address} >/sys/bus/pci/drivers/{first}/bind"
+             {allow}; {bind}"
         ))
         .map(drop)
     }

@@ -281,7 +281,16 @@ impl Guest {
         self.spawn(["sh", "-ec", &script])
     }
 
-    /// Whether `ib_rhca` takes `card` only when `driver_override` names it.
+    /// The name of the PCI driver that `driver` has for `card`.
+    pub fn pci_driver(&self, card: usize, driver: Driver) -> &'static str {
+        match (driver, self.cards()[card].family) {
+            (Driver::C, family) => family.c_modules()[0],
+            (_, Family::InfiniHost) => "ib_rhca",
+            (_, Family::ConnectX | Family::Mlx5) => "mlx_rhca",
+        }
+    }
+
+    /// Whether the Rust driver takes `card` only when `driver_override` names it.
     fn needs_override(&self, card: usize) -> bool {
         self.cards()[card].family == Family::Mlx5
     }
@@ -289,7 +298,7 @@ impl Guest {
     /// The shell command that sets the `driver_override` of `card` as `driver` needs it.
     pub fn override_command(&self, card: usize, driver: Driver) -> String {
         let name = match driver {
-            Driver::Rust if self.needs_override(card) => "ib_rhca",
+            Driver::Rust if self.needs_override(card) => self.pci_driver(card, driver),
             _ => "",
         };
         format!(

@@ -39,15 +39,15 @@ fn survived(t: &mut Session<'_>, card: usize, fault: &str, line: &str) -> Result
 }
 
 fn fragmented(t: &mut Session<'_>, card: usize) -> Result<()> {
-    let (address, rule) = (
-        t.guest.pci_address(card),
+    let (bind, rule) = (
+        t.sysfs_command(t.driver, card, "bind"),
         "/sys/kernel/debug/fail_page_alloc",
     );
     t.sh(&format!(
         "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca; cd {rule}
         echo 0 >verbose; echo N >ignore-gfp-wait; echo Y >task-filter; echo 4 >min-order; echo -1 >times
         echo 100 >probability; trap 'echo 0 >probability' EXIT
-        echo 1 >/proc/self/make-it-fail; echo {address} >/sys/bus/pci/drivers/ib_rhca/bind"
+        echo 1 >/proc/self/make-it-fail; {bind}"
     ))?;
     verbs_test(t, "every-verb", card, card)?;
     t.unload(t.driver, card)

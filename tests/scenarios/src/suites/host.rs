@@ -103,9 +103,21 @@ fn mistakes() -> Result<()> {
         (&["--kernel", "stok"], 2, "stok.*stock, debug"),
         (&["--memory", "lots"], 2, "lots.*4G"),
         (&["--cpus", "0"], 2, "'0'.*1..=255"),
-        (&["--kernel", "debug", "--driver", "c"], 125, "no C drivers.*stock"),
-        (&["--package=-oDir=/"], 125, "'-oDir=/' is not the name of a"),
-        (&["--package", "a; false"], 125, "'a; false' is not the name of a"),
+        (
+            &["--kernel", "debug", "--driver", "c"],
+            125,
+            "no C drivers.*stock",
+        ),
+        (
+            &["--package=-oDir=/"],
+            125,
+            "'-oDir=/' is not the name of a",
+        ),
+        (
+            &["--package", "a; false"],
+            125,
+            "'a; false' is not the name of a",
+        ),
         // To apt, these two mean the removal of one package, and a pattern.
         (&["--package", "hello-"], 125, "hello-"),
         (&["--package", "hell."], 125, r"hell\."),
@@ -153,7 +165,7 @@ pub fn demo() -> Suite {
     let mut suite = Suite::on_host("make");
     suite.host("run", |_| {
         let patterns = [
-            r"mlx4_0: +ib_rhca$",
+            r"mlx4_0: +mlx_rhca$",
             r"^\d+ iters in",
             r"completion timestamp_mask:\s+0x0000ffffffffffff$",
             r"hca_core_clock:\s+427000kHZ$",

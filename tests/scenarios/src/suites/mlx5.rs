@@ -125,10 +125,10 @@ fn only_by_override(t: &mut Session<'_>) -> Result<()> {
     t.sh(&format!(
         "echo >{pci}/driver_override; echo 1 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca"
     ))?;
-    let bind = t.attempt(&format!(
-        "echo {address} >/sys/bus/pci/drivers/ib_rhca/bind"
-    ))?;
-    has(&bind.stderr, &["No such device"])?;
+    for name in ["ib_rhca", "mlx_rhca"] {
+        let bind = t.attempt(&format!("echo {address} >/sys/bus/pci/drivers/{name}/bind"))?;
+        has(&bind.stderr, &["No such device"])?;
+    }
     ensure!(t.stats(0)?.commands == before, "the card got commands");
     cycle(t)
 }

@@ -34,8 +34,7 @@ fn commands(t: &Session<'_>, card: usize) -> Result<u64> {
 
 /// The command that writes the card's address to one of the loaded driver's files.
 fn offer(t: &Session<'_>, card: usize, file: &str) -> String {
-    let address = t.guest.pci_address(card);
-    format!("echo {address} >/sys/bus/pci/drivers/ib_rhca/{file}")
+    t.sysfs_command(t.driver, card, file)
 }
 
 /// More than any phase has of commands or allocations.

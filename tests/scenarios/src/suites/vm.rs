@@ -94,6 +94,27 @@ fn software() -> Result<()> {
     ends_with(0, again.env("APT_CONFIG", broken)).map(drop)
 }
 
+/// Each family gets its PCI driver, and an override to the other name works too.
+fn driver_names() -> Result<()> {
+    let script = r#"cd /sys/bus/pci/devices
+        show() { for card in 0000:0[123]:00.0; do
+            echo -n "$(basename "$(readlink $card/driver)"):$(ls $card/infiniband) "; done; echo; }
+        show
+        for card in 0000:0[23]:00.0; do
+            echo $card >$card/driver/unbind; echo ib_rhca >$card/driver_override; echo $card >../drivers_probe
+        done
+        show"#;
+    let mut vm = command(&["scripts/vm", "--card=sinai", "--card=connectx3"]);
+    vm.args(["--card=connectx5", "--", "bash", "-ec", script]);
+    has(
+        &ends_with(0, &mut vm)?.stdout,
+        &[
+            r"\Aib_rhca:mthca0 mlx_rhca:mlx4_0 mlx_rhca:mlx5_0 $",
+            "^ib_rhca:mthca0 ib_rhca:mlx4_0 ib_rhca:mlx5_0 $",
+        ],
+    )
+}
+
 fn timeout() -> Result<()> {
     let mut vm = vm(
         &["--timeout", "50"],
@@ -245,6 +266,9 @@ pub fn suite() -> Suite {
     suite.host("streams", |_| streams());
     suite.host("reports", |_| reports());
     suite.host("software", |_| software());
+    suite
+        .host("driver-names", |_| driver_names())
+        .tier(Tier::OneIn(2));
     suite.host("oops", |_| oops());
     suite.host("gdb-then-killed", |_| gdb_then_killed());
     suite.host("model-dies", |_| model_dies());
