@@ -8,6 +8,12 @@ use crate::{cmd::Status, codes::codes, layout};
 pub const PORT_DOWN: u8 = 1;
 /// The subtype of a port change to Active.
 pub const PORT_ACTIVE: u8 = 4;
+/// The subtype of a fatal warning that has a [`TemperatureEvent`].
+pub const OVERHEATED: u8 = 0;
+/// The subtype of a recoverable error that has a [`CableEvent`].
+pub const BAD_CABLE: u8 = 1;
+/// The subtype of a recoverable error for a cable that the card cannot use. It names no port.
+pub const UNSUPPORTED_CABLE: u8 = 2;
 /// The syndrome of a CQ that overflowed.
 pub const CQ_OVERRUN: u8 = 1;
 /// The syndrome of a CQ that could not be written.
@@ -117,6 +123,20 @@ layout! {
     pub struct PortEvent[24] {
         /// The port.
         port: u8 = 0x08[29:28],
+    }
+
+    /// The data of a warning that the chip is too hot, in degrees Celsius.
+    pub struct TemperatureEvent[24] {
+        /// Its temperature.
+        current: u16 = 0x00[31:16],
+        /// The one at which firmware warns.
+        threshold: u16 = 0x00[15:0],
+    }
+
+    /// The data of a report of a bad cable.
+    pub struct CableEvent[24] {
+        /// The port.
+        port: u8 = 0x00[7:0],
     }
 
     /// The data of a port management event. Other subtypes share `port`.

@@ -10,6 +10,8 @@ pub const MAD_SIZE: usize = 256;
 pub const SMP_DATA: usize = 64;
 /// The offset of a performance MAD's 192 bytes of attribute.
 pub const PMA_DATA: usize = 64;
+/// In a performance agent's [`ClassPortInfo::capability_mask`]: it has [`PortCountersExtended`].
+pub const EXTENDED_COUNTERS: u16 = 1 << 9;
 /// The LID that every port answers to.
 pub const PERMISSIVE_LID: u16 = 0xffff;
 /// Full membership of the default partition.

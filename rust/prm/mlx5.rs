@@ -4,8 +4,10 @@
 
 mod capabilities;
 mod commands;
+mod counters;
 mod queue;
 
 pub use capabilities::*;
 pub use commands::*;
+pub use counters::*;
 pub use queue::*;

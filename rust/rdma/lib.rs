@@ -21,6 +21,7 @@
 pub mod ah;
 pub mod attr;
 pub mod context;
+pub mod counters;
 pub mod cq;
 pub mod device;
 pub mod event;

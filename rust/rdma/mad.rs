@@ -172,8 +172,9 @@ impl TrapAgents {
     /// `device` is registered until [`Self::stop`] is called.
     pub(crate) unsafe fn start(&self, device: *mut ib_device) -> Result {
         // SAFETY: The device is alive, and these do not change.
-        let (ports, has_agents) =
-            unsafe { ((*device).phys_port_cnt, (*device).ops.process_mad.is_some()) };
+        let (ports, ops) = unsafe { ((*device).phys_port_cnt, &(*device).ops) };
+        // With no queue pairs, only sysfs asks the device's agents anything.
+        let has_agents = ops.process_mad.is_some() && ops.create_qp.is_some();
         let register = |port, kind| -> Result<Agent> {
             // SAFETY: The device is registered, and the agent receives nothing.
             let raw = from_err_ptr(unsafe {

@@ -169,6 +169,10 @@ pub struct Limits {
     pub has_clock: bool,
     /// ConnectX: processes may map it.
     pub may_map_clock: bool,
+    /// ConnectX: each port has error counters of its own.
+    pub has_port_counters: bool,
+    /// ConnectX: the firmware can report a bad cable.
+    pub has_cable_events: bool,
 }
 
 macro_rules! entry_size {
@@ -323,6 +327,8 @@ impl Limits {
         limits.max_icm = raw.max_icm_size;
         limits.has_clock = raw.timestamps;
         limits.may_map_clock = raw.map_clock_to_user;
+        limits.has_port_counters = raw.flags3 & connectx::DIAGNOSTICS_BY_PORT != 0;
+        limits.has_cable_events = raw.flags3 & connectx::CABLE_EVENTS != 0;
 
         require!(raw.mtt_entry_size, |size| size == 8)?;
         limits.entry = EntrySizes {

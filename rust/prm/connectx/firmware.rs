@@ -27,6 +27,9 @@ pub mod bmme {
     pub const FAST_REGISTER: u32 = 1 << 11;
 }
 
+/// In [`QueryDevCap::flags3`]: INIT_HCA can turn the recoverable error event on.
+pub const CABLE_EVENTS: u32 = 1 << 7;
+
 layout! {
     /// QUERY_FW's reply. A BAR is given as half its number.
     pub struct QueryFw[0x100] {
@@ -226,7 +229,7 @@ layout! {
         bmme_flags: u32 = 0x94[31:0],
         /// The L_Key that stands for bus addresses.
         reserved_lkey: u32 = 0x98[31:0],
-        /// More capabilities; bit 7 is the recoverable error event, and bit 17 diagnostics by port.
+        /// More capabilities, such as [`CABLE_EVENTS`] and [`super::DIAGNOSTICS_BY_PORT`].
         flags3: u32 = 0x9c[31:0],
         /// The most context memory in bytes; not on Tavor.
         max_icm_size: u64 = 0xa0[63:0],

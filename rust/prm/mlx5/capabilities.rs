@@ -85,6 +85,8 @@ layout! {
         end_padding: bool = 0x2c[31],
         /// QUERY_VPORT_COUNTER.
         vport_counters: bool = 0x30[30],
+        /// The most sets of queue counters.
+        max_counter_sets: u16 = 0x30[25:16],
         /// Log2 of a port's P_Keys, in units of [`MIN_PKEYS`].
         pkey_table_size: u16 = 0x30[15:0],
         /// There is a [`CapabilityPage::FLOW_TABLE`].

@@ -70,6 +70,12 @@ codes! {
         QUERY_HCA_VPORT_PKEY = 0x765,
         /// Reports its traffic.
         QUERY_VPORT_COUNTER = 0x770,
+        /// Takes a set of queue counters.
+        ALLOC_Q_COUNTER = 0x771,
+        /// Gives one back.
+        DEALLOC_Q_COUNTER = 0x772,
+        /// Reads one.
+        QUERY_Q_COUNTER = 0x773,
         /// Takes a protection domain.
         ALLOC_PD = 0x800,
         /// Gives one back.

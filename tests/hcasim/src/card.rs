@@ -11,6 +11,7 @@
 mod boot;
 mod commands;
 mod cq;
+mod diagnostics;
 mod eq;
 mod firmware;
 mod mlx5;
@@ -80,6 +81,7 @@ struct State {
     /// That of the last command to end by event.
     last_token: u16,
     events: eq::Events,
+    errors: diagnostics::Errors,
     cqs: FxHashMap<u32, cq::Cq>,
     srqs: FxHashMap<u32, srq::Srq>,
     qps: FxHashMap<u32, Box<qp::Qp>>,
@@ -188,6 +190,7 @@ impl Card {
                 self.faults.health_stalled_at.get_or_insert(self.now);
             }
             Fault::NicDisabled => self.state.nic_disabled = true,
+            Fault::Warning(warning) => self.warn(warning),
             Fault::Vanish => self.faults.vanished = true,
             Fault::Owned => self.state.owned = true,
             Fault::RandomEvents(count) => self.faults.random_events = count,

@@ -16,7 +16,7 @@ use std::{
 const LATE: Duration = Duration::from_secs(65);
 
 /// Each kind of fault, and what it does.
-pub const KINDS: [(&str, &str); 19] = [
+pub const KINDS: [(&str, &str); 22] = [
     (
         "fail:OPCODE[#N][=STATUS]",
         "The command does nothing, and fails",
@@ -61,6 +61,12 @@ pub const KINDS: [(&str, &str); 19] = [
     (
         "nic-disabled",
         "mlx5's interface state reads DISABLED until a reset",
+    ),
+    ("overheat", "A ConnectX warns that it is too hot"),
+    ("bad-cable=PORT", "A ConnectX reports a bad cable"),
+    (
+        "unsupported-cable",
+        "A ConnectX reports a cable that it cannot use",
     ),
     ("vanish", "Every read gives ones"),
     ("dead-reset", "The card vanishes at its next reset"),
@@ -110,6 +116,14 @@ pub struct Trigger {
     pub nth: Option<u32>,
 }
 
+/// What a ConnectX reports once, and then goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Warning {
+    Overheat,
+    BadCable(u8),
+    UnsupportedCable,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Command(Trigger),
@@ -120,6 +134,7 @@ pub enum Fault {
     FirmwareAssert,
     StallHealth,
     NicDisabled,
+    Warning(Warning),
     Vanish,
     DeadReset,
     Owned,
@@ -180,6 +195,9 @@ impl FromStr for Fault {
                 .with_context(|| format!("`{text}` in `{spec}` is not milliseconds"))
         };
         match spec.split_once('=') {
+            Some(("bad-cable", "1")) => return Ok(Self::Warning(Warning::BadCable(1))),
+            Some(("bad-cable", "2")) => return Ok(Self::Warning(Warning::BadCable(2))),
+            Some(("bad-cable", text)) => bail!("`{text}` in `{spec}` must be port 1 or 2"),
             Some(("random-events", text)) => return count(text).map(Self::RandomEvents),
             Some(("random-completions", text)) => return count(text).map(Self::RandomCompletions),
             _ => {}
@@ -192,6 +210,8 @@ impl FromStr for Fault {
             ("firmware-assert", _) => return Ok(Self::FirmwareAssert),
             ("stall-health", _) => return Ok(Self::StallHealth),
             ("nic-disabled", _) => return Ok(Self::NicDisabled),
+            ("overheat", _) => return Ok(Self::Warning(Warning::Overheat)),
+            ("unsupported-cable", _) => return Ok(Self::Warning(Warning::UnsupportedCable)),
             ("vanish", _) => return Ok(Self::Vanish),
             ("dead-reset", _) => return Ok(Self::DeadReset),
             ("owned", _) => return Ok(Self::Owned),

@@ -29,7 +29,7 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",
-        "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual",
+        "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual", "connectx3-diagnostics",
         "sinai-mask2", "connectx3-mask2",
         "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads"
     ]
@@ -89,7 +89,8 @@ const OWN_KEYS: &[(&[Family], &str)] = &[
     ),
     (
         &[Family::Mlx5],
-        "revision command_queue query_issi firmware_pages hca_cap ethernet_cap nic_vport port_speed",
+        "revision command_queue query_issi firmware_pages hca_cap ethernet_cap nic_vport port_speed \
+         port_errors vport_counters queue_counters",
     ),
 ];
 
@@ -151,6 +152,9 @@ struct Text {
     ethernet_cap: Option<Table>,
     nic_vport: Option<Table>,
     port_speed: Option<Table>,
+    port_errors: Option<Table>,
+    vport_counters: Option<Table>,
+    queue_counters: Option<Table>,
 }
 
 /// Everything that is fixed about a card. The other families' replies are all zero.
@@ -304,8 +308,9 @@ impl Profile {
             clock_mhz_after_init_port: text.clock_mhz_after_init_port.unwrap_or(text.clock_mhz),
             command_delay_us: text.command_delay_us,
             mad_delay_us: text.mad_delay_us.unwrap_or(1500),
-            // Bit 9: the 64-bit counters are there.
-            pma_capability_mask: text.pma_capability_mask.unwrap_or(1 << 9),
+            pma_capability_mask: text
+                .pma_capability_mask
+                .unwrap_or(prm::mad::EXTENDED_COUNTERS),
             pma_capability_mask2: text.pma_capability_mask2,
             ddr_error: text.ddr_error.is_some().then_some(ddr_error),
             adapter,

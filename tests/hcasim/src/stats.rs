@@ -101,9 +101,10 @@ pub struct Objects {
     pub srq: usize,
     pub mpt: usize,
     pub mcg: usize,
-    /// Only mlx5 firmware gives out PDs and UARs.
+    /// Only mlx5 firmware gives out PDs, UARs and sets of queue counters.
     pub pd: usize,
     pub uar: usize,
+    pub counter_set: usize,
 }
 
 /// One card's counts since the model started. A reset does not clear them.

@@ -2,6 +2,7 @@
 
 //! Tests that drive the model from a small driver of their own, in virtual time.
 
+mod diagnostics;
 mod firmware;
 mod host;
 mod hostile;

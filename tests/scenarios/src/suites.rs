@@ -12,6 +12,7 @@ mod faults;
 mod host;
 mod inside;
 mod mlx5;
+mod monitors;
 mod oddities;
 mod query;
 mod rdma_core;
@@ -56,6 +57,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(fabric::suites());
     suites.extend([
         subnet::suite(),
+        monitors::suite(),
         inside::suite(),
         inside::dumps(),
         bring_up::commands(),

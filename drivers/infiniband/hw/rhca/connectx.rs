@@ -2,6 +2,7 @@
 
 //! ConnectX, ConnectX-2 and ConnectX-3, as a physical function with InfiniBand ports.
 
+mod counters;
 mod device;
 mod objects;
 mod port;
@@ -171,6 +172,7 @@ impl Family for ConnectX {
             ipoib_checksum: limits.has(cap::IPOIB_CSUM),
             big_endian: cfg!(target_endian = "big"),
             check_av_port: true,
+            recoverable_error_event: limits.has_cable_events,
             qpc_base: plan.qp.base_256(),
             log_qps: plan.qp.log_count(),
             srqc_base: plan.srq.base_256(),

@@ -20,6 +20,7 @@ use crate::{
 use kernel::{
     irq::{self, IrqReturn},
     prelude::*,
+    str::CString,
     sync::{
         atomic::{Atomic, Relaxed},
         rcu::synchronize_rcu,
@@ -60,6 +61,14 @@ pub(crate) trait EventHal {
 
     /// The most completion vectors that are worth having.
     fn completion_vectors(&self, hca: &Hca) -> u32;
+
+    /// The events that only this family has, and that this card can raise.
+    fn own_events(&self, _hca: &Hca) -> &'static [EventType] {
+        &[]
+    }
+
+    /// The C driver's name for MSI-X `vector` or for INTx, which affinity scripts look for.
+    fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString>;
 
     /// Gives the card a queue that raises MSI-X `vector`, or INTx.
     fn give_eq(
@@ -193,6 +202,20 @@ impl Eq {
                 hca.ports.iter().for_each(Port::changed);
                 listeners.device.port_event(port, event);
             }
+            EventType::FATAL_WARNING if eqe.subtype == event::OVERHEATED => {
+                let event::TemperatureEvent { current, threshold } = Layout::decode(&eqe.data);
+                hca.card.complain(format_args!(
+                    "the card is overheating: it is at {current} degrees Celsius, and its threshold is {threshold}"
+                ));
+            }
+            EventType::RECOVERABLE_ERROR if eqe.subtype == event::BAD_CABLE => {
+                let event::CableEvent { port } = Layout::decode(&eqe.data);
+                hca.card.complain(format_args!("port {port}: bad cable"));
+            }
+            EventType::RECOVERABLE_ERROR if eqe.subtype == event::UNSUPPORTED_CABLE => {
+                hca.card
+                    .complain(format_args!("a port has an unsupported cable"));
+            }
             kind => match QP_EVENTS.iter().find(|(known, _)| *known == kind) {
                 Some(&(_, event)) => {
                     // The bits above the table's size are not part of the index.
@@ -229,7 +252,7 @@ fn control_events(hca: &Hca) -> u64 {
         )
     };
     let kinds = Iterator::chain(others.into_iter(), QP_EVENTS.map(|(kind, _)| kind));
-    kinds
+    Iterator::chain(kinds, hca.family.own_events(hca).iter().copied())
         .filter(|&kind| hca.limits.has(cap::SRQ) || !needs_srqs(kind))
         .fold(0, |mask, kind| mask | (1 << kind.0))
 }
@@ -350,11 +373,11 @@ impl Events {
                 queues: queues.clone(),
                 index: (!intx).then_some(vector as usize),
             };
-            vectors.request(
-                vector,
-                fmt!("rhca-{}@pci:{}", vector, card.function.bound().name()),
-                handler,
-            )?;
+            let address = card.function.bound().name();
+            let name = hca
+                .family
+                .interrupt_name(address, (!intx).then_some(vector))?;
+            vectors.request(vector, fmt!("{}", &*name), handler)?;
         }
 
         let this = Self {

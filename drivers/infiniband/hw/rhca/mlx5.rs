@@ -3,6 +3,7 @@
 //! ConnectX-5, of the mlx5 generation. It can be queried, and no more.
 
 mod commands;
+mod counters;
 mod device;
 mod pages;
 
@@ -34,6 +35,7 @@ pub(crate) struct Mlx5 {
     adapter: hw::Adapter,
     vport: hw::NicVportContext,
     // In teardown order.
+    counter_set: Option<counters::CounterSet>,
     _open: Loan<TeardownHca>,
     _pages: Pages,
     _enabled: Loan<DisableHca>,
@@ -117,6 +119,7 @@ impl Mlx5 {
             ethernet,
             adapter: card.run(&QueryAdapter {})?,
             vport: card.run(&QueryVport {})?,
+            counter_set: counters::CounterSet::new(card, &general)?,
             _open: open,
             _pages: pages,
             _enabled: enabled,

@@ -31,6 +31,7 @@ mod card;
 mod cmd;
 mod connectx;
 mod context;
+mod counters;
 mod debugfs;
 mod eq;
 mod hca;

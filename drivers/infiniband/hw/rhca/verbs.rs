@@ -37,6 +37,7 @@ use prm::{
 use rdma::{
     attr::Guid,
     context::Udata,
+    counters::Scope,
     device::{Builder, Identity, Link, Name, NodeDesc, Registration},
 };
 
@@ -85,6 +86,7 @@ pub(crate) fn register(
     };
 
     let (limits, connectx) = (&hca.limits, hca.card.format() == Format::ConnectX);
+    let counts = |scope| !hca.family.counters(&hca, scope).is_empty();
     let module = kernel::module::this_module::<crate::DriverModule>();
     let device = Builder::new(
         module,
@@ -94,6 +96,7 @@ pub(crate) fn register(
         verbs,
     )?
     .agents()
+    .counters(counts(Scope::Device), counts(Scope::Port(1)))
     .memory()
     .addresses()
     .queue_pairs()

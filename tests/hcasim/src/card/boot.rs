@@ -411,6 +411,11 @@ impl Card {
         Ok(())
     }
 
+    /// Whether a ConnectX's INIT_HCA has turned the recoverable error event on.
+    pub(super) fn reports_cables(&self) -> bool {
+        connectx::InitHca::decode(&self.state.boot.init).recoverable_error_event
+    }
+
     fn query_hca(&mut self, command: &Hcr) -> Outcome {
         self.firmware_runs()?;
         let init = &self.state.boot.init;

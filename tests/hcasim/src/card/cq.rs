@@ -484,6 +484,9 @@ impl Card {
         };
         cq.failed = true;
         let number = cq.cqn;
+        if syndrome == CQ_OVERRUN {
+            self.count_for_card(|c| &mut c.num_cqovf);
+        }
         self.raise(
             EventType::CQ_ERROR,
             0,

@@ -225,8 +225,9 @@ impl Card {
                     .and_then(|()| self.mgid_hash(command, result))
             }
             Opcode::SET_NODE if connectx => Self::set_node,
+            Opcode::DIAG_RPRT if connectx => Self::diag_rprt,
             // The model keeps none of these counters and options, so they read as zero.
-            Opcode::DIAG_RPRT | Opcode::QUERY_IF_STAT | Opcode::CONFIG_DEV if connectx => {
+            Opcode::QUERY_IF_STAT | Opcode::CONFIG_DEV if connectx => {
                 |card, command| match command.out_param {
                     0 => Ok(()),
                     _ => card.write_mailbox(command, &[0; MAILBOX_SIZE]),

@@ -2,8 +2,10 @@
 
 //! The mlx5 generation: a card that can be started, queried and stopped, and has no data path.
 //!
-//! Its registers are here. [`queue`] carries commands to [`firmware`], which makes [`objects`].
+//! Its registers are here. [`queue`] carries commands to [`firmware`], which makes [`objects`]
+//! and reads [`counters`].
 
+mod counters;
 mod firmware;
 mod objects;
 mod queue;
@@ -46,6 +48,7 @@ impl Function {
         Objects {
             pd: self.objects.pds.len(),
             uar: self.objects.uars.len(),
+            counter_set: self.objects.counter_sets.len(),
             mpt: self.objects.keys.len(),
             ..Default::default()
         }

@@ -269,6 +269,12 @@ impl Placement {
             init.version
         );
         require!(
+            !init.recoverable_error_event || caps.flags3 & connectx::CABLE_EVENTS != 0,
+            Parameter,
+            BAD_PARAM,
+            "this firmware has no recoverable error event"
+        );
+        require!(
             !init.flow_steering,
             Parameter,
             BAD_PARAM,

@@ -182,6 +182,9 @@ impl Card {
 
     /// Writes a completion of a QP, which fails if its CQ does.
     fn report(&mut self, qp: &mut Qp, cqn: u32, completion: Completion) {
+        if let Some(syndrome) = completion.error {
+            self.count_syndrome(qp, completion.is_send, syndrome);
+        }
         if self
             .complete(
                 cqn,

@@ -27,6 +27,9 @@ pub struct Mlx5 {
     pub ethernet_cap: EthernetCaps,
     pub nic_vport: NicVportContext,
     pub port_speed: PortSpeed,
+    pub port_errors: PortErrors,
+    pub vport_counters: VportCounters,
+    pub queue_counters: QueueCounters,
 }
 
 impl Mlx5 {
@@ -55,6 +58,9 @@ impl Mlx5 {
             ethernet_cap: fill("ethernet_cap", &text.ethernet_cap, Default::default())?,
             nic_vport: fill("nic_vport", &text.nic_vport, Default::default())?,
             port_speed: fill("port_speed", &text.port_speed, Default::default())?,
+            port_errors: fill("port_errors", &text.port_errors, Default::default())?,
+            vport_counters: fill("vport_counters", &text.vport_counters, Default::default())?,
+            queue_counters: fill("queue_counters", &text.queue_counters, Default::default())?,
         })
     }
 }

@@ -364,9 +364,14 @@ impl Host {
     }
 
     pub fn bring_up(&mut self) {
-        self.start_firmware();
         let init = self.init_hca();
-        self.must(Opcode::INIT_HCA, 0, &init);
+        self.bring_up_with(&init);
+    }
+
+    /// The same, with this mailbox for INIT_HCA.
+    pub fn bring_up_with(&mut self, init: &[u8]) {
+        self.start_firmware();
+        self.must(Opcode::INIT_HCA, 0, init);
         let mtt = Vec::from_iter((0..RAM / PAGE).flat_map(|page| (page * PAGE + 1).to_be_bytes()));
         match self.chip() {
             Chip::Tavor => self.card().write_bar(4, MTT, &mtt),

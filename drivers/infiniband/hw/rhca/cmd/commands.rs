@@ -140,6 +140,8 @@ commands! {
     InitPort { port: u8 } = INIT_IB -> Done, |c, _| { args(0, c.port, 0) };
     CloseIb { port: u8 } = CLOSE_IB -> Done, |c, _| { args(0, c.port, 0) };
     SetIb<L> { port: u8, settings: L } = SET_IB -> Done, |c, inbox| { boxed(inbox, &c.settings, c.port)? };
+    /// Port 0 stands for the whole card.
+    DiagRprt { port: u8 } = DIAG_RPRT -> connectx::Diagnostics, |c, _| { args(0, c.port, connectx::TRANSPORT_ERRORS) };
     SetNode<'a> { desc: &'a [u8; 64] } = SET_NODE -> Done, |c, inbox| {
         inbox.bytes(c.desc)?;
         args(0, 1u32, 0)

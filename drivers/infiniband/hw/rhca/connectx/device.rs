@@ -2,7 +2,7 @@
 
 //! ConnectX's attributes, mappings and event queues.
 
-use super::{ring, ConnectX, UAR_SHIFT};
+use super::{counters, ring, ConnectX, UAR_SHIFT};
 use crate::{
     cmd::{
         commands::{Hw2SwEq, SetNode, Sw2HwEq},
@@ -14,17 +14,19 @@ use crate::{
     verbs::{device::DeviceHal, mr::MAX_FAST_PAGES},
 };
 use core::fmt;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::atomic::Relaxed};
+use kernel::{page::PAGE_SIZE, prelude::*, str::CString, sync::atomic::Relaxed};
 use prm::{
     checked::Location,
     cmd::cap,
     connectx::{self as hw, bmme},
+    event::EventType,
     regs::{self, ConnectxEqDoorbell},
     Layout,
 };
 use rdma::{
     attr::{DeviceAttr, DeviceCaps, KernelCaps, Moderation},
     context::{IoPage, MapMode, Udata},
+    counters::{Counter, Scope},
     device::{NodeDesc, Provider},
 };
 use rhca_uapi::mlx4 as abi;
@@ -195,6 +197,14 @@ impl DeviceHal for ConnectX {
     fn describe_node(&self, hca: &Hca, desc: &NodeDesc) {
         let _ = hca.card.try_run(&SetNode { desc });
     }
+
+    fn counters(&self, hca: &Hca, scope: Scope) -> &'static [Counter] {
+        counters::names(hca, scope)
+    }
+
+    fn read_counters(&self, hca: &Hca, scope: Scope, values: &mut [u64]) -> Result {
+        counters::read(hca, scope, values)
+    }
 }
 
 impl EventHal for ConnectX {
@@ -204,6 +214,21 @@ impl EventHal for ConnectX {
 
     fn completion_vectors(&self, hca: &Hca) -> u32 {
         kext::system::online_cpus().saturating_mul(hca.ports.len() as u32)
+    }
+
+    fn own_events(&self, hca: &Hca) -> &'static [EventType] {
+        match hca.limits.has_cable_events {
+            true => &[EventType::FATAL_WARNING, EventType::RECOVERABLE_ERROR],
+            false => &[EventType::FATAL_WARNING],
+        }
+    }
+
+    fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString> {
+        match vector {
+            None => CString::try_from_fmt(fmt!("mlx4_core@pci:{}", address)),
+            Some(0) => CString::try_from_fmt(fmt!("mlx4-async@pci:{}", address)),
+            Some(vector) => CString::try_from_fmt(fmt!("mlx4-{}@{}", vector, address)),
+        }
     }
 
     fn give_eq(

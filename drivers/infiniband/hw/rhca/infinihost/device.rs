@@ -15,7 +15,7 @@ use crate::{
     verbs::{device::DeviceHal, port::PortHal},
 };
 use core::fmt;
-use kernel::prelude::*;
+use kernel::{prelude::*, str::CString};
 use prm::{
     cmd::cap,
     infinihost as hw,
@@ -123,6 +123,15 @@ impl EventHal for InfiniHost {
 
     fn completion_vectors(&self, _: &Hca) -> u32 {
         1
+    }
+
+    fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString> {
+        let kind = match vector {
+            None => "",
+            Some(0) => "-async",
+            Some(_) => "-comp",
+        };
+        CString::try_from_fmt(fmt!("ib_mthca{}@pci:{}", kind, address))
     }
 
     fn give_eq(

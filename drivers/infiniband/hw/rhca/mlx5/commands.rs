@@ -78,6 +78,21 @@ commands! {
         let which = hw::PortSpeed { port: c.port, protocols: hw::PROTOCOL_ETHERNET, ..Default::default() };
         read_register(inbox, hw::Register::PTYS, &which)?
     };
+    QueryPortErrors { port: u8 } = ACCESS_REG -> hw::PortErrors, |c, inbox| {
+        let which = hw::PortErrors { port: c.port, group: hw::INFINIBAND_COUNTERS, ..Default::default() };
+        read_register(inbox, hw::Register::PPCNT, &which)?
+    };
+    QueryVportCounters { which: hw::VportCounterQuery } = QUERY_VPORT_COUNTER -> hw::VportCounters, |c, inbox| {
+        inbox.bytes(&[0; hw::VPORT_COUNTER_QUERY_SIZE])?;
+        args(0, c.which.encode())?
+    };
+    /// Gives a [`hw::CounterSet`].
+    AllocCounterSet {} = ALLOC_Q_COUNTER -> Done;
+    DeallocCounterSet { set: hw::CounterSet } = DEALLOC_Q_COUNTER -> Done, |c, _| { args(0, c.set.encode())? };
+    QueryCounterSet { set: hw::CounterSet } = QUERY_Q_COUNTER -> hw::QueueCounters, |c, inbox| {
+        inbox.put(&hw::CounterSetQuery { number: c.set.number })?;
+        Args::default()
+    };
 }
 
 /// Gives [`hw::PagesReturned`]. Their addresses do not matter, as all are freed together.

@@ -60,8 +60,12 @@ impl Mlx5 {
         };
         let module = kernel::module::this_module::<crate::DriverModule>();
         let handle = card.listeners.device.clone();
-        let device =
-            Builder::new(module, card.function.pci(), &identity, handle, self)?.register(former)?;
+        let (has_traffic, has_set) = (self.general.vport_counters, self.counter_set.is_some());
+        let mut builder = Builder::new(module, card.function.pci(), &identity, handle, self)?;
+        if has_traffic {
+            builder = builder.agents();
+        }
+        let device = builder.counters(false, has_set).register(former)?;
         card.info(format_args!(
             "{}: firmware {version}; queries only",
             device.name()

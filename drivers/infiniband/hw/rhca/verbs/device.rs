@@ -10,6 +10,7 @@ use prm::{checked::Format, cmd::cap};
 use rdma::{
     attr::{AtomicCap, DeviceAttr, DeviceCaps, Guid, PortAttr, PortChange},
     context::{IoPage, MapMode, Udata},
+    counters::{Counter, Counters, Scope},
     device::{Driver, Label, NodeDesc, Provider},
 };
 
@@ -39,6 +40,16 @@ pub(crate) trait DeviceHal {
 
     /// Tells the firmware the node's new description, if it wants to know.
     fn describe_node(&self, _hca: &Hca, _desc: &NodeDesc) {}
+
+    /// The `hw_counters` that this card has for `scope`.
+    fn counters(&self, _hca: &Hca, _scope: Scope) -> &'static [Counter] {
+        &[]
+    }
+
+    /// Reads them.
+    fn read_counters(&self, _hca: &Hca, _scope: Scope, _values: &mut [u64]) -> Result {
+        Err(EOPNOTSUPP)
+    }
 }
 
 impl Verbs {
@@ -160,5 +171,15 @@ impl Driver for Verbs {
             },
             index,
         )
+    }
+}
+
+impl Counters for Verbs {
+    fn counters(&self, scope: Scope) -> &'static [Counter] {
+        self.hca.family.counters(&self.hca, scope)
+    }
+
+    fn read_counters(&self, scope: Scope, values: &mut [u64]) -> Result {
+        self.hca.family.read_counters(&self.hca, scope, values)
     }
 }

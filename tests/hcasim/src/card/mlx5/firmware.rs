@@ -125,7 +125,7 @@ impl Card {
         call.put(ReplyHeader::SIZE, self.output(value).as_ref())
     }
 
-    fn reply_payload(&self, call: &mut Call<'_>, value: impl Layout) -> Outcome {
+    pub(super) fn reply_payload(&self, call: &mut Call<'_>, value: impl Layout) -> Outcome {
         call.put(INLINE_SIZE, self.output(value).as_ref())
     }
 
@@ -156,8 +156,10 @@ impl Card {
             Opcode::QUERY_NIC_VPORT_CONTEXT => (Open..=Open, 0, Self::query_nic_vport),
             Opcode::QUERY_VPORT_STATE => (Open..=Open, 0, Self::query_vport_state),
             Opcode::QUERY_HCA_VPORT_PKEY => (Open..=Open, ARGUMENTS, Self::query_pkey),
-            // There is no traffic, so each counter is zero.
-            Opcode::QUERY_VPORT_COUNTER => (Open..=Open, 0, |_, _| Ok(())),
+            Opcode::QUERY_VPORT_COUNTER => (Open..=Open, ARGUMENTS, Self::query_vport_counters),
+            Opcode::ALLOC_Q_COUNTER => (Open..=Open, 0, Self::alloc_counter_set),
+            Opcode::DEALLOC_Q_COUNTER => (Open..=Open, ARGUMENTS, Self::dealloc_counter_set),
+            Opcode::QUERY_Q_COUNTER => (Open..=Open, 0, Self::query_counter_set),
             Opcode::CREATE_MKEY => (Open..=Open, 0, Self::create_mkey),
             Opcode::DESTROY_MKEY => (Open..=Open, ARGUMENTS, Self::destroy_mkey),
             Opcode::ALLOC_PD => (Open..=Open, 0, Self::alloc_pd),
@@ -411,8 +413,7 @@ impl Card {
                 let text = crate::agent::description(&self.profile.description);
                 self.reply_payload(call, NodeDescription { text })
             }
-            // There is no traffic, so each counter is zero.
-            (Register::PPCNT, mlx5::READ_REGISTER) => Ok(()),
+            (Register::PPCNT, mlx5::READ_REGISTER) => self.read_port_errors(call),
             (Register::PTYS, mlx5::READ_REGISTER) => {
                 let PortSpeed {
                     port, protocols, ..

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The objects that Linux's driver makes in order to load: UARs, PDs, keys and event queues.
+//! The objects that Linux's driver makes in order to load: UARs, PDs, keys, counter sets and
+//! event queues.
 
 use super::{
     firmware::{page_list, Call},
@@ -91,6 +92,7 @@ pub struct Numbers {
     pub pds: BTreeSet<u32>,
     pub uars: BTreeSet<u32>,
     pub keys: BTreeSet<u32>,
+    pub counter_sets: BTreeSet<u32>,
 }
 
 /// An EQ's ring, whose pages are listed in the command that made it.
@@ -178,6 +180,19 @@ impl Card {
 
     pub(super) fn dealloc_uar(&mut self, call: &mut Call<'_>) -> Outcome {
         self.release(call, "UAR", |objects| &mut objects.uars)
+    }
+
+    pub(super) fn alloc_counter_set(&mut self, call: &mut Call<'_>) -> Outcome {
+        // A number has 8 bits, and 0 stands for no set.
+        let numbers = 1..1 + u32::from(self.caps().max_counter_sets.min(0xff));
+        let sets = &self.state.mlx5.objects.counter_sets;
+        let set = self.grant(call, numbers, |set| sets.contains(&set))?;
+        self.state.mlx5.objects.counter_sets.insert(set);
+        Ok(())
+    }
+
+    pub(super) fn dealloc_counter_set(&mut self, call: &mut Call<'_>) -> Outcome {
+        self.release(call, "counter set", |objects| &mut objects.counter_sets)
     }
 
     pub(super) fn create_mkey(&mut self, call: &mut Call<'_>) -> Outcome {

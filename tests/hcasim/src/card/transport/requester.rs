@@ -119,6 +119,7 @@ impl Card {
         {
             qp.requester.deadline = None;
             if !std::mem::take(&mut qp.requester.not_ready) {
+                self.count_for_qp(qp, |c| &mut c.sq_num_to);
                 self.retry(qp);
             }
         }
@@ -447,7 +448,10 @@ impl Card {
             packet.aeth.kind,
             Nak::from_code(packet.aeth.code),
         ) {
-            (Operation::Ack, NAK, Some(Nak::Sequence)) => None,
+            (Operation::Ack, NAK, Some(Nak::Sequence)) => {
+                self.count_for_qp(qp, |c| &mut c.sq_num_oos);
+                None
+            }
             _ if reach < end => None,
             (Operation::Ack, RNR_NAK, _) => return self.wait_for_receiver(qp, packet.aeth.code),
             (Operation::Ack, NAK, Some(Nak::InvalidRequest)) => {
@@ -469,6 +473,7 @@ impl Card {
     }
 
     fn wait_for_receiver(&mut self, qp: &mut Qp, code: u8) {
+        self.count_for_qp(qp, |c| &mut c.sq_num_rnr);
         let (requester, most) = (&mut qp.requester, qp.attributes.primary.rnr_retry);
         if requester.not_ready {
             return;

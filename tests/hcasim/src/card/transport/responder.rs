@@ -184,9 +184,11 @@ impl Card {
                 // The message in progress is lost, and the next that starts is taken.
                 qp.responder.message = None;
             } else if lead > PSN_MASK / 2 {
+                self.count_for_qp(qp, |c| &mut c.rq_num_dup);
                 return self.answer_duplicate(qp, packet);
             } else {
                 if !std::mem::replace(&mut qp.responder.resyncing, true) {
+                    self.count_for_qp(qp, |c| &mut c.rq_num_oos);
                     self.answer(qp, qp.responder.expected, NAK, Nak::Sequence as u8, None);
                 }
                 return;
@@ -200,6 +202,17 @@ impl Card {
     }
 
     pub(super) fn refuse(&mut self, qp: &mut Qp, psn: u32, refusal: Refusal) {
+        match (&refusal, qp.attributes.service) {
+            (Refusal::NotReady, Service::UD | Service::MLX) => {
+                self.count_for_card(|c| &mut c.rq_num_udsdprd)
+            }
+            _ if !qp.is_reliable() => {}
+            (Refusal::NotReady, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rnr),
+            (Refusal::Invalid, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rire),
+            (Refusal::Access, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rae),
+            // A receive WQE's error is counted with its completion.
+            _ => {}
+        }
         let (nak, event, syndrome) = match refusal {
             Refusal::NotReady | Refusal::Invalid | Refusal::Access if !qp.is_reliable() => {
                 return qp.responder.message = None

@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ConnectX's counters of transport errors, under `mlx4_ib`'s names.
+
+use crate::{cmd::commands::DiagRprt, counters::counters, hca::Hca};
+use core::ops::Range;
+use kernel::prelude::*;
+use prm::connectx::Diagnostics;
+use rdma::counters::{Counter, Scope};
+
+/// The first counters, which no port has.
+const CARD_ONLY: usize = 2;
+/// The last ones, which came with the firmware that counts for each port.
+const LATER: usize = 2;
+
+counters! {
+    Diagnostics:
+    num_cqovf, rq_num_udsdprd,
+    rq_num_lle, sq_num_lle, rq_num_lqpoe, sq_num_lqpoe, rq_num_lpe, sq_num_lpe, rq_num_wrfe,
+    sq_num_wrfe, sq_num_mwbe, sq_num_bre, sq_num_rire, rq_num_rire, sq_num_rae, rq_num_rae,
+    sq_num_roe, sq_num_tree, sq_num_rree, rq_num_rnr, sq_num_rnr, rq_num_oos, sq_num_oos,
+    rq_num_dup, sq_num_to,
+}
+
+/// Which of [`NAMES`] this card has for `scope`.
+fn shown(hca: &Hca, scope: Scope) -> Range<usize> {
+    match (scope, hca.limits.has_port_counters) {
+        (Scope::Device, true) => 0..NAMES.len(),
+        (Scope::Device, false) => 0..NAMES.len() - LATER,
+        (Scope::Port(_), true) => CARD_ONLY..NAMES.len(),
+        (Scope::Port(_), false) => 0..0,
+    }
+}
+
+pub(super) fn names(hca: &Hca, scope: Scope) -> &'static [Counter] {
+    NAMES.get(shown(hca, scope)).unwrap_or_default()
+}
+
+pub(super) fn read(hca: &Hca, scope: Scope, out: &mut [u64]) -> Result {
+    let port = match scope {
+        Scope::Device => 0,
+        Scope::Port(port) => port,
+    };
+    let reply = hca.card.run(&DiagRprt { port })?;
+    let values = values(&reply).skip(shown(hca, scope).start);
+    out.iter_mut().zip(values).for_each(|(to, from)| *to = from);
+    Ok(())
+}
