@@ -181,6 +181,22 @@ codes! {
     }
 }
 
+impl Opcode {
+    /// What ConnectX calls the command, if that is not InfiniHost's name for it.
+    pub const fn connectx_name(self) -> Option<&'static str> {
+        Some(match self {
+            Self::QUERY_DEV_LIM => "QUERY_DEV_CAP",
+            Self::INIT_IB => "INIT_PORT",
+            Self::CLOSE_IB => "CLOSE_PORT",
+            Self::SET_IB => "SET_PORT",
+            Self::RESIZE_CQ => "MODIFY_CQ",
+            Self::READ_MGM => "READ_MCG",
+            Self::WRITE_MGM => "WRITE_MCG",
+            _ => return None,
+        })
+    }
+}
+
 codes! {
     /// How a command ended.
     pub struct Status(u8) {

@@ -4,6 +4,8 @@
 
 use crate::{cmd::Status, codes::codes, layout};
 
+/// Log2 of the most entries in an EQ.
+pub const LOG_MAX_EQ_SIZE: u8 = 22;
 /// The subtype of a port change to Down.
 pub const PORT_DOWN: u8 = 1;
 /// The subtype of a port change to Active.

@@ -5,6 +5,7 @@
 use crate::{
     checked::{Checked, Format, Limits, Memory, Supply, Unusable},
     connectx::CMPT_SHIFT,
+    event::LOG_MAX_EQ_SIZE,
 };
 
 /// The bytes of doorbell records that each UAR of a mem-free card has.
@@ -12,6 +13,9 @@ pub const UARC_SIZE: u32 = 1 << 18;
 
 /// The numbers that are set aside for QP0 and QP1. ConnectX takes all eight.
 pub const SPECIAL_QPS: u32 = 8;
+
+/// The EQEs that are handled before the card is told, and that each EQ has to spare for that.
+pub const SPARE_EQES: u32 = 128;
 
 /// The objects of each kind that a frugal host wants.
 const FRUGAL_OBJECTS: u32 = 512;
@@ -84,16 +88,24 @@ pub enum Error {
         needed: u64,
         /// The bytes that there are.
         available: u64,
+        /// The parameter to lower.
+        parameter: &'static str,
     },
 }
 
 impl core::fmt::Display for Error {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         match self {
-            Self::Parameter(Unusable { field, value }) => write!(f, "{field}={value} is out of range for this card"),
-            Self::TooLarge { needed, available } => write!(
+            Self::Parameter(Unusable { field, value }) => {
+                write!(f, "{field}={value} is out of range for this card")
+            }
+            Self::TooLarge {
+                needed,
+                available,
+                parameter,
+            } => write!(
                 f,
-                "the profile needs {} KiB of context memory and the card has {}; lower num_qp or num_mtt",
+                "the profile needs {} KiB of context memory and the card has {}; lower {parameter}",
                 needed / 1024,
                 available / 1024
             ),
@@ -217,9 +229,44 @@ impl Plan {
             return Err(Error::TooLarge {
                 needed: plan.size,
                 available: memory.size,
+                parameter: plan.costliest(request, plan.size - memory.size),
             });
         }
         Ok(plan)
+    }
+
+    /// The parameter behind the most memory. One that was set comes first, if it is behind more than
+    /// the `excess`.
+    fn costliest(&self, request: &Request, excess: u64) -> &'static str {
+        let qps = [
+            self.qp,
+            self.qp_extension,
+            self.qp_alternate,
+            self.responder,
+        ];
+        // Of two with the same cost, the later is named.
+        let costs = [
+            ("rdb_per_qp", request.rdb_per_qp, self.responder.size),
+            (
+                "num_qp",
+                request.qps,
+                qps.iter().map(|table| table.size).sum(),
+            ),
+            ("num_cq", request.cqs, self.cq.size),
+            ("num_srq", request.srqs, self.srq.size),
+            ("num_mcg", request.mcgs, self.mcg.size),
+            ("num_mpt", request.mpts, self.mpt.size),
+            (
+                "log_mtts_per_seg",
+                request.log_mtts_per_segment,
+                self.mtt.size,
+            ),
+            ("num_mtt", request.mtt_segments, self.mtt.size),
+        ];
+        let costliest = costs
+            .into_iter()
+            .max_by_key(|&(_, asked, bytes)| (asked.is_some() && bytes > excess, bytes));
+        costliest.map_or("", |(name, ..)| name)
     }
 
     fn size(format: Format, limits: &Limits, request: &Request, host: Host) -> Checked<Self> {
@@ -280,7 +327,14 @@ impl Plan {
             0 => 0,
             _ => count("num_srq", request.srqs, 1 << log_srqs, limits.srqs)?,
         };
-        let cqs = count("num_cq", request.cqs, 1 << 16, limits.cqs)?;
+        // An EQ has room for an event from each CQ. Reserved CQs raise none, which pays for the spare.
+        let most_cqs = 1 << (LOG_MAX_EQ_SIZE - u8::from(limits.cqs.reserved < SPARE_EQES));
+        let cqs = count(
+            "num_cq",
+            request.cqs,
+            1 << 16,
+            any(limits.cqs.reserved, limits.cqs.max.min(most_cqs)),
+        )?;
         let mpts = count("num_mpt", request.mpts, 1 << log_mpts, limits.mpts)?;
         let segments = count(
             "num_mtt",

@@ -16,10 +16,14 @@ use std::{
 const LATE: Duration = Duration::from_secs(65);
 
 /// Each kind of fault, and what it does.
-pub const KINDS: [(&str, &str); 22] = [
+pub const KINDS: [(&str, &str); 23] = [
     (
         "fail:OPCODE[#N][=STATUS]",
         "The command does nothing, and fails",
+    ),
+    (
+        "empty:OPCODE[#N]",
+        "The command does nothing and writes no reply, but succeeds",
     ),
     ("hang:OPCODE[#N]", "The command never ends"),
     (
@@ -80,15 +84,6 @@ OPCODE is a command's name, or `any`. The fault strikes the Nth such command fro
 when it is set: the next one if there is no #N, and every one with #all.
 ";
 
-/// What ConnectX calls the commands that [`Opcode`] names as InfiniHost does.
-pub const CONNECTX_NAMES: &[(&str, Opcode)] = &[
-    ("QUERY_DEV_CAP", Opcode::QUERY_DEV_LIM),
-    ("INIT_PORT", Opcode::INIT_IB),
-    ("CLOSE_PORT", Opcode::CLOSE_IB),
-    ("SET_PORT", Opcode::SET_IB),
-    ("MODIFY_CQ", Opcode::RESIZE_CQ),
-];
-
 /// What happens to a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
@@ -147,9 +142,9 @@ pub enum Fault {
 fn commands() -> impl Iterator<Item = (&'static str, &'static str)> {
     let hcr = Opcode::ALL.iter().filter_map(|opcode| opcode.name());
     let queued = mlx5::Opcode::ALL.iter().filter_map(|opcode| opcode.name());
-    let aliases = CONNECTX_NAMES
+    let aliases = Opcode::ALL
         .iter()
-        .filter_map(|&(alias, opcode)| Some((alias, opcode.name()?)));
+        .filter_map(|opcode| Some((opcode.connectx_name()?, opcode.name()?)));
     hcr.chain(queued).map(|name| (name, name)).chain(aliases)
 }
 
@@ -224,6 +219,7 @@ impl FromStr for Fault {
         let effect = match (kind, value) {
             ("fail", None) => Effect::Fail(Status::INTERNAL_ERR.0),
             ("fail", Some(status)) => Effect::Fail(by_name("status", failures(), status)?),
+            ("empty", None) => Effect::Fail(Status::OK.0),
             ("hang", None) => Effect::Hang,
             ("garbage", None) => Effect::Garbage,
             ("stuck", None) => Effect::Stuck,

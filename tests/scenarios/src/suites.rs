@@ -11,6 +11,7 @@ mod fabric;
 mod faults;
 mod host;
 mod inside;
+mod messages;
 mod mlx5;
 mod monitors;
 mod oddities;

@@ -62,6 +62,11 @@ pub(crate) trait Command {
 
     fn opcode(&self) -> Opcode;
 
+    /// The port that it is about, for the log.
+    fn port(&self) -> Option<u8> {
+        None
+    }
+
     /// Gives the registers, and fills the input mailbox if the command has one.
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args>;
 
@@ -215,10 +220,7 @@ impl Card {
         let result = self
             .execute(&prepare, &mut read, timeout)
             .and_then(|()| reply.ok_or(Cause::Driver(EINVAL)));
-        result.map_err(|cause| Failure {
-            opcode: command.opcode(),
-            cause,
-        })
+        result.map_err(|cause| Failure::new(command, self.format(), cause))
     }
 
     /// Logs a failure, and gives its errno.

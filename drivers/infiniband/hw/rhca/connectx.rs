@@ -14,17 +14,15 @@ use crate::{
     card::Card,
     cmd::{
         commands::{
-            CloseHca, InitHca, ModStatCfg, QueryDevCap, QueryFw, QueryHca, QueryPort, RunFw,
-            UnmapFa,
+            CloseHca, InitHca, ModStatCfg, QueryDevCap, QueryHca, QueryPort, RunFw, UnmapFa,
         },
         Loan,
     },
-    hca::{Family, Started},
+    hca::{query_fw, Family, Started},
     icm::Area,
     mtt::Mtt,
     params,
 };
-use core::marker::PhantomData;
 use kernel::{
     page::{PAGE_SHIFT, PAGE_SIZE},
     prelude::*,
@@ -91,7 +89,7 @@ fn infiniband_ports(card: &Card, count: u8) -> Result<KVec<PortLimits>> {
 
 /// Starts the firmware.
 pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
-    let raw = card.run(&QueryFw { reply: PhantomData })?;
+    let raw = query_fw(card)?;
     let firmware =
         Firmware::connectx(&raw, card.bar_sizes()).map_err(|error| card.refuse(error))?;
     let area = Area::new(

@@ -32,12 +32,11 @@ use kext::irq::Vectors;
 use prm::{
     cmd::cap,
     event::{self, CommandEvent, Eqe, EventType, ObjectEvent},
+    profile::SPARE_EQES,
     Layout,
 };
 use rdma::event::{PortEvent, QpEvent, SrqEvent};
 
-/// The entries that are handled before the card is told, and that each queue has to spare for that.
-const SPARE: u32 = 128;
 /// Room for the completion of every command slot, and for bursts of asynchronous events.
 const CONTROL_ENTRIES: u32 = 2048;
 /// How long the first interrupt may take.
@@ -114,7 +113,14 @@ impl Eq {
             hca.card
                 .refuse("unusable log_max_eqs: no event queue is left")
         })?;
-        let ring = Ring::new(hca, entries.next_power_of_two(), hca.family.eqe_stride())?;
+        let ring = Ring::new(hca, entries.next_power_of_two(), hca.family.eqe_stride())
+            .inspect_err(|_| {
+                if entries > CONTROL_ENTRIES {
+                    hca.card.warn(format_args!(
+                        "no memory for an event queue of {entries} entries; lower num_cq"
+                    ));
+                }
+            })?;
         let mapping = Mapping::kernel(hca, &hca.pd, &ring.memory)?;
         let loan = hca.family.give_eq(
             hca,
@@ -154,7 +160,7 @@ impl Eq {
             self.ring.release(index)?;
             self.consumer.store(index.wrapping_add(1), Relaxed);
             handled += 1;
-            if handled % SPARE == 0 {
+            if handled % SPARE_EQES == 0 {
                 self.update(hca, false)?;
             }
         }
@@ -325,8 +331,8 @@ impl Events {
                 spare_eqs
             })
             .max(2);
-        if params::MSI_X.get() != 0 {
-            if let Ok(vectors) = Vectors::msi_x(&card.function, 2, wanted) {
+        if let Some(allowed) = params::msi_x_vectors() {
+            if let Ok(vectors) = Vectors::msi_x(&card.function, 2, wanted.min(allowed)) {
                 if let Some(events) = Self::try_with(hca, vectors)? {
                     return Ok(events);
                 }
@@ -351,7 +357,7 @@ impl Events {
             let entries = if index == 0 {
                 CONTROL_ENTRIES
             } else {
-                hca.plan.cq.count - hca.limits.cqs.reserved + SPARE
+                hca.plan.cq.count - hca.limits.cqs.reserved + SPARE_EQES
             };
             eqs.push(Eq::new(hca, entries, (!intx).then_some(index))?, GFP_KERNEL)?;
         }

@@ -6,7 +6,7 @@ use crate::{
     board::{Chip, UAR_BAR},
     card::Card,
     cmd::{
-        commands::{CloseHca, QueryAdapter, SetIcmSize, UnmapIcmAux},
+        commands::{CloseHca, QueryAdapter, QueryFw, SetIcmSize, UnmapIcmAux},
         Loan,
     },
     connectx,
@@ -27,12 +27,14 @@ use crate::{
         srq::SrqHal,
     },
 };
+use core::marker::PhantomData;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use kext::io::Registers;
 use prm::{
     checked::{Adapter, Firmware, Format, Limits, Memory, PortLimits, Unusable},
     cmd::Opcode,
     profile::{Host, Plan, SPECIAL_QPS},
+    Layout,
 };
 
 /// All that differs between InfiniHost and ConnectX. Dropping it stops the firmware.
@@ -64,6 +66,17 @@ pub(crate) struct Started {
     pub(crate) ports: KVec<PortLimits>,
     pub(crate) memory: Memory,
     pub(crate) family: KBox<dyn Family>,
+}
+
+/// Runs QUERY_FW, which is the first command whose reply comes by DMA.
+pub(crate) fn query_fw<L: Layout>(card: &Card) -> Result<L> {
+    let reply: L = card.run(&QueryFw { reply: PhantomData })?;
+    match reply == L::default() {
+        true => Err(card.refuse(
+            "QUERY_FW's reply is all zeros, so the card's DMA seems not to reach memory; check the IOMMU",
+        )),
+        false => Ok(reply),
+    }
 }
 
 /// The numbers of each kind of object.
@@ -169,7 +182,8 @@ impl Hca {
             pages: kext::system::total_pages() as u64,
             frugal: kext::system::is_kdump(),
         };
-        let plan = Plan::new(card.format(), &limits, &params::profile(), host, memory)
+        let request = params::profile().map_err(|error| card.refuse(error))?;
+        let plan = Plan::new(card.format(), &limits, &request, host, memory)
             .map_err(|error| card.refuse(error))?;
         let auxiliary = match card.format() {
             Format::Tavor => None,

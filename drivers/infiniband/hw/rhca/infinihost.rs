@@ -15,15 +15,13 @@ use crate::{
     card::Card,
     cmd::{
         commands::{
-            CloseHca, EnableLam, InitHca, QueryDdr, QueryDevLim, QueryFw, RunFw, SysDis, SysEn,
-            UnmapFa,
+            CloseHca, EnableLam, InitHca, QueryDdr, QueryDevLim, RunFw, SysDis, SysEn, UnmapFa,
         },
         Cause, Loan,
     },
-    hca::{Family, Started},
+    hca::{query_fw, Family, Started},
     icm::Area,
 };
-use core::marker::PhantomData;
 use kernel::{
     page::{PAGE_SHIFT, PAGE_SIZE},
     prelude::*,
@@ -89,7 +87,7 @@ fn check_hidden(card: &Card, memory: &hw::QueryDdr) {
 }
 
 fn query_firmware(card: &Card) -> Result<Firmware> {
-    let raw = card.run(&QueryFw { reply: PhantomData })?;
+    let raw = query_fw(card)?;
     let firmware = Firmware::infinihost(&raw, card.format(), card.bar_sizes(), PAGE_SIZE as u64)
         .map_err(|error| card.refuse(error))?;
     let last = match card.chip {

@@ -2,14 +2,19 @@
 
 //! Module parameters.
 
-use kernel::time::Delta;
+use core::fmt;
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+    time::Delta,
+};
 use kext::param::Param;
 use prm::profile::Request;
 
 kext::module_params! {
     crate::DriverModule;
-    /// Use MSI-X if nonzero (default 1)
-    pub(crate) MSI_X("msi_x": int = 1, 0o444);
+    /// 0 uses INTx, 1 MSI-X, and more at most so many MSI-X vectors for each card (default 1)
+    MSI_X("msi_x": int = 1, 0o444);
     /// InfiniHost: post commands through the doorbell page if nonzero and offered (default 0)
     pub(crate) FW_CMD_DOORBELL("fw_cmd_doorbell": int = 0, 0o644);
     /// Raise the size of DMA reads to the bus's limit if nonzero (default 0)
@@ -41,23 +46,65 @@ kext::module_params! {
 /// Long, because a busy card can starve its firmware.
 const DEFAULT_TIMEOUT_MS: i32 = 60_000;
 
+/// A value that no card can have.
+pub(crate) struct OutOfRange {
+    name: &'static str,
+    value: i32,
+}
+
+impl fmt::Display for OutOfRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={} is out of range", self.name, self.value)
+    }
+}
+
+/// Says that `default` stands in for a bad value.
+fn replace(name: &'static str, value: i32, default: i32) -> i32 {
+    let bad = OutOfRange { name, value };
+    pr_warn!("{}\n", format_args!("{bad}; using {default}"));
+    default
+}
+
 /// How long a firmware command may take.
 pub(crate) fn command_timeout() -> Delta {
-    let asked = CMD_TIMEOUT_MS.get();
-    Delta::from_millis(if asked > 0 { asked } else { DEFAULT_TIMEOUT_MS }.into())
+    /// It can be written at any time, and each bad value gets one line.
+    static LAST_BAD: Atomic<i32> = Atomic::new(DEFAULT_TIMEOUT_MS);
+    let millis = match CMD_TIMEOUT_MS.get() {
+        good @ 1.. => good,
+        bad if LAST_BAD.xchg(bad, Relaxed) == bad => DEFAULT_TIMEOUT_MS,
+        bad => replace("cmd_timeout_ms", bad, DEFAULT_TIMEOUT_MS),
+    };
+    Delta::from_millis(millis.into())
+}
+
+/// The most MSI-X vectors that a card may have, at least 2; `None` for INTx.
+pub(crate) fn msi_x_vectors() -> Option<u32> {
+    let asked = match MSI_X.get() {
+        bad @ ..0 => replace("msi_x", bad, 1),
+        good => good,
+    };
+    match asked {
+        0 => None,
+        1 => Some(u32::MAX),
+        most => Some(most.unsigned_abs()),
+    }
 }
 
 /// The resources that the administrator asks for.
-pub(crate) fn profile() -> Request {
-    let count = |param: &Param| u32::try_from(param.get()).ok().filter(|&count| count > 0);
-    Request {
-        qps: count(&NUM_QP),
-        rdb_per_qp: count(&RDB_PER_QP),
-        cqs: count(&NUM_CQ),
-        srqs: count(&NUM_SRQ),
-        mcgs: count(&NUM_MCG),
-        mpts: count(&NUM_MPT),
-        mtt_segments: count(&NUM_MTT),
-        log_mtts_per_segment: u32::try_from(LOG_MTTS_PER_SEG.get()).ok(),
-    }
+pub(crate) fn profile() -> Result<Request, OutOfRange> {
+    let read = |name, param: &Param, unset| match param.get() {
+        value if value == unset => Ok(None),
+        value @ 0.. => Ok(Some(value.unsigned_abs())),
+        value => Err(OutOfRange { name, value }),
+    };
+    Ok(Request {
+        qps: read("num_qp", &NUM_QP, 0)?,
+        rdb_per_qp: read("rdb_per_qp", &RDB_PER_QP, 0)?,
+        cqs: read("num_cq", &NUM_CQ, 0)?,
+        srqs: read("num_srq", &NUM_SRQ, 0)?,
+        mcgs: read("num_mcg", &NUM_MCG, 0)?,
+        mpts: read("num_mpt", &NUM_MPT, 0)?,
+        mtt_segments: read("num_mtt", &NUM_MTT, 0)?,
+        log_mtts_per_segment: read("log_mtts_per_seg", &LOG_MTTS_PER_SEG, -1)?,
+    })
 }

@@ -174,7 +174,7 @@ fn a_request_is_rounded_up_or_refused_by_name() {
                 mtt_segments: Some(1 << 27),
                 ..Default::default()
             },
-            "lower num_qp or num_mtt",
+            "; lower num_mtt",
         ),
     ] {
         let error = with(request).unwrap_err().to_string();
@@ -213,4 +213,36 @@ fn a_frugal_host_gets_small_tables_unless_it_asks() {
         );
     }
     assert_eq!((plan.mpt.count, plan.mtt.count), (1 << 19, 1 << 15));
+}
+
+#[test]
+fn tables_that_do_not_fit_name_the_parameter_that_was_raised() {
+    let attached = Memory {
+        start: 0,
+        size: 122 << 20,
+    };
+    type Raise = fn(&mut Request);
+    let cases: [(&str, Raise); 6] = [
+        ("num_mpt", |request| request.mpts = Some(1 << 23)),
+        ("num_cq", |request| request.cqs = Some(1 << 21)),
+        ("num_qp", |request| request.qps = Some(1 << 20)),
+        ("rdb_per_qp", |request| request.rdb_per_qp = Some(32)),
+        ("num_mtt", |request| request.mtt_segments = Some(1 << 21)),
+        ("log_mtts_per_seg", |request| {
+            request.log_mtts_per_segment = Some(5)
+        }),
+    ];
+    for (name, raise) in cases {
+        // This one is set too, but is not to blame.
+        let mut request = Request {
+            mcgs: Some(1024),
+            ..Default::default()
+        };
+        raise(&mut request);
+        let error = plan(Format::Tavor, request, 4096, attached).unwrap_err();
+        assert!(
+            error.to_string().ends_with(&format!("; lower {name}")),
+            "{name}: {error}"
+        );
+    }
 }

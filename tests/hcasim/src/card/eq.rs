@@ -14,7 +14,7 @@ use crate::{memory::Denied, profile::Chip, stats::Rule};
 use prm::{
     cmd::{Hcr, Opcode, MAP_EQ_UNMAP},
     connectx,
-    event::{Eqe, EventType, ObjectEvent},
+    event::{Eqe, EventType, ObjectEvent, LOG_MAX_EQ_SIZE},
     infinihost,
     regs::{TavorEqCommand, TavorEqDoorbell, INFINIHOST_MSIX_BASE},
     Layout,
@@ -23,7 +23,6 @@ use std::collections::{BTreeMap, VecDeque};
 
 /// Indexes have 24 bits.
 pub const INDEX_MASK: u32 = 0xff_ffff;
-const MAX_LOG_SIZE: u8 = 22;
 /// The consumer index comes by a posted write and so lags, and events wait for it, up to this many.
 const MAX_BACKLOG: usize = 1 << 16;
 
@@ -248,7 +247,7 @@ impl Card {
             )
         };
         require!(
-            (1..=MAX_LOG_SIZE).contains(&log_size),
+            (1..=LOG_MAX_EQ_SIZE).contains(&log_size),
             Parameter,
             BAD_PARAM,
             "an EQ of 2^{log_size} entries"

@@ -120,11 +120,10 @@ impl Card {
 
     /// A command's name in its family's manual.
     pub(super) fn command_name(&self, opcode: Opcode) -> String {
-        let alias = crate::fault::CONNECTX_NAMES
-            .iter()
-            .find(|(_, known)| *known == opcode);
-        let alias = alias.filter(|_| self.profile.chip == Chip::Connectx);
-        alias.map_or_else(|| opcode.to_string(), |(name, _)| name.to_string())
+        let alias = opcode
+            .connectx_name()
+            .filter(|_| self.profile.chip == Chip::Connectx);
+        alias.map_or_else(|| opcode.to_string(), str::to_owned)
     }
 
     pub(super) fn run_hcr(&mut self, command: Hcr, effect: Option<Effect>) {

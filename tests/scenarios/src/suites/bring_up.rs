@@ -186,6 +186,7 @@ pub fn commands() -> Suite {
             _ => {}
         }
     }
+    super::messages::add(&mut suite);
     suite.sampled(3, 1)
 }
 

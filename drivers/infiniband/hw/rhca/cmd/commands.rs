@@ -14,11 +14,12 @@ use prm::{
     Layout,
 };
 
-/// Declares commands as `Name { members } = OPCODE -> Reply, |self, inbox| { arguments }`.
+/// Declares commands as `Name { members } = OPCODE -> Reply, |self, inbox| { arguments }`. A command
+/// about a port has `OPCODE on member`.
 macro_rules! commands {
     ($(
         $(#[$meta:meta])*
-        $name:ident $(<$($life:lifetime)? $(,)? $($layout:ident)?>)? { $($member:ident: $type:ty),* } = $opcode:ident -> $reply:ty
+        $name:ident $(<$($life:lifetime)? $(,)? $($layout:ident)?>)? { $($member:ident: $type:ty),* } = $opcode:ident $(on $port:ident)? -> $reply:ty
             $(, |$this:ident, $inbox:pat_param| $input:block)?;
     )*) => {$(
         $(#[$meta])*
@@ -30,6 +31,10 @@ macro_rules! commands {
             fn opcode(&self) -> AnyOpcode {
                 Opcode::$opcode.into()
             }
+
+            $(fn port(&self) -> Option<u8> {
+                (self.$port != 0).then_some(self.$port)
+            })?
 
             commands!(@input $($this, $inbox, $input)?);
         }
@@ -135,19 +140,19 @@ impl Command for Map<'_> {
 
 // Ports.
 commands! {
-    QueryPort { port: u8 } = QUERY_PORT -> connectx::QueryPort, |c, _| { args(0, c.port, 0) };
-    InitIb { port: u8, limits: infinihost::InitIb } = INIT_IB -> Done, |c, inbox| { boxed(inbox, &c.limits, c.port)? };
-    InitPort { port: u8 } = INIT_IB -> Done, |c, _| { args(0, c.port, 0) };
-    CloseIb { port: u8 } = CLOSE_IB -> Done, |c, _| { args(0, c.port, 0) };
-    SetIb<L> { port: u8, settings: L } = SET_IB -> Done, |c, inbox| { boxed(inbox, &c.settings, c.port)? };
+    QueryPort { port: u8 } = QUERY_PORT on port -> connectx::QueryPort, |c, _| { args(0, c.port, 0) };
+    InitIb { port: u8, limits: infinihost::InitIb } = INIT_IB on port -> Done, |c, inbox| { boxed(inbox, &c.limits, c.port)? };
+    InitPort { port: u8 } = INIT_IB on port -> Done, |c, _| { args(0, c.port, 0) };
+    CloseIb { port: u8 } = CLOSE_IB on port -> Done, |c, _| { args(0, c.port, 0) };
+    SetIb<L> { port: u8, settings: L } = SET_IB on port -> Done, |c, inbox| { boxed(inbox, &c.settings, c.port)? };
     /// Port 0 stands for the whole card.
-    DiagRprt { port: u8 } = DIAG_RPRT -> connectx::Diagnostics, |c, _| { args(0, c.port, connectx::TRANSPORT_ERRORS) };
+    DiagRprt { port: u8 } = DIAG_RPRT on port -> connectx::Diagnostics, |c, _| { args(0, c.port, connectx::TRANSPORT_ERRORS) };
     SetNode<'a> { desc: &'a [u8; 64] } = SET_NODE -> Done, |c, inbox| {
         inbox.bytes(c.desc)?;
         args(0, 1u32, 0)
     };
     /// `source` has the sender's LID beside it. `ignore` has the key checks to skip.
-    MadIfc<'a> { port: u8, mad: &'a [u8; MAD_SIZE], source: Option<(MadSource, u16)>, ignore: u8 } = MAD_IFC -> Bytes<MAD_SIZE>, |c, inbox| {
+    MadIfc<'a> { port: u8, mad: &'a [u8; MAD_SIZE], source: Option<(MadSource, u16)>, ignore: u8 } = MAD_IFC on port -> Bytes<MAD_SIZE>, |c, inbox| {
         inbox.bytes(c.mad)?;
         match &c.source {
             Some((source, lid)) => {

@@ -2,6 +2,7 @@
 
 //! Why a command failed.
 
+use super::Command;
 use core::fmt;
 use kernel::prelude::*;
 use prm::{
@@ -78,10 +79,26 @@ impl From<Error> for Cause {
 #[derive(Clone, Copy)]
 pub(crate) struct Failure {
     pub(crate) opcode: Opcode,
+    /// The command's name on this card, if that is not the opcode's.
+    alias: Option<&'static str>,
+    port: Option<u8>,
     pub(crate) cause: Cause,
 }
 
 impl Failure {
+    pub(super) fn new(command: &impl Command, format: Format, cause: Cause) -> Self {
+        let opcode = command.opcode();
+        Self {
+            opcode,
+            alias: match (opcode, format) {
+                (Opcode::Hcr(opcode), Format::ConnectX) => opcode.connectx_name(),
+                _ => None,
+            },
+            port: command.port(),
+            cause,
+        }
+    }
+
     pub(crate) fn is(&self, status: Status) -> bool {
         matches!(self.cause, Cause::Status(given, _) if given == status)
     }
@@ -136,7 +153,14 @@ fn mlx5_errno(status: mlx5::Status) -> Error {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} failed: {}", self.opcode, self.cause)
+        if let Some(port) = self.port {
+            write!(f, "port {port}: ")?;
+        }
+        match self.alias {
+            Some(name) => f.write_str(name),
+            None => self.opcode.fmt(f),
+        }?;
+        write!(f, " failed: {}", self.cause)
     }
 }
 
@@ -165,6 +189,8 @@ mod tests {
     fn failure(status: u8) -> Failure {
         Failure {
             opcode: cmd::Opcode::MAD_IFC.into(),
+            alias: None,
+            port: None,
             cause: Cause::Status(Status(status), 0),
         }
     }
@@ -204,8 +230,8 @@ mod tests {
     #[test]
     fn a_time_out_is_not_taken_for_a_status() {
         let timeout = Failure {
-            opcode: cmd::Opcode::NOP.into(),
             cause: Cause::Timeout,
+            ..failure(0)
         };
         assert!(!timeout.is(Status::RESOURCE_BUSY));
         assert_eq!(timeout.errno(Format::MemFree), ETIMEDOUT);

@@ -74,11 +74,11 @@ commands! {
     QueryDescription {} = ACCESS_REG -> hw::NodeDescription, |_c, inbox| {
         read_register(inbox, hw::Register::NODE_DESCRIPTION, &hw::NodeDescription::default())?
     };
-    QuerySpeed { port: u8 } = ACCESS_REG -> hw::PortSpeed, |c, inbox| {
+    QuerySpeed { port: u8 } = ACCESS_REG on port -> hw::PortSpeed, |c, inbox| {
         let which = hw::PortSpeed { port: c.port, protocols: hw::PROTOCOL_ETHERNET, ..Default::default() };
         read_register(inbox, hw::Register::PTYS, &which)?
     };
-    QueryPortErrors { port: u8 } = ACCESS_REG -> hw::PortErrors, |c, inbox| {
+    QueryPortErrors { port: u8 } = ACCESS_REG on port -> hw::PortErrors, |c, inbox| {
         let which = hw::PortErrors { port: c.port, group: hw::INFINIBAND_COUNTERS, ..Default::default() };
         read_register(inbox, hw::Register::PPCNT, &which)?
     };
