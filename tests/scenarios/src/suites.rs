@@ -59,6 +59,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend([
         subnet::suite(),
         monitors::suite(),
+        monitors::exporter(),
         inside::suite(),
         inside::dumps(),
         bring_up::commands(),

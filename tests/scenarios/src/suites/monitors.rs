@@ -6,7 +6,7 @@ use super::verbs::verbs_test;
 use crate::check::has;
 use crate::differences::same;
 use crate::session::Session;
-use crate::suite::{Machine, Stage, Suite};
+use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Context, Result};
 use std::collections::BTreeMap;
 
@@ -273,5 +273,50 @@ pub fn suite() -> Suite {
     suite
         .add("read-when-stopped", read_when_stopped)
         .rust_only();
+    suite
+}
+
+fn exporter_series(t: &mut Session<'_>) -> Result<String> {
+    let exporter = t.spawn(
+        "exec prometheus-node-exporter --collector.disable-defaults --collector.infiniband \
+         --web.listen-address=127.0.0.1:9100",
+    );
+    let page = t.until(
+        r"{ printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3; } 3<>/dev/tcp/127.0.0.1/9100",
+    )?;
+    exporter.kill();
+    has(
+        &page,
+        &[r#"^node_scrape_collector_success\{collector="infiniband"\} 1$"#],
+    )?;
+    for card in 0..CARDS.len() {
+        let device = t.device(card)?;
+        has(
+            &page,
+            &[&format!(
+                r#"^node_infiniband_state_id\{{device="{device}",port="1"\}} \d$"#
+            )],
+        )?;
+    }
+    has(
+        &page,
+        &[r#"^node_infiniband_link_downed_total\{device="mlx5_0",port="1"\} 3$"#],
+    )?;
+    let series = page
+        .lines()
+        .filter(|line| line.starts_with("node_infiniband_"));
+    Ok(Vec::from_iter(series).join("\n"))
+}
+
+/// With no subnet manager nothing is sent, so both drivers must give the same values.
+pub fn exporter() -> Suite {
+    let machine = Machine {
+        packages: &["prometheus-node-exporter"],
+        ..Machine::new(&CARDS, Stage::Loaded)
+    };
+    let mut suite = Suite::in_guest("exporter", machine);
+    suite
+        .compare("series", same, exporter_series)
+        .tier(Tier::Soak);
     suite
 }
