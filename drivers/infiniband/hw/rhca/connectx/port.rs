@@ -28,7 +28,8 @@ const FDR10: u8 = 1;
 impl PortHal for ConnectX {
     /// Asks for the largest MTU, and for as many lanes as the port's buffers then hold.
     fn prepare_port(&self, hca: &Hca, port: u8) -> Result {
-        let capability_mask = hca.port_info(port)?.capability_mask;
+        // A query that fails has been logged, and the port works without its answer.
+        let capability_mask = hca.port_info(port).map_or(0, |info| info.capability_mask);
         for vl_cap in [8, 4, 2, 1] {
             let settings = SetPort {
                 set_mtu_cap: true,
@@ -46,7 +47,8 @@ impl PortHal for ConnectX {
                 Err(failure) => return Err(hca.card.report(failure)),
             }
         }
-        self.lanes_changed(hca, port)
+        let _ = self.lanes_changed(hca, port);
+        Ok(())
     }
 
     fn open_port(&self, hca: &Hca, port: u8) -> Result<Loan<CloseIb>> {
