@@ -7,7 +7,10 @@
 
 use super::Verbs;
 use crate::{hca::Hca, icm::Number};
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Atomic, Arc},
+};
 use prm::{checked::Format, qp::AddressVector, Layout};
 use rdma::ah::{Addresses, AhAttr, GlobalRoute};
 
@@ -17,6 +20,8 @@ const MAX_MESSAGE_2K: u8 = 3;
 pub(crate) struct Ah {
     pub(crate) attr: AhAttr,
     pub(crate) vector: AddressVector,
+    /// QP0 or QP1 has been given a send to it.
+    pub(super) has_had_mad: Atomic<bool>,
 }
 
 /// Checks the port and the GID of an address. Gives its global route, or zeros.
@@ -63,6 +68,7 @@ impl Addresses for Verbs {
             Ok(Ah {
                 attr: *attr,
                 vector,
+                has_had_mad: Atomic::new(false),
             }),
             |_| Err(EINVAL),
         )

@@ -12,7 +12,10 @@ use super::{
 use crate::hca::Hca;
 use kernel::{
     prelude::*,
-    sync::barrier::{dma_mb, Write},
+    sync::{
+        atomic::Relaxed,
+        barrier::{dma_mb, Write},
+    },
 };
 use kext::dma::Buffer;
 use prm::{
@@ -442,14 +445,25 @@ impl Queues {
         })
     }
 
+    /// Whether QP0 or QP1 takes `request`, which on a stopped card decides how long clients wait.
+    ///
+    /// The MAD layer waits for the answer to a request even if that was flushed, and sends it again
+    /// until a post fails. The CM tells its user that a connection has ended only if the first post
+    /// of the DREQ succeeds, and NFS waits for that. So QP1 takes one send for each address handle:
+    /// the CM makes a handle for each message, and all queries of the SA share one.
+    fn takes_mad(&self, hca: &Hca, request: &SendWr<'_, Verbs>) -> bool {
+        let destination = request.destination.as_ref();
+        let is_first = destination.is_some_and(|to| !to.ah.has_had_mad.xchg(true, Relaxed));
+        !hca.card.is_stopped() || (self.kind == QpType::Gsi && is_first)
+    }
+
     pub(super) fn post_send(&self, hca: &Hca, requests: &mut SendList<'_, Verbs>) -> Result {
         let own = &mut *self.send_lock.lock();
         let post = |first| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
             };
-            // The MAD layer waits for the answer to a query even if that was flushed.
-            if self.kind.is_special() && hca.card.is_stopped() {
+            if self.kind.is_special() && !self.takes_mad(hca, &request) {
                 return Err(EIO);
             }
             let counter = self.sends.next(request.sges.len())?;
