@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The callbacks of a PCI driver that `kernel::pci::Driver` lacks: errors, resets and shutdown.
+//! The callbacks of a PCI driver that `kernel::pci::Driver` lacks: errors, resets, sleep and shutdown.
 
+use core::mem::offset_of;
 use kernel::{
     bindings::{self, pci_dev, pci_ers_result_t},
     device::{CoreInternal, Device},
@@ -16,10 +17,10 @@ pub trait Lifecycle {
     /// The bus has reported an error. The device may not answer, and will be reset.
     fn failed(&self);
 
-    /// The device is about to be reset on purpose.
+    /// The device is about to be reset on purpose, or the machine to sleep.
     fn pause(&self);
 
-    /// The reset after [`Self::failed`] or [`Self::pause`] is over.
+    /// The reset or the sleep after [`Self::failed`] or [`Self::pause`] is over.
     fn resume(&self);
 
     /// The machine is about to stop, or to run another kernel.
@@ -50,6 +51,7 @@ where
         unsafe {
             (*driver.get()).shutdown = Some(Self::shutdown);
             (*driver.get()).err_handler = Self::HANDLERS;
+            (*driver.get()).driver.pm = Self::SLEEP;
             pci::Adapter::<T>::register(driver, name, module)
         }
     }
@@ -61,7 +63,7 @@ where
 }
 
 /// Each `unsafe` function here needs a device that is bound to `T`, with its lock held. The PCI
-/// core calls them so.
+/// core and the power management core call them so.
 #[allow(clippy::missing_safety_doc)]
 impl<T: pci::Driver + 'static> Adapter<T>
 where
@@ -76,6 +78,31 @@ where
         resume: Some(Self::resume),
         cor_error_detected: None,
     };
+
+    /// Hibernation freezes the device to take its image, and thaws it to write that. The kernel that
+    /// loads the image freezes it too.
+    const SLEEP: &'static bindings::dev_pm_ops = &bindings::dev_pm_ops {
+        suspend: Some(Self::sleep),
+        resume: Some(Self::wake),
+        freeze: Some(Self::sleep),
+        thaw: Some(Self::wake),
+        poweroff: Some(Self::sleep),
+        restore: Some(Self::wake),
+        // SAFETY: The table holds only optional functions.
+        ..unsafe { core::mem::zeroed() }
+    };
+
+    unsafe extern "C" fn sleep(device: *mut bindings::device) -> c_int {
+        // SAFETY: By the safety requirement. A device of a PCI driver lies inside a `pci_dev`.
+        unsafe { Self::pause(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
+        0
+    }
+
+    unsafe extern "C" fn wake(device: *mut bindings::device) -> c_int {
+        // SAFETY: As in `sleep`.
+        unsafe { Self::resume(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
+        0
+    }
 
     unsafe fn call(device: *mut pci_dev, callback: impl FnOnce(&dyn Lifecycle)) {
         // SAFETY: `pci::Device` is a transparent wrapper of `pci_dev`, and the lock is held.
