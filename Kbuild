@@ -39,7 +39,7 @@ always-y := $(if $(RHCA_DOC),$(addsuffix .doc,prm kext rdma rhca_uapi ib_rhca))
 $(eval $(call crate,rdma_bindings,rust/bindings/lib.o,))
 $(eval $(call crate,prm,rust/prm/lib.o,))
 $(eval $(call crate,kext,rust/kext/lib.o,rdma_bindings))
-$(eval $(call crate,rdma,rust/rdma/lib.o,rdma_bindings))
+$(eval $(call crate,rdma,rust/rdma/lib.o,rdma_bindings kext))
 $(eval $(call crate,rhca_uapi,uapi/lib.o,rdma_bindings))
 $(eval $(call crate,ib_rhca,drivers/infiniband/hw/rhca/rhca.o,prm kext rdma rhca_uapi))
 

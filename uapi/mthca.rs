@@ -4,6 +4,9 @@
 
 /// The ABI version.
 pub const VERSION: u32 = rdma_bindings::MTHCA_UVERBS_ABI_VERSION;
+/// A write to the region must not overtake the card's earlier writes. The DMA API gives that order
+/// unless it is asked not to.
+pub const MR_DMASYNC: u32 = rdma_bindings::MTHCA_MR_DMASYNC;
 
 crate::abi! {
     /// The reply to opening the device.
@@ -12,6 +15,14 @@ crate::abi! {
         qp_tab_size: u32,
         /// The bytes of doorbell records that a context has; 0 on Tavor.
         uarc_size: u32,
+    }
+
+    /// Registers memory.
+    pub struct RegMr = mthca_reg_mr {
+        /// [`MR_DMASYNC`], or 0.
+        mr_attrs: u32,
+        /// Anything: the provider does not initialise it.
+        reserved: u32,
     }
 
     /// Creates a completion queue.

@@ -5,11 +5,15 @@
  */
 
 #include <linux/crash_dump.h>
+#include <linux/kallsyms.h>
 #include <linux/mm.h>
 #include <linux/pci.h>
+#include <linux/semaphore.h>
+#include <linux/stacktrace.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_umem.h>
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/mlx4-abi.h>
 #include <rdma/mlx5-abi.h>
@@ -54,6 +58,31 @@ void rust_helper_queue_long_work(struct delayed_work *work, unsigned long delay)
 	queue_delayed_work(system_dfl_long_wq, work, delay);
 }
 
+void rust_helper_sema_init(struct semaphore *semaphore, int count)
+{
+	sema_init(semaphore, count);
+}
+
+size_t rust_helper_symbol_size(void)
+{
+	return KSYM_SYMBOL_LEN;
+}
+
+void rust_helper_symbol_name(char *buffer, unsigned long address)
+{
+	sprint_symbol_no_offset(buffer, address);
+}
+
+size_t rust_helper_save_task_stack(struct task_struct *task,
+				   unsigned long *store, size_t size)
+{
+#ifdef CONFIG_STACKTRACE
+	return stack_trace_save_tsk(task, store, size, 0);
+#else
+	return 0;
+#endif
+}
+
 /* Allows one message a second on average, from all callers together. */
 bool rust_helper_log_ratelimit(void)
 {
@@ -72,9 +101,32 @@ bool rust_helper_pci_has_siblings(struct pci_dev *dev)
 	return dev->multifunction || PCI_FUNC(dev->devfn);
 }
 
-struct ib_device *rust_helper_ib_alloc_device(size_t size)
+struct ib_device *rust_helper_ib_alloc_device(size_t size, struct net *net)
 {
-	return _ib_alloc_device(size, &init_net);
+	return _ib_alloc_device(size, net ?: &init_net);
+}
+
+/* Takes a reference to the device's namespace, unless that is being deleted. */
+struct net *rust_helper_ib_device_get_net(struct ib_device *device)
+{
+	guard(rcu)();
+	return maybe_get_net(read_pnet_rcu(&device->coredev.rdma_net));
+}
+
+void rust_helper_put_net(struct net *net)
+{
+	put_net(net);
+}
+
+/* The core holds this lock throughout a move to another namespace. */
+bool rust_helper_ib_device_is_moving(struct ib_device *device)
+{
+	return mutex_is_locked(&device->unregistration_lock);
+}
+
+bool rust_helper_udata_has_attribute(struct ib_udata *udata, u16 id)
+{
+	return uverbs_attr_is_valid(rdma_udata_to_uverbs_attr_bundle(udata), id);
 }
 
 struct ib_ucontext *rust_helper_rdma_udata_to_context(struct ib_udata *udata)

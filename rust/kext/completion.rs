@@ -9,7 +9,7 @@ use kernel::{
     types::Opaque,
 };
 
-/// Each [`Completion::complete`] lets one wait through, so this serves as a semaphore too.
+/// Each [`Completion::complete`] lets one wait through, and not always the longest.
 ///
 /// # Invariants
 ///

@@ -7,6 +7,7 @@ use kernel::{
     dma::{attrs::DMA_ATTR_NO_WARN, Coherent},
     page::PAGE_SHIFT,
     prelude::*,
+    sync::Arc,
 };
 
 /// The largest contiguous piece that a buffer asks for: 256 KiB.
@@ -14,7 +15,8 @@ const MAX_BLOCK_SHIFT: usize = 18;
 
 /// Zeroed coherent memory, made of contiguous blocks that are as large as the system can spare.
 ///
-/// Offsets and lengths are multiples of four, and each aligned word is accessed whole.
+/// Offsets and lengths are multiples of four, and each aligned word is accessed whole. Dropping it
+/// hands the memory to [`Function::dispose`].
 ///
 /// # Invariants
 ///
@@ -23,11 +25,18 @@ pub struct Buffer {
     /// All but the last are `1 << shift` bytes long.
     blocks: KVVec<Coherent<[u8]>>,
     shift: usize,
+    function: Arc<Function>,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.function.dispose(core::mem::take(&mut self.blocks));
+    }
 }
 
 impl Buffer {
     /// Allocates `size` bytes, rounded up to whole pages.
-    pub fn new(function: &Function, size: usize) -> Result<Self> {
+    pub fn new(function: &Arc<Function>, size: usize) -> Result<Self> {
         let size = size.checked_next_multiple_of(1 << PAGE_SHIFT);
         let size = size.ok_or(ENOMEM)?;
         (PAGE_SHIFT..=MAX_BLOCK_SHIFT)
@@ -37,7 +46,7 @@ impl Buffer {
             .ok_or(ENOMEM)
     }
 
-    fn in_blocks(function: &Function, size: usize, shift: usize) -> Result<Self> {
+    fn in_blocks(function: &Arc<Function>, size: usize, shift: usize) -> Result<Self> {
         let mut blocks = KVVec::with_capacity(size.div_ceil(1 << shift), GFP_KERNEL)?;
         for start in (0..size).step_by(1 << shift) {
             let block = Coherent::zeroed_slice_with_attrs(
@@ -49,7 +58,11 @@ impl Buffer {
             blocks.push(block, GFP_KERNEL)?;
         }
         // INVARIANT: The DMA API aligns coherent memory to at least a page.
-        Ok(Self { blocks, shift })
+        Ok(Self {
+            blocks,
+            shift,
+            function: function.clone(),
+        })
     }
 
     /// The DMA address and the length of each block, in order.

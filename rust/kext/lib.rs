@@ -9,7 +9,9 @@ pub mod io;
 pub mod irq;
 pub mod param;
 pub mod pci;
+pub mod semaphore;
 pub mod system;
+pub mod task;
 mod trace;
 pub mod work;
 

@@ -9,7 +9,7 @@ use kernel::{
     error::to_result,
     pci,
     prelude::*,
-    sync::aref::ARef,
+    sync::{aref::ARef, new_mutex, Arc, Mutex},
 };
 
 /// Where a memory BAR lies. One that is absent has size 0.
@@ -21,12 +21,26 @@ pub struct Bar {
     pub size: u64,
 }
 
+/// What becomes of DMA memory that its owner has finished with.
+enum Disposal {
+    Free,
+    /// The device may still have its address.
+    Keep(KVec<KBox<dyn Send>>),
+    /// The function has been released, and its mappings may be another driver's.
+    Leak,
+}
+
 /// A PCI function that is enabled, with its BARs claimed and 64-bit DMA set up.
 ///
 /// # Invariants
 ///
-/// The device is bound and enabled, and its regions are requested.
-pub struct Function(ARef<pci::Device>);
+/// Unless `disposal` is `Leak`, the device is bound and enabled, and its regions are requested.
+#[pin_data(PinnedDrop)]
+pub struct Function {
+    device: ARef<pci::Device>,
+    #[pin]
+    disposal: Mutex<Disposal>,
+}
 
 fn as_raw(device: &pci::Device) -> *mut bindings::pci_dev {
     // CAST: `pci::Device` is a transparent wrapper of `Opaque<pci_dev>`.
@@ -38,8 +52,10 @@ impl Function {
     ///
     /// # Safety
     ///
-    /// The device has no DMA mapping yet, and the result is dropped before the device is unbound.
-    pub unsafe fn enable(device: &pci::Device<Core<'_>>, name: &'static CStr) -> Result<Self> {
+    /// The device has no DMA mapping yet. The result is released or dropped before the device is
+    /// unbound, and from its release on no [`Buffer`](crate::dma::Buffer) is made for it.
+    pub unsafe fn enable(device: &pci::Device<Core<'_>>, name: &'static CStr) -> Result<Arc<Self>> {
+        let memory = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
         // SAFETY: By the safety requirement, no mapping is being made.
         unsafe {
             device.dma_set_mask_and_coherent(DmaMask::new::<64>())?;
@@ -54,25 +70,90 @@ impl Function {
             unsafe { bindings::pci_disable_device(raw) };
             return Err(error);
         }
-        let function = Self(device.into());
+        let Ok(function) = memory.pin_init_with(pin_init!(Self {
+            device: device.into(),
+            disposal <- new_mutex!(Disposal::Free),
+        }));
         function.set_master(false);
-        Ok(function)
+        Ok(function.into())
+    }
+
+    /// Turns bus mastering off and gives the function up, whoever still refers to it.
+    pub fn release(&self) {
+        let mut disposal = self.disposal.lock();
+        if let Disposal::Leak = *disposal {
+            return;
+        }
+        self.set_master(false);
+        *disposal = Disposal::Leak;
+        // SAFETY: By the type invariant.
+        unsafe {
+            bindings::pci_release_regions(self.as_raw());
+            bindings::pci_disable_device(self.as_raw());
+        }
+    }
+
+    /// Makes [`Self::dispose`] keep all memory, until [`Self::free_kept_memory`].
+    pub fn keep_memory(&self) {
+        let mut disposal = self.disposal.lock();
+        if let Disposal::Free = *disposal {
+            *disposal = Disposal::Keep(KVec::new());
+        }
+    }
+
+    /// Frees what has been kept, and keeps no more.
+    pub fn free_kept_memory(&self) {
+        let mut disposal = self.disposal.lock();
+        if let Disposal::Keep(_) = *disposal {
+            let kept = core::mem::replace(&mut *disposal, Disposal::Free);
+            drop(disposal);
+            drop(kept);
+        }
+    }
+
+    /// Drops `memory`, which is mapped for this function's DMA, as soon as that is allowed. If there
+    /// is no room to list it meanwhile, it is leaked.
+    pub fn dispose<T: Send + 'static>(&self, memory: T) {
+        let mut disposal = self.disposal.lock();
+        match &mut *disposal {
+            Disposal::Free => {
+                drop(disposal);
+                drop(memory);
+            }
+            // Reclaiming memory could wait for storage that lies behind this very device.
+            Disposal::Keep(kept) => match (
+                kept.reserve(1, GFP_ATOMIC),
+                KBox::<T>::new_uninit(GFP_ATOMIC),
+            ) {
+                (Ok(()), Ok(room)) => {
+                    let memory: KBox<T> = KBox::write(room, memory);
+                    let _ = kept.push_within_capacity(memory);
+                }
+                _ => core::mem::forget(memory),
+            },
+            Disposal::Leak => core::mem::forget(memory),
+        }
     }
 
     pub(crate) fn as_raw(&self) -> *mut bindings::pci_dev {
-        as_raw(&self.0)
+        as_raw(&self.device)
     }
 
     /// The PCI device.
     pub fn pci(&self) -> &pci::Device {
-        &self.0
+        &self.device
     }
 
     /// The generic device.
-    pub fn bound(&self) -> &device::Device<Bound> {
-        let device: &device::Device = self.pci().as_ref();
-        // SAFETY: By the type invariant.
-        unsafe { device.as_bound() }
+    pub fn device(&self) -> &device::Device {
+        self.pci().as_ref()
+    }
+
+    /// The generic device, for making DMA memory.
+    pub(crate) fn bound(&self) -> &device::Device<Bound> {
+        // SAFETY: By the type invariant, and the promise to `enable` that none is made after the
+        // release.
+        unsafe { self.device().as_bound() }
     }
 
     /// Memory BAR `index`.
@@ -82,27 +163,30 @@ impl Function {
         match resources.get(index as usize) {
             Some(bar) if bar.flags & bindings::IORESOURCE_MEM as usize != 0 => Bar {
                 start: bar.start,
-                size: self.0.resource_len(index).unwrap_or(0),
+                size: self.device.resource_len(index).unwrap_or(0),
             },
             _ => Bar::default(),
         }
     }
 
-    /// Allows or forbids DMA.
+    /// Allows or forbids DMA. Writes that the function has begun arrive before this returns.
     pub fn set_master(&self, on: bool) {
         let set = if on {
             bindings::pci_set_master
         } else {
             bindings::pci_clear_master
         };
-        // SAFETY: The device is valid.
-        unsafe { set(self.as_raw()) };
-    }
-
-    /// Keeps the function from raising INTx, until its configuration is restored.
-    pub fn mask_intx(&self) {
-        // SAFETY: The device is valid.
-        unsafe { bindings::pci_intx(self.as_raw(), 0) };
+        let mut command = 0;
+        // SAFETY: The device is valid, and so is `command`.
+        unsafe {
+            set(self.as_raw());
+            // The answer to a read cannot overtake them.
+            bindings::pci_read_config_word(
+                self.as_raw(),
+                bindings::PCI_COMMAND as c_int,
+                &mut command,
+            );
+        }
     }
 
     /// Resets the function by FLR, and waits until it answers. Its configuration is lost.
@@ -131,7 +215,7 @@ impl Function {
 
     /// Saves the function's configuration space.
     pub fn save_config(&self) -> Result<SavedConfig> {
-        SavedConfig::new(&self.0)
+        SavedConfig::new(&self.device)
     }
 
     /// Saves the configuration space of the bridge above, if it has this vendor and `device_id`.
@@ -145,20 +229,17 @@ impl Function {
         };
         bridge
             .filter(|bridge| {
-                bridge.vendor_id() == self.0.vendor_id() && bridge.device_id() == device_id
+                bridge.vendor_id() == self.device.vendor_id() && bridge.device_id() == device_id
             })
             .map(SavedConfig::new)
             .transpose()
     }
 }
 
-impl Drop for Function {
-    fn drop(&mut self) {
-        // SAFETY: By the type invariant.
-        unsafe {
-            bindings::pci_release_regions(self.as_raw());
-            bindings::pci_disable_device(self.as_raw());
-        }
+#[pinned_drop]
+impl PinnedDrop for Function {
+    fn drop(self: Pin<&mut Self>) {
+        self.release();
     }
 }
 

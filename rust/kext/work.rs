@@ -62,6 +62,12 @@ impl<T: Task> Work<T> {
         unsafe { bindings::queue_long_work(self.work.get(), jiffies) };
     }
 
+    /// Waits for a run, and lets no other start. The task must not call it.
+    pub fn disable(&self) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::disable_delayed_work_sync(self.work.get().cast()) };
+    }
+
     /// # Safety
     ///
     /// `work` is inside a live `Self`.
@@ -78,7 +84,6 @@ impl<T: Task> Work<T> {
 #[pinned_drop]
 impl<T: Task> PinnedDrop for Work<T> {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: By the type invariant. Once disabled, a run cannot schedule another.
-        unsafe { bindings::disable_delayed_work_sync(self.work.get().cast()) };
+        self.disable();
     }
 }

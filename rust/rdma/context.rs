@@ -4,7 +4,7 @@
 
 use crate::{
     bindings::{self, ib_ucontext, ib_udata},
-    device::{driver, Driver},
+    device::{driver, shared, Driver},
     macros::ops,
     object::Object,
     reply::Reply,
@@ -72,6 +72,22 @@ impl Udata<'_> {
         self.read_at_least(size_of::<R>())
     }
 
+    /// Fails unless the request is absent or all zeros.
+    pub fn read_nothing(self) -> Result {
+        self.read()
+    }
+
+    /// Fails if the call has one of the ioctl attributes `ids`. The core leaves some to the driver,
+    /// and cannot tell whether it has used them.
+    pub(crate) fn refuse_attributes(self, ids: &[u32]) -> Result {
+        // SAFETY: By the type invariant.
+        let has = |&id: &u32| unsafe { bindings::udata_has_attribute(self.as_raw(), id as u16) };
+        match ids.iter().any(has) {
+            true => Err(EOPNOTSUPP),
+            false => Ok(()),
+        }
+    }
+
     /// Sends the reply that `fill` writes, and clears the rest of the buffer.
     pub fn reply<R>(self, fill: impl FnOnce(&mut Reply<R>) -> Result) -> Result
     where
@@ -85,6 +101,16 @@ impl Udata<'_> {
             bindings::_ib_respond_udata(self.as_raw(), bytes.as_ptr().cast(), bytes.len())
         })
     }
+}
+
+/// For a verb that has no driver data: fails if a process has passed some.
+///
+/// # Safety
+///
+/// `udata` is null, or came to a callback that is still running.
+pub(crate) unsafe fn refuse_input(udata: *mut ib_udata) -> Result {
+    // SAFETY: By the safety requirement.
+    unsafe { Udata::from_raw(udata) }.map_or(Ok(()), Udata::read_nothing)
 }
 
 /// The process that calls a verb. A kernel caller has none.
@@ -191,8 +217,12 @@ unsafe extern "C" fn mmap<T: Driver>(
     };
     from_result(|| {
         // SAFETY: By the callback contract.
-        let (driver, parent) = unsafe { (driver::<T>(device), crate::device::parent::<T>(device)) };
-        let page = driver.mmap(data, index)?;
+        let shared = unsafe { shared::<T>(device) };
+        // SAFETY: This is the mmap operation.
+        if !unsafe { shared.common.handle.mappings().admit() } {
+            return Err(EIO);
+        }
+        let (page, parent) = (shared.driver.mmap(data, index)?, &shared.common.parent);
         if page.offset >= parent.resource_len(page.bar)? {
             return Err(EINVAL);
         }

@@ -208,7 +208,8 @@ pub trait CompletionQueues: Driver {
     /// Moves completions to `out`. Must not sleep.
     fn poll_cq(&self, cq: &Self::Cq, out: &mut Completions<'_>) -> Result;
 
-    /// Asks for one notification. Must not sleep.
+    /// Asks for one notification, which must also come for a completion that was added since the
+    /// last poll. Must not sleep.
     fn arm_cq(&self, cq: &Self::Cq, solicited_only: bool) -> Result;
 }
 
@@ -222,7 +223,8 @@ impl<T: CompletionQueues> Builder<T> {
                 true,
                 ops! {
                     create_cq: create::<T>,
-                    destroy_cq: CqObject::<T>::destroy,
+                    pre_destroy_cq: silence::<T>,
+                    destroy_cq: destroy::<T>,
                     resize_user_cq: resize::<T>,
                     poll_cq: poll::<T>,
                     req_notify_cq: arm::<T>,
@@ -250,7 +252,14 @@ unsafe extern "C" fn create<T: CompletionQueues>(
     bundle: *mut bindings::uverbs_attr_bundle,
 ) -> c_int {
     const TIMESTAMPS: u32 = bindings::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
-    // SAFETY: By the callback contract. The attachment is dropped with the queue, or on failure.
+    const BUFFERS: [u32; 5] = [
+        bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_VA,
+        bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH,
+        bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_FD,
+        bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET,
+        bindings::UVERBS_ATTR_CREATE_CQ_BUF_UMEM,
+    ];
+    // SAFETY: By the callback contract. The attachment is dropped with the queue.
     from_result(|| unsafe {
         let attr = &*attr;
         if attr.flags & !TIMESTAMPS != 0 {
@@ -260,21 +269,48 @@ unsafe extern "C" fn create<T: CompletionQueues>(
             return Err(EINVAL);
         }
         let user = User::from_raw(bindings::uverbs_bundle_udata(bundle));
-        let attached = Attached::new(cq)?;
-        if user.is_some() {
+        let handle = CqHandle::new()?;
+        if let Some(user) = &user {
+            user.data.refuse_attributes(&BUFFERS)?;
             // A process arms its queue without the kernel.
-            attached.0.listen();
+            handle.listen();
         }
         let init = CqInit {
             entries: attr.cqe,
             vector: attr.comp_vector,
             timestamps: attr.flags != 0,
-            handle: attached.0.clone(),
+            handle: handle.clone(),
         };
         let (data, entries) = driver::<T>((*cq).device).create_cq(init, user)?;
         (*cq).cqe = entries.try_into()?;
-        CqObject::<T>::init(cq, (data, attached))
+        CqObject::<T>::init(cq, (data, Attached::new(handle, cq)))
     })
+}
+
+/// Ends the notifications. `ib_free_cq` calls this before it cancels the work that they queue.
+///
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn silence<T: CompletionQueues>(cq: *mut ib_cq) -> c_int {
+    // SAFETY: By the callback contract.
+    let (_, attached) = unsafe { CqObject::<T>::data(cq) };
+    attached.0.detach();
+    0
+}
+
+/// # Safety
+///
+/// The callback contract.
+unsafe extern "C" fn destroy<T: CompletionQueues>(
+    cq: *mut ib_cq,
+    udata: *mut bindings::ib_udata,
+) -> c_int {
+    // SAFETY: By the callback contract.
+    unsafe {
+        silence::<T>(cq);
+        CqObject::<T>::destroy(cq, udata)
+    }
 }
 
 /// # Safety

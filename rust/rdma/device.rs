@@ -9,35 +9,24 @@ use crate::{
     event::DeviceHandle,
     macros::{enumeration, ops},
     mad::TrapAgents,
+    name::{Name, Place},
     object::Object,
-    sysfs,
+    removal, sysfs,
 };
 use core::{fmt, marker::PhantomData, ptr::NonNull};
 use kernel::{
     error::{from_result, to_result},
     pci,
     prelude::*,
+    static_lock_class,
     str::NullTerminatedFormatter,
     sync::{aref::ARef, Arc},
+    time::Delta,
 };
+use kext::work::{Task, Work};
 
 /// A node's description: text, padded with zeros.
 pub type NodeDesc = [u8; bindings::IB_DEVICE_NODE_DESC_MAX as usize];
-
-/// What a device is called.
-pub struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
-
-impl Name {
-    fn text(&self) -> &CStr {
-        CStr::from_bytes_until_nul(&self.0).unwrap_or_default()
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        kernel::fmt::Display::fmt(self.text(), f)
-    }
-}
 
 /// A piece of text that identifies a device in sysfs.
 #[derive(Clone, Copy)]
@@ -87,7 +76,8 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Opens the device for a process.
     fn alloc_context(&self, data: Udata<'_>) -> Result<Self::Context>;
 
-    /// Chooses the page that a process maps at page offset `index`.
+    /// Chooses the page that a process maps at page offset `index`. A driver that has called
+    /// [`DeviceHandle::revoke_mappings`] must refuse.
     fn mmap(&self, context: &Self::Context, index: usize) -> Result<IoPage>;
 }
 
@@ -135,18 +125,48 @@ pub struct Identity {
     pub local_dma_lkey: u32,
 }
 
+/// What a device has whatever its driver is.
 #[pin_data]
-pub(crate) struct Shared<T> {
-    pub(crate) driver: T,
-    parent: ARef<pci::Device>,
-    handle: Arc<DeviceHandle>,
+pub(crate) struct Common {
+    pub(crate) parent: ARef<pci::Device>,
+    pub(crate) handle: Arc<DeviceHandle>,
     link: Link,
     #[pin]
     pub(crate) traps: TrapAgents,
+    move_watch: Pin<KBox<Work<MoveWatch>>>,
+}
+
+#[pin_data]
+#[repr(C)]
+pub(crate) struct Shared<T> {
+    /// It comes first, so that it can be found without knowing `T`.
+    #[pin]
+    pub(crate) common: Common,
+    pub(crate) driver: T,
 }
 
 /// The `ib_device` can outlive the registration, so it holds only a pointer to the rest.
 type DeviceObject<T> = Object<ib_device, *const Shared<T>>;
+
+/// Whether a [`Builder`] of this module made `device`.
+///
+/// # Safety
+///
+/// `device` is registered.
+pub(crate) unsafe fn is_ours(device: *mut ib_device) -> bool {
+    // SAFETY: By the safety requirement. The operations do not change.
+    let operation = unsafe { (*device).ops.enable_driver };
+    operation.is_some_and(|operation| operation as usize == enable as usize)
+}
+
+/// # Safety
+///
+/// A [`Builder`] made `device`, which is being registered or is registered during `'a`.
+pub(crate) unsafe fn common<'a>(device: *mut ib_device) -> &'a Common {
+    // SAFETY: The builder stored a pointer to a `Shared`, which starts with a `Common` and outlives
+    // the registration.
+    unsafe { &**Object::<ib_device, *const Common>::data(device) }
+}
 
 /// # Safety
 ///
@@ -162,14 +182,6 @@ pub(crate) unsafe fn shared<'a, T>(device: *mut ib_device) -> &'a Shared<T> {
 pub(crate) unsafe fn driver<'a, T>(device: *mut ib_device) -> &'a T {
     // SAFETY: By the safety requirement.
     &unsafe { shared::<T>(device) }.driver
-}
-
-/// # Safety
-///
-/// As for [`shared`].
-pub(crate) unsafe fn parent<'a, T: 'a>(device: *mut ib_device) -> &'a pci::Device {
-    // SAFETY: By the safety requirement.
-    &unsafe { shared::<T>(device) }.parent
 }
 
 /// The `struct device` inside `device`.
@@ -188,6 +200,7 @@ pub(crate) fn generic(device: *mut ib_device) -> *mut bindings::device {
 pub struct Builder<T: Driver> {
     raw: NonNull<ib_device>,
     name: &'static CStr,
+    provider: Provider,
     shared: Pin<KBox<Shared<T>>>,
     _driver: PhantomData<T>,
 }
@@ -196,26 +209,36 @@ pub struct Builder<T: Driver> {
 unsafe impl<T: Driver> Send for Builder<T> {}
 
 impl<T: Driver> Builder<T> {
-    /// Makes a device for `driver`. `handle` delivers events while the device is registered.
+    /// Makes a device for `driver`, in the namespace of `place`. `handle` delivers events while the
+    /// device is registered. The module must have a [`Client`](crate::client::Client).
     pub fn new(
         module: &'static ThisModule,
         parent: &pci::Device,
         identity: &Identity,
+        place: &Place,
         handle: Arc<DeviceHandle>,
         driver: T,
     ) -> Result<Self> {
-        let init = pin_init!(Shared { driver, parent: parent.into(), handle, link: identity.link, traps <- TrapAgents::new() });
-        let shared = KBox::pin_init(init, GFP_KERNEL)?;
-        // SAFETY: The size is at least that of an `ib_device`.
-        let raw = unsafe { bindings::ib_alloc_device(DeviceObject::<T>::SIZE) };
+        let move_watch = Work::new(MoveWatch(handle.clone()), static_lock_class!())?;
+        let common = pin_init!(Common {
+            parent: parent.into(),
+            handle,
+            link: identity.link,
+            traps <- TrapAgents::new(),
+            move_watch,
+        });
+        let shared = KBox::pin_init(pin_init!(Shared { common <- common, driver }), GFP_KERNEL)?;
+        // SAFETY: The size is at least that of an `ib_device`, and `place` holds the namespace.
+        let raw = unsafe { bindings::ib_alloc_device(DeviceObject::<T>::SIZE, place.namespace()) };
         let builder = Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
             name: identity.name,
+            provider: identity.provider,
             shared,
             _driver: PhantomData,
         };
 
-        let parent: &kernel::device::Device = builder.shared.parent.as_ref();
+        let parent: &kernel::device::Device = builder.shared.common.parent.as_ref();
         // SAFETY: The device is new, and nobody else knows of it. `kernel::device::Device` is a
         // transparent wrapper of `struct device`, and `shared` keeps the parent alive.
         let device = unsafe {
@@ -240,7 +263,7 @@ impl<T: Driver> Builder<T> {
         Ok(builder.install(true, context::table::<T>()).install(
             true,
             ops! {
-                enable_driver: enable::<T>,
+                enable_driver: enable,
                 query_device: query_device::<T>,
                 query_port: query_port::<T>,
                 query_gid: query_gid::<T>,
@@ -262,38 +285,36 @@ impl<T: Driver> Builder<T> {
         self
     }
 
-    /// Registers the device, under its `former` name if that is free. The core and its clients
-    /// call verbs before this returns.
-    pub fn register(self, former: Option<&Name>) -> Result<Registration<T>> {
+    /// Registers the device, under the name that it last had in `place` if that is free. The core and
+    /// its clients call verbs before this returns.
+    pub fn register(self, place: &mut Place) -> Result<Registration<T>> {
         let raw = self.raw.as_ptr();
-        // SAFETY: The device is set up, and its parent does its DMA. A name in use is refused
-        // before anything else is done.
-        let register = |name: &CStr| unsafe {
-            to_result(bindings::ib_register_device(
+        // SAFETY: The device is set up, and its parent does its DMA. The core refuses a name that is
+        // in use before it does anything else, and stores any other. So it is called again only if
+        // it has done nothing.
+        place.settle(self.provider, self.name, |name| unsafe {
+            let parent = (*generic(raw)).parent;
+            match to_result(bindings::ib_register_device(
                 raw,
                 name.as_char_ptr(),
-                (*generic(raw)).parent,
-            ))
-        };
-        // An administrator may have chosen it, and the core would take a `%` for a format.
-        let former = former
-            .map(Name::text)
-            .filter(|name| !name.to_bytes().contains(&b'%'));
-        match former.filter(|name| !name.is_empty()).map(register) {
-            Some(result) if result != Err(ENFILE) => result?,
-            _ => register(self.name)?,
-        }
-        self.shared.handle.release();
+                parent,
+            )) {
+                Err(ENFILE) if Name::of(raw).text().is_empty() => Ok(false),
+                result => result.map(|()| true),
+            }
+        })?;
         let registration = Registration(self);
-        // SAFETY: The device is registered, and stops the agents before that ends.
-        unsafe { registration.0.shared.traps.start(raw) }?;
+        let common = &registration.0.shared.common;
+        common.traps.started()?;
+        common.handle.clients_added();
         Ok(registration)
     }
 }
 
 impl<T: Driver> Drop for Builder<T> {
     fn drop(&mut self) {
-        self.shared.handle.detach();
+        self.shared.common.handle.detach();
+        self.shared.common.handle.mappings().reset(false);
         // SAFETY: By the type invariant, and the device is not registered. A registration that
         // failed late may have left event work, which holds no reference to the device.
         unsafe {
@@ -311,31 +332,61 @@ impl<T: Driver> Drop for Builder<T> {
 pub struct Registration<T: Driver>(Builder<T>);
 
 impl<T: Driver> Registration<T> {
-    /// The device's name. A rename at the same time may give a mixture of two.
+    /// The device's name.
     pub fn name(&self) -> Name {
-        // SAFETY: The builder holds a reference to the device, and any bytes are valid.
-        Name(unsafe { (&raw const (*self.0.raw.as_ptr()).name).read_volatile() })
+        // SAFETY: The builder holds a reference to the device.
+        unsafe { Name::of(self.0.raw.as_ptr()) }
+    }
+
+    /// Notes the device's name and namespace, so that its next registration can have them.
+    pub fn note_place(&self, place: &mut Place) {
+        // SAFETY: By the type invariant.
+        unsafe { place.note(self.0.raw.as_ptr(), self.0.provider, self.0.name) };
     }
 }
 
 impl<T: Driver> Drop for Registration<T> {
     fn drop(&mut self) {
+        let common = &self.0.shared.common;
         // The core flushes its event work while it unregisters, so no event may come after.
-        self.0.shared.handle.detach();
-        self.0.shared.traps.stop();
+        common.handle.detach();
         // SAFETY: By the type invariant.
-        unsafe { bindings::ib_unregister_device(self.0.raw.as_ptr()) };
+        removal::watch(&common.parent, || unsafe {
+            bindings::ib_unregister_device(self.0.raw.as_ptr())
+        });
     }
 }
 
-/// Runs when the caches are set up, and before any client is added.
+/// Tells the handle when a move to another namespace is over, for which the core has no callback.
+struct MoveWatch(Arc<DeviceHandle>);
+
+const MOVE_POLL: Delta = Delta::from_millis(100);
+
+impl Task for MoveWatch {
+    fn run(&self) -> Option<Delta> {
+        if self.0.is_moving() {
+            return Some(MOVE_POLL);
+        }
+        self.0.clients_added();
+        None
+    }
+}
+
+/// Runs when the caches are set up and before any client is added, and so again after each move to
+/// another namespace. Its address marks the devices of this module.
 ///
 /// # Safety
 ///
 /// The callback contract.
-unsafe extern "C" fn enable<T: Driver>(device: *mut ib_device) -> c_int {
-    // SAFETY: By the callback contract. The builder detaches the handle before the device goes.
-    unsafe { shared::<T>(device).handle.set(device) };
+#[inline(never)]
+unsafe extern "C" fn enable(device: *mut ib_device) -> c_int {
+    // SAFETY: By the callback contract.
+    let common = unsafe { common(device) };
+    common.handle.mappings().reset(true);
+    // SAFETY: The builder detaches the handle before the device goes.
+    if !unsafe { common.handle.adding_clients(device) } {
+        common.move_watch.schedule(MOVE_POLL);
+    }
     0
 }
 
@@ -416,7 +467,7 @@ unsafe extern "C" fn port_immutable<T: Driver>(
     let (shared, immutable) = unsafe { (shared::<T>(device), &mut *immutable) };
     from_result(|| {
         let attr = shared.driver.query_port(port.try_into()?)?;
-        let (core_cap_flags, max_mad_size) = match shared.link {
+        let (core_cap_flags, max_mad_size) = match shared.common.link {
             Link::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
             Link::Ethernet => (bindings::RDMA_CORE_PORT_RAW_PACKET, 0),
         };
@@ -438,7 +489,7 @@ unsafe extern "C" fn link_layer<T: Driver>(
     _port: u32,
 ) -> bindings::rdma_link_layer {
     // SAFETY: By the callback contract.
-    unsafe { shared::<T>(device) }.link.into()
+    unsafe { shared::<T>(device) }.common.link.into()
 }
 
 /// # Safety

@@ -5,6 +5,7 @@
 use crate::{
     bindings::{self, ib_cq, ib_device, ib_event, ib_qp, ib_srq},
     macros::enumeration,
+    mappings::Mappings,
 };
 use core::ptr::null_mut;
 use kernel::{
@@ -79,15 +80,10 @@ pub struct Handle<C> {
     lock: SpinLockIrq<()>,
     object: Atomic<*mut C>,
     completions: Atomic<u32>,
-    /// A completion queue's owner takes notifications; one that only polls would warn of them. Or a
-    /// device has all its clients.
+    /// A completion queue's owner takes notifications. One that only polls would warn of them.
     listens: Atomic<bool>,
-    /// A device has held [`PortEvent::ClientReregister`] back.
-    held: Atomic<bool>,
 }
 
-/// Notifies a device's users.
-pub type DeviceHandle = Handle<ib_device>;
 /// Notifies a completion queue's owner.
 pub type CqHandle = Handle<ib_cq>;
 /// Notifies a queue pair's owner.
@@ -109,7 +105,6 @@ impl<C> Handle<C> {
             object: Atomic::new(null_mut()),
             completions: Atomic::new(0),
             listens: Atomic::new(false),
-            held: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -158,60 +153,139 @@ macro_rules! deliver {
     };
 }
 
+struct DeviceState {
+    /// Null before the first client is added, and from when the device begins to be unregistered.
+    device: *mut ib_device,
+    is_new: bool,
+    has_clients: bool,
+    /// [`PortEvent::ClientReregister`] has been held back.
+    held: bool,
+}
+
+// SAFETY: An `ib_device` belongs to no thread.
+unsafe impl Send for DeviceState {}
+
+/// A way to reach a device's users. It may outlive the device, and does nothing then.
+///
+/// # Invariants
+///
+/// `state.device` is null or points to a live device that has its caches.
+#[pin_data]
+pub struct DeviceHandle {
+    #[pin]
+    state: SpinLockIrq<DeviceState>,
+    #[pin]
+    mappings: Mappings,
+}
+
 impl DeviceHandle {
-    /// Says that the registration is over, and makes up for what was held back.
-    pub(crate) fn release(&self) {
-        let mut ports = 0;
-        self.with(|device| {
-            self.listens.store(true, Relaxed);
-            if self.held.load(Relaxed) {
-                // SAFETY: The device is alive, and its number of ports does not change.
-                ports = unsafe { (*device).phys_port_cnt };
-            }
+    /// Makes a handle with no device yet. It serves one registration.
+    pub fn new() -> Result<Arc<Self>> {
+        let state = DeviceState {
+            device: null_mut(),
+            is_new: true,
+            has_clients: false,
+            held: false,
+        };
+        let init = pin_init!(Self {
+            state <- new_spinlock_irq!(state),
+            mappings <- Mappings::new(),
         });
-        for port in (1..=ports).map_while(|port| u8::try_from(port).ok()) {
-            self.port_event(port, PortEvent::ClientReregister);
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    pub(crate) fn mappings(&self) -> &Mappings {
+        &self.mappings
+    }
+
+    /// Takes the device's pages from all processes, for good. It sleeps until their verbs have ended,
+    /// so no verb may call it or wait for it.
+    pub fn revoke_mappings(&self) {
+        self.mappings.revoke();
+    }
+
+    /// Says that the core is about to add the clients. Returns whether this is the first time.
+    ///
+    /// # Safety
+    ///
+    /// `device` has its caches, and stays alive until [`Self::detach`].
+    pub(crate) unsafe fn adding_clients(&self, device: *mut ib_device) -> bool {
+        let mut state = self.state.lock();
+        state.has_clients = false;
+        let is_new = core::mem::take(&mut state.is_new);
+        // A move that races with the unregistration must not attach the handle again.
+        if is_new {
+            state.device = device;
+        }
+        is_new
+    }
+
+    /// Says that all clients are there, and makes up for what was held back.
+    pub(crate) fn clients_added(&self) {
+        let mut state = self.state.lock();
+        state.has_clients = true;
+        if core::mem::take(&mut state.held) {
+            (1..=state.ports())
+                .for_each(|port| state.port_event(port, PortEvent::ClientReregister));
         }
     }
 
-    /// Tells every user of the device, and the core's caches.
-    pub fn port_event(&self, port: u8, event: PortEvent) {
-        self.with(|device| {
-            // SAFETY: The device is alive, and its number of ports does not change.
-            if port == 0 || u32::from(port) > unsafe { (*device).phys_port_cnt } {
-                return;
-            }
-            // IPoIB takes events before it has set up its interface, and for this one it would use a
-            // lock that is not initialised yet.
-            if event == PortEvent::ClientReregister && !self.listens.load(Relaxed) {
-                self.held.store(true, Relaxed);
-                return;
-            }
-            let element = bindings::ib_event__bindgen_ty_1 {
-                port_num: port.into(),
-            };
-            let event = ib_event {
-                device,
-                element,
-                event: event.into(),
-            };
-            // SAFETY: The device has its caches and this port, and outlives the work that this
-            // queues. The core copies the event.
-            unsafe { bindings::ib_dispatch_event(&event) };
-        });
+    pub(crate) fn detach(&self) {
+        self.state.lock().device = null_mut();
     }
 
-    /// Tells every user that the device has stopped working.
+    /// Whether the device is on its way to another network namespace.
+    pub(crate) fn is_moving(&self) -> bool {
+        let state = self.state.lock();
+        // SAFETY: By the type invariant.
+        !state.device.is_null() && unsafe { bindings::ib_device_is_moving(state.device) }
+    }
+
+    /// Tells every user of the device, and the core's caches. Works in any context.
+    pub fn port_event(&self, port: u8, event: PortEvent) {
+        let mut state = self.state.lock();
+        // IPoIB takes events before it has set up its interface, and for this one it would use a
+        // lock that is not initialised yet.
+        if event == PortEvent::ClientReregister && !state.has_clients {
+            state.held = true;
+        } else if (1..=state.ports()).contains(&port.into()) {
+            state.port_event(port.into(), event);
+        }
+    }
+
+    /// Tells every user that the device has stopped working. Works in any context.
     pub fn fatal(&self) {
-        self.with(|device| {
-            let event = ib_event {
-                device,
-                event: bindings::IB_EVENT_DEVICE_FATAL,
-                ..Default::default()
-            };
-            // SAFETY: As in `port_event`.
+        self.state
+            .lock()
+            .dispatch(bindings::IB_EVENT_DEVICE_FATAL, 0);
+    }
+}
+
+impl DeviceState {
+    fn ports(&self) -> u32 {
+        if self.device.is_null() {
+            return 0;
+        }
+        // SAFETY: The device is alive, and its number of ports does not change.
+        unsafe { (*self.device).phys_port_cnt }
+    }
+
+    fn port_event(&self, port: u32, event: PortEvent) {
+        self.dispatch(event.into(), port);
+    }
+
+    /// An event of a port must name one that the device has.
+    fn dispatch(&self, event: bindings::ib_event_type, port_num: u32) {
+        let event = ib_event {
+            device: self.device,
+            element: bindings::ib_event__bindgen_ty_1 { port_num },
+            event,
+        };
+        if !self.device.is_null() {
+            // SAFETY: The device has its caches, and outlives the work that this queues. The core
+            // copies the event.
             unsafe { bindings::ib_dispatch_event(&event) };
-        });
+        }
     }
 }
 
@@ -265,14 +339,16 @@ impl SrqHandle {
 pub(crate) struct Attached<C>(pub(crate) Arc<Handle<C>>);
 
 impl<C> Attached<C> {
+    /// This is the last step of a creating verb. If one fails, the core frees the object without
+    /// looking for events that name it.
+    ///
     /// # Safety
     ///
     /// `object` outlives the result, which is not leaked.
-    pub(crate) unsafe fn new(object: *mut C) -> Result<Self> {
-        let handle = Handle::new()?;
+    pub(crate) unsafe fn new(handle: Arc<Handle<C>>, object: *mut C) -> Self {
         // SAFETY: By the safety requirement, and as `drop` detaches it.
         unsafe { handle.set(object) };
-        Ok(Self(handle))
+        Self(handle)
     }
 }
 

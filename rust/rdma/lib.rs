@@ -20,6 +20,7 @@
 
 pub mod ah;
 pub mod attr;
+pub mod client;
 pub mod context;
 pub mod counters;
 pub mod cq;
@@ -27,6 +28,7 @@ pub mod device;
 pub mod event;
 pub mod mad;
 pub mod mr;
+pub mod name;
 pub mod qp;
 pub mod qp_attr;
 pub mod reply;
@@ -35,7 +37,9 @@ pub mod umem;
 pub mod wr;
 
 mod macros;
+mod mappings;
 mod object;
+mod removal;
 mod sysfs;
 
 use rdma_bindings as bindings;

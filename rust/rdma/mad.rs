@@ -131,7 +131,7 @@ unsafe extern "C" fn process<T: Agents>(
         }
         Ok(Outcome::Forward { lid, sl }) => {
             // An agent repeats its trap until it is answered, so one may be lost.
-            let _ = shared.traps.send(&request, lid, sl);
+            let _ = shared.common.traps.send(&request, lid, sl);
             bindings::IB_MAD_RESULT_CONSUMED
         }
     };
@@ -159,18 +159,36 @@ impl Drop for Agent {
 #[pin_data]
 pub(crate) struct TrapAgents {
     #[pin]
-    agents: Mutex<KVec<[Agent; 2]>>,
+    agents: Mutex<Result<KVec<[Agent; 2]>>>,
 }
 
 impl TrapAgents {
     pub(crate) fn new() -> impl PinInit<Self> {
-        pin_init!(Self { agents <- new_mutex!(KVec::new()) })
+        pin_init!(Self { agents <- new_mutex!(Err(ENODEV)) })
     }
 
     /// # Safety
     ///
-    /// `device` is registered until [`Self::stop`] is called.
-    pub(crate) unsafe fn start(&self, device: *mut ib_device) -> Result {
+    /// `ib_mad` has been offered `device`, and keeps it until [`Self::stop`] has been called.
+    pub(crate) unsafe fn start(&self, device: *mut ib_device) {
+        // SAFETY: By the safety requirement.
+        let agents = unsafe { Self::register(device) };
+        *self.agents.lock() = agents;
+    }
+
+    /// How the last [`Self::start`] went.
+    pub(crate) fn started(&self) -> Result {
+        self.agents
+            .lock()
+            .as_ref()
+            .map(drop)
+            .map_err(|&error| error)
+    }
+
+    /// # Safety
+    ///
+    /// `ib_mad` keeps `device` for as long as the result lives.
+    unsafe fn register(device: *mut ib_device) -> Result<KVec<[Agent; 2]>> {
         // SAFETY: The device is alive, and these do not change.
         let (ports, ops) = unsafe { ((*device).phys_port_cnt, &(*device).ops) };
         // With no queue pairs, only sysfs asks the device's agents anything.
@@ -192,19 +210,20 @@ impl TrapAgents {
             })?;
             Ok(Agent(NonNull::new(raw).ok_or(EINVAL)?))
         };
+        let mut agents = KVec::new();
         for port in (1..=ports).filter(|_| has_agents) {
             let pair = [
                 register(port, bindings::IB_QPT_SMI)?,
                 register(port, bindings::IB_QPT_GSI)?,
             ];
-            self.agents.lock().push(pair, GFP_KERNEL)?;
+            agents.push(pair, GFP_KERNEL)?;
         }
-        Ok(())
+        Ok(agents)
     }
 
     pub(crate) fn stop(&self) {
         // Unregistering flushes the work that calls `send`, so it must not hold the lock.
-        let agents = core::mem::take(&mut *self.agents.lock());
+        let agents = core::mem::replace(&mut *self.agents.lock(), Ok(KVec::new()));
         drop(agents);
     }
 
@@ -217,6 +236,8 @@ impl TrapAgents {
         };
         let agents = self.agents.lock();
         let pair = agents
+            .as_ref()
+            .map_err(|&error| error)?
             .get(usize::from(trap.port).wrapping_sub(1))
             .ok_or(ENODEV)?;
         let agent = pair[qpn as usize].0.as_ptr();

@@ -4,7 +4,7 @@
 
 use crate::{
     bindings::{self, ib_mr, ib_mw, ib_pd, ib_udata},
-    context::User,
+    context::{refuse_input, User},
     device::{driver, Builder, Driver},
     macros::{enumeration, flags, ops},
     object::Object,
@@ -367,9 +367,10 @@ unsafe extern "C" fn add_page<T: MemoryExtensions>(mr: *mut ib_mr, address: u64)
 /// # Safety
 ///
 /// The callback contract.
-unsafe extern "C" fn alloc_mw<T: MemoryExtensions>(mw: *mut ib_mw, _: *mut ib_udata) -> c_int {
+unsafe extern "C" fn alloc_mw<T: MemoryExtensions>(mw: *mut ib_mw, udata: *mut ib_udata) -> c_int {
     // SAFETY: By the callback contract.
     from_result(|| unsafe {
+        refuse_input(udata)?;
         let (driver, pd) = domain::<T>((*mw).pd);
         let window = driver.alloc_mw(pd, (*mw).type_.try_into()?)?;
         (*mw).rkey = window.key();

@@ -5,7 +5,7 @@
 use crate::{
     ah::Addresses,
     bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata},
-    context::User,
+    context::{refuse_input, User},
     cq::CqObject,
     device::{driver, Builder},
     event::{Attached, QpHandle},
@@ -134,15 +134,22 @@ unsafe extern "C" fn create<T: QueuePairs>(
     init: *mut ib_qp_init_attr,
     udata: *mut ib_udata,
 ) -> c_int {
-    // SAFETY: By the callback contract. The attachment is dropped with the queue pair, or on
-    // failure.
+    const BUFFERS: [u32; 3] = [
+        bindings::UVERBS_ATTR_CREATE_QP_BUF_UMEM,
+        bindings::UVERBS_ATTR_CREATE_QP_RQ_BUF_UMEM,
+        bindings::UVERBS_ATTR_CREATE_QP_SQ_BUF_UMEM,
+    ];
+    // SAFETY: By the callback contract. The attachment is dropped with the queue pair.
     from_result(|| unsafe {
         let init = &mut *init;
         let kind = QpType::try_from(init.qp_type)
             .ok()
             .filter(|_| init.rwq_ind_tbl.is_null())
             .ok_or(EOPNOTSUPP)?;
-        let attached = Attached::new(qp)?;
+        let (user, handle) = (User::from_raw(udata), QpHandle::new()?);
+        if let Some(user) = &user {
+            user.data.refuse_attributes(&BUFFERS)?;
+        }
         let request = QpInit {
             kind,
             pd: PdObject::<T>::optional((*qp).pd),
@@ -167,13 +174,12 @@ unsafe extern "C" fn create<T: QueuePairs>(
             } else {
                 0
             },
-            handle: attached.0.clone(),
+            handle: handle.clone(),
         };
-        let (data, number, cap) =
-            driver::<T>((*qp).device).create_qp(request, User::from_raw(udata))?;
+        let (data, number, cap) = driver::<T>((*qp).device).create_qp(request, user)?;
         cap.store(&mut init.cap);
         (*qp).qp_num = number;
-        QpObject::<T>::init(qp, (data, attached))
+        QpObject::<T>::init(qp, (data, Attached::new(handle, qp)))
     })
 }
 
@@ -227,12 +233,15 @@ unsafe extern "C" fn modify<T: QueuePairs>(
     qp: *mut ib_qp,
     attr: *mut ib_qp_attr,
     mask: c_int,
-    _: *mut ib_udata,
+    udata: *mut ib_udata,
 ) -> c_int {
     // SAFETY: By the callback contract. The core holds the GIDs that the paths name.
-    let ((driver, qp), change) =
-        unsafe { (open::<T>(qp), QpChange::from_raw(&*attr, mask as u32)) };
-    from_result(|| driver.modify_qp(qp, &change?).map(|()| 0))
+    from_result(|| unsafe {
+        refuse_input(udata)?;
+        let (driver, qp) = open::<T>(qp);
+        driver.modify_qp(qp, &QpChange::from_raw(&*attr, mask as u32)?)?;
+        Ok(0)
+    })
 }
 
 /// # Safety

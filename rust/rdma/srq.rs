@@ -4,7 +4,7 @@
 
 use crate::{
     bindings::{self, ib_srq, ib_udata, ib_xrcd},
-    context::User,
+    context::{refuse_input, User},
     cq::{CompletionQueues, CqObject},
     device::{driver, Builder},
     event::{Attached, SrqHandle},
@@ -113,9 +113,13 @@ unsafe fn open<'a, T: SharedQueues>(srq: *mut ib_srq) -> (&'a T, &'a T::Srq) {
 /// # Safety
 ///
 /// The callback contract.
-unsafe extern "C" fn alloc_xrcd<T: SharedQueues>(xrcd: *mut ib_xrcd, _: *mut ib_udata) -> c_int {
+unsafe extern "C" fn alloc_xrcd<T: SharedQueues>(
+    xrcd: *mut ib_xrcd,
+    udata: *mut ib_udata,
+) -> c_int {
     // SAFETY: By the callback contract.
     from_result(|| unsafe {
+        refuse_input(udata)?;
         XrcdObject::<T>::init(xrcd, driver::<T>((*xrcd).device).alloc_xrcd()?)
     })
 }
@@ -129,7 +133,7 @@ unsafe extern "C" fn create<T: SharedQueues>(
     udata: *mut ib_udata,
 ) -> c_int {
     // SAFETY: By the callback contract. The type says which member of the unions is valid. The
-    // attachment is dropped with the queue, or on failure.
+    // attachment is dropped with the queue.
     from_result(|| unsafe {
         let (init, (driver, pd)) = (&mut *init, domain::<T>((*srq).pd));
         let xrc = match init.srq_type {
@@ -141,19 +145,23 @@ unsafe extern "C" fn create<T: SharedQueues>(
             }
             _ => return Err(EOPNOTSUPP),
         };
-        let attached = Attached::new(srq)?;
+        let (user, handle) = (User::from_raw(udata), SrqHandle::new()?);
+        if let Some(user) = &user {
+            user.data
+                .refuse_attributes(&[bindings::UVERBS_ATTR_CREATE_SRQ_BUF_UMEM])?;
+        }
         let (max_wr, max_sge) = (init.attr.max_wr, init.attr.max_sge);
         let request = SrqInit {
             pd,
             max_wr,
             max_sge,
             xrc,
-            handle: attached.0.clone(),
+            handle: handle.clone(),
         };
-        let (data, number, attr) = driver.create_srq(request, User::from_raw(udata))?;
+        let (data, number, attr) = driver.create_srq(request, user)?;
         attr.store(&mut init.attr);
         (*srq).ext.__bindgen_anon_1.xrc.srq_num = number;
-        SrqObject::<T>::init(srq, (data, attached))
+        SrqObject::<T>::init(srq, (data, Attached::new(handle, srq)))
     })
 }
 
@@ -164,11 +172,11 @@ unsafe extern "C" fn modify<T: SharedQueues>(
     srq: *mut ib_srq,
     attr: *mut bindings::ib_srq_attr,
     mask: bindings::ib_srq_attr_mask,
-    _: *mut ib_udata,
+    udata: *mut ib_udata,
 ) -> c_int {
     // SAFETY: By the callback contract.
-    let ((driver, srq), attr) = unsafe { (open::<T>(srq), &*attr) };
-    from_result(|| match mask {
+    let ((driver, srq), attr, input) = unsafe { (open::<T>(srq), &*attr, refuse_input(udata)) };
+    from_result(|| match input.and(Ok(mask))? {
         0 => Ok(0),
         bindings::IB_SRQ_LIMIT => driver.arm_srq(srq, attr.srq_limit).map(|()| 0),
         _ => Err(EINVAL),

@@ -7,7 +7,7 @@ use core::fmt::{Arguments, Display};
 use kernel::{
     io::poll::read_poll_timeout,
     prelude::*,
-    sync::{Arc, UniqueArc},
+    sync::Arc,
     time::{delay::fsleep, Delta},
 };
 use kext::{
@@ -51,7 +51,7 @@ impl Chip {
     }
 }
 
-/// A chip that we own.
+/// A chip that the driver is bound to.
 pub(crate) struct Board {
     pub(crate) chip: Chip,
     /// All of [`REGISTER_BAR`].
@@ -66,11 +66,14 @@ impl Board {
     pub(crate) fn new(function: Arc<Function>, chip: Chip) -> Result<Arc<Self>> {
         let has_uars = chip == Chip::Mlx5 || function.bar(UAR_BAR).size > 0;
         if function.bar(REGISTER_BAR).size < REGISTER_BAR_SIZE || !has_uars {
-            dev_err!(function.bound(), "BAR 0 or BAR 2 is missing or too small\n");
+            dev_err!(
+                function.device(),
+                "BAR 0 or BAR 2 is missing or too small\n"
+            );
             return Err(ENODEV);
         }
         if params::TUNE_PCI.get() != 0 && function.maximise_reads().is_err() {
-            dev_warn!(function.bound(), "could not raise the size of DMA reads\n");
+            dev_warn!(function.device(), "could not raise the size of DMA reads\n");
         }
         let registers = Registers::map(&function, REGISTER_BAR, 0, REGISTER_BAR_SIZE)?;
         let config = function.save_config()?;
@@ -80,20 +83,6 @@ impl Board {
             }
             _ => None,
         };
-        let memory = UniqueArc::new_uninit(GFP_KERNEL)?;
-
-        // Nothing fails between taking the card and making the value that gives it back.
-        if chip == Chip::ConnectX && registers.read32(regs::OWNER)? != 0 {
-            if function.has_siblings() {
-                dev_err!(function.bound(), "another function owns the card\n");
-                return Err(EBUSY);
-            }
-            // Only this function can own it, so its last driver did not get to let go.
-            dev_warn!(
-                function.bound(),
-                "taking the card over from an earlier kernel\n"
-            );
-        }
         let board = Self {
             chip,
             registers,
@@ -101,7 +90,7 @@ impl Board {
             config,
             function,
         };
-        Ok(memory.write(board).into())
+        Ok(Arc::new(board, GFP_KERNEL)?)
     }
 
     pub(crate) fn format(&self) -> Format {
@@ -118,7 +107,9 @@ impl Board {
     }
 
     /// Resets the chip. Bus mastering is off afterwards, even if this fails.
-    pub(crate) fn reset(&self) -> Result {
+    ///
+    /// What `begin` gives is held across the write that starts the reset.
+    pub(crate) fn reset<G>(&self, begin: impl FnOnce() -> G) -> Result {
         self.function.set_master(false);
         if !self.config.is_present() {
             return Err(self.refuse("the card does not answer, so it cannot be reset"));
@@ -133,11 +124,14 @@ impl Board {
             )?;
         }
         if self.chip == Chip::Mlx5 {
+            drop(begin());
             self.function
                 .reset()
                 .map_err(|_| self.refuse("the function-level reset failed"))?;
         } else {
+            let guard = begin();
             self.registers.write32(regs::RESET, regs::RESET_VALUE)?;
+            drop(guard);
             fsleep(RESET_QUIET);
         }
         for config in [self.bridge_config.as_ref(), Some(&self.config)]
@@ -158,16 +152,16 @@ impl Board {
 
     /// Logs why the card cannot be used, and gives the error for it.
     pub(crate) fn refuse(&self, reason: impl Display) -> Error {
-        dev_err!(self.function.bound(), "{}\n", format_args!("{reason}"));
+        dev_err!(self.function.device(), "{}\n", format_args!("{reason}"));
         ENODEV
     }
 
     pub(crate) fn info(&self, message: Arguments<'_>) {
-        dev_info!(self.function.bound(), "{}\n", message);
+        dev_info!(self.function.device(), "{}\n", message);
     }
 
     pub(crate) fn warn(&self, message: Arguments<'_>) {
-        dev_warn!(self.function.bound(), "{}\n", message);
+        dev_warn!(self.function.device(), "{}\n", message);
     }
 
     /// Logs what a user or the card could repeat without end.
@@ -178,9 +172,27 @@ impl Board {
     }
 }
 
-impl Drop for Board {
+/// ConnectX's ownership word, which tells the card's other functions to leave it alone.
+pub(crate) struct Ownership(Arc<Board>);
+
+impl Ownership {
+    pub(crate) fn take(board: &Arc<Board>) -> Result<Self> {
+        // Reading the word takes it.
+        if board.chip == Chip::ConnectX && board.registers.read32(regs::OWNER)? != 0 {
+            if board.function.has_siblings() {
+                board.refuse("another function owns the card");
+                return Err(EBUSY);
+            }
+            // Only this function can own it, so its last driver did not get to let go.
+            board.warn(format_args!("taking the card over from an earlier kernel"));
+        }
+        Ok(Self(board.clone()))
+    }
+}
+
+impl Drop for Ownership {
     fn drop(&mut self) {
-        if self.chip == Chip::ConnectX && self.registers.write32(regs::OWNER, 0).is_ok() {
+        if self.0.chip == Chip::ConnectX && self.0.registers.write32(regs::OWNER, 0).is_ok() {
             // Real cards have always had this long before their next owner came.
             fsleep(RESET_QUIET);
         }

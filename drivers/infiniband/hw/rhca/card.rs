@@ -1,76 +1,49 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! One run of a chip, from a reset until it is stopped or given up.
+//!
+//! Stopping a card has two halves, because any verb may find that the card has died, and no verb can
+//! take the doorbell pages away from the processes that have mapped them:
+//!
+//! 1. [`Card::stop`] turns bus mastering off and fails all commands. Memory that the card may own is
+//!    kept from then on, even when its owner is destroyed.
+//! 2. [`Card::reset_if_stopped`] revokes the mappings, resets the chip, and frees that memory. The
+//!    card is then *quiet*, and the kernel's outstanding work requests are flushed.
 
-use crate::{
-    board::{Board, Chip},
-    cmd::Engine,
-    registry::Listeners,
-};
+use crate::{board::Board, cmd::Engine, flush::Flusher, health::Health, registry::Listeners};
 use core::{fmt, ops::Deref};
 use kernel::{
+    io::poll::read_poll_timeout,
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Relaxed, Release},
+        new_mutex, new_spinlock_irq,
         rcu::synchronize_rcu,
-        Arc, SetOnce,
+        Arc, Mutex, SetOnce, SpinLockIrq,
     },
+    time::Delta,
 };
-use kext::io::Registers;
-use prm::checked::ErrorBuffer;
 
-/// Where dying firmware leaves its reason.
-struct Errors {
-    registers: Registers,
-    words: usize,
-    /// How many of them show whether the firmware has died.
-    watched: usize,
-    is_fatal: fn(&[u8]) -> bool,
-}
-
-impl Errors {
-    fn read(&self) -> impl Iterator<Item = u32> + '_ {
-        (0..self.words).filter_map(|word| self.registers.read32(word * 4).ok())
-    }
-
-    fn cause(&self) -> Option<&'static str> {
-        let mut bytes = [0; 64];
-        for (to, word) in bytes
-            .chunks_exact_mut(4)
-            .take(self.watched)
-            .zip(self.read())
-        {
-            to.copy_from_slice(&word.to_be_bytes());
-        }
-        match bytes
-            .iter()
-            .take(self.watched * 4)
-            .all(|&byte| byte == u8::MAX)
-        {
-            true => Some("the card does not answer"),
-            false => (self.is_fatal)(&bytes).then_some("the firmware reports a catastrophic error"),
-        }
-    }
-}
-
-impl fmt::Display for Errors {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("error buffer:")?;
-        self.read().try_for_each(|word| write!(f, " {word:08x}"))
-    }
-}
+/// How long a process that is stuck in a verb can keep the kernel's clients waiting for the reset.
+const QUIET_TIMEOUT: Delta = Delta::from_secs(10);
+const QUIET_POLL: Delta = Delta::from_millis(10);
 
 /// A chip that has been reset, and may do DMA.
-#[pin_data(PinnedDrop)]
+#[pin_data]
 pub(crate) struct Card {
     #[pin]
     pub(crate) engine: Engine,
     pub(crate) listeners: Listeners,
-    errors: SetOnce<Errors>,
-    /// Nothing more is written to the chip.
+    pub(crate) flusher: Flusher,
+    health: SetOnce<KBox<dyn Health>>,
+    /// No command is posted and no doorbell is rung any more.
     stopped: Atomic<bool>,
-    /// It has been reset since, so what it had will never complete.
-    quiet: Atomic<bool>,
+    /// Held by the one caller of [`Card::stop`] that does the work.
+    #[pin]
+    stopping: Mutex<()>,
+    /// The reset that ends this run has begun.
+    #[pin]
+    was_reset: SpinLockIrq<bool>,
     board: Arc<Board>,
 }
 
@@ -83,109 +56,140 @@ impl Deref for Card {
 }
 
 impl Card {
-    /// Resets the chip, as a boot ROM or an earlier run may have left it going.
+    /// Resets the chip, as a boot ROM or an earlier run may have left it going. The caller must
+    /// [`finish`](Self::finish) the result.
     pub(crate) fn new(board: &Arc<Board>) -> Result<Arc<Self>> {
-        let (engine, listeners) = (Engine::new(board)?, Listeners::new()?);
+        let (engine, listeners, flusher) =
+            (Engine::new(board)?, Listeners::new()?, Flusher::new()?);
         let init = pin_init!(Self {
             engine <- engine,
             listeners,
-            errors: SetOnce::new(),
+            flusher,
+            health: SetOnce::new(),
             stopped: Atomic::new(false),
-            quiet: Atomic::new(false),
+            stopping <- new_mutex!(()),
+            was_reset <- new_spinlock_irq!(false),
             board: board.clone(),
         });
         let card = Arc::pin_init(init, GFP_KERNEL)?;
-        card.reset()?;
+        card.reset(|| ())?;
         card.function.set_master(true);
         Ok(card)
     }
 
-    /// Starts to watch the error buffer, whose bytes `is_fatal` judges.
-    pub(crate) fn watch(
-        &self,
-        ErrorBuffer { at, words }: ErrorBuffer,
-        is_fatal: fn(&[u8]) -> bool,
-    ) -> Result {
-        let registers = Registers::map(&self.function, at.bar, at.offset, words as u64 * 4)?;
-        self.errors.populate(Errors {
-            registers,
-            words,
-            watched: if self.chip == Chip::ConnectX {
-                1
-            } else {
-                words
-            },
-            is_fatal,
-        });
+    /// Makes [`Self::check_health`] ask `health` from now on.
+    pub(crate) fn watch(&self, health: impl Health) -> Result {
+        self.health.populate(KBox::new(health, GFP_KERNEL)?);
         Ok(())
     }
 
-    /// Stops the card if it has died. Returns whether it still runs.
-    pub(crate) fn check_health(&self) -> bool {
-        if let Some(Some(cause)) = self.unless_stopped(|| self.errors.as_ref()?.cause()) {
+    /// Stops the card if it has died.
+    pub(crate) fn check_health(&self) {
+        if let Some(Some(cause)) =
+            self.unless_stopped(|| self.health.as_ref()?.cause_of_death(self))
+        {
             self.stop(cause);
         }
-        !self.is_stopped()
     }
 
     #[inline]
     pub(crate) fn is_stopped(&self) -> bool {
-        self.stopped.load(Relaxed)
+        self.stopped.load(Acquire)
     }
 
     /// Whether the card has been stopped, and will complete nothing more.
     #[inline]
     pub(crate) fn is_quiet(&self) -> bool {
-        self.quiet.load(Acquire)
+        self.stopped.load(Relaxed) && self.flusher.is_started()
     }
 
     /// Runs `access`, which must not sleep, unless the card is stopped. No reset starts meanwhile.
     #[inline]
     pub(crate) fn unless_stopped<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
         let _guard = kernel::sync::rcu::read_lock();
-        (!self.is_stopped()).then(access)
+        (!self.stopped.load(Relaxed)).then(access)
     }
 
-    /// Rings a `doorbell` for new requests. On a stopped card they are flushed instead.
+    /// The same, up to the very write that resets a stopped card.
+    pub(crate) fn unless_reset<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
+        let was_reset = self.was_reset.lock();
+        (!*was_reset).then(access)
+    }
+
+    /// Rings a `doorbell` for new WQEs, or to arm a CQ. On a stopped card the flusher answers it.
     #[inline]
     pub(crate) fn announce(&self, doorbell: impl FnOnce() -> Result) -> Result {
         self.unless_stopped(doorbell).unwrap_or_else(|| {
-            self.listeners.wake_pollers();
+            self.flusher.wake();
             Ok(())
         })
     }
 
-    /// Ends all DMA, so that memory which the card may own can be freed. Every command fails from
-    /// here on.
+    /// Ends all DMA, and fails every command from here on. Only the first `cause` is logged.
+    ///
+    /// Every user loses their connections. So the cause must show that the card is dead, or that it
+    /// will not give memory back, and must be nothing that an unprivileged user can bring about.
     pub(crate) fn stop(&self, cause: impl fmt::Display) {
-        if self.is_quiet() {
+        if self.is_stopped() {
             return;
         }
-        // The handler of a stopped card cannot lower the line.
-        self.function.mask_intx();
-        self.stopped.store(true, Relaxed);
-        let _no_commands = self.engine.lock();
-        if self.is_quiet() {
+        let _guard = self.stopping.lock();
+        if self.is_stopped() {
             return;
         }
+        self.function.keep_memory();
+        self.stopped.store(true, Release);
+        self.function.set_master(false);
         self.refuse(format_args!("{cause}; resetting the card"));
-        if let Some(errors) = self.errors.as_ref() {
-            self.refuse(errors);
+        if let Some(health) = self.health.as_ref() {
+            self.refuse(&**health);
         }
-        synchronize_rcu();
-        // A reset that fails has said so, and has still turned bus mastering off.
-        let _ = self.reset();
-        self.quiet.store(true, Release);
         self.engine.abort();
         self.listeners.device.fatal();
-        self.listeners.wake_pollers();
     }
-}
 
-#[pinned_drop]
-impl PinnedDrop for Card {
-    fn drop(self: Pin<&mut Self>) {
-        // The firmware may still write to the mailboxes of commands that timed out.
+    /// Does the second half of [`Self::stop`], if that is due. One thread at a time may call it, from
+    /// outside any verb, while no interrupt vector is being set up or freed.
+    pub(crate) fn reset_if_stopped(&self) {
+        if !self.is_stopped() || *self.was_reset.lock() {
+            return;
+        }
+        self.listeners.device.revoke_mappings();
+        // Wait for all in the kernel who may be at the registers.
+        drop(self.stopping.lock());
+        drop(self.engine.lock());
+        synchronize_rcu();
+        let begin = || {
+            let mut was_reset = self.was_reset.lock();
+            *was_reset = true;
+            was_reset
+        };
+        // A reset that fails has said so, and bus mastering is still off.
+        let _ = self.reset(begin);
+        drop(begin());
+        self.function.free_kept_memory();
+        self.flusher.start();
+    }
+
+    /// If the card is stopped, waits until a kernel client may free what it has shown the card.
+    ///
+    /// A process can hold the reset up, and may itself be waiting for such a client's storage. After
+    /// [`QUIET_TIMEOUT`], bus mastering being off has to be enough.
+    pub(crate) fn await_quiet(&self) {
+        if self.is_stopped() {
+            let quiet = || Ok(self.is_quiet());
+            if read_poll_timeout(quiet, |&quiet| quiet, QUIET_POLL, QUIET_TIMEOUT).is_err() {
+                self.flusher.start();
+            }
+        }
+    }
+
+    /// Ends the run. Whatever still refers to the card afterwards finds it stopped.
+    pub(crate) fn finish(&self) {
+        self.flusher.disable();
+        self.reset_if_stopped();
+        self.stopped.store(true, Release);
+        // The firmware may still write to the mailbox of a NOP that timed out.
         self.function.set_master(false);
     }
 }

@@ -56,9 +56,21 @@ pub(crate) struct Args {
     pub(crate) op_modifier: u8,
 }
 
+/// What it means if the firmware refuses the command that ends a [`Loan`].
+pub(crate) enum Refusal {
+    /// The card still has memory of ours, and so must be reset.
+    KeepsMemory,
+    /// The loan was of no memory. The failure is logged, and the card goes on.
+    Logged,
+    /// The same, and nothing is logged.
+    Expected,
+}
+
 /// A firmware command.
 pub(crate) trait Command {
     type Reply: Reply;
+
+    const REFUSAL: Refusal = Refusal::KeepsMemory;
 
     fn opcode(&self) -> Opcode;
 
@@ -121,7 +133,7 @@ impl Engine {
         self.slots.as_ref().map_or(Ok(()), |slots| slots.show(f))
     }
 
-    /// Fails the commands that wait for an event. The card has been reset.
+    /// Fails the commands that wait for an event. The card has been stopped.
     pub(crate) fn abort(&self) {
         if let Some(slots) = self.slots.as_ref() {
             slots.abort();
@@ -195,14 +207,26 @@ impl Card {
     }
 
     /// Runs a command whose failure the caller looks into. If the firmware does not answer, the
-    /// card is stopped. So after any failure the card does not have what the command offered it.
+    /// card is stopped. So after any failure the card cannot reach what the command offered it.
     pub(crate) fn try_run<C: Command>(&self, command: &C) -> Result<C::Reply, Failure> {
         self.run_within(command, params::command_timeout())
-            .inspect_err(|failure| {
-                if failure.is_silence() {
-                    self.stop(failure);
-                }
-            })
+            .inspect_err(|failure| self.stop_if_silent(failure))
+    }
+
+    /// As [`Self::run`], with the start of the output mailbox copied to `reply`.
+    pub(crate) fn run_into(&self, command: &impl Command, reply: &mut [u8]) -> Result {
+        let mut read = |mailboxes: &Mailboxes, _| mailboxes.read_reply(reply);
+        self.run_reading(command, &mut read, params::command_timeout())
+            .inspect_err(|failure| self.stop_if_silent(failure))
+            .map_err(|failure| self.report(failure))
+    }
+
+    fn stop_if_silent(&self, failure: &Failure) {
+        if failure.is_silence() {
+            // Firmware that has died says why, and then the command is not to blame.
+            self.check_health();
+            self.stop(failure);
+        }
     }
 
     /// Runs a command, and leaves a time-out to the caller.
@@ -216,11 +240,19 @@ impl Card {
             reply = Some(mailboxes.reply(immediate)?);
             Ok(())
         };
+        self.run_reading(command, &mut read, timeout)?;
+        reply.ok_or(Failure::new(command, self.format(), EINVAL.into()))
+    }
+
+    fn run_reading(
+        &self,
+        command: &impl Command,
+        read: &mut dyn FnMut(&Mailboxes, u64) -> Result,
+        timeout: Delta,
+    ) -> Result<(), Failure> {
         let prepare = |mailboxes: &mut Mailboxes| mailboxes.prepare(command);
-        let result = self
-            .execute(&prepare, &mut read, timeout)
-            .and_then(|()| reply.ok_or(Cause::Driver(EINVAL)));
-        result.map_err(|cause| Failure::new(command, self.format(), cause))
+        self.execute(&prepare, read, timeout)
+            .map_err(|cause| Failure::new(command, self.format(), cause))
     }
 
     /// Logs a failure, and gives its errno.
@@ -249,8 +281,9 @@ impl Card {
             .engine
             .slots
             .as_ref()
-            .map_or(Ok(None), |slots| slots.claim(timeout))?
+            .map_or(Ok(None), |slots| slots.claim())?
         {
+            self.check_running()?;
             let message = prepare(claim.mailboxes()?)?;
             let post = |token| {
                 let mut exclusive = self.engine.exclusive.lock();
@@ -262,7 +295,7 @@ impl Card {
                     .filter(|_| params::FW_CMD_DOORBELL.get() != 0)
                 {
                     Some(doorbells) => doorbells.post(&message, token),
-                    None => exclusive.hcr.post(self, &message, token, true, timeout),
+                    None => exclusive.hcr.post(self, &message, token, true),
                 }
             };
             let token = claim.place()?.1;
@@ -281,7 +314,7 @@ impl Card {
         let message = prepare(&mut exclusive.mailboxes)?;
         let immediate = self.observe(&message, POLL_TOKEN, || {
             let Exclusive { hcr, retired, .. } = &mut *exclusive;
-            hcr.post(self, &message, POLL_TOKEN, false, timeout)?;
+            hcr.post(self, &message, POLL_TOKEN, false)?;
             hcr.outcome(self, &message, timeout)
                 .inspect_err(|_| *retired = true)?
         })?;
@@ -342,8 +375,8 @@ impl Card {
         Ok(Loan::new(self, reclaim))
     }
 
-    /// Takes something back. The card may refuse with the status `excuse`, and then keeps it. Any
-    /// other failure stops the card, which gives up all that it has.
+    /// Takes memory back. The card may refuse with the status `excuse`, and then keeps it. Any other
+    /// failure stops the card, which gives up all that it has.
     pub(crate) fn reclaim(&self, command: &impl Command, excuse: Option<Status>) -> Result {
         if let Err(failure) = self.try_run(command) {
             if excuse.is_some_and(|status| failure.is(status)) {
@@ -372,8 +405,13 @@ impl<R: Command> Loan<R> {
 
 impl<R: Command> Drop for Loan<R> {
     fn drop(&mut self) {
-        // With no excuse it cannot fail.
-        let _ = self.card.reclaim(&self.reclaim, None);
+        let (card, command) = (&self.card, &self.reclaim);
+        match R::REFUSAL {
+            // With no excuse it cannot fail.
+            Refusal::KeepsMemory => _ = card.reclaim(command, None),
+            Refusal::Logged => _ = card.run(command),
+            Refusal::Expected => _ = card.try_run(command),
+        }
     }
 }
 

@@ -19,6 +19,7 @@ use crate::{
         Loan,
     },
     hca::{query_fw, Family, Started},
+    health::ErrorBuffer,
     icm::Area,
     mtt::Mtt,
     params,
@@ -92,6 +93,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
     let raw = query_fw(card)?;
     let firmware =
         Firmware::connectx(&raw, card.bar_sizes()).map_err(|error| card.refuse(error))?;
+    ErrorBuffer::watch(card, &firmware)?;
     let area = Area::new(
         card,
         Opcode::MAP_FA,

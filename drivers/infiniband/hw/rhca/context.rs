@@ -6,6 +6,7 @@ use crate::{
     cmd::{commands::UnmapIcm, Loan},
     hca::Hca,
     icm::Number,
+    pinned::Pinned,
     record::{self, Record, RECORDS_PER_PAGE, RECORDS_PER_UAR, RECORD_PAGE_SIZE},
     registry::Registry,
 };
@@ -14,10 +15,7 @@ use kernel::{
     rbtree::{RBTree, RBTreeNodeReservation},
     sync::{new_mutex, Arc, Mutex},
 };
-use rdma::{
-    mr::Access,
-    umem::{Pinner, Umem},
-};
+use rdma::{mr::Access, umem::Pinner};
 
 pub(crate) type User<'a> = rdma::context::User<'a, Arc<Context>>;
 
@@ -26,14 +24,14 @@ struct Page {
     // In teardown order.
     /// On a mem-free card. Such a page stays until the device is closed, as in the provider.
     loan: Option<Loan<UnmapIcm>>,
-    _memory: Umem,
+    _memory: Pinned,
     address: u64,
     dma_address: u64,
     users: u64,
 }
 
 impl Page {
-    fn pin(memory: Pinner<'_>, address: u64) -> Result<Self> {
+    fn pin(hca: &Hca, memory: Pinner<'_>, address: u64) -> Result<Self> {
         let mut umem = memory.pin(address, RECORD_PAGE_SIZE, Access::LOCAL_WRITE)?;
         let dma_address = umem
             .pages(RECORD_PAGE_SIZE as usize, address)?
@@ -41,7 +39,7 @@ impl Page {
             .ok_or(EINVAL)?;
         Ok(Self {
             loan: None,
-            _memory: umem,
+            _memory: Pinned::new(&hca.card, umem),
             address,
             dma_address,
             users: 0,
@@ -108,7 +106,8 @@ impl Context {
         }
         let offset = address % RECORD_PAGE_SIZE;
         let page = address - offset;
-        let (record, dma_address) = self.use_page(page, page, || Page::pin(memory, page))?;
+        let (record, dma_address) =
+            self.use_page(page, page, || Page::pin(&self.hca, memory, page))?;
         Ok(Record::user(dma_address + offset, record))
     }
 
@@ -124,7 +123,7 @@ impl Context {
         }
         let (hca, nth) = (&self.hca, index / RECORDS_PER_PAGE);
         let (record, _) = self.use_page(nth.into(), address, || {
-            let mut page = Page::pin(memory, address)?;
+            let mut page = Page::pin(hca, memory, address)?;
             let uarc = record::uarc_address(&hca.plan, self.uar.value);
             page.loan = Some(record::map_page(&hca.card, uarc, nth, page.dma_address)?);
             Ok(page)

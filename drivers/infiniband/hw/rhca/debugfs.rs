@@ -20,7 +20,7 @@ pub(crate) type Shown = (Arc<Card>, Option<Arc<Hca>>);
 
 /// Makes the folder, which lasts until the result is dropped.
 pub(crate) fn show(card: &Arc<Card>, hca: Option<&Arc<Hca>>) -> Result<Pin<KBox<Scope<Shown>>>> {
-    let name = CString::try_from_fmt(fmt!("rhca-{}", card.function.bound().name()))?;
+    let name = CString::try_from_fmt(fmt!("rhca-{}", card.function.device().name()))?;
     let shown = (card.clone(), hca.cloned());
     let folder = Scope::dir(shown, &name, |(card, hca), folder| {
         folder.read_callback_file(c"commands", card, &|card: &Arc<Card>, f| {

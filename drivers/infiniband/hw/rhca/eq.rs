@@ -294,7 +294,14 @@ impl Handler {
 
 impl irq::Handler for Handler {
     fn handle(&self) -> IrqReturn {
-        match self.queues.hca.card.unless_stopped(|| self.serve()) {
+        let hca = &*self.queues.hca;
+        let served = hca.card.unless_stopped(|| self.serve());
+        if served.is_none() && self.index.is_none() {
+            // Some chips ignore INTx Disable, and a line that stayed up would be turned off for all
+            // who share it.
+            hca.card.unless_reset(|| hca.family.acknowledge(hca));
+        }
+        match served {
             Some(true) => IrqReturn::Handled,
             _ => IrqReturn::None,
         }
@@ -379,7 +386,7 @@ impl Events {
                 queues: queues.clone(),
                 index: (!intx).then_some(vector as usize),
             };
-            let address = card.function.bound().name();
+            let address = card.function.device().name();
             let name = hca
                 .family
                 .interrupt_name(address, (!intx).then_some(vector))?;
@@ -404,10 +411,9 @@ impl Events {
         // The first one's handler must have ended, or it would find the event without one.
         synchronize_rcu();
         if !interrupts()? {
-            card.stop(
+            return Err(card.refuse(
                 "only one interrupt came; writes to the doorbell page (BAR 2) seem to be lost",
-            );
-            return Err(ENODEV);
+            ));
         }
         Ok(Some(this))
     }

@@ -137,6 +137,14 @@ impl Pools {
             mtts: MttTable::new(card, plan)?,
         })
     }
+
+    /// How many QPs, SRQs, CQs and MPT entries there are.
+    pub(crate) fn objects(&self) -> u32 {
+        [&self.qps, &self.srqs, &self.cqs, &self.mpts]
+            .iter()
+            .map(|pool| pool.used())
+            .fold(0, u32::saturating_add)
+    }
 }
 
 pub(crate) struct Hca {
@@ -173,9 +181,6 @@ impl Hca {
             _ => infinihost::start(&card)?,
         };
         card.prepare_events(&firmware)?;
-        if let Some(buffer) = firmware.errors {
-            card.watch(buffer, |bytes| bytes.iter().any(|&byte| byte != 0))?;
-        }
 
         let host = Host {
             page_size: PAGE_SIZE as u64,

@@ -287,8 +287,12 @@ impl Pool {
         self.unmap(value, self.tables.len());
     }
 
+    pub(crate) fn used(&self) -> u32 {
+        self.ids.lock().used()
+    }
+
     pub(crate) fn show(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let used = self.ids.lock().used();
+        let used = self.used();
         let mut tables = self.tables.iter();
         tables.try_for_each(|table| table.show(name, used, f))
     }

@@ -20,6 +20,7 @@ use crate::{
         Cause, Loan,
     },
     hca::{query_fw, Family, Started},
+    health::ErrorBuffer,
     icm::Area,
 };
 use kernel::{
@@ -118,6 +119,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
         family._memory = Some(enable_system(card)?);
     }
     let firmware = query_firmware(card)?;
+    ErrorBuffer::watch(card, &firmware)?;
     let attached = if memfree {
         family._memory = enable_attached_memory(card)?;
         let pages = Unusable {

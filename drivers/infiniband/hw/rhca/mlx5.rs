@@ -5,10 +5,11 @@
 mod commands;
 mod counters;
 mod device;
+mod health;
 mod pages;
 
 use crate::{
-    board::REGISTER_BAR,
+    board::Board,
     card::Card,
     cmd::{Cause, Loan},
     params,
@@ -17,7 +18,7 @@ use commands::*;
 use kernel::{page::PAGE_SHIFT, prelude::*, sync::Arc};
 use pages::Pages;
 use prm::{
-    checked::{ErrorBuffer, Location, QueueShape, Version},
+    checked::{QueueShape, Version},
     mlx5::{self as hw, CapabilityPage, EthernetCaps, GeneralCaps},
     Layout,
 };
@@ -43,13 +44,13 @@ pub(crate) struct Mlx5 {
 }
 
 /// Reads a structure of the initialisation segment.
-fn segment<L: Layout>(card: &Card, offset: usize) -> Result<L> {
+fn segment<L: Layout>(board: &Board, offset: usize) -> Result<L> {
     let mut bytes = [0; 8];
     for (word, offset) in bytes
         .chunks_exact_mut(4)
         .zip((offset..offset + L::SIZE).step_by(4))
     {
-        word.copy_from_slice(&card.registers.read32(offset)?.to_be_bytes());
+        word.copy_from_slice(&board.registers.read32(offset)?.to_be_bytes());
     }
     Ok(L::decode(&bytes))
 }
@@ -84,14 +85,7 @@ impl Mlx5 {
             .map_err(|error| card.refuse(error))?;
         card.use_queue(shape)?;
         wait_until_ready(card)?;
-        let health = ErrorBuffer {
-            at: Location {
-                bar: REGISTER_BAR,
-                offset: hw::HEALTH as u64,
-            },
-            words: hw::Health::SIZE / 4,
-        };
-        card.watch(health, |bytes| hw::Health::decode(bytes).syndrome != 0)?;
+        card.watch(health::Sensors::new(card)?)?;
 
         let enabled = card.lend(&EnableHca {}, DisableHca {})?;
         if card.run(&QueryIssi {})?.steps & (1 << hw::ISSI) == 0 {

@@ -10,6 +10,7 @@ use crate::{
     hca::Hca,
     icm::Number,
     mtt::Mtt,
+    pinned::Pinned,
     record::Record,
     verbs::mr::{self, Region},
 };
@@ -20,10 +21,7 @@ use kernel::{
 };
 use kext::dma::Buffer;
 use prm::checked::Format;
-use rdma::{
-    mr::Access,
-    umem::{Pinner, Umem},
-};
+use rdma::{mr::Access, umem::Pinner};
 
 #[derive(Default)]
 pub(crate) struct Mapping {
@@ -33,7 +31,7 @@ pub(crate) struct Mapping {
     _region: Option<KBox<Region>>,
     mtt: Option<Mtt>,
     _kernel: Option<Arc<Buffer>>,
-    _user: Option<Umem>,
+    _user: Option<Pinned>,
     /// Were the domain's number used again, the queue could reach its next owner's regions.
     pd: Option<Arc<Number>>,
 }
@@ -83,7 +81,7 @@ impl Mapping {
         let mtt = mr::translate(hca, &mut umem, 0)?;
         Ok(Self {
             mtt: Some(mtt),
-            _user: Some(umem),
+            _user: Some(Pinned::new(&hca.card, umem)),
             ..Self::default()
         })
     }

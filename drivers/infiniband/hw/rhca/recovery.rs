@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeping a card in service: starting it, watching it, and starting it again when it has died.
+//! Keeping a card in service: starting it, and starting it again when it has died.
 
 use crate::{
-    board::{Board, Chip},
-    card::Card,
+    board::{Board, Chip, Ownership},
     debugfs,
     eq::Events,
     hca::Hca,
     mlx5::Mlx5,
     params, verbs,
+    watchdog::{ResetDuty, Watchdog},
 };
 use kernel::{
     debugfs::Scope,
@@ -22,95 +22,128 @@ use kext::{
     driver::Lifecycle,
     work::{Task, Work},
 };
-use rdma::device::{Name, Registration};
+use rdma::{device::Registration, name::Place};
 
-/// How soon a stopped card is noticed.
+/// How soon a stopped card is restarted.
 const PERIOD: Delta = Delta::from_secs(1);
-/// How often a card's error buffer is read.
-const HEALTH_PERIOD: Delta = Delta::from_secs(5);
 /// The restarts that a card gets, unless it then runs for [`PROBATION`].
 const MAX_RESTARTS: u32 = 5;
 const PROBATION: Delta = Delta::from_secs(600);
 
-/// A registered device, with all that it needs.
+/// Stops the card if the kernel's clients leave objects on it. The core destroys only those of
+/// processes, and the firmware cannot be shut down around the others.
+struct LeakCheck {
+    hca: Arc<Hca>,
+    own_objects: u32,
+}
+
+impl LeakCheck {
+    fn new(hca: &Arc<Hca>) -> Self {
+        Self {
+            hca: hca.clone(),
+            own_objects: hca.pools.objects(),
+        }
+    }
+}
+
+impl Drop for LeakCheck {
+    fn drop(&mut self) {
+        if let left @ 1.. = self.hca.pools.objects().saturating_sub(self.own_objects) {
+            self.hca.card.stop(format_args!(
+                "the kernel's clients have left {left} of their objects behind"
+            ));
+        }
+    }
+}
+
+/// A registered device, with all that it needs. The members are in teardown order: the core's users
+/// still need commands and interrupts while they leave, or else a reset.
 enum Service {
     Verbs {
-        hca: Arc<Hca>,
-        // In teardown order: the core's users still need commands and interrupts while they leave.
         device: Registration<verbs::Verbs>,
+        _leaks: LeakCheck,
+        _duty: ResetDuty,
         _events: Events,
+        hca: Arc<Hca>,
     },
-    Queries(Registration<Mlx5>),
+    Queries {
+        device: Registration<Mlx5>,
+        _duty: ResetDuty,
+    },
 }
 
 impl Service {
-    fn new(card: &Arc<Card>, former: Option<&Name>) -> Result<Self> {
+    fn new(watchdog: &Watchdog, place: &mut Place) -> Result<Self> {
+        let card = watchdog.card();
         if card.chip == Chip::Mlx5 {
-            return Mlx5::start(card)?.register(former).map(Self::Queries);
+            let (mlx5, duty) = (Mlx5::start(card)?, watchdog.reset_duty());
+            return Ok(Self::Queries {
+                device: mlx5.register(place)?,
+                _duty: duty,
+            });
         }
         let hca = Hca::new(card.clone())?;
         let events = Events::new(&hca)?;
+        let (duty, leaks) = (watchdog.reset_duty(), LeakCheck::new(&hca));
         Ok(Self::Verbs {
-            device: verbs::register(hca.clone(), events.numbers()?, former)?,
-            hca,
+            device: verbs::register(hca.clone(), events.numbers()?, place)?,
+            _leaks: leaks,
+            _duty: duty,
             _events: events,
+            hca,
         })
     }
 
     fn hca(&self) -> Option<&Arc<Hca>> {
         match self {
             Self::Verbs { hca, .. } => Some(hca),
-            Self::Queries(_) => None,
+            Self::Queries { .. } => None,
         }
     }
 
-    fn name(&self) -> Name {
+    fn note_place(&self, place: &mut Place) {
         match self {
-            Self::Verbs { device, .. } => device.name(),
-            Self::Queries(device) => device.name(),
+            Self::Verbs { device, .. } => device.note_place(place),
+            Self::Queries { device, .. } => device.note_place(place),
         }
     }
 }
 
 struct Running {
+    // In teardown order.
     _folder: Pin<KBox<Scope<debugfs::Shown>>>,
     service: Service,
-    card: Arc<Card>,
+    watchdog: Watchdog,
     since: Instant<Monotonic>,
-    checked: Instant<Monotonic>,
-}
-
-impl Running {
-    fn is_well(&mut self) -> bool {
-        if self.checked.elapsed() >= HEALTH_PERIOD {
-            self.checked = Instant::now();
-            self.card.check_health();
-        }
-        !self.card.is_stopped()
-    }
+    /// The log has said that the card stays stopped.
+    left_stopped: bool,
 }
 
 struct State {
     running: Option<Running>,
-    /// What the device was last called.
-    name: Option<Name>,
+    ownership: Option<Ownership>,
+    place: Place,
     /// The last start failed, and another is due.
     retry: bool,
     restarts: u32,
-    /// `None` after shutdown.
+    /// `None` once the function has been released.
     board: Option<Arc<Board>>,
 }
 
 impl State {
     fn start(&mut self) -> Result {
-        let card = Card::new(self.board.as_ref().ok_or(ENODEV)?)?;
-        let service = Service::new(&card, self.name.as_ref())?;
+        let board = self.board.as_ref().ok_or(ENODEV)?;
+        if self.ownership.is_none() {
+            self.ownership = Some(Ownership::take(board)?);
+        }
+        let watchdog = Watchdog::new(board)?;
+        let service = Service::new(&watchdog, &mut self.place)?;
         self.running = Some(Running {
-            _folder: debugfs::show(&card, service.hca())?,
+            _folder: debugfs::show(watchdog.card(), service.hca())?,
             service,
-            card,
+            watchdog,
             since: Instant::now(),
-            checked: Instant::now(),
+            left_stopped: false,
         });
         Ok(())
     }
@@ -118,29 +151,43 @@ impl State {
     fn take_down(&mut self) {
         self.retry = false;
         if let Some(running) = self.running.take() {
-            // Otherwise the first command would wait out its time-out on dead firmware.
-            running.card.check_health();
-            self.name = Some(running.service.name());
+            let card = running.watchdog.card();
+            // Otherwise the first command would wait on dead firmware.
+            card.check_health();
+            card.await_quiet();
+            running.service.note_place(&mut self.place);
         }
     }
 
-    /// Gives whether there is a reason to look again.
+    /// Gives the card and its PCI function up for good.
+    fn release(&mut self) {
+        self.take_down();
+        self.ownership = None;
+        self.place = Place::default();
+        if let Some(board) = self.board.take() {
+            board.function.release();
+        }
+    }
+
+    /// Restarts the card if it has been stopped. Gives whether there is a reason to look again.
     fn look(&mut self) -> Option<()> {
         let board = self.board.clone()?;
-        let well = self.running.as_mut().is_some_and(Running::is_well);
-        match &self.running {
-            Some(running) if well => {
+        match &mut self.running {
+            Some(running) if !running.watchdog.card().is_stopped() => {
                 if running.since.elapsed() > PROBATION {
                     self.restarts = 0;
                 }
                 return Some(());
             }
+            Some(running) if params::INTERNAL_ERR_RESET.get() == 0 => {
+                if !core::mem::replace(&mut running.left_stopped, true) {
+                    running.watchdog.card().await_quiet();
+                    board.refuse("the card stays stopped, as internal_err_reset is 0");
+                }
+                return Some(());
+            }
             None if !self.retry => return None,
             _ => {}
-        }
-        if self.running.is_some() && params::INTERNAL_ERR_RESET.get() == 0 {
-            board.refuse("the card stays stopped, as internal_err_reset is 0");
-            return None;
         }
         self.take_down();
         if self.restarts == MAX_RESTARTS {
@@ -161,7 +208,7 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        self.take_down();
+        self.release();
     }
 }
 
@@ -184,7 +231,8 @@ impl Supervisor {
     pub(crate) fn new(board: Arc<Board>) -> Result<Self> {
         let mut state = State {
             running: None,
-            name: None,
+            ownership: None,
+            place: Place::default(),
             retry: false,
             restarts: 0,
             board: Some(board),
@@ -205,13 +253,16 @@ impl Lifecycle for Supervisor {
     fn failed(&self) {
         let mut state = self.state().lock();
         if let Some(running) = &state.running {
-            running.card.stop("the PCI bus reports an error");
+            running.watchdog.card().stop("the PCI bus reports an error");
         }
         state.take_down();
     }
 
     fn pause(&self) {
-        self.state().lock().take_down();
+        let mut state = self.state().lock();
+        state.take_down();
+        // The card may lose power, or meet another kernel.
+        state.ownership = None;
     }
 
     fn resume(&self) {
@@ -223,8 +274,6 @@ impl Lifecycle for Supervisor {
     }
 
     fn shutdown(&self) {
-        let mut state = self.state().lock();
-        state.take_down();
-        state.board = None;
+        self.state().lock().release();
     }
 }

@@ -5,20 +5,17 @@
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    static_lock_class,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
-    time::Delta,
 };
-use kext::work::{Task, Work};
 use rdma::event::{CqHandle, DeviceHandle, QpHandle, SrqHandle};
 
 #[pin_data]
-pub(crate) struct Registry<T> {
+pub(crate) struct Registry<T: ?Sized> {
     #[pin]
     entries: SpinLockIrq<RBTree<u32, Arc<T>>>,
 }
 
-impl<T> Registry<T> {
+impl<T: ?Sized> Registry<T> {
     pub(crate) fn new() -> Result<Arc<Self>> {
         Arc::pin_init(
             pin_init!(Self { entries <- new_spinlock_irq!(RBTree::new()) }),
@@ -52,7 +49,7 @@ impl<T> Registry<T> {
     }
 
     /// The entry with the lowest number from `start` on.
-    fn first_from(&self, start: u32) -> Option<(u32, Arc<T>)> {
+    pub(crate) fn first_from(&self, start: u32) -> Option<(u32, Arc<T>)> {
         let entries = self.entries.lock();
         let cursor = entries.cursor_lower_bound(&start)?;
         let (number, value) = cursor.current();
@@ -66,46 +63,25 @@ pub(crate) struct Listeners {
     pub(crate) cqs: Arc<Registry<CqHandle>>,
     pub(crate) qps: Arc<Registry<QpHandle>>,
     pub(crate) srqs: Arc<Registry<SrqHandle>>,
-    pollers: Pin<KBox<Work<Pollers>>>,
 }
 
 impl Listeners {
     pub(crate) fn new() -> Result<Self> {
-        let cqs = Registry::new()?;
         Ok(Self {
             device: DeviceHandle::new()?,
-            pollers: Work::new(Pollers(cqs.clone()), static_lock_class!())?,
-            cqs,
+            cqs: Registry::new()?,
             qps: Registry::new()?,
             srqs: Registry::new()?,
         })
     }
-
-    /// Has every completion queue polled soon. Works in any context, and under its owner's locks.
-    pub(crate) fn wake_pollers(&self) {
-        self.pollers.schedule(Delta::ZERO);
-    }
 }
 
-struct Pollers(Arc<Registry<CqHandle>>);
-
-impl Task for Pollers {
-    fn run(&self) -> Option<Delta> {
-        let mut start = 0;
-        loop {
-            let (cqn, cq) = self.0.first_from(start)?;
-            cq.completion();
-            start = cqn.checked_add(1)?;
-        }
-    }
-}
-
-pub(crate) struct Listed<T> {
+pub(crate) struct Listed<T: ?Sized> {
     registry: Arc<Registry<T>>,
     number: u32,
 }
 
-impl<T> Drop for Listed<T> {
+impl<T: ?Sized> Drop for Listed<T> {
     fn drop(&mut self) {
         self.registry.remove(self.number);
     }

@@ -11,14 +11,14 @@
 //!
 //! Whatever the card is given is held by a [`cmd::Loan`], which takes it back when dropped. Fields
 //! are declared in teardown order, so a loan comes before the memory that it covers. If the card
-//! does not give something back, the loan stops the card before the memory is freed.
+//! does not give something back, the loan stops the card, and the memory is kept until its reset.
 //!
 //! # Lock order
 //!
-//! 0. The supervisor's mutex, which no verb takes.
+//! 0. The supervisor's mutex, then the watchdog's. No verb takes them.
 //! 1. A verbs object's mutex, or the port, multicast, context or record mutex.
 //! 2. A pool's or a context table's mutex.
-//! 3. The command register's mutex.
+//! 3. The mutex for stopping the card; the command register's mutex.
 //! 4. An event handle, under which the object's owner runs.
 //! 5. A send, receive or completion queue's spinlock.
 //! 6. A shared receive queue's spinlock; a registry's or the command slots' spinlock.
@@ -34,31 +34,36 @@ mod context;
 mod counters;
 mod debugfs;
 mod eq;
+mod flush;
 mod hca;
+mod health;
 mod icm;
 mod infinihost;
 mod mlx5;
 mod mtt;
 mod params;
+mod pinned;
 mod queue;
 mod record;
 mod recovery;
 mod registry;
 mod ring;
 mod verbs;
+mod watchdog;
 
 use board::{Board, Chip};
-use kernel::{device::Core, driver::Registration, pci, prelude::*, sync::Arc};
-use kext::driver::Adapter;
+use kernel::{device::Core, driver::Registration, pci, prelude::*};
+use kext::driver::{Adapter, Lifecycle};
+use rdma::client::Client;
 use recovery::Supervisor;
 
 fn bind(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Supervisor> {
-    // SAFETY: Nothing is mapped for DMA yet. Only what the supervisor owns refers to the function,
-    // as unregistering destroys every verbs object, and the core drops it before it unbinds.
+    // SAFETY: Nothing is mapped for DMA yet. The supervisor releases the function if it cannot start
+    // and in `unbind`, and before that ends all that makes buffers: its work, and the device's verbs.
     let function = unsafe {
         kext::pci::Function::enable(pdev, <DriverModule as kernel::ModuleMetadata>::NAME)
     }?;
-    Supervisor::new(Board::new(Arc::new(function, GFP_KERNEL)?, chip)?)
+    Supervisor::new(Board::new(function, chip)?)
 }
 
 /// Declares PCI id tables, and [`IDS`] with the entries of them all.
@@ -132,20 +137,29 @@ impl<const CONNECTX: bool> pci::Driver for Driver<CONNECTX> {
             .ok_or(ENODEV)
             .and_then(|chip| bind(pdev, chip))
     }
+
+    /// The PCI core may power the function down before it drops the supervisor.
+    fn unbind<'bound>(_: &'bound pci::Device<Core<'_>>, supervisor: Pin<&Supervisor>) {
+        supervisor.shutdown();
+    }
 }
 
 #[pin_data]
 struct DriverModule {
+    // In teardown order.
     #[pin]
     _infinihost: Registration<Adapter<Driver<false>>>,
     /// Open MPI chooses UCX only for a device whose PCI driver's name starts with `mlx`.
     #[pin]
     _connectx: Registration<Adapter<Driver<true>>>,
+    #[pin]
+    _client: Client,
 }
 
 impl kernel::InPlaceModule for DriverModule {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
+            _client <- Client::register(c"ib_rhca"),
             _connectx <- Registration::new(c"mlx_rhca", module),
             _infinihost <- Registration::new(c"ib_rhca", module),
         })

@@ -38,7 +38,8 @@ use rdma::{
     attr::Guid,
     context::Udata,
     counters::Scope,
-    device::{Builder, Identity, Link, Name, NodeDesc, Registration},
+    device::{Builder, Identity, Link, NodeDesc, Registration},
+    name::Place,
 };
 
 /// What the core calls.
@@ -56,7 +57,7 @@ pub(crate) struct Verbs {
 pub(crate) fn register(
     hca: Arc<Hca>,
     eqs: EqNumbers,
-    former: Option<&Name>,
+    place: &mut Place,
 ) -> Result<Registration<Verbs>> {
     let special_qps = hca.family.special_qps(&hca)?;
     let ports = u8::try_from(hca.ports.len())?;
@@ -80,7 +81,7 @@ pub(crate) fn register(
         node,
         eqs,
         description: KBox::pin_init(new_mutex!(node_desc), GFP_KERNEL)?,
-        groups: mcast::Groups::new()?,
+        groups: mcast::Groups::new(&hca)?,
         _special_qps: special_qps,
         hca: hca.clone(),
     };
@@ -92,6 +93,7 @@ pub(crate) fn register(
         module,
         hca.card.function.pci(),
         &identity,
+        place,
         hca.card.listeners.device.clone(),
         verbs,
     )?
@@ -106,7 +108,7 @@ pub(crate) fn register(
     .reregistration(connectx)
     .fast_registration(limits.has_memory(bmme::FAST_REGISTER))
     .windows(connectx && (limits.has(cap::MEMORY_WINDOW) || limits.has_memory(bmme::WINDOW_TYPE_2)))
-    .register(former)?;
+    .register(place)?;
     hca.card.info(format_args!(
         "{}: firmware {}",
         device.name(),

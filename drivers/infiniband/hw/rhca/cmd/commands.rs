@@ -15,11 +15,11 @@ use prm::{
 };
 
 /// Declares commands as `Name { members } = OPCODE -> Reply, |self, inbox| { arguments }`. A command
-/// about a port has `OPCODE on member`.
+/// about a port has `OPCODE on member`, and `[Refusal]` after that gives [`Command::REFUSAL`].
 macro_rules! commands {
     ($(
         $(#[$meta:meta])*
-        $name:ident $(<$($life:lifetime)? $(,)? $($layout:ident)?>)? { $($member:ident: $type:ty),* } = $opcode:ident $(on $port:ident)? -> $reply:ty
+        $name:ident $(<$($life:lifetime)? $(,)? $($layout:ident)?>)? { $($member:ident: $type:ty),* } = $opcode:ident $(on $port:ident)? $([$refusal:ident])? -> $reply:ty
             $(, |$this:ident, $inbox:pat_param| $input:block)?;
     )*) => {$(
         $(#[$meta])*
@@ -27,6 +27,8 @@ macro_rules! commands {
 
         impl$(<$($life,)? $($layout: Layout)?>)? Command for $name$(<$($life,)? $($layout)?>)? {
             type Reply = $reply;
+
+            $(const REFUSAL: $crate::cmd::Refusal = $crate::cmd::Refusal::$refusal;)?
 
             fn opcode(&self) -> AnyOpcode {
                 Opcode::$opcode.into()
@@ -93,9 +95,8 @@ impl<const N: usize> Reply for Boxed<N> {
 // Starting and stopping.
 commands! {
     SysEn {} = SYS_EN -> Done;
-    /// Also undoes ENABLE_LAM. That has an opcode of its own, DISABLE_LAM, but Linux has always
-    /// sent this one, so only this one is known to work.
-    SysDis {} = SYS_DIS -> Done;
+    /// `ib_mthca` sends it to undo ENABLE_LAM too, in place of DISABLE_LAM, and ignores the status.
+    SysDis {} = SYS_DIS [Expected] -> Done;
     EnableLam {} = ENABLE_LAM -> infinihost::QueryDdr;
     RunFw {} = RUN_FW -> Done;
     QueryFw<L> { reply: PhantomData<L> } = QUERY_FW -> L;
@@ -143,7 +144,7 @@ commands! {
     QueryPort { port: u8 } = QUERY_PORT on port -> connectx::QueryPort, |c, _| { args(0, c.port, 0) };
     InitIb { port: u8, limits: infinihost::InitIb } = INIT_IB on port -> Done, |c, inbox| { boxed(inbox, &c.limits, c.port)? };
     InitPort { port: u8 } = INIT_IB on port -> Done, |c, _| { args(0, c.port, 0) };
-    CloseIb { port: u8 } = CLOSE_IB on port -> Done, |c, _| { args(0, c.port, 0) };
+    CloseIb { port: u8 } = CLOSE_IB on port [Logged] -> Done, |c, _| { args(0, c.port, 0) };
     SetIb<L> { port: u8, settings: L } = SET_IB on port -> Done, |c, inbox| { boxed(inbox, &c.settings, c.port)? };
     /// Port 0 stands for the whole card.
     DiagRprt { port: u8 } = DIAG_RPRT on port -> connectx::Diagnostics, |c, _| { args(0, c.port, connectx::TRANSPORT_ERRORS) };
@@ -183,7 +184,7 @@ commands! {
     Sw2HwEq<L> { eqn: u32, context: L } = SW2HW_EQ -> Done, |c, inbox| { boxed(inbox, &c.context, c.eqn)? };
     Hw2SwEq { eqn: u32 } = HW2SW_EQ -> Bytes<4>, |c, _| { args(0, c.eqn, 0) };
     MapEq { eqn: u32, events: u64 } = MAP_EQ -> Done, |c, _| { args(c.events, c.eqn, 0) };
-    UnmapEq { eqn: u32, events: u64 } = MAP_EQ -> Done, |c, _| { args(c.events, c.eqn | cmd::MAP_EQ_UNMAP, 0) };
+    UnmapEq { eqn: u32, events: u64 } = MAP_EQ [Logged] -> Done, |c, _| { args(c.events, c.eqn | cmd::MAP_EQ_UNMAP, 0) };
     Sw2HwCq<L> { cqn: u32, context: L } = SW2HW_CQ -> Done, |c, inbox| { boxed(inbox, &c.context, c.cqn)? };
     Hw2SwCq { cqn: u32 } = HW2SW_CQ -> Bytes<4>, |c, _| { args(0, c.cqn, 0) };
     ModifyCq<L> { cqn: u32, context: L, what: u8 } = RESIZE_CQ -> Done, |c, inbox| {
@@ -196,6 +197,9 @@ commands! {
     ArmSrq { srqn: u32, limit: u32 } = ARM_SRQ -> Done, |c, _| { args(c.limit.into(), c.srqn, 0) };
 }
 
+/// The largest entry of the multicast table.
+pub(crate) const MAX_MGM_SIZE: usize = 1024;
+
 // Queue pairs and multicast.
 commands! {
     /// `how` says that any state will do, and on InfiniHost that no context is wanted back.
@@ -203,13 +207,13 @@ commands! {
     /// Gives [`QpOptions`], then the context.
     QueryQp { qpn: u32 } = QUERY_QP -> Bytes<0x108>, |c, _| { args(0, c.qpn, 0) };
     /// InfiniHost takes QP0 (`kind` 0) and QP1 apart. Number 0 gives them back.
-    ConfSpecialQp { qpn: u32, kind: u8 } = CONF_SPECIAL_QP -> Done, |c, _| { args(0, c.qpn, c.kind) };
+    ConfSpecialQp { qpn: u32, kind: u8 } = CONF_SPECIAL_QP [Logged] -> Done, |c, _| { args(0, c.qpn, c.kind) };
     MgidHash<'a> { gid: &'a [u8; 16] } = MGID_HASH -> Done, |c, inbox| {
         inbox.bytes(c.gid)?;
         Args::default()
     };
     /// Gives an [`Mgm`], then its members.
-    ReadMgm { index: u32 } = READ_MGM -> Boxed<1024>, |c, _| { args(0, c.index, 0) };
+    ReadMgm { index: u32 } = READ_MGM -> Bytes<MAX_MGM_SIZE>, |c, _| { args(0, c.index, 0) };
     WriteMgm<'a> { index: u32, header: Mgm, members: &'a [cmd::MgmMember] } = WRITE_MGM -> Done, |c, inbox| {
         inbox.put(&c.header)?;
         c.members.iter().try_for_each(|member| inbox.put(member))?;

@@ -60,7 +60,7 @@ pub(crate) enum Cause {
     Timeout,
     /// It was not posted, because the go bit stayed set.
     Busy,
-    /// It was not posted, because no slot came free.
+    /// It was not posted, because every slot has had a command that timed out.
     NoSlot,
     /// The card's registers read as all ones.
     Gone,
@@ -103,12 +103,14 @@ impl Failure {
         matches!(self.cause, Cause::Status(given, _) if given == status)
     }
 
-    /// Whether the firmware gave no answer.
+    /// Whether the card has failed to answer, as only a dead one does.
     pub(crate) fn is_silence(&self) -> bool {
-        !matches!(
-            self.cause,
-            Cause::Status(..) | Cause::Syndrome(..) | Cause::Driver(_)
-        )
+        match self.cause {
+            Cause::Timeout | Cause::Busy | Cause::NoSlot | Cause::Gone => true,
+            // What came back is not this command's, which may yet run.
+            Cause::Undelivered(delivery) => delivery == mlx5::Delivery::BAD_TOKEN,
+            Cause::Status(..) | Cause::Syndrome(..) | Cause::Stopped | Cause::Driver(_) => false,
+        }
     }
 
     /// For a status, the errno that programs get from the family's C driver.
@@ -172,7 +174,7 @@ impl fmt::Display for Cause {
             Cause::Undelivered(delivery) => write!(f, "not delivered: {delivery}"),
             Cause::Timeout => f.write_str("timed out"),
             Cause::Busy => f.write_str("the go bit stays set"),
-            Cause::NoSlot => f.write_str("no command slot is free"),
+            Cause::NoSlot => f.write_str("every command slot has timed out"),
             Cause::Gone => f.write_str("the card does not answer"),
             Cause::Stopped => f.write_str("the card is stopped"),
             Cause::Driver(error) => write!(f, "{error:?}"),

@@ -6,6 +6,7 @@ use super::{outcome, Cause, Message, Outcome};
 use crate::{
     board::{Chip, UAR_BAR},
     card::Card,
+    params,
 };
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc, time::Delta};
 use kext::{io::Registers, pci::Function};
@@ -13,9 +14,6 @@ use prm::{
     cmd::{self, Control, Opcode, DOORBELL_WORDS, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM},
     Layout,
 };
-
-/// How long the previous command may keep the go bit set.
-const GO_TIMEOUT: Delta = Delta::from_secs(10);
 
 impl Message {
     /// The words of the register. The last starts the command.
@@ -71,9 +69,9 @@ impl Hcr {
         message: &Message,
         token: u16,
         event: bool,
-        timeout: Delta,
     ) -> Result<(), Cause> {
-        self.wait(card, timeout.min(GO_TIMEOUT))
+        // Firmware that is slow to run a command is as slow to take it.
+        self.wait(card, params::command_timeout())
             .map_err(|cause| match cause {
                 Cause::Timeout => Cause::Busy,
                 cause => cause,

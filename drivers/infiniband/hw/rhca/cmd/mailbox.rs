@@ -4,7 +4,7 @@
 
 use super::{Args, Command, Opcode};
 use core::ops::Range;
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 use kext::{dma::Buffer, pci::Function};
 use prm::{cmd::MAILBOX_SIZE, layout::Value, mlx5, Layout};
 
@@ -49,7 +49,7 @@ struct Mailbox {
 }
 
 impl Mailbox {
-    fn new(function: &Function, framing: Framing) -> Result<Self> {
+    fn new(function: &Arc<Function>, framing: Framing) -> Result<Self> {
         let (data, stride) = framing.blocks();
         let memory = Buffer::new(function, MAILBOX_SIZE / data * stride)?;
         Ok(Self { memory, framing })
@@ -177,7 +177,7 @@ pub(super) struct Mailboxes {
 }
 
 impl Mailboxes {
-    pub(super) fn new(function: &Function, framing: Framing) -> Result<Self> {
+    pub(super) fn new(function: &Arc<Function>, framing: Framing) -> Result<Self> {
         Ok(Self {
             inbox: Mailbox::new(function, framing)?,
             outbox: Mailbox::new(function, framing)?,

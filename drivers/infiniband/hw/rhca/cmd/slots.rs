@@ -16,7 +16,7 @@ use kernel::{
     sync::{new_spinlock_irq, SpinLockIrq},
     time::Delta,
 };
-use kext::completion::Completion;
+use kext::{completion::Completion, semaphore::Semaphore};
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -35,6 +35,12 @@ struct Slot<M> {
     mailboxes: Option<M>,
 }
 
+impl<M> Slot<M> {
+    fn is_given_up(&self) -> bool {
+        self.state == State::Retired && self.mailboxes.is_some()
+    }
+}
+
 struct Table<M> {
     /// Events arrive, so new commands may use slots.
     open: bool,
@@ -45,9 +51,9 @@ struct Table<M> {
 pub(super) struct Slots<M> {
     #[pin]
     table: SpinLockIrq<Table<M>>,
-    /// Counts the free slots.
+    /// Counts the free slots, and is 1 when all are retired.
     #[pin]
-    free: Completion,
+    free: Semaphore,
     /// One for each slot, completed when it becomes finished.
     finished: KVec<Pin<KBox<Completion>>>,
 }
@@ -59,7 +65,8 @@ impl<M: Unpin> Slots<M> {
         mut mailboxes: impl FnMut() -> Result<M>,
     ) -> Result<Pin<KBox<Self>>> {
         let (mut slots, mut finished) = (KVec::new(), KVec::new());
-        for token in 0..u16::try_from(count)? {
+        let count = u16::try_from(count)?;
+        for token in 0..count {
             slots.push(
                 Slot {
                     state: State::Free,
@@ -72,12 +79,10 @@ impl<M: Unpin> Slots<M> {
         }
         let init = pin_init!(Self {
             table <- new_spinlock_irq!(Table { open: false, slots }),
-            free <- Completion::new(),
+            free <- Semaphore::new(count),
             finished,
         });
-        let this = KBox::pin_init(init, GFP_KERNEL)?;
-        (0..count).for_each(|_| this.free.complete());
-        Ok(this)
+        KBox::pin_init(init, GFP_KERNEL)
     }
 
     pub(super) fn open(&self) {
@@ -99,18 +104,15 @@ impl<M: Unpin> Slots<M> {
         let _ = read_poll_timeout(idle, |&idle| idle, Delta::from_millis(1), timeout);
     }
 
-    /// Waits for a free slot. Gives `None` if the slots are closed.
-    pub(super) fn claim(&self, timeout: Delta) -> Result<Option<Claim<'_, M>>, Cause> {
-        {
-            let table = self.table.lock();
-            if !table.open {
-                return Ok(None);
-            }
-            if table.slots.iter().all(|slot| slot.state == State::Retired) {
-                return Err(Cause::NoSlot);
-            }
+    /// Waits for a free slot, behind those who came earlier. Gives `None` if the slots are closed.
+    ///
+    /// The wait needs no deadline, as every command that has a slot has one. It says nothing about
+    /// the card either: any user can make it long.
+    pub(super) fn claim(&self) -> Result<Option<Claim<'_, M>>, Cause> {
+        if !self.table.lock().open {
+            return Ok(None);
         }
-        self.free.wait(timeout).map_err(|_| Cause::NoSlot)?;
+        self.free.down();
 
         let mut table = self.table.lock();
         let open = table.open;
@@ -120,8 +122,9 @@ impl<M: Unpin> Slots<M> {
             .enumerate()
             .find(|(_, slot)| open && slot.state == State::Free);
         let Some((index, slot)) = free else {
-            self.free.complete();
-            return Ok(None);
+            // The next waiter must find the same.
+            self.free.up();
+            return if open { Err(Cause::NoSlot) } else { Ok(None) };
         };
         slot.state = State::Claimed;
         slot.token = slot.token.wrapping_add(self.finished.len() as u16);
@@ -165,7 +168,7 @@ impl<M: Unpin> Slots<M> {
         Ok(())
     }
 
-    /// Fails every command in flight. The card has been reset.
+    /// Fails every command in flight. The card has been stopped.
     pub(super) fn abort(&self) {
         self.wake(|_| true, Err(Cause::Stopped));
     }
@@ -254,7 +257,9 @@ impl<M: Unpin> Drop for Claim<'_, M> {
             slot.mailboxes = self.mailboxes.take();
             if slot.state != State::Retired {
                 slot.state = State::Free;
-                self.slots.free.complete();
+                self.slots.free.up();
+            } else if table.slots.iter().all(Slot::is_given_up) {
+                self.slots.free.up();
             }
         }
     }
@@ -276,7 +281,7 @@ mod tests {
     }
 
     fn claim(slots: &Slots<u32>) -> Result<Claim<'_, u32>> {
-        slots.claim(BRIEF).ok().flatten().ok_or(EBUSY)
+        slots.claim().ok().flatten().ok_or(EBUSY)
     }
 
     /// Runs a command during which `firmware` acts. Gives its token and its result.
@@ -326,7 +331,9 @@ mod tests {
         assert!(!slots.finish(late, Ok(0)));
         let mut other = claim(&slots)?;
         assert_eq!(*other.mailboxes()?, 1);
-        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
+        assert!(other.run(BRIEF, |_| Ok(())) == Err(Cause::Timeout));
+        drop(other);
+        assert!((0..3).all(|_| matches!(slots.claim(), Err(Cause::NoSlot))));
         Ok(())
     }
 
@@ -336,15 +343,14 @@ mod tests {
         for outcome in [Ok(7), Err(Cause::Gone), Err(Cause::Timeout)] {
             assert!(claim(&slots)?.poll(|| Ok(()), || outcome) == outcome);
         }
-        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
+        assert!(matches!(slots.claim(), Err(Cause::NoSlot)));
         Ok(())
     }
 
     #[test]
-    fn exhausted_slots_make_a_command_wait() -> Result {
+    fn a_slot_that_is_given_back_is_the_next_to_be_claimed() -> Result {
         let slots = slots(2)?;
         let (first, _second) = (claim(&slots)?, claim(&slots)?);
-        assert!(matches!(slots.claim(BRIEF), Err(Cause::NoSlot)));
         drop(first);
         assert_eq!(*claim(&slots)?.mailboxes()?, 0);
         Ok(())
@@ -374,7 +380,7 @@ mod tests {
     fn closed_slots_send_commands_to_be_polled() -> Result {
         let slots = slots(1)?;
         slots.close(BRIEF);
-        assert!(matches!(slots.claim(BRIEF), Ok(None)));
+        assert!(matches!(slots.claim(), Ok(None)));
         slots.open();
         assert!(claim(&slots).is_ok());
         Ok(())

@@ -28,7 +28,10 @@ use prm::{
     wqe::{SendOpcode, Syndrome},
     Layout,
 };
-use rdma::cq::{Completion, CompletionFlags, Opcode};
+use rdma::{
+    context::Udata,
+    cq::{Completion, CompletionFlags, Opcode},
+};
 use rhca_uapi::mthca as abi;
 
 /// The modifier of RESIZE_CQ.
@@ -57,6 +60,14 @@ impl InfiniHost {
 }
 
 impl MemoryHal for InfiniHost {
+    fn check_user_mr(&self, data: Udata<'_>) -> Result {
+        // Old providers pass nothing.
+        match data.read_at_least::<abi::RegMr>(0)?.mr_attrs & !abi::MR_DMASYNC {
+            0 => Ok(()),
+            _ => Err(EOPNOTSUPP),
+        }
+    }
+
     fn keys(&self, tagged: u32) -> (u32, u32) {
         let stored = if self.sinai {
             (tagged & 0x7f_ffff) | ((tagged & 8) << 20)

@@ -16,7 +16,8 @@ use prm::{
 use rdma::{
     attr::{DeviceAttr, DeviceCaps, Guid, PortAttr, Speed},
     context::{IoPage, MapMode, Udata},
-    device::{Builder, Driver, Identity, Label, Link, Name, Provider, Registration},
+    device::{Builder, Driver, Identity, Label, Link, Provider, Registration},
+    name::Place,
 };
 use rhca_uapi::mlx5 as abi;
 
@@ -44,7 +45,7 @@ const RATES: [(u32, u8, Speed); 7] = [
 ];
 
 impl Mlx5 {
-    pub(crate) fn register(self, former: Option<&Name>) -> Result<Registration<Self>> {
+    pub(crate) fn register(self, place: &mut Place) -> Result<Registration<Self>> {
         let (card, version) = (self.card.clone(), self.version);
         let identity = Identity {
             name: c"mlx5_%d",
@@ -61,11 +62,12 @@ impl Mlx5 {
         let module = kernel::module::this_module::<crate::DriverModule>();
         let handle = card.listeners.device.clone();
         let (has_traffic, has_set) = (self.general.vport_counters, self.counter_set.is_some());
-        let mut builder = Builder::new(module, card.function.pci(), &identity, handle, self)?;
+        let mut builder =
+            Builder::new(module, card.function.pci(), &identity, place, handle, self)?;
         if has_traffic {
             builder = builder.agents();
         }
-        let device = builder.counters(false, has_set).register(former)?;
+        let device = builder.counters(false, has_set).register(place)?;
         card.info(format_args!(
             "{}: firmware {version}; queries only",
             device.name()
@@ -183,6 +185,7 @@ impl Driver for Mlx5 {
 
     fn mmap(&self, (): &(), index: usize) -> Result<IoPage> {
         match index {
+            _ if self.card.is_stopped() => Err(EIO),
             abi::MMAP_CLOCK if MAY_MAP_CLOCK => Ok(IoPage {
                 bar: REGISTER_BAR,
                 offset: hw::CLOCK as u64,

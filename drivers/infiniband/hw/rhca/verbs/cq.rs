@@ -9,6 +9,7 @@ use super::{
 use crate::{
     cmd::{commands::Hw2SwCq, Loan},
     context::User,
+    flush::Flushable,
     hca::Hca,
     icm::Number,
     queue::{Backing, Mapping},
@@ -86,6 +87,7 @@ pub(crate) struct Cq {
     // In teardown order.
     _loan: Loan<Hw2SwCq>,
     _listed: Listed<CqHandle>,
+    _flushed: Option<Listed<dyn Flushable>>,
     /// With log2 of the ring's size.
     #[pin]
     backing: Mutex<(Backing, u8)>,
@@ -140,6 +142,10 @@ impl CompletionQueues for Verbs {
             }
         };
         let listed = hca.card.listeners.cqs.list(cqn, init.handle)?;
+        let flushed = poller
+            .clone()
+            .map(|poller| hca.card.flusher.list(cqn, poller))
+            .transpose()?;
         let memory = KBox::new_uninit(GFP_KERNEL)?;
         let setup = CqSetup {
             cqn,
@@ -151,7 +157,14 @@ impl CompletionQueues for Verbs {
         };
         let loan = hca.family.give_cq(hca, &setup)?;
 
-        let cq = pin_init!(Cq { _loan: loan, _listed: listed, backing <- new_mutex!((backing, log_size)), poller, number });
+        let cq = pin_init!(Cq {
+            _loan: loan,
+            _listed: listed,
+            _flushed: flushed,
+            backing <- new_mutex!((backing, log_size)),
+            poller,
+            number,
+        });
         let Ok(cq) = memory.write_pin_init(cq);
         user.map_or(Ok(()), |user| reply_number(user.data, cqn))?;
         Ok((cq, (1 << log_size) - 1))

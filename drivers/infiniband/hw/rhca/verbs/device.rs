@@ -155,12 +155,16 @@ impl Driver for Verbs {
     }
 
     fn alloc_context(&self, data: Udata<'_>) -> Result<Arc<Context>> {
+        data.read_nothing()?;
         let context = Context::new(&self.hca)?;
         self.hca.family.context_reply(&self.hca, data)?;
         Ok(context)
     }
 
     fn mmap(&self, context: &Arc<Context>, index: usize) -> Result<IoPage> {
+        if self.hca.card.is_stopped() {
+            return Err(EIO);
+        }
         let offset = u64::from(context.uar.value) * PAGE_SIZE as u64;
         self.hca.family.mmap(
             &self.hca,

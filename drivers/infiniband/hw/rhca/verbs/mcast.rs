@@ -7,7 +7,7 @@
 //! is written before it is linked, and unlinked before it is cleared.
 
 use crate::{
-    cmd::commands::{MgidHash, ReadMgm, WriteMgm},
+    cmd::commands::{MgidHash, ReadMgm, WriteMgm, MAX_MGM_SIZE},
     hca::Hca,
     icm::Number,
 };
@@ -28,25 +28,50 @@ pub(super) fn max_members(hca: &Hca) -> u32 {
     (hca.plan.mcg.entry_size - Mgm::SIZE as u32) / MgmMember::SIZE as u32
 }
 
-/// An entry of the table. One with no members is free.
-#[derive(Default)]
+/// A copy of an entry of the table. One with no members is free.
 struct Entry {
     index: u32,
     gid: Gid,
     next: u32,
+    /// It has room for as many as the card takes.
     members: KVec<MgmMember>,
+    /// Room for the entry as the card gives it.
+    bytes: KVec<u8>,
 }
 
 impl Entry {
-    fn read(hca: &Hca, index: u32) -> Result<Self> {
-        let bytes = hca.card.run(&ReadMgm { index })?.0;
-        let header = Mgm::decode(&bytes);
+    fn new(hca: &Hca) -> Result<Self> {
+        Ok(Self {
+            index: 0,
+            gid: Gid::default(),
+            next: 0,
+            members: KVec::with_capacity(max_members(hca) as usize, GFP_KERNEL)?,
+            bytes: KVec::from_elem(0, MAX_MGM_SIZE, GFP_KERNEL)?,
+        })
+    }
+
+    /// Makes this a free entry for `index`.
+    fn clear(&mut self, index: u32) {
+        (self.index, self.gid, self.next) = (index, Gid::default(), 0);
+        self.members.clear();
+    }
+
+    fn add(&mut self, member: MgmMember) -> Result {
+        self.members
+            .push_within_capacity(member)
+            .map_err(|_| ENOMEM)
+    }
+
+    fn read(&mut self, hca: &Hca, index: u32) -> Result {
+        hca.card.run_into(&ReadMgm { index }, &mut self.bytes)?;
+        let header = Mgm::decode(&self.bytes);
+        (self.index, self.gid, self.next) = (index, header.gid, header.next_index);
+        self.members.clear();
         // ConnectX counts its members, and InfiniHost marks them.
         let counted = hca.card.format() == Format::ConnectX;
-        let mut members = KVec::new();
         for nth in 0..max_members(hca) {
             let offset = Mgm::SIZE + nth as usize * MgmMember::SIZE;
-            let member = MgmMember::decode(bytes.get(offset..).ok_or(EIO)?);
+            let member = MgmMember::decode(self.bytes.get(offset..).ok_or(EIO)?);
             let present = if counted {
                 nth < header.members
             } else {
@@ -55,14 +80,9 @@ impl Entry {
             if !present {
                 break;
             }
-            members.push(member, GFP_KERNEL)?;
+            self.add(member)?;
         }
-        Ok(Self {
-            index,
-            gid: header.gid,
-            next: header.next_index,
-            members,
-        })
+        Ok(())
     }
 
     fn write(&self, hca: &Hca) -> Result {
@@ -87,63 +107,63 @@ impl Entry {
     }
 }
 
-/// The entries of the second half that are in use, by index. The lock covers the whole table.
-pub(super) struct Groups(Pin<KBox<Mutex<Chained>>>);
-
-type Chained = RBTree<u32, Number>;
-
-/// Gives the entry for `gid`, or else the last of its chain, and the entry before that one.
-fn find(hca: &Hca, chained: &Chained, gid: &Gid) -> Result<(Entry, Option<Entry>)> {
-    let half = hca.plan.mcg.count / 2;
-    let hash = u32::from(hca.card.run(&MgidHash { gid })?.0 as u16);
-    let (mut entry, mut previous) = (
-        Entry::read(hca, Some(hash).filter(|&hash| hash < half).ok_or(EIO)?)?,
-        None,
-    );
-    // The links come from the card, so they may lead anywhere, or round in a circle.
-    for _ in 0..=half {
-        if entry.next == 0 || entry.gid == *gid {
-            return Ok((entry, previous));
-        }
-        let next = Entry::read(hca, chained.get(&entry.next).ok_or(EIO)?.value)?;
-        previous = Some(core::mem::replace(&mut entry, next));
-    }
-    Err(EIO)
+/// All that a change of the table needs. Leaving a group allocates nothing, as a process that is
+/// being killed for lack of memory must be able to do it.
+struct Table {
+    /// The entries of the second half that are in use, by index.
+    chained: RBTree<u32, Number>,
+    entry: Entry,
+    other: Entry,
 }
 
-impl Groups {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self(KBox::pin_init(new_mutex!(RBTree::new()), GFP_KERNEL)?))
+impl Table {
+    /// Reads the entry that `entry` links to into `other`.
+    fn read_next(&mut self, hca: &Hca) -> Result {
+        let index = self.chained.get(&self.entry.next).ok_or(EIO)?.value;
+        self.other.read(hca, index)
     }
 
-    pub(super) fn join(&self, hca: &Hca, gid: &Gid, qpn: u32, block_loopback: bool) -> Result {
-        let mut chained = self.0.lock();
-        let member = MgmMember {
-            valid: hca.card.format() != Format::ConnectX,
-            block_loopback,
-            qpn,
-        };
-        let (mut entry, _) = find(hca, &chained, gid)?;
+    /// Makes `entry` the entry for `gid`, or else the last of its chain. Returns whether there is one
+    /// before it, which is then in `other`.
+    fn find(&mut self, hca: &Hca, gid: &Gid) -> Result<bool> {
+        let half = hca.plan.mcg.count / 2;
+        let hash = u32::from(hca.card.run(&MgidHash { gid })?.0 as u16);
+        self.entry
+            .read(hca, Some(hash).filter(|&hash| hash < half).ok_or(EIO)?)?;
+        // The links come from the card, so they may lead anywhere, or round in a circle.
+        for steps in 0..=half {
+            if self.entry.next == 0 || self.entry.gid == *gid {
+                return Ok(steps > 0);
+            }
+            self.read_next(hca)?;
+            core::mem::swap(&mut self.entry, &mut self.other);
+        }
+        Err(EIO)
+    }
 
+    fn join(&mut self, hca: &Hca, gid: &Gid, member: MgmMember) -> Result {
+        self.find(hca, gid)?;
+        let Self {
+            chained,
+            entry,
+            other: added,
+        } = self;
         if entry.gid == *gid || entry.members.is_empty() {
-            if entry.members.iter().any(|known| known.qpn == qpn) {
+            if entry.members.iter().any(|known| known.qpn == member.qpn) {
                 return Ok(());
             }
             if entry.members.len() >= max_members(hca) as usize {
                 return Err(ENOMEM);
             }
             entry.gid = *gid;
-            entry.members.push(member, GFP_KERNEL)?;
+            entry.add(member)?;
             return entry.write(hca);
         }
 
         let number = hca.pools.mcgs.alloc()?;
-        let added = Entry {
-            index: number.value,
-            gid: *gid,
-            next: 0,
-            members: KVec::from_elem(member, 1, GFP_KERNEL)?,
-        };
+        added.clear(number.value);
+        added.gid = *gid;
+        added.add(member)?;
         chained.try_create_and_insert(added.index, number, GFP_KERNEL)?;
         entry.next = added.index;
         added
@@ -152,55 +172,66 @@ impl Groups {
             .inspect_err(|_| drop(chained.remove(&added.index)))
     }
 
-    /// The core cannot destroy a queue pair that is still a member, so a card that will not let
-    /// one go is stopped. One that has joined under two LIDs leaves twice, and the second time is
-    /// no member.
+    fn leave(&mut self, hca: &Hca, gid: &Gid, qpn: u32) -> Result {
+        let has_previous = self.find(hca, gid)?;
+        let count = self.entry.members.len();
+        self.entry.members.retain(|member| member.qpn != qpn);
+        if self.entry.gid != *gid || self.entry.members.len() == count {
+            return Ok(());
+        }
+        if !self.entry.members.is_empty() {
+            return self.entry.write(hca);
+        }
+
+        let Entry { index, next, .. } = self.entry;
+        let freed = if has_previous {
+            self.other.next = next;
+            self.other.write(hca)?;
+            index
+        } else if next != 0 {
+            // A chain must start in the hash table, so its second entry moves up.
+            self.read_next(hca)?;
+            self.other.index = index;
+            self.other.write(hca)?;
+            next
+        } else {
+            index
+        };
+        // The entry stays mapped until it has been cleared.
+        let _number = self.chained.remove(&freed);
+        self.entry.clear(freed);
+        self.entry.write(hca)
+    }
+}
+
+pub(super) struct Groups(Pin<KBox<Mutex<Table>>>);
+
+impl Groups {
+    pub(super) fn new(hca: &Hca) -> Result<Self> {
+        let table = Table {
+            chained: RBTree::new(),
+            entry: Entry::new(hca)?,
+            other: Entry::new(hca)?,
+        };
+        Ok(Self(KBox::pin_init(new_mutex!(table), GFP_KERNEL)?))
+    }
+
+    pub(super) fn join(&self, hca: &Hca, gid: &Gid, qpn: u32, block_loopback: bool) -> Result {
+        let member = MgmMember {
+            valid: hca.card.format() != Format::ConnectX,
+            block_loopback,
+            qpn,
+        };
+        self.0.lock().join(hca, gid, member)
+    }
+
+    /// A card that will not let a member go is stopped: it would go on writing the group's packets
+    /// to whoever has that QP's number. One that has joined under two LIDs leaves twice, and the
+    /// second time is no member.
     pub(super) fn leave(&self, hca: &Hca, gid: &Gid, qpn: u32) {
-        if let Err(error) = self.remove(hca, gid, qpn) {
+        if let Err(error) = self.0.lock().leave(hca, gid, qpn) {
             hca.card
                 .stop(format_args!("leaving a multicast group failed: {error:?}"));
         }
-    }
-
-    fn remove(&self, hca: &Hca, gid: &Gid, qpn: u32) -> Result {
-        let mut chained = self.0.lock();
-        let (mut entry, previous) = find(hca, &chained, gid)?;
-        let count = entry.members.len();
-        entry.members.retain(|member| member.qpn != qpn);
-        if entry.gid != *gid || entry.members.len() == count {
-            return Ok(());
-        }
-        if !entry.members.is_empty() {
-            return entry.write(hca);
-        }
-
-        let freed = match previous {
-            Some(previous) => {
-                Entry {
-                    next: entry.next,
-                    ..previous
-                }
-                .write(hca)?;
-                entry.index
-            }
-            // A chain must start in the hash table, so its second entry moves up.
-            None if entry.next != 0 => {
-                let second = Entry::read(hca, chained.get(&entry.next).ok_or(EIO)?.value)?;
-                Entry {
-                    index: entry.index,
-                    ..second
-                }
-                .write(hca)?;
-                entry.next
-            }
-            None => entry.index,
-        };
-        // The entry stays mapped until it has been cleared.
-        let _number = chained.remove(&freed);
-        Entry {
-            index: freed,
-            ..Default::default()
-        }
-        .write(hca)
     }
 }

@@ -17,7 +17,6 @@ use prm::{
     Layout,
 };
 use rdma::{
-    event::QpEvent,
     mr::Access,
     qp_attr::{MigrationState, QpAttr, QpChange, QpReport, QpState, QpType},
 };
@@ -354,7 +353,7 @@ impl Qp {
         }
         match hca.family.modify_qp(hca, &transition) {
             // Owners drain a queue pair before they let go of the device.
-            Err(_) if to == QpState::Error && hca.card.is_quiet() => self.flush(),
+            Err(_) if to == QpState::Error && hca.card.is_stopped() => self.flush(),
             result => result?,
         }
         (state.state, state.port, state.access, state.responder_depth) = (to, port, access, depth);
@@ -378,10 +377,11 @@ impl Qp {
 
     /// Does for a stopped card what the firmware does on the way to the error state.
     fn flush(&self) {
-        if let Some(kernel) = self.kernel.as_ref().filter(|_| self.setup.srqn.is_some()) {
-            kernel.queues.handle.event(QpEvent::LastWqe);
+        if let Some(kernel) = &self.kernel {
+            let has_srq = self.setup.srqn.is_some();
+            kernel.queues.last_wqe_due.store(has_srq, Relaxed);
+            self.hca.card.flusher.wake();
         }
-        self.hca.card.listeners.wake_pollers();
     }
 
     /// Takes the queue pair from the card.
@@ -392,7 +392,9 @@ impl Qp {
                 how: self.hca.family.reset_modifier(),
             };
             match self.hca.card.try_run(&command) {
-                Err(failure) if !self.hca.card.is_quiet() => return Err(failure),
+                Err(failure) if !self.hca.card.is_stopped() => return Err(failure),
+                // Its owner is about to free the buffers of its WQEs.
+                Err(_) if self.setup.privileged => self.hca.card.await_quiet(),
                 _ => {}
             }
             *state = State::new(self.setup.special_port);
@@ -402,7 +404,7 @@ impl Qp {
     }
 
     /// Removes the completions that name a kernel queue pair.
-    pub(super) fn purge(&self) {
+    fn purge(&self) {
         for attachment in self.kernel.iter().flat_map(|kernel| &kernel.attachments) {
             // It fails only if the card takes an entry back. Polling drops what is left then.
             let _ = attachment.purge(&self.hca);

@@ -24,6 +24,7 @@ use prm::{
     connectx::bmme,
 };
 use rdma::{
+    context::Udata,
     mr::{Access, Keyed, Memory, MemoryExtensions, Rereg, UserRange, WindowType},
     umem::Umem,
 };
@@ -94,6 +95,11 @@ pub(crate) trait MemoryHal {
     /// and as work requests have it.
     fn keys(&self, tagged: u32) -> (u32, u32) {
         (tagged, tagged.rotate_left(8))
+    }
+
+    /// Checks the driver's data in a process's call to register memory.
+    fn check_user_mr(&self, data: Udata<'_>) -> Result {
+        data.read_nothing()
     }
 
     /// Gives the card an entry, until HW2SW_MPT takes it back.
@@ -255,6 +261,8 @@ impl Memory for Verbs {
     type Mr = Mr;
 
     fn alloc_pd(&self, user: Option<User<'_>>) -> Result<Arc<Number>> {
+        user.as_ref()
+            .map_or(Ok(()), |user| user.data.read_nothing())?;
         let pd = Arc::new(self.hca.pools.pds.alloc()?, GFP_KERNEL)?;
         user.map_or(Ok(()), |user| reply_number(user.data, pd.value))?;
         Ok(pd)
@@ -272,13 +280,19 @@ impl Memory for Verbs {
         access: Access,
         user: User<'_>,
     ) -> Result<Mr> {
+        self.hca.family.check_user_mr(user.data)?;
         UserRegion::new(pd, range, access, user).map(Mr::User)
     }
 
     fn dereg_mr(&self, mr: &mut Mr) -> Result {
         match mr {
             Mr::User(region) => region.withdraw(),
-            Mr::Kernel(kernel) => kernel.region.entry.withdraw(&self.hca.card),
+            Mr::Kernel(kernel) => {
+                kernel.region.entry.withdraw(&self.hca.card)?;
+                // Its owner is about to free the memory.
+                self.hca.card.await_quiet();
+                Ok(())
+            }
         }
     }
 }
@@ -287,6 +301,7 @@ impl MemoryExtensions for Verbs {
     type Mw = Region;
 
     fn rereg_user_mr(&self, mr: &mut Mr, change: Rereg<'_, Arc<Number>>, user: User<'_>) -> Result {
+        user.data.read_nothing()?;
         match mr {
             Mr::User(region) => region.change(change, user.memory),
             Mr::Kernel(_) => Err(EINVAL),

@@ -4,6 +4,7 @@
 
 use super::work::Queues;
 use crate::{
+    flush::Flushable,
     hca::Hca,
     record::{Record, RecordWriter},
     ring::Ring,
@@ -11,12 +12,12 @@ use crate::{
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{atomic::Relaxed, new_spinlock_irq, Arc, SpinLockIrq},
 };
 use prm::wqe::{SendOpcode, Syndrome};
 use rdma::{
     cq::{Completion, CompletionFlags, Completions, Opcode, Status},
-    event::CqHandle,
+    event::{CqHandle, QpEvent},
 };
 
 /// How a completion names its request.
@@ -107,6 +108,8 @@ pub(crate) fn sent(operation: SendOpcode, byte_count: u32) -> Completion {
 
 struct State {
     consumer: u32,
+    /// How many notifications there had been when the CQ was last armed. It is armed until the next.
+    armed_at: Option<u32>,
     /// The queue pairs that complete here.
     qps: RBTree<u32, Arc<Queues>>,
 }
@@ -131,6 +134,7 @@ impl Poller {
     ) -> Result<Arc<Self>> {
         let state = State {
             consumer: 0,
+            armed_at: None,
             qps: RBTree::new(),
         };
         let records = records.each_ref().map(Record::writer);
@@ -151,7 +155,7 @@ impl Poller {
     }
 
     pub(super) fn poll(&self, hca: &Hca, out: &mut Completions<'_>) -> Result {
-        let State { consumer, qps } = &mut *self.state.lock();
+        let State { consumer, qps, .. } = &mut *self.state.lock();
         let start = *consumer;
         // A bad entry gives no completion, so the room in `out` does not bound this.
         while !out.is_full() && consumer.wrapping_sub(start) < self.ring.size {
@@ -210,18 +214,38 @@ impl Poller {
     }
 
     pub(super) fn arm(&self, hca: &Hca, solicited_only: bool) -> Result {
-        let state = self.state.lock();
-        let sequence = (self.handle.completions().wrapping_add(1) % 4) as u8;
-        let arm = || {
+        let (mut state, notified) = (self.state.lock(), self.handle.completions());
+        state.armed_at = Some(notified);
+        let sequence = (notified.wrapping_add(1) % 4) as u8;
+        hca.card.announce(|| {
             hca.family
                 .arm_cq(hca, self, state.consumer, sequence, solicited_only)
-        };
-        hca.card.unless_stopped(arm).unwrap_or(Ok(()))
+        })
+    }
+
+    /// A QP whose owner is waiting to hear that it takes no more from its SRQ.
+    fn take_last_wqe(&self) -> Option<Arc<Queues>> {
+        let state = self.state.lock();
+        let mut qps = state.qps.values();
+        qps.find(|queues| queues.last_wqe_due.xchg(false, Relaxed))
+            .cloned()
+    }
+
+    /// Disarms the CQ of a quiet card if polling would give something. Returns whether it did.
+    fn take_notification(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_due = state.armed_at == Some(self.handle.completions())
+            && (matches!(self.ring.peek(state.consumer), Ok(Some(_)))
+                || state
+                    .qps
+                    .values()
+                    .any(|queues| queues.can_abandon(self.cqn)));
+        state.armed_at.take_if(|_| is_due).is_some()
     }
 
     /// Removes the completions of a queue pair that is in reset, and so gets no more.
     fn purge(&self, hca: &Hca, qpn: u32) -> Result {
-        let State { consumer, qps } = &mut *self.state.lock();
+        let State { consumer, qps, .. } = &mut *self.state.lock();
         let (start, mut waiting) = (*consumer, 0);
         while waiting < self.ring.size && self.ring.peek(start.wrapping_add(waiting))?.is_some() {
             waiting += 1;
@@ -245,6 +269,18 @@ impl Poller {
         (0..removed).try_for_each(|nth| self.ring.release(start.wrapping_add(nth)))?;
         *consumer = start.wrapping_add(removed);
         self.update(hca, start, *consumer)
+    }
+}
+
+impl Flushable for Poller {
+    fn raise_due_events(&self) {
+        // The handlers may poll, so they run without the lock.
+        while let Some(queues) = self.take_last_wqe() {
+            queues.handle.event(QpEvent::LastWqe);
+        }
+        if self.take_notification() {
+            self.handle.completion();
+        }
     }
 }
 

@@ -139,16 +139,34 @@ pub(crate) struct Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        if let Err(failure) = self.reset(&mut self.state.lock()) {
+        let mut state = self.state.lock();
+        if let Err(failure) = self.reset(&mut state) {
             self.hca.card.stop(failure);
-            self.purge();
+            // On a stopped card it cannot fail.
+            let _ = self.reset(&mut state);
         }
+    }
+}
+
+/// The part of `cap` that a QP of this `kind` can use.
+///
+/// An XRC target never sends. The core makes a process's as if for the kernel, so its send queue is
+/// charged to nobody, and must be the smallest that the card takes.
+fn usable(kind: QpType, cap: QpCap) -> QpCap {
+    match kind {
+        QpType::XrcTarget => QpCap {
+            max_send_wr: 0,
+            max_send_sge: 0,
+            max_inline_data: 0,
+            ..cap
+        },
+        _ => cap,
     }
 }
 
 impl Qp {
     pub(super) fn cap(&self) -> QpCap {
-        self.setup.layout.cap()
+        usable(self.setup.kind, self.setup.layout.cap())
     }
 
     fn queues(&self) -> Result<&Queues> {
@@ -177,7 +195,8 @@ impl QueuePairs for Verbs {
         init: QpInit<'_, Self>,
         user: Option<User<'_>>,
     ) -> Result<(Self::Qp, u32, QpCap)> {
-        let (hca, kind, cap) = (&self.hca, init.kind, init.cap);
+        let (hca, kind) = (&self.hca, init.kind);
+        let cap = usable(kind, init.cap);
         if cap.max_send_wr.max(cap.max_recv_wr) > hca.limits.max_qp_wr
             || cap.max_send_sge.max(cap.max_recv_sge) > hca.limits.max_sge
             || cap.max_inline_data > hca.limits.max_descriptor
@@ -306,7 +325,8 @@ impl QueuePairs for Verbs {
             QpType::Gsi => 1,
             _ => qpn,
         };
-        Ok((qp, shown, layout.cap()))
+        let cap = qp.cap();
+        Ok((qp, shown, cap))
     }
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange) -> Result {

@@ -9,6 +9,7 @@ use crate::{
     hca::Hca,
     icm::Number,
     mtt::{Mtt, Run},
+    pinned::Pinned,
 };
 use kernel::{prelude::*, sync::Arc};
 use prm::checked::Format;
@@ -37,7 +38,8 @@ fn pin(hca: &Hca, memory: Pinner<'_>, range: UserRange, access: Access) -> Resul
 pub(crate) struct UserRegion {
     entry: Entry,
     run: Run,
-    umem: Umem,
+    /// `None` only while it is dropped.
+    umem: Option<Umem>,
     access: Access,
     context: Arc<Context>,
 }
@@ -54,7 +56,7 @@ impl UserRegion {
         let mut region = Self {
             entry: Entry::new(hca)?,
             run: mtt.into_run(),
-            umem,
+            umem: Some(umem),
             access,
             context: context.clone(),
         };
@@ -91,8 +93,9 @@ impl UserRegion {
             .start
             .map(|start| pin(hca, memory, range(start), access))
             .transpose()?;
-        let umem = new.as_ref().map_or(&self.umem, |(_, umem)| umem);
-        if access.writes() && !umem.is_writable() {
+        let new = new.map(|(mtt, umem)| (mtt, Pinned::new(&hca.card, umem)));
+        let umem = new.as_ref().map_or(self.umem.as_ref(), |new| new.1.get());
+        if access.writes() && !umem.is_some_and(Umem::is_writable) {
             return Err(EACCES);
         }
 
@@ -106,10 +109,10 @@ impl UserRegion {
         };
         self.entry.give(hca, change.pd.value, access, shape)?;
         // Only now, as the core keeps the old length and address after a failure.
-        if let Some((mtt, umem)) = new {
+        if let Some((mtt, pinned)) = new {
             let old = core::mem::replace(&mut self.run, mtt.into_run());
             hca.pools.mtts.release(old);
-            self.umem = umem;
+            self.umem = pinned.into_inner();
         }
         self.access = access;
         Ok(())
@@ -125,5 +128,6 @@ impl Drop for UserRegion {
         queue_keys.remove(self.key());
         self.entry.free(&hca.card, &hca.pools.mpts);
         hca.pools.mtts.release(self.run);
+        hca.card.function.dispose(self.umem.take());
     }
 }

@@ -169,6 +169,10 @@ impl Outstanding {
         Some((id, self.shape.at(counter) as usize))
     }
 
+    fn is_empty(&self) -> bool {
+        self.head.load(Acquire) == self.tail.load(Relaxed)
+    }
+
     fn clear(&self) {
         self.head.store(0, Relaxed);
         self.tail.store(0, Relaxed);
@@ -199,6 +203,8 @@ pub(crate) struct Queues {
     pub(super) kind: QpType,
     /// Its owner has asked for the error state.
     pub(super) in_error: Atomic<bool>,
+    /// It has an SRQ, and went to the error state after the card had been stopped.
+    pub(super) last_wqe_due: Atomic<bool>,
     /// The port of QP0 or QP1.
     pub(super) port: u8,
     pub(super) signal_all: bool,
@@ -232,6 +238,7 @@ impl Queues {
             cqns: [setup.send_cqn, setup.recv_cqn],
             kind: setup.kind,
             in_error: Atomic::new(false),
+            last_wqe_due: Atomic::new(false),
             port: setup.special_port,
             signal_all: setup.signal_all,
             qpn: setup.qpn,
@@ -257,21 +264,28 @@ impl Queues {
         self.recv.prepare(hca)
     }
 
-    /// Gives up on the oldest request that would complete on `cqn`. Gives its id, and whether it is
-    /// a send.
+    /// The queues that are flushed to `cqn` on a quiet card, and whether each is the send queue.
     ///
     /// As after any failed send, a datagram queue pair keeps its receives until it is in the error
     /// state. IPoIB collects its last sends only while it waits for receives.
-    pub(super) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
+    fn flushed_to(&self, cqn: u32) -> impl Iterator<Item = (&Outstanding, bool)> {
         let keeps_receives = self.kind.is_datagram() && !self.in_error.load(Relaxed);
-        let queues = [
-            (&self.sends, self.cqns[0], true),
-            (&self.receives, self.cqns[1], false),
-        ];
-        let mut here = queues
-            .into_iter()
-            .filter(|&(_, on, is_send)| on == cqn && (is_send || !keeps_receives));
-        here.find_map(|(queue, _, is_send)| Some((queue.retire(None)?.0, is_send)))
+        let [send_cqn, recv_cqn] = self.cqns;
+        let sends = (send_cqn == cqn).then_some((&self.sends, true));
+        let receives = (recv_cqn == cqn && !keeps_receives).then_some((&self.receives, false));
+        [sends, receives].into_iter().flatten()
+    }
+
+    /// Gives up on the oldest request that would complete on `cqn`. Gives its id, and whether it is
+    /// a send.
+    pub(super) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
+        self.flushed_to(cqn)
+            .find_map(|(queue, is_send)| Some((queue.retire(None)?.0, is_send)))
+    }
+
+    /// Whether [`Self::abandon`] would find a request.
+    pub(super) fn can_abandon(&self, cqn: u32) -> bool {
+        self.flushed_to(cqn).any(|(queue, _)| !queue.is_empty())
     }
 
     /// Retires the request that a completion names. Gives its id, and unless it was on a shared
