@@ -21,9 +21,11 @@ const BY_PORT: usize = 1;
 const MLX5: usize = 2;
 const SINAI: usize = 3;
 
+/// A counter, and what is added to it. `None` is a count above 0 that depends on time.
+type Growth = (&'static str, Option<u64>);
+
 /// Cases of `verbs-test`, and what each adds to the counters of its requester and its responder.
-/// `None` is a count above 0 that depends on time.
-const ERRORS: [(&str, &[(&str, Option<u64>)]); 7] = [
+const ERRORS: [(&str, &[Growth]); 7] = [
     (
         "local-errors",
         &[
