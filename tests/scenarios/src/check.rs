@@ -2,7 +2,7 @@
 
 //! Assertions about text.
 
-use anyhow::{Context, Result};
+use anyhow::{ensure, Context, Result};
 use regex_lite::Regex;
 
 /// Fails unless `text` matches `pattern`, in which `^` and `$` match at each line. Returns the
@@ -20,6 +20,13 @@ pub fn has(text: &str, patterns: &[&str]) -> Result<()> {
     patterns
         .iter()
         .try_for_each(|pattern| find(text, pattern).map(drop))
+}
+
+/// Fails if `text` matches `pattern`.
+pub fn lacks(text: &str, pattern: &str) -> Result<()> {
+    let found = Regex::new(&format!("(?m){pattern}"))?.is_match(text);
+    ensure!(!found, "/{pattern}/ matches in:\n{}", last_lines(text, 150));
+    Ok(())
 }
 
 /// The end of `text`, for a message.

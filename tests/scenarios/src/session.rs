@@ -97,6 +97,23 @@ impl<'a> Session<'a> {
         self.guest.wait_for_log(start, text, self.patience)
     }
 
+    /// Runs `cause` with the tracepoints `events` on, each as `system/name`. Returns the trace.
+    pub fn traced(
+        &mut self,
+        events: &[&str],
+        cause: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<String> {
+        const TRACING: &str = "/sys/kernel/tracing";
+        self.sh(&format!(
+            "mountpoint -q {TRACING} || mount -t tracefs none {TRACING}; cd {TRACING}; echo >trace
+            for event in {}; do echo 1 >events/$event/enable; done",
+            events.join(" ")
+        ))?;
+        let result = cause(self);
+        let trace = self.sh(&format!("cd {TRACING}; echo 0 >events/enable; cat trace"));
+        result.and(trace)
+    }
+
     /// Waits for a job that must succeed, and returns its output.
     pub fn join(&mut self, job: &Job, what: &str) -> Result<String> {
         succeeded(what, self.guest.wait(job)?)

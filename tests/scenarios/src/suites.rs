@@ -4,6 +4,7 @@
 
 mod bench;
 mod bring_up;
+mod client;
 mod debug;
 mod devices;
 mod engine;
@@ -11,6 +12,7 @@ mod fabric;
 mod faults;
 mod host;
 mod inside;
+mod lifetimes;
 mod messages;
 mod mlx5;
 mod monitors;
@@ -18,6 +20,7 @@ mod oddities;
 mod query;
 mod rdma_core;
 mod recovery;
+mod stopping;
 mod subnet;
 mod sweeps;
 mod tools;
@@ -52,7 +55,8 @@ pub fn all() -> Vec<Suite> {
     suites.extend(CARDS.map(debug::cycles));
     suites.push(mlx5::cycles());
     suites.extend(FORMATS.map(recovery::suite));
-    suites.push(faults::suite());
+    suites.extend(["connectx3-dual", "tavor"].map(lifetimes::checked));
+    suites.extend([stopping::suite(), lifetimes::unbinding(), faults::suite()]);
     suites.extend(oddities::suites());
     suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend(fabric::suites());

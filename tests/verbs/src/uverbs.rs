@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use rustix::mm::{mmap, munmap, MapFlags, ProtFlags};
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::marker::PhantomData;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -56,7 +57,7 @@ plain! {
     mthca_create_srq mlx4_ib_create_cq mlx4_ib_create_qp mlx4_ib_create_srq
     mlx4_uverbs_ex_query_device_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_query_device_resp
     ib_uverbs_rereg_mr ib_uverbs_alloc_mw ib_uverbs_modify_qp ib_uverbs_modify_srq
-    ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_create_xsrq
+    ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_qp_cap ib_uverbs_create_xsrq
 }
 
 /// The driver-specific ABI that a device speaks.
@@ -100,6 +101,40 @@ fn words(bytes: usize, unit: usize) -> u16 {
     (bytes / unit)
         .try_into()
         .expect("a length that the header can hold")
+}
+
+/// An argument of an ioctl. It borrows the buffer that it names.
+pub struct Attribute<'a>(ib_uverbs_attr, PhantomData<&'a [u8]>);
+
+impl<'a> Attribute<'a> {
+    fn new(id: u32, length: usize, data: u64) -> Self {
+        let mut attribute = ib_uverbs_attr {
+            attr_id: id as u16,
+            len: words(length, 1),
+            ..Default::default()
+        };
+        attribute.__bindgen_anon_1.data = data;
+        Self(attribute, PhantomData)
+    }
+
+    /// Bytes for the kernel. Those that fit the attribute are carried in it.
+    pub fn input(id: u32, bytes: &'a [u8]) -> Self {
+        let data = match bytes.len() {
+            ..=8 => u64::from_prefix(bytes),
+            _ => bytes.as_ptr() as u64,
+        };
+        Self::new(id, bytes.len(), data)
+    }
+
+    /// Room for bytes from the kernel.
+    pub fn output(id: u32, bytes: &'a mut [u8]) -> Self {
+        Self::new(id, bytes.len(), bytes.as_mut_ptr() as u64)
+    }
+
+    /// An object's handle, or the place for that of a new one.
+    pub fn handle(id: u32, handle: u32) -> Self {
+        Self::new(id, 0, handle.into())
+    }
 }
 
 impl Uverbs {
@@ -226,44 +261,39 @@ impl Uverbs {
         core_reply: &mut [u8],
         driver_reply: &mut [u8],
     ) -> io::Result<()> {
-        let attribute = |id: u32, length: usize, data| {
-            let mut attribute = ib_uverbs_attr {
-                attr_id: id as u16,
-                len: words(length, 1),
-                ..Default::default()
-            };
-            attribute.__bindgen_anon_1.data = data;
-            attribute
-        };
-        // An input that fits the attribute is carried in it.
-        let input = |id, bytes: &[u8]| {
-            attribute(
-                id,
-                bytes.len(),
-                if bytes.len() <= 8 {
-                    u64::from_prefix(bytes)
-                } else {
-                    bytes.as_ptr() as u64
-                },
-            )
-        };
-        let output = |id, bytes: &mut [u8]| attribute(id, bytes.len(), bytes.as_mut_ptr() as u64);
         let command = u64::from(command | IB_USER_VERBS_CMD_FLAG_EXTENDED);
-        let mut attributes = vec![
-            input(UVERBS_ATTR_WRITE_CMD, command.bytes()),
-            input(UVERBS_ATTR_CORE_IN, request),
-            output(UVERBS_ATTR_CORE_OUT, core_reply),
-            input(UVERBS_ATTR_UHW_IN, driver_data),
-            output(UVERBS_ATTR_UHW_OUT, driver_reply),
+        let attributes = [
+            Attribute::input(UVERBS_ATTR_WRITE_CMD, command.bytes()),
+            Attribute::input(UVERBS_ATTR_CORE_IN, request),
+            Attribute::output(UVERBS_ATTR_CORE_OUT, core_reply),
+            Attribute::input(UVERBS_ATTR_UHW_IN, driver_data),
+            Attribute::output(UVERBS_ATTR_UHW_OUT, driver_reply),
         ];
-        attributes.retain(|attribute| attribute.len > 0);
+        let given = attributes
+            .into_iter()
+            .filter(|attribute| attribute.0.len > 0);
+        self.ioctl(
+            UVERBS_OBJECT_DEVICE,
+            UVERBS_METHOD_INVOKE_WRITE,
+            given.collect(),
+        )
+    }
+
+    /// Calls a `method` of an `object`.
+    pub fn ioctl(
+        &self,
+        object: u32,
+        method: u32,
+        attributes: Vec<Attribute<'_>>,
+    ) -> io::Result<()> {
+        let attributes = Vec::from_iter(attributes.iter().map(|attribute| attribute.0));
         let header = ib_uverbs_ioctl_hdr {
             length: words(
                 size_of::<ib_uverbs_ioctl_hdr>() + size_of_val(&*attributes),
                 1,
             ),
-            object_id: UVERBS_OBJECT_DEVICE as u16,
-            method_id: UVERBS_METHOD_INVOKE_WRITE as u16,
+            object_id: object as u16,
+            method_id: method as u16,
             num_attrs: attributes.len() as u16,
             driver_id: match self.dialect {
                 Dialect::Tavor | Dialect::MemFree => RDMA_DRIVER_MTHCA,

@@ -4,17 +4,12 @@
 //! peer, and has the subnet manager.
 
 use super::debug::{debug_machine, no_leaks};
+use super::stopping::restart;
 use super::verbs::{start_traffic, verbs_test};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Context, Result};
-
-/// Runs `cause`, and waits until the victim has registered again under its name.
-fn restart(t: &mut Session<'_>, cause: impl FnOnce(&mut Session<'_>) -> Result<()>) -> Result<()> {
-    let device = t.device(0)?;
-    t.until_logged(&format!(": {device}: firmware"), cause)
-}
 
 /// The size of IPoIB's receive queues. In connected mode a buffer has 16 pages, which the sanitizers
 /// track one by one.
@@ -73,7 +68,7 @@ fn fault(t: &mut Session<'_>, spec: &str) -> Result<()> {
 }
 
 fn catastrophe(t: &mut Session<'_>) -> Result<()> {
-    under_traffic(t, |t| restart(t, |t| fault(t, "catastrophic")))?;
+    under_traffic(t, |t| restart(t, 0, |t| fault(t, "catastrophic")))?;
     has(
         &t.log()?,
         &["catastrophic error; resetting", "error buffer: 00000001 0"],
@@ -117,7 +112,7 @@ fn time_out(t: &mut Session<'_>) -> Result<()> {
         fault(t, "clear")?;
         t.sh(&format!("echo 60000 >{timeout}")).map(drop)
     };
-    under_traffic(t, |t| restart(t, hang))
+    under_traffic(t, |t| restart(t, 0, hang))
 }
 
 /// Tavor flushes a run of requests with one entry. IPoIB complains if it does not get all back.
@@ -140,7 +135,7 @@ fn kernel_flush(t: &mut Session<'_>) -> Result<()> {
 fn renamed(t: &mut Session<'_>) -> Result<()> {
     let device = t.device(0)?;
     t.sh(&format!("rdma dev set {device} name ibp1s0"))?;
-    restart(t, |t| fault(t, "catastrophic"))?;
+    restart(t, 0, |t| fault(t, "catastrophic"))?;
     t.sh(&format!("rdma dev set ibp1s0 name {device}"))
         .map(drop)
 }
@@ -148,7 +143,7 @@ fn renamed(t: &mut Session<'_>) -> Result<()> {
 fn overrun_then_death(t: &mut Session<'_>) -> Result<()> {
     prepare(t)?;
     verbs_test(t, "cq-overrun", 0, 0)?;
-    restart(t, |t| fault(t, "catastrophic"))?;
+    restart(t, 0, |t| fault(t, "catastrophic"))?;
     has(
         &t.log()?,
         &["CQ overrun(?s:.*)catastrophic error(?s:.*)restarting the card"],
@@ -185,7 +180,7 @@ fn pci_error(t: &mut Session<'_>) -> Result<()> {
         python3 -c \"import struct, sys; sys.stdout.buffer.write(struct.pack('3B7I', 0, 0x${{port:8:2}}, 0, 1 << 18, *[0] * 6))\" >/dev/aer_inject",
         t.pci(0)
     );
-    under_traffic(t, |t| restart(t, |t| t.sh(&inject).map(drop)))?;
+    under_traffic(t, |t| restart(t, 0, |t| t.sh(&inject).map(drop)))?;
     has(&t.log()?, &["the PCI bus reports an error"])
 }
 
@@ -208,9 +203,12 @@ fn turned_off(t: &mut Session<'_>) -> Result<()> {
     connect(t)?;
     t.sh(&format!("echo 0 >{switch}"))?;
     let result = t.until_logged("the card stays stopped", |t| fault(t, "catastrophic"));
-    t.sh(&format!("echo 1 >{switch}")).and(result)?;
-    let stopped = refuses_mads(t).and_then(|()| keeps_receives(t));
-    revive(t).and(stopped)
+    let stopped = result
+        .and_then(|()| repeats_no_mad(t))
+        .and_then(|()| keeps_receives(t));
+    let revived = revive(t);
+    t.sh(&format!("echo 1 >{switch}"))?;
+    stopped.and(revived)
 }
 
 /// If IPoIB had no receives to wait for when its link goes down, it would not collect its last
@@ -226,18 +224,21 @@ fn keeps_receives(t: &mut Session<'_>) -> Result<()> {
     has(&returned, &[&format!("^{RECEIVES}$")])
 }
 
-/// Were a query taken, the MAD layer would wait for its answer, and so hold a restart up.
-fn refuses_mads(t: &mut Session<'_>) -> Result<()> {
-    // Registers an agent on QP1, and sends a Get of the SA's class to LID 1.
+/// QP1 takes a request and refuses to repeat it. Were it refused at once, the CM would not tell its
+/// users that their connections have ended; were it repeated, they would wait for minutes.
+fn repeats_no_mad(t: &mut Session<'_>) -> Result<()> {
+    // Registers an agent on QP1, and sends a Get of the SA's class to LID 1, with a time-out of a
+    // second and 1000 retries. Prints the status that comes back.
     let query = "import fcntl, os, struct, sys
 umad = os.open(sys.argv[1], os.O_RDWR)
 agent = fcntl.ioctl(umad, 0xc01c1b01, struct.pack('20xB7x', 1))[:4]
-os.write(umad, agent + struct.pack('>16xIIH26x4B252x', 1, 0x80010000, 1, 1, 3, 2, 1))";
-    let sent = t.attempt(&format!(
+os.write(umad, agent + struct.pack('4I', 0, 1000, 1000, 0) + struct.pack('>IIH26x4B252x', 1, 0x80010000, 1, 1, 3, 2, 1))
+print(os.strerror(struct.unpack_from('4xI', os.read(umad, 1024))[0]))";
+    let status = t.sh(&format!(
         "cd {}/infiniband_mad; set -- umad*; python3 -c \"{query}\" /dev/infiniband/$1",
         t.pci(0)
     ))?;
-    has(&sent.stderr, &["line 4", "Input/output error"])
+    has(&status, &["timed out"])
 }
 
 fn fifty(t: &mut Session<'_>) -> Result<()> {

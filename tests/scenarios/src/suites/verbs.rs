@@ -27,7 +27,7 @@ pub const LIMITS: [&str; 4] = ["max-qp", "max-cq", "max-mr", "max-srq"];
 pub fn cases(card: &str) -> Vec<Case> {
     let connectx = card.starts_with("connectx");
     let mem_free = matches!(card, "arbel" | "sinai");
-    let groups: [(&[&str], bool, bool); 10] = [
+    let groups: [(&[&str], bool, bool); 11] = [
         (&DATA, true, false),
         (
             &[
@@ -58,7 +58,8 @@ pub fn cases(card: &str) -> Vec<Case> {
         ),
         (&["cq-moderation", "reregister", "windows"], connectx, false),
         (&["time-stamps"], card == "connectx3", false),
-        (&["absurd-sizes", "two-lids"], true, true),
+        (&["absurd-sizes", "two-lids", "unused-input"], true, true),
+        (&["xrc-targets"], connectx, true),
         (&["foreign-objects"], !connectx, true),
         (&["bad-doorbells"], connectx || mem_free, true),
     ];

@@ -6,7 +6,9 @@ use crate::rig::PORT;
 use crate::{same, Options};
 use anyhow::{ensure, Context as _, Result};
 use rustix::mm::{MprotectFlags, ProtFlags};
+use std::os::unix::fs::FileExt;
 use std::sync::Barrier;
+use std::time::{Duration, Instant};
 use verbs::uverbs::{device_node, Dialect, Uverbs};
 use verbs::{Context, Pd};
 
@@ -45,6 +47,42 @@ pub fn port_threads(options: &Options) -> Result<()> {
             .into_iter()
             .try_for_each(|thread| thread.join().expect("no worker panics"))
     })
+}
+
+/// 200 threads read a port's state from sysfs, as any user may. Prints how long the reads took.
+pub fn state_readers(options: &Options) -> Result<()> {
+    const THREADS: usize = 200;
+    let path = format!(
+        "/sys/class/infiniband/{}/ports/{PORT}/state",
+        options.device
+    );
+    let start = Barrier::new(THREADS);
+    let reader = || -> Result<Vec<Duration>> {
+        let file = std::fs::File::open(&path);
+        start.wait();
+        let (file, began, mut waits) = (file?, Instant::now(), Vec::new());
+        while waits.is_empty() || began.elapsed().as_secs() < options.seconds {
+            let asked = Instant::now();
+            file.read_at(&mut [0; 64], 0).context("a read failed")?;
+            waits.push(asked.elapsed());
+        }
+        Ok(waits)
+    };
+    let waits = std::thread::scope(|scope| {
+        let threads = Vec::from_iter((0..THREADS).map(|_| scope.spawn(reader)));
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .map(|result| result.expect("no reader panics"))
+            .collect::<Result<Vec<_>>>()
+    })?
+    .concat();
+    println!(
+        "{} reads, mean {} ms, worst {} ms",
+        waits.len(),
+        waits.iter().sum::<Duration>().as_millis() / waits.len() as u128,
+        waits.iter().max().context("nobody read")?.as_millis()
+    );
+    Ok(())
 }
 
 pub fn contexts(options: &Options) -> Result<()> {

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use verbs::abi::*;
-use verbs::uverbs::{device_node, Dialect, Plain, Uverbs};
+use verbs::uverbs::{device_node, Attribute, Dialect, Plain, Uverbs};
 use verbs::{Buffer, PAGE};
 
 /// An address at which nothing is mapped.
@@ -205,6 +205,80 @@ impl User {
         self.create(IB_USER_VERBS_CMD_CREATE_SRQ, &request, &mthca, &mlx4, 8)
     }
 
+    /// Makes a ConnectX queue by ioctl, with an honest command and the `extra` attribute.
+    fn create_by_ioctl(&self, kind: Kind, extra: Option<Attribute<'_>>) -> io::Result<()> {
+        let queue = self.honest();
+        let (zero, one, fifteen) = (0u64, 1u32, queue.entries);
+        let (rc, basic) = (u64::from(IB_UVERBS_QPT_RC), u64::from(IB_UVERBS_SRQT_BASIC));
+        let cap = ib_uverbs_qp_cap {
+            max_send_wr: queue.entries,
+            max_recv_wr: queue.entries,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline_data: 0,
+        };
+        let data = mlx4_ib_create_qp {
+            buf_addr: queue.buffer,
+            db_addr: queue.doorbell,
+            log_sq_bb_count: queue.log_blocks,
+            log_sq_stride: queue.log_stride,
+            ..Default::default()
+        };
+        // The other two take only the addresses.
+        let addresses = &data.bytes()[..size_of::<mlx4_ib_create_cq>()];
+        let (mut first, mut second, mut reply) = ([0; 4], [0; 4], [0; 8]);
+        let mut granted = [0; size_of::<ib_uverbs_qp_cap>()];
+        let (object, method, mut attributes) = match kind {
+            Kind::Cq => (
+                UVERBS_OBJECT_CQ,
+                UVERBS_METHOD_CQ_CREATE,
+                vec![
+                    Attribute::handle(UVERBS_ATTR_CREATE_CQ_HANDLE, 0),
+                    Attribute::input(UVERBS_ATTR_CREATE_CQ_CQE, fifteen.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_CQ_USER_HANDLE, zero.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, queue.vector.bytes()),
+                    Attribute::output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, &mut first),
+                    Attribute::input(UVERBS_ATTR_UHW_IN, addresses),
+                ],
+            ),
+            Kind::Qp => (
+                UVERBS_OBJECT_QP,
+                UVERBS_METHOD_QP_CREATE,
+                vec![
+                    Attribute::handle(UVERBS_ATTR_CREATE_QP_HANDLE, 0),
+                    Attribute::handle(UVERBS_ATTR_CREATE_QP_PD_HANDLE, self.pd),
+                    Attribute::handle(UVERBS_ATTR_CREATE_QP_SEND_CQ_HANDLE, self.cq),
+                    Attribute::handle(UVERBS_ATTR_CREATE_QP_RECV_CQ_HANDLE, self.cq),
+                    Attribute::input(UVERBS_ATTR_CREATE_QP_USER_HANDLE, zero.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_QP_CAP, cap.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_QP_TYPE, rc.bytes()),
+                    Attribute::output(UVERBS_ATTR_CREATE_QP_RESP_CAP, &mut granted),
+                    Attribute::output(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, &mut first),
+                    Attribute::input(UVERBS_ATTR_UHW_IN, data.bytes()),
+                ],
+            ),
+            Kind::Srq => (
+                UVERBS_OBJECT_SRQ,
+                UVERBS_METHOD_SRQ_CREATE,
+                vec![
+                    Attribute::handle(UVERBS_ATTR_CREATE_SRQ_HANDLE, 0),
+                    Attribute::handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE, self.pd),
+                    Attribute::input(UVERBS_ATTR_CREATE_SRQ_TYPE, basic.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_SRQ_USER_HANDLE, zero.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_SRQ_MAX_WR, fifteen.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_SRQ_MAX_SGE, one.bytes()),
+                    Attribute::input(UVERBS_ATTR_CREATE_SRQ_LIMIT, one.bytes()),
+                    Attribute::output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, &mut first),
+                    Attribute::output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, &mut second),
+                    Attribute::input(UVERBS_ATTR_UHW_IN, addresses),
+                ],
+            ),
+        };
+        attributes.push(Attribute::output(UVERBS_ATTR_UHW_OUT, &mut reply));
+        attributes.extend(extra);
+        self.device.ioctl(object, method, attributes)
+    }
+
     /// Resizes the completion queue of an InfiniHost.
     fn resize_cq(&self, lkey: u32) -> io::Result<()> {
         let request = ib_uverbs_resize_cq {
@@ -362,4 +436,89 @@ pub fn sizes(options: &Options) -> Result<()> {
         })?;
     }
     user.still_works()
+}
+
+fn is_unsupported<T>(what: &str, result: io::Result<T>) -> Result<()> {
+    let errno = result.err().and_then(|error| error.raw_os_error());
+    let wanted = rustix::io::Errno::OPNOTSUPP.raw_os_error();
+    ensure!(errno == Some(wanted), "{what} gave errno {errno:?}");
+    Ok(())
+}
+
+/// What the driver would not use, it refuses.
+pub fn unused_input(options: &Options) -> Result<()> {
+    let user = User::open(options)?;
+    let unknown = 0x100u64;
+    let pd = ib_uverbs_alloc_pd::default();
+    let with = |data: u64| {
+        let command = IB_USER_VERBS_CMD_ALLOC_PD;
+        user.device
+            .command::<ib_uverbs_alloc_pd_resp>(command, &pd, data.bytes(), 8)
+    };
+    with(0).context("a domain with zeros for driver data")?;
+    is_unsupported("a domain with driver data", with(unknown))?;
+    let mr = ib_uverbs_reg_mr {
+        start: user.memory.address(),
+        length: PAGE as u64,
+        pd_handle: user.pd,
+        ..Default::default()
+    };
+    let command = IB_USER_VERBS_CMD_REG_MR;
+    let registered = user
+        .device
+        .command::<ib_uverbs_reg_mr_resp>(command, &mr, unknown.bytes(), 0);
+    is_unsupported("a region with unknown driver data", registered)?;
+    if user.device.dialect != Dialect::Mlx4 {
+        return Ok(());
+    }
+
+    // The attributes that name a queue's buffer are newer than the guests' headers. The first is an
+    // address, and the others are a `struct ib_uverbs_buffer_desc`.
+    let address = user.honest().buffer;
+    let descriptor = [0, 0, address, PAGE as u64].map(u64::to_ne_bytes).concat();
+    let buffers = [
+        (Kind::Cq, 8, address.bytes()),
+        (Kind::Cq, 12, &descriptor),
+        (Kind::Qp, 15, &descriptor),
+        (Kind::Qp, 16, &descriptor),
+        (Kind::Qp, 17, &descriptor),
+        (Kind::Srq, 14, &descriptor),
+    ];
+    for (kind, id, value) in buffers {
+        user.create_by_ioctl(kind, None)
+            .with_context(|| format!("an honest {kind:?}"))?;
+        let created = user.create_by_ioctl(kind, Some(Attribute::input(id, value)));
+        is_unsupported(&format!("a {kind:?} with attribute {id}"), created)?;
+    }
+    Ok(())
+}
+
+/// An XRC target never sends, so the sizes that a user asks for must cost the kernel nothing.
+pub fn xrc_targets(options: &Options) -> Result<()> {
+    const COUNT: u64 = 16;
+    let device = Uverbs::open(&device_node(&options.device)?)?;
+    let domain = ib_uverbs_open_xrcd {
+        fd: u32::MAX,
+        oflags: rustix::fs::OFlags::CREATE.bits(),
+        ..Default::default()
+    };
+    let (pd_handle, _) = device.command(IB_USER_VERBS_CMD_OPEN_XRCD, &domain, &[], 0)?;
+    let request = ib_uverbs_create_qp {
+        pd_handle,
+        max_send_wr: 16351,
+        max_send_sge: 32,
+        qp_type: IB_UVERBS_QPT_XRC_TGT as u8,
+        ..Default::default()
+    };
+    let available = || crate::proc_number("/proc/meminfo", "MemAvailable:");
+    let before = available()?;
+    for _ in 0..COUNT {
+        let (reply, _): (ib_uverbs_create_qp_resp, _) =
+            device.command(IB_USER_VERBS_CMD_CREATE_QP, &request, &[], 0)?;
+        crate::same!((reply.max_send_wr, reply.max_send_sge), (0, 0));
+    }
+    let each = before.saturating_sub(available()?) / COUNT;
+    // The request is for 16 MiB, and the kernel's count lags by a few.
+    ensure!(each < 1024, "each target took {each} KiB");
+    Ok(())
 }

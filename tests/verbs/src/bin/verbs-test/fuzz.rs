@@ -203,9 +203,11 @@ pub fn calls(options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// Writing a number here makes that allocation of the thread's fail. Reading gives how far off it is.
+pub const FAIL_NTH: &str = "/proc/thread-self/fail-nth";
+
 /// Each verb once, with valid arguments.
 pub fn every_verb(options: &Options) -> Result<()> {
-    const FAIL_NTH: &str = "/proc/thread-self/fail-nth";
     map_arena()?;
     let node = device_node(&options.device)?;
     options
@@ -241,15 +243,7 @@ pub fn bad_replies(options: &Options) -> Result<()> {
 
 /// Regions and queues are made until the limit of locked memory refuses them.
 pub fn locked_memory(options: &Options) -> Result<()> {
-    let kibibytes = |file, name: &str| -> Result<u64> {
-        let text = std::fs::read_to_string(file)?;
-        let rest = text.lines().find_map(|line| line.strip_prefix(name));
-        let number = rest.and_then(|rest| rest.split_whitespace().next());
-        Ok(number
-            .with_context(|| format!("{file} lacks {name}"))?
-            .parse()?)
-    };
-    let limit = kibibytes("/proc/self/limits", "Max locked memory")? / 1024;
+    let limit = crate::proc_number("/proc/self/limits", "Max locked memory")? / 1024;
     map_arena()?;
     let user = User::open(options)?;
     [Kind::Pd, Kind::Mr, Kind::Cq]
@@ -262,7 +256,10 @@ pub fn locked_memory(options: &Options) -> Result<()> {
     let refused = kinds
         .take(limit as usize / 2)
         .filter(|&kind| user.honestly(Verb::Create(kind)).is_err());
-    let (refused, pinned) = (refused.count(), kibibytes("/proc/self/status", "VmPin:")?);
+    let (refused, pinned) = (
+        refused.count(),
+        crate::proc_number("/proc/self/status", "VmPin:")?,
+    );
     ensure!(
         refused > 0 && (limit / 2..=limit).contains(&pinned),
         "{refused} calls were refused, and {pinned} of {limit} KiB are pinned"

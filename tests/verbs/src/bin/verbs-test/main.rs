@@ -38,6 +38,9 @@ pub struct Options {
     /// How many operations a data case, a timed case or the fuzzer makes
     #[arg(long, default_value = "60")]
     rounds: u64,
+    /// state-readers: how long to go on reading; with 0, each thread reads once
+    #[arg(long, default_value = "0")]
+    seconds: u64,
     /// every-verb: fail this allocation of the kernel's, and print how many more it was to wait for
     #[arg(long, value_name = "N")]
     fail_nth: Option<u32>,
@@ -47,6 +50,7 @@ type Case = fn(&Options) -> Result<()>;
 
 const CASES: &[(&str, Case)] = &[
     ("port-threads", device::port_threads),
+    ("state-readers", device::state_readers),
     ("contexts", device::contexts),
     ("mappings", device::mappings),
     ("software-parsing", mlx5::software_parsing),
@@ -58,6 +62,9 @@ const CASES: &[(&str, Case)] = &[
     ("chains", data::chains),
     ("endless", data::endless),
     ("until-removed", removal::until_removed),
+    ("doorbells", removal::doorbells),
+    ("no-events", removal::no_events),
+    ("kept-memory", removal::kept_memory),
     ("local-errors", errors::local),
     ("remote-errors", errors::remote),
     ("short-receive", errors::short_receive),
@@ -76,6 +83,7 @@ const CASES: &[(&str, Case)] = &[
     ("path-migration", states::migration),
     ("multicast", multicast::chains),
     ("two-lids", multicast::two_lids),
+    ("leave-without-memory", multicast::leave_without_memory),
     ("iova", memory::iova),
     ("odd-iova", memory::odd_iova),
     ("huge-pages", memory::huge_pages),
@@ -85,6 +93,8 @@ const CASES: &[(&str, Case)] = &[
     ("foreign-objects", driver_data::foreign),
     ("bad-doorbells", driver_data::doorbells),
     ("absurd-sizes", driver_data::sizes),
+    ("unused-input", driver_data::unused_input),
+    ("xrc-targets", driver_data::xrc_targets),
     ("fuzz", fuzz::calls),
     ("bad-replies", fuzz::bad_replies),
     ("every-verb", fuzz::every_verb),
@@ -104,6 +114,16 @@ const CASES: &[(&str, Case)] = &[
     ("time-cqs", bench::completion_queues),
     ("time-regions", bench::regions),
 ];
+
+/// The number after `name` at the start of a line of `file`.
+fn proc_number(file: &str, name: &str) -> Result<u64> {
+    let text = std::fs::read_to_string(file)?;
+    let rest = text.lines().find_map(|line| line.strip_prefix(name));
+    let number = rest.and_then(|rest| rest.split_whitespace().next());
+    Ok(number
+        .with_context(|| format!("{file} lacks {name}"))?
+        .parse()?)
+}
 
 fn main() -> ExitCode {
     vm::cli::run(|options: Options| {

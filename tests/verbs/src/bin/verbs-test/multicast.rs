@@ -5,6 +5,7 @@
 use crate::rig::*;
 use crate::{same, Options};
 use anyhow::{ensure, Context, Result};
+use std::io::Write;
 use verbs::sys::*;
 use verbs::{Ah, Cq, Qp, Work};
 
@@ -119,4 +120,24 @@ pub fn two_lids(options: &Options) -> Result<()> {
         qp.set_member(gid, LID + 1, member)?;
     }
     Ok(())
+}
+
+/// Leaving a group succeeds whichever allocation fails. The kernel must have fault injection.
+pub fn leave_without_memory(options: &Options) -> Result<()> {
+    let (qp, gid) = (End::open(&options.device)?.qp(IBV_QPT_UD)?, random_group());
+    let file = std::fs::File::create(crate::fuzz::FAIL_NTH)?;
+    let failing = |nth: u32, member| -> Result<std::io::Result<()>> {
+        (&file).write_all(nth.to_string().as_bytes())?;
+        let result = qp.set_member(gid, LID, member);
+        (&file).write_all(b"0")?;
+        Ok(result)
+    };
+    ensure!(failing(1, true)?.is_err(), "no allocation fails");
+    for nth in 1..=6 {
+        qp.set_member(gid, LID, true)?;
+        failing(nth, false)?.with_context(|| format!("leaving without allocation {nth}"))?;
+    }
+    Ok(qp
+        .set_member(gid, LID, true)
+        .and_then(|()| qp.set_member(gid, LID, false))?)
 }

@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The test module `test_client`, a kernel client of the InfiniBand core.
+
+use crate::session::Session;
+use anyhow::{bail, Context, Result};
+use std::path::Path;
+use std::process::Command;
+use vm::{protocol::Event, Kernel, KernelChoice};
+
+/// Builds the module, and gives it without its debugging information.
+fn build(choice: &KernelChoice) -> Result<Vec<u8>> {
+    let kernel = Kernel::prepare(choice)?;
+    let driver = kernel.build_module(&[])?.0;
+    let folder = driver.parent().context("a module lies in a folder")?;
+    let built = vm::output(
+        Command::new(vm::top().join("scripts/module"))
+            .env("RHCA_SOURCE", vm::top().join("tests/scenarios/client"))
+            .arg(&kernel.build)
+            .arg(format!("DRIVER={}", folder.display())),
+    )?;
+    let module = Path::new(built.trim_end()).with_file_name("test_client.ko");
+    let mut strip = Command::new("llvm-objcopy");
+    Ok(strip
+        .arg("--strip-debug")
+        .arg(module)
+        .arg("-")
+        .output()?
+        .stdout)
+}
+
+/// Loads the module with `parameters`, into a guest of this `kernel`.
+pub fn load(t: &mut Session<'_>, kernel: &KernelChoice, parameters: &str) -> Result<()> {
+    let module = build(kernel)?;
+    let job = t.spawn(&format!(
+        "cat >/tmp/client.ko; insmod /tmp/client.ko {parameters}"
+    ));
+    let Event::WantsInput = t.guest.next_event(&job)? else {
+        bail!("the guest does not take the module");
+    };
+    job.input(&module);
+    t.join(&job, "insmod").map(drop)
+}
