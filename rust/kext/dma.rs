@@ -4,6 +4,7 @@
 
 use crate::pci::Function;
 use kernel::{
+    device::{Bound, Device},
     dma::{attrs::DMA_ATTR_NO_WARN, Coherent},
     page::PAGE_SHIFT,
     prelude::*,
@@ -38,31 +39,36 @@ impl Buffer {
     /// Allocates `size` bytes, rounded up to whole pages.
     pub fn new(function: &Arc<Function>, size: usize) -> Result<Self> {
         let size = size.checked_next_multiple_of(1 << PAGE_SHIFT);
-        let size = size.ok_or(ENOMEM)?;
+        let (size, device) = (size.ok_or(ENOMEM)?, function.for_allocating()?);
         (PAGE_SHIFT..=MAX_BLOCK_SHIFT)
             .rev()
             .filter(|&shift| shift == PAGE_SHIFT || size > 1 << (shift - 1))
-            .find_map(|shift| Self::in_blocks(function, size, shift).ok())
+            .find_map(|shift| Some((Self::allocate(device, size, shift).ok()?, shift)))
+            // INVARIANT: The DMA API aligns coherent memory to at least a page.
+            .map(|(blocks, shift)| Self {
+                blocks,
+                shift,
+                function: function.clone(),
+            })
             .ok_or(ENOMEM)
     }
 
-    fn in_blocks(function: &Arc<Function>, size: usize, shift: usize) -> Result<Self> {
+    fn allocate(
+        device: &Device<Bound>,
+        size: usize,
+        shift: usize,
+    ) -> Result<KVVec<Coherent<[u8]>>> {
         let mut blocks = KVVec::with_capacity(size.div_ceil(1 << shift), GFP_KERNEL)?;
         for start in (0..size).step_by(1 << shift) {
             let block = Coherent::zeroed_slice_with_attrs(
-                function.bound(),
+                device,
                 (size - start).min(1 << shift),
                 GFP_KERNEL | __GFP_NOWARN,
                 DMA_ATTR_NO_WARN,
             )?;
             blocks.push(block, GFP_KERNEL)?;
         }
-        // INVARIANT: The DMA API aligns coherent memory to at least a page.
-        Ok(Self {
-            blocks,
-            shift,
-            function: function.clone(),
-        })
+        Ok(blocks)
     }
 
     /// The DMA address and the length of each block, in order.

@@ -21,11 +21,50 @@ pub struct Bar {
     pub size: u64,
 }
 
+/// An entry of a [`KeptList`].
+struct Kept<T: ?Sized> {
+    next: Option<KBox<Kept<dyn Send>>>,
+    _memory: T,
+}
+
+/// It may grow to all of a job's regions, so it needs no large allocation and no deep recursion.
+#[derive(Default)]
+struct KeptList(Option<KBox<Kept<dyn Send>>>);
+
+impl KeptList {
+    /// If there is no room to list `memory`, it is leaked.
+    fn push<T: Send + 'static>(&mut self, memory: T) {
+        // Reclaiming memory could wait for storage that lies behind this very device.
+        let Ok(room) = KBox::<Kept<T>>::new_uninit(GFP_ATOMIC | __GFP_NOWARN) else {
+            return core::mem::forget(memory);
+        };
+        let entry = Kept {
+            next: self.0.take(),
+            _memory: memory,
+        };
+        let entry: KBox<Kept<T>> = KBox::write(room, entry);
+        self.0 = Some(entry);
+    }
+
+    /// Dropping the list otherwise leaks what it holds.
+    fn free(mut self) {
+        while let Some(mut entry) = self.0.take() {
+            self.0 = entry.next.take();
+        }
+    }
+}
+
+impl Drop for KeptList {
+    fn drop(&mut self) {
+        core::mem::forget(self.0.take());
+    }
+}
+
 /// What becomes of DMA memory that its owner has finished with.
 enum Disposal {
     Free,
     /// The device may still have its address.
-    Keep(KVec<KBox<dyn Send>>),
+    Keep(KeptList),
     /// The function has been released, and its mappings may be another driver's.
     Leak,
 }
@@ -53,7 +92,7 @@ impl Function {
     /// # Safety
     ///
     /// The device has no DMA mapping yet. The result is released or dropped before the device is
-    /// unbound, and from its release on no [`Buffer`](crate::dma::Buffer) is made for it.
+    /// unbound, and not while a [`Buffer`](crate::dma::Buffer) is being made for it.
     pub unsafe fn enable(device: &pci::Device<Core<'_>>, name: &'static CStr) -> Result<Arc<Self>> {
         let memory = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
         // SAFETY: By the safety requirement, no mapping is being made.
@@ -78,7 +117,8 @@ impl Function {
         Ok(function.into())
     }
 
-    /// Turns bus mastering off and gives the function up, whoever still refers to it.
+    /// Turns bus mastering off and gives the function up, whoever still refers to it. Memory that is
+    /// still kept is leaked, as the next driver may allow DMA before it resets the device.
     pub fn release(&self) {
         let mut disposal = self.disposal.lock();
         if let Disposal::Leak = *disposal {
@@ -97,22 +137,22 @@ impl Function {
     pub fn keep_memory(&self) {
         let mut disposal = self.disposal.lock();
         if let Disposal::Free = *disposal {
-            *disposal = Disposal::Keep(KVec::new());
+            *disposal = Disposal::Keep(KeptList::default());
         }
     }
 
     /// Frees what has been kept, and keeps no more.
     pub fn free_kept_memory(&self) {
         let mut disposal = self.disposal.lock();
-        if let Disposal::Keep(_) = *disposal {
-            let kept = core::mem::replace(&mut *disposal, Disposal::Free);
+        if let Disposal::Keep(kept) = &mut *disposal {
+            let kept = core::mem::take(kept);
+            *disposal = Disposal::Free;
             drop(disposal);
-            drop(kept);
+            kept.free();
         }
     }
 
-    /// Drops `memory`, which is mapped for this function's DMA, as soon as that is allowed. If there
-    /// is no room to list it meanwhile, it is leaked.
+    /// Drops `memory`, which is mapped for this function's DMA, as soon as that is allowed.
     pub fn dispose<T: Send + 'static>(&self, memory: T) {
         let mut disposal = self.disposal.lock();
         match &mut *disposal {
@@ -120,17 +160,7 @@ impl Function {
                 drop(disposal);
                 drop(memory);
             }
-            // Reclaiming memory could wait for storage that lies behind this very device.
-            Disposal::Keep(kept) => match (
-                kept.reserve(1, GFP_ATOMIC),
-                KBox::<T>::new_uninit(GFP_ATOMIC),
-            ) {
-                (Ok(()), Ok(room)) => {
-                    let memory: KBox<T> = KBox::write(room, memory);
-                    let _ = kept.push_within_capacity(memory);
-                }
-                _ => core::mem::forget(memory),
-            },
+            Disposal::Keep(kept) => kept.push(memory),
             Disposal::Leak => core::mem::forget(memory),
         }
     }
@@ -149,11 +179,15 @@ impl Function {
         self.pci().as_ref()
     }
 
-    /// The generic device, for making DMA memory.
-    pub(crate) fn bound(&self) -> &device::Device<Bound> {
-        // SAFETY: By the type invariant, and the promise to `enable` that none is made after the
-        // release.
-        unsafe { self.device().as_bound() }
+    /// The generic device, for making DMA memory. It is refused while memory is kept, or a caller
+    /// that kept failing would pile it up.
+    pub(crate) fn for_allocating(&self) -> Result<&device::Device<Bound>> {
+        let Disposal::Free = *self.disposal.lock() else {
+            return Err(EIO);
+        };
+        // SAFETY: By the type invariant, and the promise to `enable` that the release does not come
+        // while a buffer is made.
+        Ok(unsafe { self.device().as_bound() })
     }
 
     /// Memory BAR `index`.

@@ -106,12 +106,14 @@ impl Board {
         ]
     }
 
-    /// Resets the chip. Bus mastering is off afterwards, even if this fails.
+    /// Resets the chip. Bus mastering is off afterwards, even if this fails. Kept memory is freed
+    /// unless the firmware is still there.
     ///
     /// What `begin` gives is held across the write that starts the reset.
     pub(crate) fn reset<G>(&self, begin: impl FnOnce() -> G) -> Result {
         self.function.set_master(false);
         if !self.config.is_present() {
+            self.function.free_kept_memory();
             return Err(self.refuse("the card does not answer, so it cannot be reset"));
         }
         // An earlier reset that outlasted our patience has cleared the BARs.
@@ -134,6 +136,7 @@ impl Board {
             drop(guard);
             fsleep(RESET_QUIET);
         }
+        self.function.free_kept_memory();
         for config in [self.bridge_config.as_ref(), Some(&self.config)]
             .into_iter()
             .flatten()

@@ -59,6 +59,7 @@ impl Card {
     /// Resets the chip, as a boot ROM or an earlier run may have left it going. The caller must
     /// [`finish`](Self::finish) the result.
     pub(crate) fn new(board: &Arc<Board>) -> Result<Arc<Self>> {
+        board.reset(|| ())?;
         let (engine, listeners, flusher) =
             (Engine::new(board)?, Listeners::new()?, Flusher::new()?);
         let init = pin_init!(Self {
@@ -72,7 +73,6 @@ impl Card {
             board: board.clone(),
         });
         let card = Arc::pin_init(init, GFP_KERNEL)?;
-        card.reset(|| ())?;
         card.function.set_master(true);
         Ok(card)
     }
@@ -167,7 +167,6 @@ impl Card {
         // A reset that fails has said so, and bus mastering is still off.
         let _ = self.reset(begin);
         drop(begin());
-        self.function.free_kept_memory();
         self.flusher.start();
     }
 
