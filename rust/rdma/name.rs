@@ -119,6 +119,11 @@ impl Place {
             .map_or(core::ptr::null_mut(), |net| net.0.as_ptr())
     }
 
+    /// Lets the namespace be deleted. The device is back in it, or is not coming back.
+    pub fn release_namespace(&mut self) {
+        self.namespace = None;
+    }
+
     /// Notes where `device` is now.
     ///
     /// # Safety
@@ -170,7 +175,6 @@ impl Place {
                 }
             }
         }
-        self.namespace = None;
         Ok(())
     }
 }

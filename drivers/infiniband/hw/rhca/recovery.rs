@@ -145,6 +145,7 @@ impl State {
             since: Instant::now(),
             left_stopped: false,
         });
+        self.place.release_namespace();
         Ok(())
     }
 
@@ -191,6 +192,7 @@ impl State {
         }
         self.take_down();
         if self.restarts == MAX_RESTARTS {
+            self.place.release_namespace();
             board.refuse(format_args!(
                 "giving up after {MAX_RESTARTS} restarts; bind the driver again to retry"
             ));
