@@ -82,6 +82,8 @@ pub struct Handle<C> {
     completions: Atomic<u32>,
     /// A completion queue's owner takes notifications. One that only polls would warn of them.
     listens: Atomic<bool>,
+    /// A queue pair has had [`QpEvent::LastWqe`].
+    had_last_wqe: Atomic<bool>,
 }
 
 /// Notifies a completion queue's owner.
@@ -105,6 +107,7 @@ impl<C> Handle<C> {
             object: Atomic::new(null_mut()),
             completions: Atomic::new(0),
             listens: Atomic::new(false),
+            had_last_wqe: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -324,7 +327,20 @@ impl CqHandle {
 impl QpHandle {
     /// Reports `event`.
     pub fn event(&self, event: QpEvent) {
+        if event == QpEvent::LastWqe {
+            self.had_last_wqe.store(true, Relaxed);
+        }
         deliver!(self, event.into(), qp, qp_context);
+    }
+
+    /// Whether [`QpEvent::LastWqe`] has been reported since the last [`Self::forget_last_wqe`].
+    pub fn had_last_wqe(&self) -> bool {
+        self.had_last_wqe.load(Relaxed)
+    }
+
+    /// Says that the queue pair has been through reset.
+    pub fn forget_last_wqe(&self) {
+        self.had_last_wqe.store(false, Relaxed);
     }
 }
 

@@ -353,7 +353,7 @@ impl Qp {
         }
         match hca.family.modify_qp(hca, &transition) {
             // Owners drain a queue pair before they let go of the device.
-            Err(_) if to == QpState::Error && hca.card.is_stopped() => self.flush(),
+            Err(_) if to == QpState::Error && hca.card.is_stopped() => hca.card.flusher.wake(),
             result => result?,
         }
         (state.state, state.port, state.access, state.responder_depth) = (to, port, access, depth);
@@ -373,15 +373,6 @@ impl Qp {
             _ => {}
         }
         Ok(())
-    }
-
-    /// Does for a stopped card what the firmware does on the way to the error state.
-    fn flush(&self) {
-        if let Some(kernel) = &self.kernel {
-            let has_srq = self.setup.srqn.is_some();
-            kernel.queues.last_wqe_due.store(has_srq, Relaxed);
-            self.hca.card.flusher.wake();
-        }
     }
 
     /// Takes the queue pair from the card.

@@ -12,7 +12,7 @@ use crate::{
 use kernel::{
     prelude::*,
     rbtree::{RBTree, RBTreeNode},
-    sync::{atomic::Relaxed, new_spinlock_irq, Arc, SpinLockIrq},
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 use prm::wqe::{SendOpcode, Syndrome};
 use rdma::{
@@ -223,12 +223,10 @@ impl Poller {
         })
     }
 
-    /// A QP whose owner is waiting to hear that it takes no more from its SRQ.
-    fn take_last_wqe(&self) -> Option<Arc<Queues>> {
+    fn awaiting_last_wqe(&self) -> Option<Arc<Queues>> {
         let state = self.state.lock();
         let mut qps = state.qps.values();
-        qps.find(|queues| queues.last_wqe_due.xchg(false, Relaxed))
-            .cloned()
+        qps.find(|queues| queues.awaits_last_wqe()).cloned()
     }
 
     /// Disarms the CQ of a quiet card if polling would give something. Returns whether it did.
@@ -275,7 +273,7 @@ impl Poller {
 impl Flushable for Poller {
     fn raise_due_events(&self) {
         // The handlers may poll, so they run without the lock.
-        while let Some(queues) = self.take_last_wqe() {
+        while let Some(queues) = self.awaiting_last_wqe() {
             queues.handle.event(QpEvent::LastWqe);
         }
         if self.take_notification() {

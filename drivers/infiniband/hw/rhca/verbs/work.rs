@@ -203,8 +203,6 @@ pub(crate) struct Queues {
     pub(super) kind: QpType,
     /// Its owner has asked for the error state.
     pub(super) in_error: Atomic<bool>,
-    /// It has an SRQ, and went to the error state after the card had been stopped.
-    pub(super) last_wqe_due: Atomic<bool>,
     /// The port of QP0 or QP1.
     pub(super) port: u8,
     pub(super) signal_all: bool,
@@ -238,7 +236,6 @@ impl Queues {
             cqns: [setup.send_cqn, setup.recv_cqn],
             kind: setup.kind,
             in_error: Atomic::new(false),
-            last_wqe_due: Atomic::new(false),
             port: setup.special_port,
             signal_all: setup.signal_all,
             qpn: setup.qpn,
@@ -258,10 +255,17 @@ impl Queues {
             self.sends.clear();
             self.receives.clear();
         }
+        self.in_error.store(false, Relaxed);
+        self.handle.forget_last_wqe();
         self.send_record.word(0, &[0; 4])?;
         self.recv.record.word(0, &[0; 4])?;
         (0..self.send.count).try_for_each(|index| hca.family.prepare_send(self, index))?;
         self.recv.prepare(hca)
+    }
+
+    /// Whether its owner has yet to hear that it takes no more from its SRQ.
+    pub(super) fn awaits_last_wqe(&self) -> bool {
+        self.srq.is_some() && self.in_error.load(Relaxed) && !self.handle.had_last_wqe()
     }
 
     /// The queues that are flushed to `cqn` on a quiet card, and whether each is the send queue.
