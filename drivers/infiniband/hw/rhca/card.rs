@@ -36,6 +36,8 @@ pub(crate) struct Card {
     pub(crate) listeners: Listeners,
     pub(crate) flusher: Flusher,
     health: SetOnce<KBox<dyn Health>>,
+    /// A [`Watched`] lives.
+    is_watched: Atomic<bool>,
     /// No command is posted and no doorbell is rung any more.
     stopped: Atomic<bool>,
     /// Held by the one caller of [`Card::stop`] that does the work.
@@ -67,6 +69,7 @@ impl Card {
             listeners,
             flusher,
             health: SetOnce::new(),
+            is_watched: Atomic::new(false),
             stopped: Atomic::new(false),
             stopping <- new_mutex!(()),
             was_reset <- new_spinlock_irq!(false),
@@ -77,17 +80,22 @@ impl Card {
         Ok(card)
     }
 
-    /// Makes [`Self::check_health`] ask `health` from now on.
-    pub(crate) fn watch(&self, health: impl Health) -> Result {
+    /// Makes [`Self::check_health`] ask `health`, until the result is dropped. That must be only while
+    /// the firmware runs, as nothing says what its registers hold at other times.
+    pub(crate) fn watch(self: &Arc<Self>, health: impl Health) -> Result<Watched> {
         self.health.populate(KBox::new(health, GFP_KERNEL)?);
-        Ok(())
+        self.is_watched.store(true, Relaxed);
+        Ok(Watched(self.clone()))
+    }
+
+    fn health(&self) -> Option<&dyn Health> {
+        let health = self.health.as_ref()?;
+        self.is_watched.load(Relaxed).then_some(&**health)
     }
 
     /// Stops the card if it has died.
     pub(crate) fn check_health(&self) {
-        if let Some(Some(cause)) =
-            self.unless_stopped(|| self.health.as_ref()?.cause_of_death(self))
-        {
+        if let Some(Some(cause)) = self.unless_stopped(|| self.health()?.cause_of_death(self)) {
             self.stop(cause);
         }
     }
@@ -141,8 +149,8 @@ impl Card {
         self.stopped.store(true, Release);
         self.function.set_master(false);
         self.refuse(format_args!("{cause}; resetting the card"));
-        if let Some(health) = self.health.as_ref() {
-            self.refuse(&**health);
+        if let Some(health) = self.health() {
+            self.refuse(health);
         }
         self.engine.abort();
         self.listeners.device.fatal();
@@ -190,5 +198,14 @@ impl Card {
         self.stopped.store(true, Release);
         // The firmware may still write to the mailbox of a NOP that timed out.
         self.function.set_master(false);
+    }
+}
+
+/// See [`Card::watch`].
+pub(crate) struct Watched(Arc<Card>);
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.0.is_watched.store(false, Relaxed);
     }
 }

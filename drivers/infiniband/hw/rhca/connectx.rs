@@ -93,7 +93,6 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
     let raw = query_fw(card)?;
     let firmware =
         Firmware::connectx(&raw, card.bar_sizes()).map_err(|error| card.refuse(error))?;
-    ErrorBuffer::watch(card, &firmware)?;
     let area = Area::new(
         card,
         Opcode::MAP_FA,
@@ -104,6 +103,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
         UnmapFa {},
     )?;
     card.run(&RunFw {})?;
+    let watched = ErrorBuffer::watch(card, &firmware)?;
     // Firmware that refuses to use 4 KiB pages may do so already.
     let _ = card.run(&ModStatCfg {
         config: hw::ModStatCfg {
@@ -143,6 +143,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
             size: limits.max_icm,
         },
         family: KBox::new(family, GFP_KERNEL)?,
+        watched,
     })
 }
 

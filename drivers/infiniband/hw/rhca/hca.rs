@@ -4,7 +4,7 @@
 
 use crate::{
     board::{Chip, UAR_BAR},
-    card::Card,
+    card::{Card, Watched},
     cmd::{
         commands::{CloseHca, QueryAdapter, QueryFw, SetIcmSize, UnmapIcmAux},
         Loan,
@@ -66,6 +66,7 @@ pub(crate) struct Started {
     pub(crate) ports: KVec<PortLimits>,
     pub(crate) memory: Memory,
     pub(crate) family: KBox<dyn Family>,
+    pub(crate) watched: Option<Watched>,
 }
 
 /// Runs QUERY_FW, which is the first command whose reply comes by DMA.
@@ -161,6 +162,7 @@ pub(crate) struct Hca {
     /// The doorbell page of the kernel's queues.
     pub(crate) doorbells: Registers,
     pub(crate) uar: Number,
+    _watched: Option<Watched>,
     _open: Loan<CloseHca>,
     pub(crate) pools: Pools,
     _auxiliary: Option<Area<UnmapIcmAux>>,
@@ -176,6 +178,7 @@ impl Hca {
             ports: port_limits,
             memory,
             family,
+            watched,
         } = match card.chip {
             Chip::ConnectX => connectx::start(&card)?,
             _ => infinihost::start(&card)?,
@@ -233,6 +236,7 @@ impl Hca {
             records,
             doorbells,
             uar,
+            _watched: watched,
             _open: open,
             pools,
             _auxiliary: auxiliary,

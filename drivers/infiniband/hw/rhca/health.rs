@@ -4,10 +4,10 @@
 
 use crate::{
     board::{Board, Chip},
-    card::Card,
+    card::{Card, Watched},
 };
 use core::fmt;
-use kernel::prelude::*;
+use kernel::{prelude::*, sync::Arc};
 use kext::io::Registers;
 use prm::checked::{self, Firmware};
 
@@ -40,10 +40,9 @@ impl ErrorBuffer {
     }
 
     /// Watches the buffer of an InfiniHost or a ConnectX, if its firmware has one.
-    pub(crate) fn watch(card: &Card, firmware: &Firmware) -> Result {
-        firmware
-            .errors
-            .map_or(Ok(()), |place| card.watch(Self::map(card, place)?))
+    pub(crate) fn watch(card: &Arc<Card>, firmware: &Firmware) -> Result<Option<Watched>> {
+        let watch = |place| card.watch(Self::map(card, place)?);
+        firmware.errors.map(watch).transpose()
     }
 }
 

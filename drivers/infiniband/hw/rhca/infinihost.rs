@@ -119,7 +119,6 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
         family._memory = Some(enable_system(card)?);
     }
     let firmware = query_firmware(card)?;
-    ErrorBuffer::watch(card, &firmware)?;
     let attached = if memfree {
         family._memory = enable_attached_memory(card)?;
         let pages = Unusable {
@@ -135,6 +134,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
         Some(Memory::attached(&memory, &firmware).map_err(|error| card.refuse(error))?)
     };
 
+    let watched = ErrorBuffer::watch(card, &firmware)?;
     let raw = card.run(&QueryDevLim {})?;
     let checked = Limits::infinihost(
         &raw,
@@ -157,6 +157,7 @@ pub(crate) fn start(card: &Arc<Card>) -> Result<Started> {
             size: limits.max_icm,
         }),
         family: KBox::new(family, GFP_KERNEL)?,
+        watched,
     })
 }
 

@@ -10,7 +10,7 @@ mod pages;
 
 use crate::{
     board::Board,
-    card::Card,
+    card::{Card, Watched},
     cmd::{Cause, Loan},
     params,
 };
@@ -37,6 +37,7 @@ pub(crate) struct Mlx5 {
     vport: hw::NicVportContext,
     // In teardown order.
     counter_set: Option<counters::CounterSet>,
+    _watched: Watched,
     _open: Loan<TeardownHca>,
     _pages: Pages,
     _enabled: Loan<DisableHca>,
@@ -85,9 +86,9 @@ impl Mlx5 {
             .map_err(|error| card.refuse(error))?;
         card.use_queue(shape)?;
         wait_until_ready(card)?;
-        card.watch(health::Sensors::new(card)?)?;
 
         let enabled = card.lend(&EnableHca {}, DisableHca {})?;
+        let watched = card.watch(health::Sensors::new(card)?)?;
         if card.run(&QueryIssi {})?.steps & (1 << hw::ISSI) == 0 {
             return Err(card.refuse("the firmware is too old: it lacks interface step 1"));
         }
@@ -114,6 +115,7 @@ impl Mlx5 {
             adapter: card.run(&QueryAdapter {})?,
             vport: card.run(&QueryVport {})?,
             counter_set: counters::CounterSet::new(card, &general)?,
+            _watched: watched,
             _open: open,
             _pages: pages,
             _enabled: enabled,
