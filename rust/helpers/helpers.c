@@ -10,6 +10,7 @@
 #include <linux/pci.h>
 #include <linux/semaphore.h>
 #include <linux/stacktrace.h>
+#include <linux/suspend.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_umem.h>
@@ -61,6 +62,21 @@ void rust_helper_queue_long_work(struct delayed_work *work, unsigned long delay)
 void rust_helper_sema_init(struct semaphore *semaphore, int count)
 {
 	sema_init(semaphore, count);
+}
+
+int rust_helper_add_pm_notifier(struct notifier_block *block)
+{
+	return register_pm_notifier(block);
+}
+
+void rust_helper_remove_pm_notifier(struct notifier_block *block)
+{
+	unregister_pm_notifier(block);
+}
+
+void rust_helper_sync_for_sleep(void)
+{
+	ksys_sync_helper();
 }
 
 size_t rust_helper_symbol_size(void)

@@ -17,13 +17,17 @@ pub trait Lifecycle {
     /// The bus has reported an error. The device may not answer, and will be reset.
     fn failed(&self);
 
-    /// The device is about to be reset on purpose, or the machine to sleep.
+    /// The device is about to be reset on purpose.
     fn pause(&self);
 
-    /// The reset or the sleep after [`Self::failed`] or [`Self::pause`] is over.
+    /// The reset after [`Self::failed`] or [`Self::pause`] is over.
     fn resume(&self);
 
-    /// The machine is about to stop, or to run another kernel.
+    /// The device is about to be suspended, and tasks are frozen. It is not told when that is over,
+    /// for which there is [`Sleeper::wake`](crate::sleep::Sleeper::wake).
+    fn suspend(&self);
+
+    /// The machine is about to stop or to run another kernel, or the bus has failed for good.
     fn shutdown(&self);
 }
 
@@ -79,28 +83,20 @@ where
         cor_error_detected: None,
     };
 
-    /// Hibernation freezes the device to take its image, and thaws it to write that. The kernel that
-    /// loads the image freezes it too.
     const SLEEP: &'static bindings::dev_pm_ops = &bindings::dev_pm_ops {
-        suspend: Some(Self::sleep),
-        resume: Some(Self::wake),
-        freeze: Some(Self::sleep),
-        thaw: Some(Self::wake),
-        poweroff: Some(Self::sleep),
-        restore: Some(Self::wake),
+        suspend: Some(Self::suspend),
+        freeze: Some(Self::suspend),
+        poweroff: Some(Self::suspend),
         // SAFETY: The table holds only optional functions.
         ..unsafe { core::mem::zeroed() }
     };
 
-    unsafe extern "C" fn sleep(device: *mut bindings::device) -> c_int {
+    unsafe extern "C" fn suspend(device: *mut bindings::device) -> c_int {
         // SAFETY: By the safety requirement. A device of a PCI driver lies inside a `pci_dev`.
-        unsafe { Self::pause(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
-        0
-    }
-
-    unsafe extern "C" fn wake(device: *mut bindings::device) -> c_int {
-        // SAFETY: As in `sleep`.
-        unsafe { Self::resume(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
+        unsafe {
+            let device = device.byte_sub(offset_of!(pci_dev, dev)).cast();
+            Self::call(device, |data| data.suspend());
+        }
         0
     }
 
@@ -120,6 +116,8 @@ where
         unsafe { Self::call(device, |data| data.failed()) };
         match state {
             bindings::pci_channel_io_perm_failure => {
+                // SAFETY: By the safety requirement.
+                unsafe { Self::shutdown(device) };
                 bindings::pci_ers_result_PCI_ERS_RESULT_DISCONNECT
             }
             _ => bindings::pci_ers_result_PCI_ERS_RESULT_NEED_RESET,

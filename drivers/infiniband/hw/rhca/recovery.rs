@@ -15,11 +15,12 @@ use kernel::{
     debugfs::Scope,
     prelude::*,
     static_lock_class,
-    sync::{new_mutex, Arc, Mutex},
+    sync::{new_mutex, Arc, Mutex, MutexGuard},
     time::{Delta, Instant, Monotonic},
 };
 use kext::{
     driver::Lifecycle,
+    sleep::{Notifier, Sleeper},
     work::{Task, Work},
 };
 use rdma::{device::Registration, name::Place};
@@ -126,6 +127,9 @@ struct State {
     /// The last start failed, and another is due.
     retry: bool,
     restarts: u32,
+    /// The PCI core is resetting the card, and the machine is going to sleep. Neither allows a start.
+    in_reset: bool,
+    asleep: bool,
     /// `None` once the function has been released.
     board: Option<Arc<Board>>,
 }
@@ -160,10 +164,21 @@ impl State {
         }
     }
 
-    /// Gives the card and its PCI function up for good.
-    fn release(&mut self) {
+    /// Stops the firmware, and lets go of the card. It may lose power, or meet another kernel.
+    fn pause(&mut self) {
         self.take_down();
         self.ownership = None;
+    }
+
+    fn resume(&mut self) {
+        if self.running.is_none() && !self.in_reset && !self.asleep {
+            self.retry = self.start().is_err();
+        }
+    }
+
+    /// Gives the card and its PCI function up for good.
+    fn release(&mut self) {
+        self.pause();
         self.place = Place::default();
         if let Some(board) = self.board.take() {
             board.function.release();
@@ -226,8 +241,37 @@ impl Task for Watch {
     }
 }
 
+struct Watcher(Pin<KBox<Work<Watch>>>);
+
+impl Watcher {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.task().state.lock()
+    }
+
+    fn resume(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state();
+        change(&mut state);
+        state.resume();
+        self.0.schedule(PERIOD);
+    }
+}
+
+/// The device must go before tasks are frozen and its children suspended. Otherwise SRP would wait
+/// for a suspended disk, and the NFS server for a frozen thread.
+impl Sleeper for Watcher {
+    fn sleep(&self) {
+        let mut state = self.state();
+        state.asleep = true;
+        state.pause();
+    }
+
+    fn wake(&self) {
+        self.resume(|state| state.asleep = false);
+    }
+}
+
 /// A card that the driver is bound to.
-pub(crate) struct Supervisor(Pin<KBox<Work<Watch>>>);
+pub(crate) struct Supervisor(Pin<KBox<Notifier<Watcher>>>);
 
 impl Supervisor {
     pub(crate) fn new(board: Arc<Board>) -> Result<Self> {
@@ -237,45 +281,48 @@ impl Supervisor {
             place: Place::default(),
             retry: false,
             restarts: 0,
+            in_reset: false,
+            asleep: false,
             board: Some(board),
         };
         state.start()?;
         let watch = pin_init!(Watch { state <- new_mutex!(state) });
         let work = Work::new(watch, static_lock_class!())?;
         work.schedule(PERIOD);
-        Ok(Self(work))
+        Notifier::new(Watcher(work)).map(Self)
     }
 
-    fn state(&self) -> &Mutex<State> {
-        &self.0.task().state
+    fn watcher(&self) -> &Watcher {
+        self.0.sleeper()
     }
 }
 
 impl Lifecycle for Supervisor {
     fn failed(&self) {
-        let mut state = self.state().lock();
+        let mut state = self.watcher().state();
         if let Some(running) = &state.running {
             running.watchdog.card().stop("the PCI bus reports an error");
         }
+        state.in_reset = true;
         state.take_down();
     }
 
     fn pause(&self) {
-        let mut state = self.state().lock();
-        state.take_down();
-        // The card may lose power, or meet another kernel.
-        state.ownership = None;
+        let mut state = self.watcher().state();
+        state.in_reset = true;
+        state.pause();
     }
 
     fn resume(&self) {
-        let mut state = self.state().lock();
-        if state.running.is_none() {
-            state.retry = state.start().is_err();
-        }
-        self.0.schedule(PERIOD);
+        self.watcher().resume(|state| state.in_reset = false);
+    }
+
+    /// The card still runs only if it was bound after the sleep had been announced.
+    fn suspend(&self) {
+        self.watcher().sleep();
     }
 
     fn shutdown(&self) {
-        self.state().lock().release();
+        self.watcher().state().release();
     }
 }
