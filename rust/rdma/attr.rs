@@ -217,6 +217,21 @@ mirror! {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Speed(pub u8);
 
+impl PortAttr {
+    /// A port that is down and disabled. It has the least of all that sysfs must have a name for.
+    pub fn disabled() -> Self {
+        Self {
+            state: bindings::IB_PORT_DOWN as u8,
+            phys_state: bindings::IB_PORT_PHYS_STATE_DISABLED as u8,
+            max_mtu: bindings::IB_MTU_256 as u8,
+            active_mtu: bindings::IB_MTU_256 as u8,
+            active_width: bindings::IB_WIDTH_1X as u8,
+            active_speed: Speed::SDR,
+            ..Default::default()
+        }
+    }
+}
+
 impl Speed {
     /// 2.5 Gb/s.
     pub const SDR: Self = Self(bindings::IB_SPEED_SDR as u8);

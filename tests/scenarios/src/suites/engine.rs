@@ -60,8 +60,7 @@ fn refused_reclaim(t: &mut Session<'_>, card: usize) -> Result<()> {
         has(&t.attempt("ibv_rc_pingpong")?.stderr, &["local LID"])?;
         ensure!(t.guest.wait(&sender)?.status != 0, "the switch answered");
         has(&t.log()?, &["HW2SW_CQ failed: .*resetting the card"])?;
-        ensure!(t.attempt(QUERY)?.status != 0, "the stopped card answered");
-        Ok(())
+        has(&t.sh(QUERY)?, &["DOWN"])
     })?;
     t.guest.model.fault(card, "clear")?;
     t.with_card(card, "", |t| has(&t.sh(QUERY)?, &["INIT"]))

@@ -246,7 +246,7 @@ fn read_when_stopped(t: &mut Session<'_>) -> Result<()> {
     t.guest.model.fault(PLAIN, "hang:DIAG_RPRT")?;
     has(&t.attempt(&read)?.stderr, &["timed out"])?;
     let sent = t.stats(PLAIN)?.commands;
-    has(&t.attempt(&read)?.stderr, &["Input/output error"])?;
+    has(&t.attempt(&read)?.stderr, &["Invalid argument"])?;
     ensure!(
         t.stats(PLAIN)?.commands == sent,
         "the stopped card got a command"
@@ -278,7 +278,7 @@ pub fn suite() -> Suite {
     suite
 }
 
-fn exporter_series(t: &mut Session<'_>) -> Result<String> {
+fn scrape(t: &mut Session<'_>) -> Result<String> {
     let exporter = t.spawn(
         "exec prometheus-node-exporter --collector.disable-defaults --collector.infiniband \
          --web.listen-address=127.0.0.1:9100",
@@ -287,10 +287,29 @@ fn exporter_series(t: &mut Session<'_>) -> Result<String> {
         r"{ printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3; } 3<>/dev/tcp/127.0.0.1/9100",
     )?;
     exporter.kill();
+    t.guest.wait(&exporter)?;
     has(
         &page,
         &[r#"^node_scrape_collector_success\{collector="infiniband"\} 1$"#],
     )?;
+    Ok(page)
+}
+
+fn beside_stopped_cards(t: &mut Session<'_>) -> Result<()> {
+    t.sh("echo 0 >/sys/module/ib_rhca/parameters/internal_err_reset")?;
+    for card in (0..CARDS.len()).filter(|&card| card != PLAIN) {
+        t.until_logged("stays stopped", |t| {
+            t.guest.model.fault(card, "catastrophic")
+        })?;
+    }
+    let (live, dead) = (t.device(PLAIN)?, t.device(BY_PORT)?);
+    let state =
+        |device, id| format!(r#"^node_infiniband_state_id\{{device="{device}",port="1"\}} {id}$"#);
+    has(&scrape(t)?, &[&state(live, 2), &state(dead, 1)])
+}
+
+fn exporter_series(t: &mut Session<'_>) -> Result<String> {
+    let page = scrape(t)?;
     for card in 0..CARDS.len() {
         let device = t.device(card)?;
         has(
@@ -320,5 +339,9 @@ pub fn exporter() -> Suite {
     suite
         .compare("series", same, exporter_series)
         .tier(Tier::Soak);
+    suite
+        .add("stopped-cards", beside_stopped_cards)
+        .tier(Tier::Soak)
+        .rust_only();
     suite
 }

@@ -192,7 +192,10 @@ fn stays_down(t: &mut Session<'_>, faults: &[&str], line: &str) -> Result<()> {
 
 fn revive(t: &mut Session<'_>) -> Result<()> {
     let answer = t.attempt(&format!("cat {}/infiniband/*/ports/1/state", t.pci(0)))?;
-    ensure!(answer.status != 0, "the dead card answered");
+    ensure!(
+        answer.status != 0 || answer.stdout.contains("DOWN"),
+        "the dead card answered"
+    );
     fault(t, "clear")?;
     t.unbind(0)?;
     t.bind(t.driver, 0, "")

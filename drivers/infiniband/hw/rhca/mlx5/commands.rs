@@ -88,7 +88,7 @@ commands! {
     };
     /// Gives a [`hw::CounterSet`].
     AllocCounterSet {} = ALLOC_Q_COUNTER -> Done;
-    DeallocCounterSet { set: hw::CounterSet } = DEALLOC_Q_COUNTER -> Done, |c, _| { args(0, c.set.encode())? };
+    DeallocCounterSet { set: hw::CounterSet } = DEALLOC_Q_COUNTER [Logged] -> Done, |c, _| { args(0, c.set.encode())? };
     QueryCounterSet { set: hw::CounterSet } = QUERY_Q_COUNTER -> hw::QueueCounters, |c, inbox| {
         inbox.put(&hw::CounterSetQuery { number: c.set.number })?;
         Args::default()

@@ -57,6 +57,7 @@ impl Counters for Mlx5 {
     }
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
+        crate::counters::check_readable(&self.card)?;
         let set = self.counter_set.as_ref().ok_or(EOPNOTSUPP)?.set;
         let reply = self.card.run(&QueryCounterSet { set })?;
         out.iter_mut()

@@ -27,8 +27,6 @@ const TIMESTAMP_MASK: u64 = u64::MAX >> 1;
 const MAY_MAP_CLOCK: bool = PAGE_SIZE == 4096;
 
 // PortInfo's codes.
-const DOWN: u8 = 1;
-const DISABLED: u8 = 3;
 const MTU_4096: u8 = 5;
 const ONE_LANE: u8 = 1;
 const FOUR_LANES: u8 = 2;
@@ -129,20 +127,22 @@ impl Driver for Mlx5 {
 
     /// No network device brings the port up.
     fn query_port(&self, port: u8) -> Result<PortAttr> {
-        let active = self.card.run(&QuerySpeed { port })?.active;
+        let active = match self.card.is_stopped() {
+            true => 0,
+            false => self.card.run(&QuerySpeed { port })?.active,
+        };
         let rate = RATES.into_iter().find(|rate| rate.0 & active != 0);
         let (_, active_width, active_speed) = rate.unwrap_or((0, FOUR_LANES, Speed::QDR));
         Ok(PortAttr {
-            state: DOWN,
-            phys_state: DISABLED,
             max_mtu: MTU_4096,
+            active_mtu: 0,
             pkey_tbl_len: 1,
             max_msg_sz: 1u32
                 .checked_shl(self.general.log_max_message.into())
                 .ok_or(EIO)?,
             active_width,
             active_speed,
-            ..Default::default()
+            ..PortAttr::disabled()
         })
     }
 

@@ -184,6 +184,7 @@ impl Counters for Verbs {
     }
 
     fn read_counters(&self, scope: Scope, values: &mut [u64]) -> Result {
+        crate::counters::check_readable(&self.hca.card)?;
         self.hca.family.read_counters(&self.hca, scope, values)
     }
 }

@@ -180,7 +180,16 @@ impl Hca {
     }
 
     pub(super) fn query_port(&self, port: u8) -> Result<PortAttr> {
-        let (info, limits) = (self.port_info(port)?, self.port(port)?.limits);
+        let limits = self.port(port)?.limits;
+        // An error would make a monitor drop the other cards' readings too.
+        if self.card.is_stopped() {
+            return Ok(PortAttr {
+                gid_tbl_len: limits.gids,
+                pkey_tbl_len: limits.pkeys,
+                ..PortAttr::disabled()
+            });
+        }
+        let info = self.port_info(port)?;
         Ok(PortAttr {
             state: info.state.0,
             phys_state: info.physical_state,
