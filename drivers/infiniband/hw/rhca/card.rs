@@ -26,6 +26,8 @@ use kernel::{
 
 /// How long a process that is stuck in a verb can keep the kernel's clients waiting for the reset.
 const QUIET_TIMEOUT: Delta = Delta::from_secs(10);
+/// How long the kernel's clients get to poll for their flushed requests. Some poll only when they post.
+const FLUSH_TIMEOUT: Delta = Delta::from_secs(2);
 const QUIET_POLL: Delta = Delta::from_millis(10);
 
 /// A chip that has been reset, and may do DMA.
@@ -188,6 +190,18 @@ impl Card {
             if read_poll_timeout(quiet, |&quiet| quiet, QUIET_POLL, QUIET_TIMEOUT).is_err() {
                 self.flusher.start();
             }
+        }
+    }
+
+    /// If the card is quiet, lets the kernel's clients see their requests fail before the device goes.
+    ///
+    /// An NVMe host that is removed first ignores the failures. It sends a shutdown command, and
+    /// waits a minute for the answer.
+    pub(crate) fn await_flush(&self) {
+        if self.is_quiet() {
+            let done = || Ok(self.flusher.is_done());
+            // The requests that are left are flushed when their owners leave.
+            let _ = read_poll_timeout(done, |&done| done, QUIET_POLL, FLUSH_TIMEOUT);
         }
     }
 

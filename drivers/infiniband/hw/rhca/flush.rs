@@ -22,6 +22,9 @@ use kext::work::{Task, Work};
 pub(crate) trait Flushable: Send + Sync {
     /// Raises the events that the card would have raised by now for the CQ and its QPs.
     fn raise_due_events(&self);
+
+    /// Whether polling the CQ would still flush a request.
+    fn has_requests(&self) -> bool;
 }
 
 struct Round {
@@ -65,6 +68,15 @@ impl Flusher {
     #[inline]
     pub(crate) fn is_started(&self) -> bool {
         self.0.task().started.load(Acquire)
+    }
+
+    /// Whether the owners have polled for all their requests.
+    pub(crate) fn is_done(&self) -> bool {
+        let cqs = &self.0.task().cqs;
+        let mut all = core::iter::successors(cqs.first_from(0), |(cqn, _)| {
+            cqs.first_from(cqn.checked_add(1)?)
+        });
+        !all.any(|(_, cq)| cq.has_requests())
     }
 
     /// Says that an event may be due. Works in any context, and under the owner's locks.

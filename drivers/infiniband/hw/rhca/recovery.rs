@@ -160,6 +160,7 @@ impl State {
             // Otherwise the first command would wait on dead firmware.
             card.check_health();
             card.await_quiet();
+            card.await_flush();
             running.service.note_place(&mut self.place);
         }
     }

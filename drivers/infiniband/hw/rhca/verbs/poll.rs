@@ -280,6 +280,12 @@ impl Flushable for Poller {
             self.handle.completion();
         }
     }
+
+    fn has_requests(&self) -> bool {
+        let state = self.state.lock();
+        let mut qps = state.qps.values();
+        qps.any(|queues| queues.can_abandon(self.cqn))
+    }
 }
 
 /// Ties a kernel queue pair to a completion queue.
