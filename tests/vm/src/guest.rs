@@ -6,6 +6,7 @@ use crate::console::{self, Console};
 use crate::host::Process;
 use crate::kernel::{Kernel, Module};
 use crate::model::{Card, Family, Model, Stats, Violation};
+use crate::monitor::Monitor;
 use crate::protocol::{self, Event, Request};
 use crate::root::Root;
 use crate::{files, oops, qemu, waivers};
@@ -152,7 +153,7 @@ pub struct Guest {
     /// The events of jobs other than the one being waited for.
     backlog: HashMap<u32, std::collections::VecDeque<Event>>,
     serial: UnixStream,
-    monitor: UnixStream,
+    monitor: Monitor,
     console: Console,
     /// The last number given to a job or a mark.
     serial_number: u32,
@@ -181,6 +182,16 @@ fn accept(
         }
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Reads the agent's events in the background.
+fn follow_agent(agent: &UnixStream) -> Result<Receiver<(u32, Event)>> {
+    let (sender, events) = mpsc::sync_channel(64);
+    let mut reader = BufReader::new(agent.try_clone()?);
+    std::thread::spawn(move || {
+        while protocol::receive(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
+    });
+    Ok(events)
 }
 
 impl Guest {
@@ -221,7 +232,7 @@ impl Guest {
         let mut qemu = Process(command.spawn().context("cannot start QEMU")?);
         let serial = accept(&listeners.0, &mut qemu, &log)?;
         let agent = accept(&listeners.1, &mut qemu, &log)?;
-        let monitor = accept(&listeners.2, &mut qemu, &log)?;
+        let monitor = Monitor::new(accept(&listeners.2, &mut qemu, &log)?)?;
         if config.gdb {
             let symbols = config.kernel.build.join("vmlinux");
             let symbols = if symbols.exists() {
@@ -232,11 +243,7 @@ impl Guest {
             eprintln!("vm: attach with: scripts/env gdb -ex 'target remote {sockets}gdb'{symbols}");
         }
 
-        let (sender, events) = mpsc::sync_channel(64);
-        let mut reader = BufReader::new(agent.try_clone()?);
-        std::thread::spawn(move || {
-            while protocol::receive(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
-        });
+        let events = follow_agent(&agent)?;
         let mut guest = Self {
             qemu,
             console: Console::follow(serial.try_clone()?, File::create(path("-console.log"))?),
@@ -468,6 +475,43 @@ impl Guest {
         Ok(())
     }
 
+    /// Waits at most `limit` until QEMU says that the guest is suspended to RAM.
+    pub fn wait_until_suspended(&mut self, limit: Duration) -> Result<()> {
+        let start = Instant::now();
+        while !self.monitor.run("info status")?.contains("suspended") {
+            if start.elapsed() > limit {
+                return Err(self.give_up(anyhow!("the guest did not suspend in {limit:?}")));
+            }
+            std::thread::sleep(TICK);
+        }
+        Ok(())
+    }
+
+    /// Wakes a guest that is suspended to RAM.
+    pub fn wake(&mut self) -> Result<()> {
+        self.monitor.run("system_wakeup").map(drop)
+    }
+
+    /// Connects to the agent anew, once the guest has woken from any sleep. Linux asks QEMU whether
+    /// a serial port is connected before it has a buffer for the answer, and so must be told again.
+    pub fn reconnect(&mut self) -> Result<()> {
+        self.serial_number += 1;
+        let (name, dir) = (&self.config.name, &self.model.dir);
+        let socket = format!("{}/{name}-agent{}", dir.alias(), self.serial_number);
+        let listener = UnixListener::bind(&socket)?;
+        self.monitor.run("chardev-change agent null")?;
+        for (job, event) in &self.events {
+            self.backlog.entry(job).or_default().push_back(event);
+        }
+        self.monitor
+            .run(&format!("chardev-change agent socket,path={socket}"))?;
+        let log = dir.path().join(format!("{name}-qemu.log"));
+        let agent = accept(&listener, &mut self.qemu, &log)?;
+        self.events = follow_agent(&agent)?;
+        *self.agent.lock().expect("no holder panics") = agent;
+        Ok(())
+    }
+
     /// Fails if the kernel has made a report, or the model has recorded a violation, since the
     /// last check. `c_driven` tells whether one of the guest's cards was on a C driver.
     pub fn check(&mut self, c_driven: impl Fn(usize) -> bool) -> Result<()> {
@@ -543,6 +587,12 @@ impl Guest {
     }
 
     fn timed_out(&mut self, limit: Duration) -> Error {
+        self.give_up(anyhow!("timed out after {} s", limit.as_secs()))
+    }
+
+    /// Marks a guest that is stuck as lost, and adds its blocked tasks to `error`.
+    pub fn give_up(&mut self, error: Error) -> Error {
+        self.lost = true;
         let report = self
             .report()
             .map(|report| format!("; {report}"))
@@ -550,7 +600,7 @@ impl Guest {
         let start = self.console.len();
         // A break and a letter on the serial line are a SysRq, which needs no working process.
         for key in [b"w", b"l"] {
-            let _ = self.monitor.write_all(b"chardev-send-break console\n");
+            let _ = self.monitor.run("chardev-send-break console");
             std::thread::sleep(TICK);
             let _ = self.serial.write_all(key);
             self.console.settle(Duration::from_millis(700));
@@ -560,10 +610,6 @@ impl Guest {
             .split(|line| line.contains("Show backtrace of all"))
             .next()
             .unwrap_or_default();
-        anyhow!(
-            "timed out after {} s{report}\n{}",
-            limit.as_secs(),
-            self.symbolise(blocked).trim_end()
-        )
+        anyhow!("{error:#}{report}\n{}", self.symbolise(blocked).trim_end())
     }
 }

@@ -14,6 +14,7 @@ mod kernel;
 mod launch;
 mod model;
 mod modules;
+mod monitor;
 mod oops;
 mod options;
 pub mod protocol;

@@ -8,7 +8,7 @@ use rustix::process::{kill_process_group, pidfd_open, Pid, PidfdFlags, Signal};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -161,15 +161,18 @@ fn main() -> Result<()> {
         .open(find_port(protocol::AGENT_PORT)?)?;
     let mut requests = BufReader::new(port.try_clone()?);
     let port = Arc::new(Mutex::new(port));
-    // Until the host's end is known to be connected, a read gives end of file; a write waits.
-    Reporter {
+    let idle = Reporter {
         port: port.clone(),
         job: 0,
-    }
-    .send(Event::Exit(0));
+    };
 
     let mut jobs = HashMap::new();
     loop {
+        // Until the host's end is known to be connected, at boot and after a sleep, a read gives
+        // end of file; a write waits.
+        while requests.fill_buf()?.is_empty() {
+            idle.send(Event::Exit(0));
+        }
         match protocol::receive(&mut requests)? {
             Request::Spawn(job, argv) => {
                 let host = Reporter {
