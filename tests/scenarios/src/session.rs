@@ -2,7 +2,7 @@
 
 //! What a scenario can do in its guest.
 
-use crate::check::last_lines;
+use crate::check::{find, last_lines};
 use crate::suite::Scenario;
 use crate::Options;
 use anyhow::{anyhow, ensure, Context, Result};
@@ -156,7 +156,16 @@ impl<'a> Session<'a> {
         succeeded(script, self.attempt(script)?)
     }
 
-    /// The same in BusyBox's shell, which starts in a tenth of the time on the debug kernel. It has
+    /// The same for the `text` of a file in `guest`, with its `arguments`.
+    pub fn script(&mut self, text: &str, arguments: &[&str]) -> Result<String> {
+        let name = find(text, r"^# Usage: (\S+)")?;
+        let seconds = self.patience.as_secs().to_string();
+        let shell = ["timeout", "-vk5", &seconds, "bash", "-c", text, name];
+        let job = self.spawn_program(&[&shell, arguments].concat());
+        self.join(&job, &format!("{name} {}", arguments.join(" ")))
+    }
+
+    /// Runs a script in BusyBox's shell, which starts in a tenth of the time on the debug kernel. It has
     /// no more patience than [`Session::spawn_program`].
     pub fn busybox(&mut self, script: &str) -> Result<String> {
         let job = self.spawn_program(&["/busybox", "sh", "-ec", script]);

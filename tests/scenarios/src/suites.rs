@@ -20,12 +20,14 @@ mod oddities;
 mod query;
 mod rdma_core;
 mod recovery;
+mod sleep;
 mod stopping;
 mod subnet;
 mod sweeps;
 mod tools;
 mod verbs;
 mod vm;
+mod workloads;
 
 use crate::suite::Suite;
 
@@ -60,6 +62,8 @@ pub fn all() -> Vec<Suite> {
     suites.extend(oddities::suites());
     suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend(fabric::suites());
+    suites.push(workloads::suite());
+    suites.extend(sleep::suites());
     suites.extend([
         subnet::suite(),
         monitors::suite(),
