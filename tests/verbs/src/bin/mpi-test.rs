@@ -102,7 +102,7 @@ impl Mpi {
 /// The message of `length` bytes that `rank` sends.
 fn message(seed: u64, rank: c_int, length: usize) -> Vec<u8> {
     let mut data = vec![0; length];
-    fastrand::Rng::with_seed(seed ^ (rank as u64) << 32 ^ length as u64).fill(&mut data);
+    fastrand::Rng::with_seed(seed ^ ((rank as u64) << 32) ^ length as u64).fill(&mut data);
     data
 }
 
