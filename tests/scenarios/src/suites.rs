@@ -62,7 +62,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(oddities::suites());
     suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend(fabric::suites());
-    suites.push(workloads::suite());
+    suites.extend(workloads::suites());
     suites.extend(sleep::suites());
     suites.extend([
         subnet::suite(),

@@ -143,13 +143,17 @@ fn catastrophe(t: &mut Session<'_>, protocol: &'static str, busy: bool) -> Resul
     file.check(t)
 }
 
-pub fn suite() -> Suite {
+fn two_guests() -> Suite {
     let machine = Machine {
         peer: Some("connectx3"),
         packages: PACKAGES,
         ..Machine::new(&["connectx3"], Stage::Ip)
     };
-    let mut suite = Suite::in_guest("workloads", machine);
+    Suite::in_guest("workloads", machine)
+}
+
+fn healthy() -> Suite {
+    let mut suite = two_guests();
     suite.add("mpi/connectx3", mpi).tier(Tier::Soak).minutes(5);
     for protocol in ["nfs", "srp", "iser"] {
         suite
@@ -159,15 +163,24 @@ pub fn suite() -> Suite {
             .tier(Tier::Soak)
             .minutes(3);
     }
+    suite
+}
+
+/// The driver gives a card up after five restarts in a row, so each four have their own guests.
+fn catastrophes(busy: bool) -> Suite {
+    let mut suite = two_guests();
+    let state = if busy { "busy" } else { "idle" };
     for protocol in ["nfs", "srp", "iser", "nvme"] {
-        for (state, busy) in [("idle", false), ("busy", true)] {
-            let name = format!("catastrophe-{protocol}-{state}/connectx3");
-            suite
-                .add(name, move |t| catastrophe(t, protocol, busy))
-                .rust_only()
-                .tier(Tier::Soak)
-                .minutes(5);
-        }
+        let name = format!("catastrophe-{protocol}-{state}/connectx3");
+        suite
+            .add(name, move |t| catastrophe(t, protocol, busy))
+            .rust_only()
+            .tier(Tier::Soak)
+            .minutes(5);
     }
     suite
+}
+
+pub fn suites() -> [Suite; 3] {
+    [healthy(), catastrophes(false), catastrophes(true)]
 }
