@@ -8,6 +8,7 @@ use crate::check::{find, has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
+use vm::Family;
 
 /// Sends one MAD_IFC.
 const QUERY: &str = "cat /sys/class/infiniband/*/ports/1/state";
@@ -126,14 +127,18 @@ fn busy_register(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 /// The commands that undo what lent the card no memory are refused.
 fn refused_undoing(t: &mut Session<'_>, card: usize) -> Result<()> {
-    let commands = ["CLOSE_IB", "CONF_SPECIAL_QP", "MAP_EQ"];
+    let commands = match t.family(card) {
+        Family::InfiniHost => &["CLOSE_IB", "CONF_SPECIAL_QP", "MAP_EQ"][..],
+        Family::ConnectX => &["CLOSE_PORT", "CONF_SPECIAL_QP", "MAP_EQ"],
+        Family::Mlx5 => &["DEALLOC_Q_COUNTER"],
+    };
     without_reset(t, card, "", |t| {
         let fail = |command| t.guest.model.fault(card, &format!("fail:{command}"));
-        commands.into_iter().try_for_each(fail)
+        commands.iter().try_for_each(fail)
     })?;
     let log = t.log()?;
     let failed = |command| has(&log, &[&format!("{command} .*failed")]);
-    commands.into_iter().try_for_each(failed)
+    commands.iter().try_for_each(failed)
 }
 
 /// The model's Arbel refuses the SYS_DIS that turns its attached memory off.
@@ -166,7 +171,14 @@ fn refused_probe(t: &mut Session<'_>, card: usize, parameters: &str, line: &str)
 
 pub fn suite() -> Suite {
     let [tavor, sinai, connectx] = FORMATS;
-    let cards = [tavor, sinai, connectx, "sinai-absurd-limit", "arbel-lam"];
+    let cards = [
+        tavor,
+        sinai,
+        connectx,
+        "sinai-absurd-limit",
+        "arbel-lam",
+        "connectx5",
+    ];
     let mut suite = Suite::in_guest("engine", Machine::new(&cards, Stage::Booted));
     suite
         .add("late-command", |t| late_command(t, 1))
@@ -179,12 +191,24 @@ pub fn suite() -> Suite {
         .add("refused-reclaim", |t| refused_reclaim(t, 1))
         .rust_only();
     type Case = fn(&mut Session<'_>, usize) -> Result<()>;
-    let alive: [(&str, usize, Tier, Case); 7] = [
+    let alive: [(&str, usize, Tier, Case); 9] = [
         ("long-queue", 1, Tier::Always, long_queue),
         ("fair-queue/sinai", 1, Tier::Soak, fair_queue),
         ("fair-queue/connectx3", 2, Tier::Soak, fair_queue),
         ("busy-register", 0, Tier::OneIn(3), busy_register),
-        ("refused-undoing", 1, Tier::OneIn(3), refused_undoing),
+        ("refused-undoing/tavor", 0, Tier::OneIn(3), refused_undoing),
+        (
+            "refused-undoing/connectx3",
+            2,
+            Tier::Always,
+            refused_undoing,
+        ),
+        (
+            "refused-undoing/connectx5",
+            5,
+            Tier::OneIn(3),
+            refused_undoing,
+        ),
         ("refused-sys-dis", 4, Tier::OneIn(3), refused_sys_dis),
         (
             "refused-port-queries",

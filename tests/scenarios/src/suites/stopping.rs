@@ -80,8 +80,8 @@ pub fn half_made_cq(t: &mut Session<'_>, card: usize) -> Result<()> {
     fault(t, card, "hang:SW2HW_CQ#2")?;
     let result = verbs_test(t, "no-events", card, card);
     // Writing 1 restarts a card that was left stopped.
-    restart(t, card, |t| set(t, 1, 60000).map(drop))?;
-    result?;
+    let restarted = restart(t, card, |t| set(t, 1, 60000).map(drop));
+    result.and(restarted)?;
     has(
         &t.log()?,
         &["SW2HW_CQ failed: timed out(?s:.*)stays stopped"],
@@ -198,7 +198,7 @@ fn name_is_kept(t: &mut Session<'_>, first: usize, second: usize) -> Result<()> 
 /// The line stays in use under a flood of interrupts, on a chip that ignores INTx Disable.
 fn intx(t: &mut Session<'_>, card: usize) -> Result<()> {
     let before = t.stats(card)?;
-    fault(t, card, "random-events=3000")?;
+    fault(t, card, "random-events=1000000")?;
     restart(t, card, |t| {
         fault(t, card, "fail:HW2SW_CQ")?;
         t.sh("! ibv_rc_pingpong").map(drop)
