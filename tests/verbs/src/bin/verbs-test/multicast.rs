@@ -124,7 +124,16 @@ pub fn two_lids(options: &Options) -> Result<()> {
 
 /// Leaving a group succeeds whichever allocation fails. The kernel must have fault injection.
 pub fn leave_without_memory(options: &Options) -> Result<()> {
-    let (qp, gid) = (End::open(&options.device)?.qp(IBV_QPT_UD)?, random_group());
+    let context = verbs::Context::open(Some(&options.device))?;
+    let (pd, cq) = (verbs::Pd::new(&context)?, Cq::new(&context, 1)?);
+    let cap = ibv_qp_cap {
+        max_send_wr: 1,
+        max_recv_wr: 1,
+        max_send_sge: 1,
+        max_recv_sge: 1,
+        max_inline_data: 0,
+    };
+    let (qp, gid) = (Qp::new(&pd, IBV_QPT_UD, &cq, None, cap)?, random_group());
     let file = std::fs::File::create(crate::fuzz::FAIL_NTH)?;
     let failing = |nth: u32, member| -> Result<std::io::Result<()>> {
         (&file).write_all(nth.to_string().as_bytes())?;
