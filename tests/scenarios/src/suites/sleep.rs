@@ -148,10 +148,18 @@ fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
     Ok(())
 }
 
+/// For another suite's last scenario: the guest hibernates and wakes, and keeps few of its programs.
+pub fn hibernate(t: &mut Session<'_>) -> Result<()> {
+    t.script(LEAVE_9P, &PROGRAMS)?;
+    sleep(t, Sleep::Hibernate).map(drop)
+}
+
+/// The harness follows the console while the devices are stopped.
+pub const ARGUMENTS: &str = "no_console_suspend";
+
 fn machine(cards: &[&'static str]) -> Machine {
     Machine {
-        // The harness follows the console while the devices are stopped.
-        arguments: "no_console_suspend",
+        arguments: ARGUMENTS,
         ..Machine::new(cards, Stage::Loaded)
     }
 }

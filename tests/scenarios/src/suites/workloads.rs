@@ -3,6 +3,7 @@
 //! Real software between two guests: Open MPI, and the kernel's storage clients. The first guest is
 //! the client. Its peer serves, on the C driver.
 
+use super::sleep;
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
@@ -143,10 +144,20 @@ fn catastrophe(t: &mut Session<'_>, protocol: &'static str, busy: bool) -> Resul
     file.check(t)
 }
 
+/// SRP's removal flushes the disk, which must not be suspended yet.
+fn sleep_with_srp(t: &mut Session<'_>) -> Result<()> {
+    RemoteFile::write(t, "srp")?;
+    t.sh("echo unsynced >/mnt/srp/note")?;
+    let device = t.device(0)?;
+    sleep::hibernate(t)?;
+    has(&t.log()?, &[&format!(": {device}: firmware")])
+}
+
 fn two_guests() -> Suite {
     let machine = Machine {
         peer: Some("connectx3"),
         packages: PACKAGES,
+        arguments: sleep::ARGUMENTS,
         ..Machine::new(&["connectx3"], Stage::Ip)
     };
     Suite::in_guest("workloads", machine)
@@ -163,6 +174,11 @@ fn healthy() -> Suite {
             .tier(Tier::Soak)
             .minutes(3);
     }
+    suite
+        .add("sleep-srp/connectx3", sleep_with_srp)
+        .rust_only()
+        .tier(Tier::Soak)
+        .minutes(3);
     suite
 }
 
