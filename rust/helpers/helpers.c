@@ -74,6 +74,11 @@ void rust_helper_remove_pm_notifier(struct notifier_block *block)
 	unregister_pm_notifier(block);
 }
 
+int rust_helper_notifier_from_errno(int error)
+{
+	return notifier_from_errno(error);
+}
+
 void rust_helper_sync_for_sleep(void)
 {
 	ksys_sync_helper();

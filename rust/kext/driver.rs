@@ -17,15 +17,11 @@ pub trait Lifecycle {
     /// The bus has reported an error. The device may not answer, and will be reset.
     fn failed(&self);
 
-    /// The device is about to be reset on purpose.
+    /// The device is about to be reset on purpose, or suspended.
     fn pause(&self);
 
-    /// The reset after [`Self::failed`] or [`Self::pause`] is over.
+    /// The reset or the sleep after [`Self::failed`] or [`Self::pause`] is over.
     fn resume(&self);
-
-    /// The device is about to be suspended, and tasks are frozen. It is not told when that is over,
-    /// for which there is [`Sleeper::wake`](crate::sleep::Sleeper::wake).
-    fn suspend(&self);
 
     /// The machine is about to stop or to run another kernel, or the bus has failed for good.
     fn shutdown(&self);
@@ -84,19 +80,25 @@ where
     };
 
     const SLEEP: &'static bindings::dev_pm_ops = &bindings::dev_pm_ops {
-        suspend: Some(Self::suspend),
-        freeze: Some(Self::suspend),
-        poweroff: Some(Self::suspend),
+        suspend: Some(Self::sleep),
+        resume: Some(Self::wake),
+        freeze: Some(Self::sleep),
+        thaw: Some(Self::wake),
+        poweroff: Some(Self::sleep),
+        restore: Some(Self::wake),
         // SAFETY: The table holds only optional functions.
         ..unsafe { core::mem::zeroed() }
     };
 
-    unsafe extern "C" fn suspend(device: *mut bindings::device) -> c_int {
+    unsafe extern "C" fn sleep(device: *mut bindings::device) -> c_int {
         // SAFETY: By the safety requirement. A device of a PCI driver lies inside a `pci_dev`.
-        unsafe {
-            let device = device.byte_sub(offset_of!(pci_dev, dev)).cast();
-            Self::call(device, |data| data.suspend());
-        }
+        unsafe { Self::pause(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
+        0
+    }
+
+    unsafe extern "C" fn wake(device: *mut bindings::device) -> c_int {
+        // SAFETY: As in `sleep`.
+        unsafe { Self::resume(device.byte_sub(offset_of!(pci_dev, dev)).cast()) };
         0
     }
 

@@ -4,12 +4,25 @@
 
 use crate::bindings;
 use core::mem::offset_of;
-use kernel::{error::to_result, prelude::*, types::Opaque};
+use kernel::{
+    error::to_result,
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+    types::Opaque,
+};
+
+/// A suspend syncs the file systems before it is announced, and a hibernation only afterwards. So
+/// that is done here, and only before the first sleeper, which may take their device away.
+static SYNCED: Atomic<bool> = Atomic::new(false);
 
 /// What must stop before tasks are frozen and devices are suspended.
+///
+/// Both calls hold the lock of the notifier chain, which some drivers take under RTNL. So they must
+/// leave the work to another thread, and wait for that only with a deadline.
 pub trait Sleeper: Send + Sync + 'static {
     /// The machine is about to sleep, or to load a hibernation image. File systems have been synced.
-    fn sleep(&self);
+    /// An error calls the sleep off, and no [`Self::wake`] follows.
+    fn sleep(&self) -> Result;
 
     /// It has woken, or has not slept after all. This may come without [`Self::sleep`].
     fn wake(&self);
@@ -67,20 +80,28 @@ impl<T: Sleeper> Notifier<T> {
     ) -> c_int {
         // SAFETY: By the safety requirement.
         let sleeper = unsafe { &(*block.byte_sub(offset_of!(Self, block)).cast::<Self>()).sleeper };
-        match event as u32 {
+        let result = match event as u32 {
             bindings::PM_SUSPEND_PREPARE | bindings::PM_RESTORE_PREPARE => sleeper.sleep(),
             bindings::PM_HIBERNATION_PREPARE => {
-                // A suspend has synced by now, but a hibernation does so only afterwards.
-                // SAFETY: The function has no requirements.
-                unsafe { bindings::sync_for_sleep() };
-                sleeper.sleep();
+                if !SYNCED.xchg(true, Relaxed) {
+                    // SAFETY: The function has no requirements.
+                    unsafe { bindings::sync_for_sleep() };
+                }
+                sleeper
+                    .sleep()
+                    .inspect_err(|_| SYNCED.store(false, Relaxed))
             }
             bindings::PM_POST_SUSPEND
             | bindings::PM_POST_RESTORE
-            | bindings::PM_POST_HIBERNATION => sleeper.wake(),
-            _ => {}
-        }
-        bindings::NOTIFY_OK as c_int
+            | bindings::PM_POST_HIBERNATION => {
+                SYNCED.store(false, Relaxed);
+                sleeper.wake();
+                Ok(())
+            }
+            _ => Ok(()),
+        };
+        // SAFETY: The function takes any value.
+        unsafe { bindings::notifier_from_errno(result.err().map_or(0, Error::to_errno)) }
     }
 }
 

@@ -13,9 +13,13 @@ use crate::{
 };
 use kernel::{
     debugfs::Scope,
+    io::poll::read_poll_timeout,
     prelude::*,
     static_lock_class,
-    sync::{new_mutex, Arc, Mutex, MutexGuard},
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        new_mutex, Arc, Mutex, MutexGuard,
+    },
     time::{Delta, Instant, Monotonic},
 };
 use kext::{
@@ -27,6 +31,9 @@ use rdma::{device::Registration, name::Place};
 
 /// How soon a stopped card is restarted.
 const PERIOD: Delta = Delta::from_secs(1);
+/// How long a sleep waits for the device's clients to let go, before it is called off.
+const SLEEP_TIMEOUT: Delta = Delta::from_secs(60);
+const SLEEP_POLL: Delta = Delta::from_millis(20);
 /// The restarts that a card gets, unless it then runs for [`PROBATION`].
 const MAX_RESTARTS: u32 = 5;
 const PROBATION: Delta = Delta::from_secs(600);
@@ -127,9 +134,10 @@ struct State {
     /// The last start failed, and another is due.
     retry: bool,
     restarts: u32,
-    /// The PCI core is resetting the card, and the machine is going to sleep. Neither allows a start.
-    in_reset: bool,
-    asleep: bool,
+    /// The card was taken down for a reset or a sleep, and is to be started after it.
+    paused: bool,
+    /// The PCI core is resetting or suspending the function.
+    held: bool,
     /// `None` once the function has been released.
     board: Option<Arc<Board>>,
 }
@@ -169,10 +177,12 @@ impl State {
     fn pause(&mut self) {
         self.take_down();
         self.ownership = None;
+        self.paused = true;
     }
 
     fn resume(&mut self) {
-        if self.running.is_none() && !self.in_reset && !self.asleep {
+        if self.paused && !self.held {
+            self.paused = false;
             self.retry = self.start().is_err();
         }
     }
@@ -230,44 +240,56 @@ impl Drop for State {
     }
 }
 
+// The stages of a sleep.
+const AWAKE: u32 = 0;
+const ANNOUNCED: u32 = 1;
+const ASLEEP: u32 = 2;
+
 #[pin_data]
 struct Watch {
     #[pin]
     state: Mutex<State>,
+    sleep: Atomic<u32>,
 }
 
 impl Task for Watch {
     fn run(&self) -> Option<Delta> {
-        self.state.lock().look().map(|()| PERIOD)
+        let mut state = self.state.lock();
+        if self.sleep.load(Acquire) != AWAKE {
+            state.pause();
+            let _ = self.sleep.cmpxchg(ANNOUNCED, ASLEEP, Release);
+            return None;
+        }
+        state.resume();
+        state.look().map(|()| PERIOD)
     }
 }
 
 struct Watcher(Pin<KBox<Work<Watch>>>);
 
 impl Watcher {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.task().state.lock()
-    }
-
-    fn resume(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state();
-        change(&mut state);
-        state.resume();
-        self.0.schedule(PERIOD);
+    fn enter(&self, stage: u32) {
+        self.0.task().sleep.store(stage, Release);
+        self.0.schedule(Delta::ZERO);
     }
 }
 
 /// The device must go before tasks are frozen and its children suspended. Otherwise SRP would wait
 /// for a suspended disk, and the NFS server for a frozen thread.
 impl Sleeper for Watcher {
-    fn sleep(&self) {
-        let mut state = self.state();
-        state.asleep = true;
-        state.pause();
+    fn sleep(&self) -> Result {
+        self.enter(ANNOUNCED);
+        let stage = || Ok(self.0.task().sleep.load(Acquire));
+        read_poll_timeout(stage, |&stage| stage == ASLEEP, SLEEP_POLL, SLEEP_TIMEOUT)
+            .map(drop)
+            .map_err(|_| {
+                self.wake();
+                EBUSY
+            })
     }
 
     fn wake(&self) {
-        self.resume(|state| state.asleep = false);
+        self.enter(AWAKE);
     }
 }
 
@@ -282,48 +304,56 @@ impl Supervisor {
             place: Place::default(),
             retry: false,
             restarts: 0,
-            in_reset: false,
-            asleep: false,
+            paused: false,
+            held: false,
             board: Some(board),
         };
         state.start()?;
-        let watch = pin_init!(Watch { state <- new_mutex!(state) });
+        let watch = pin_init!(Watch {
+            state <- new_mutex!(state),
+            sleep: Atomic::new(AWAKE),
+        });
         let work = Work::new(watch, static_lock_class!())?;
         work.schedule(PERIOD);
         Notifier::new(Watcher(work)).map(Self)
     }
 
-    fn watcher(&self) -> &Watcher {
-        self.0.sleeper()
+    fn work(&self) -> &Work<Watch> {
+        &self.0.sleeper().0
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.work().task().state.lock()
     }
 }
 
 impl Lifecycle for Supervisor {
     fn failed(&self) {
-        let mut state = self.watcher().state();
+        let mut state = self.state();
         if let Some(running) = &state.running {
             running.watchdog.card().stop("the PCI bus reports an error");
         }
-        state.in_reset = true;
+        // The ownership word cannot be given back over a bus that has failed.
         state.take_down();
+        (state.paused, state.held) = (true, true);
     }
 
     fn pause(&self) {
-        let mut state = self.watcher().state();
-        state.in_reset = true;
+        let mut state = self.state();
         state.pause();
+        state.held = true;
     }
 
     fn resume(&self) {
-        self.watcher().resume(|state| state.in_reset = false);
-    }
-
-    /// The card still runs only if it was bound after the sleep had been announced.
-    fn suspend(&self) {
-        self.watcher().sleep();
+        let mut state = self.state();
+        state.held = false;
+        if self.work().task().sleep.load(Acquire) == AWAKE {
+            state.resume();
+        }
+        self.work().schedule(PERIOD);
     }
 
     fn shutdown(&self) {
-        self.watcher().state().release();
+        self.state().release();
     }
 }

@@ -8,7 +8,7 @@ use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use std::time::Duration;
-use vm::{Family, Stats};
+use vm::{Driver, Family, Stats};
 
 const LEAVE_9P: &str = include_str!("../../guest/leave-9p");
 
@@ -109,6 +109,7 @@ fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
         t.guest.start_sm(&[])?;
     }
     let (named, before) = (names(t)?, t.guest.stats()?);
+    let position = t.guest.log_position()?;
     let asleep = sleep(t, kind)?;
     for (card, (before, asleep)) in before.iter().zip(&asleep).enumerate() {
         let stops = |stats: &Stats| -> u64 {
@@ -128,8 +129,12 @@ fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
     }
 
     // A driver may start its cards in the background.
-    for card in 0..named.len() {
+    for (card, name) in named.iter().enumerate() {
         t.until(&format!("compgen -G '{}/infiniband_verbs/*'", t.pci(card)))?;
+        if t.driver == Driver::Rust {
+            let registered = format!("{}: {name}: firmware", t.guest.pci_address(card));
+            t.guest.wait_for_log(position, &registered, LIMIT)?;
+        }
     }
     let renamed = names(t)?;
     ensure!(renamed == named, "{named:?} woke as {renamed:?}");

@@ -149,8 +149,7 @@ fn sleep_with_srp(t: &mut Session<'_>) -> Result<()> {
     RemoteFile::write(t, "srp")?;
     t.sh("echo unsynced >/mnt/srp/note")?;
     let device = t.device(0)?;
-    sleep::hibernate(t)?;
-    has(&t.log()?, &[&format!(": {device}: firmware")])
+    t.until_logged(&format!(": {device}: firmware"), sleep::hibernate)
 }
 
 fn two_guests() -> Suite {
