@@ -141,6 +141,11 @@ impl Function {
         }
     }
 
+    /// Whether memory is being kept.
+    pub fn keeps_memory(&self) -> bool {
+        matches!(*self.disposal.lock(), Disposal::Keep(_))
+    }
+
     /// Frees what has been kept, and keeps no more.
     pub fn free_kept_memory(&self) {
         let mut disposal = self.disposal.lock();

@@ -189,7 +189,16 @@ impl State {
 
     /// Gives the card and its PCI function up for good.
     fn release(&mut self) {
-        self.pause();
+        self.take_down();
+        if let Some(board) = self
+            .board
+            .as_ref()
+            .filter(|board| board.function.keeps_memory())
+        {
+            // Earlier resets have failed, and this is the last chance to get that memory back.
+            let _ = board.reset(|| ());
+        }
+        self.ownership = None;
         self.place = Place::default();
         if let Some(board) = self.board.take() {
             board.function.release();
