@@ -8,7 +8,7 @@ use crate::check::{has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use vm::KernelChoice;
 
 const STAY_STOPPED: &str = "internal_err_reset=0";
@@ -195,15 +195,20 @@ fn name_is_kept(t: &mut Session<'_>, first: usize, second: usize) -> Result<()> 
     Ok(())
 }
 
-/// The line stays in use under a flood of interrupts, on a chip that ignores INTx Disable.
+/// Events go on coming while the card is stopped, and some chips ignore INTx Disable.
 fn intx(t: &mut Session<'_>, card: usize) -> Result<()> {
     let before = t.stats(card)?;
-    fault(t, card, "random-events=1000000")?;
     restart(t, card, |t| {
         fault(t, card, "fail:HW2SW_CQ")?;
-        t.sh("! ibv_rc_pingpong").map(drop)
+        let (user, start) = (t.spawn("! ibv_rc_pingpong"), Instant::now());
+        while t.stats(card)?.resets == before.resets {
+            ensure!(start.elapsed().as_secs() < 60, "the card was not reset");
+            fault(t, card, "random-events=1")?;
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        fault(t, card, "clear")?;
+        t.join(&user, "ibv_rc_pingpong").map(drop)
     })?;
-    fault(t, card, "clear")?;
     let after = t.stats(card)?;
     ensure!(after.interrupts > before.interrupts, "no interrupt came");
     let unheeded = after.intx_while_disabled - before.intx_while_disabled;
