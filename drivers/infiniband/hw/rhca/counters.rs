@@ -1,17 +1,44 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Shows the fields of a reply as counters of the same names.
+//! What the families' counters have in common.
+//!
+//! The reset of a stopped card clears its counters, so they read as 0 with no command. An error would
+//! make a monitor drop the other cards' readings too.
 
 use crate::card::Card;
 use kernel::prelude::*;
+use prm::{
+    mad::{Class, MadHeader, Method, MAD_SIZE},
+    Layout,
+};
+use rdma::mad::{Outcome, Request};
 
-/// A stopped card has no counters. The error is the one that the core gives for a port's standard
-/// counters, which monitors pass over.
-pub(crate) fn check_readable(card: &Card) -> Result {
+/// Fills `values` by `read`, unless the card is stopped.
+pub(crate) fn unless_cleared(
+    card: &Card,
+    values: &mut [u64],
+    read: impl FnOnce(&mut [u64]) -> Result,
+) -> Result {
+    values.fill(0);
     match card.is_stopped() {
-        true => Err(EINVAL),
-        false => Ok(()),
+        true => Ok(()),
+        false => read(values),
     }
+}
+
+/// The reply if `request` asks for the standard counters of a stopped card.
+pub(crate) fn cleared_reply(card: &Card, request: &Request) -> Option<Outcome> {
+    let header = MadHeader::decode(&request.mad);
+    let asks = (header.class, header.method) == (Class::PERFORMANCE, Method::GET);
+    (asks && card.is_stopped()).then(|| {
+        let mut reply = [0; MAD_SIZE];
+        MadHeader {
+            method: Method::GET_RESPONSE,
+            ..header
+        }
+        .encode_into(&mut reply);
+        Outcome::Reply(reply)
+    })
 }
 
 /// Declares `NAMES`, and `values`, which gives those fields of a `$reply` in the same order.

@@ -246,7 +246,7 @@ fn read_when_stopped(t: &mut Session<'_>) -> Result<()> {
     t.guest.model.fault(PLAIN, "hang:DIAG_RPRT")?;
     has(&t.attempt(&read)?.stderr, &["timed out"])?;
     let sent = t.stats(PLAIN)?.commands;
-    has(&t.attempt(&read)?.stderr, &["Invalid argument"])?;
+    has(&t.sh(&read)?, &["^0$"])?;
     ensure!(
         t.stats(PLAIN)?.commands == sent,
         "the stopped card got a command"

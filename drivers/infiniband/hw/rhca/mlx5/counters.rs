@@ -9,7 +9,11 @@ use super::{
     },
     Mlx5,
 };
-use crate::{card::Card, cmd::Loan, counters::counters};
+use crate::{
+    card::Card,
+    cmd::Loan,
+    counters::{cleared_reply, counters, unless_cleared},
+};
 use kernel::{prelude::*, sync::Arc};
 use prm::{
     mad::{
@@ -57,13 +61,14 @@ impl Counters for Mlx5 {
     }
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
-        crate::counters::check_readable(&self.card)?;
         let set = self.counter_set.as_ref().ok_or(EOPNOTSUPP)?.set;
-        let reply = self.card.run(&QueryCounterSet { set })?;
-        out.iter_mut()
-            .zip(values(&reply))
-            .for_each(|(to, from)| *to = from);
-        Ok(())
+        unless_cleared(&self.card, out, |out| {
+            let reply = self.card.run(&QueryCounterSet { set })?;
+            out.iter_mut()
+                .zip(values(&reply))
+                .for_each(|(to, from)| *to = from);
+            Ok(())
+        })
     }
 }
 
@@ -123,6 +128,9 @@ impl Mlx5 {
 /// driver answers.
 impl Agents for Mlx5 {
     fn process_mad(&self, request: &Request) -> Result<Outcome> {
+        if let Some(reply) = cleared_reply(&self.card, request) {
+            return Ok(reply);
+        }
         let header = MadHeader::decode(&request.mad);
         if (header.class, header.method) != (Class::PERFORMANCE, Method::GET) {
             return Ok(Outcome::Ignored);

@@ -3,7 +3,7 @@
 //! The device's attributes and user contexts.
 
 use super::Verbs;
-use crate::{board::UAR_BAR, context::Context, hca::Hca};
+use crate::{board::UAR_BAR, context::Context, counters::unless_cleared, hca::Hca};
 use core::fmt;
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use prm::{checked::Format, cmd::cap};
@@ -184,7 +184,9 @@ impl Counters for Verbs {
     }
 
     fn read_counters(&self, scope: Scope, values: &mut [u64]) -> Result {
-        crate::counters::check_readable(&self.hca.card)?;
-        self.hca.family.read_counters(&self.hca, scope, values)
+        let hca = &self.hca;
+        unless_cleared(&hca.card, values, |values| {
+            hca.family.read_counters(hca, scope, values)
+        })
     }
 }

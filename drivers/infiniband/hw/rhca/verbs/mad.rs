@@ -6,7 +6,10 @@
 //! sets, and raises the events for it.
 
 use super::{port::Port, Verbs};
-use crate::cmd::commands::{Bytes, MadIfc};
+use crate::{
+    cmd::commands::{Bytes, MadIfc},
+    counters::cleared_reply,
+};
 use kernel::prelude::*;
 use prm::{
     checked::Format,
@@ -99,6 +102,9 @@ impl Agents for Verbs {
     fn process_mad(&self, request: &Request) -> Result<Outcome> {
         let (hca, port, header) = (&self.hca, request.port, MadHeader::decode(&request.mad));
         hca.port(port)?;
+        if let Some(reply) = cleared_reply(&hca.card, request) {
+            return Ok(reply);
+        }
         if header.method == Method::TRAP
             && request
                 .arrival
