@@ -160,8 +160,9 @@ impl kernel::InPlaceModule for DriverModule {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
             _client <- Client::register(c"ib_rhca"),
-            _connectx <- Registration::new(c"mlx_rhca", module),
+            // The order decides the numbers of uverbsN, umadN and ibN. It is that of the C drivers.
             _infinihost <- Registration::new(c"ib_rhca", module),
+            _connectx <- Registration::new(c"mlx_rhca", module),
         })
     }
 }
