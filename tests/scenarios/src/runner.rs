@@ -101,7 +101,7 @@ impl Builds {
             {
                 guest.start_ipoib(&format!("{address}/24"))?;
             }
-            guests[0].check(|_| driver == Driver::C)?;
+            guests[0].check()?;
             Ok(guests)
         };
         boot().map_err(|error| with_logs(error, &model))

@@ -18,8 +18,6 @@ pub struct Session<'a> {
     pub options: &'a Options,
     pub driver: Driver,
     pub seed: u64,
-    /// Which cards are on a C driver, and so may break the rules that are waived for it.
-    c_driven: Vec<bool>,
     peer: Option<Box<Self>>,
     patience: Duration,
     log_start: usize,
@@ -42,7 +40,6 @@ impl<'a> Session<'a> {
             options,
             driver,
             seed: scenario.seed(options.seed),
-            c_driven: vec![driver == Driver::C; guest.cards().len()],
             patience: scenario.patience,
             log_start: guest.log_position()?,
             jobs: Vec::new(),
@@ -59,7 +56,7 @@ impl<'a> Session<'a> {
             return result.and_then(|_| Err(anyhow!("the guest was lost")));
         }
         self.jobs.iter().for_each(Job::kill);
-        match (result, self.guest.check(|card| self.c_driven[card])) {
+        match (result, self.guest.check()) {
             (Err(error), Err(report)) => Err(anyhow!("{error:#}\n{report:#}")),
             (Err(error), Ok(())) => {
                 let log = last_lines(&self.log()?, LOG_LINES);
@@ -67,11 +64,6 @@ impl<'a> Session<'a> {
             }
             (result, checked) => checked.and(result),
         }
-    }
-
-    /// Says that an earlier scenario has left `cards` on a C driver.
-    pub fn waive(&mut self, cards: std::ops::Range<usize>) {
-        self.c_driven[cards].fill(true);
     }
 
     /// The second guest.
@@ -238,7 +230,6 @@ impl<'a> Session<'a> {
         let (first, all) = (modules[0], modules.join(" "));
         let bind = self.sysfs_command(driver, card, "bind");
         let allow = self.guest.override_command(card, driver);
-        self.c_driven[card] = driver == Driver::C;
         self.sh(&format!(
             "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe {first} {parameters}; modprobe -a {all}; \
              {allow}; {bind}"

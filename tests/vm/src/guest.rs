@@ -9,7 +9,7 @@ use crate::model::{Card, Family, Model, Stats, Violation};
 use crate::monitor::Monitor;
 use crate::protocol::{self, Event, Request};
 use crate::root::Root;
-use crate::{files, oops, qemu, waivers};
+use crate::{files, oops, qemu};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -513,20 +513,19 @@ impl Guest {
     }
 
     /// Fails if the kernel has made a report, or the model has recorded a violation, since the
-    /// last check. `c_driven` tells whether one of the guest's cards was on a C driver.
-    pub fn check(&mut self, c_driven: impl Fn(usize) -> bool) -> Result<()> {
+    /// last check.
+    pub fn check(&mut self) -> Result<()> {
         self.log_position()?;
         let mut faults = Vec::from_iter(self.report());
         for (card, stats) in self.stats()?.into_iter().enumerate() {
             let start =
                 std::mem::replace(&mut self.violations_checked[card], stats.violations.len());
             let new = stats.violations.into_iter().skip(start);
-            let counted = new.filter(|violation| !(c_driven(card) && waivers::covers(violation)));
             for Violation {
                 rule,
                 opcode,
                 detail,
-            } in counted.take(10)
+            } in new.take(10)
             {
                 let name = &self.cards()[card].name;
                 faults.push(format!(

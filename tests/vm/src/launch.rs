@@ -208,13 +208,7 @@ fn run(all: &[Options], model: &Arc<Model>, configs: Vec<Config>) -> Result<u8> 
     };
     let mut status = session();
     for guest in guests.iter_mut().filter(|guest| !guest.is_lost()) {
-        let log = guest.kernel_log(0)?;
-        let c_driven: Vec<_> = guest
-            .cards()
-            .iter()
-            .map(|card| log.contains(card.family.c_modules()[0]))
-            .collect();
-        status = match (status, guest.check(|card| c_driven[card])) {
+        status = match (status, guest.check()) {
             (Err(first), Err(second)) => Err(second.context(first)),
             (status, checked) => checked.and(status),
         };

@@ -20,7 +20,6 @@ mod options;
 pub mod protocol;
 mod qemu;
 mod root;
-mod waivers;
 
 pub use guest::{Config, Driver, Guest, Job, Output};
 pub use host::{output, top, RunDir};

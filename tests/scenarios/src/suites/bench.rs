@@ -75,7 +75,6 @@ impl Bench<'_, '_> {
     /// Gives the drivers their cards, unless an earlier scenario has. Gives the first probes' counts.
     fn bind(&mut self) -> Result<Option<[Counts; 2]>> {
         if self.t.device(0).is_ok() {
-            self.t.waive(0..FIRST[1]);
             return Ok(None);
         }
         let both = |bench: &mut Self, nth| {

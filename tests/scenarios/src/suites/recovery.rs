@@ -248,7 +248,7 @@ fn fifty(t: &mut Session<'_>) -> Result<()> {
     (1..=50).try_for_each(|round| {
         catastrophe(t)
             .and_then(|()| unbind(t))
-            .and_then(|()| t.guest.check(|_| false))
+            .and_then(|()| t.guest.check())
             .with_context(|| format!("in round {round}"))
     })
 }

@@ -72,7 +72,7 @@ fn run(t: &mut Session<'_>, card: usize, phase: Phase, mishap: Mishap, nth: u64)
     };
     t.guest.model.fault(card, "clear")?;
     t.unbind(card)?;
-    t.guest.check(|_| false)?;
+    t.guest.check()?;
     Ok(had)
 }
 
@@ -166,7 +166,7 @@ fn garbage(t: &mut Session<'_>, card: usize, probes: u32) -> Result<()> {
         }
         t.guest.model.fault(card, "clear")?;
         t.unbind(card)
-            .and_then(|()| t.guest.check(|_| false))
+            .and_then(|()| t.guest.check())
             .context(spec)?;
     }
     println!("     {refused} of {probes} probes refused the card");
