@@ -200,7 +200,8 @@ pub fn profile(dump: &str) -> Result<String> {
         0x6278 => "arbel-compat",
         0x6282 => "arbel",
         0x6274 | 0x5e8c => "sinai",
-        0x1003 | 0x1007 => "connectx3",
+        0x1003 => "connectx3",
+        0x1007 => "connectx3-pro",
         _ => "connectx2",
     };
     let mut draft = Draft::default();

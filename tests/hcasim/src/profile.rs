@@ -25,7 +25,9 @@ macro_rules! shipped {
 
 /// The names and texts of the shipped profiles.
 pub const SHIPPED: &[(&str, &str)] = shipped! {
-    "profiles": ["tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx5"],
+    "profiles": [
+        "tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx3-pro", "connectx5"
+    ],
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",

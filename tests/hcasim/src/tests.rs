@@ -7,6 +7,7 @@ mod firmware;
 mod host;
 mod hostile;
 mod mlx5;
+mod placement;
 mod profiles;
 mod queues;
 mod subnet;

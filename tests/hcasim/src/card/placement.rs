@@ -11,6 +11,8 @@ use std::ops::Range;
 const BASE_UNIT: u64 = 256;
 /// Object numbers have 24 bits.
 const MAX_LOG_COUNT: u8 = 24;
+/// As ConnectX's `log_eqs`: the EQ table serves all functions, and QUERY_FUNC gives this one's share.
+const SYSTEM_EQS: u8 = 0x1f;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -90,6 +92,7 @@ pub struct Placement {
     pub sinai_keys: bool,
     pub check_av_port: bool,
     pub checksums: bool,
+    system_eqs: bool,
 }
 
 impl Default for Placement {
@@ -109,6 +112,7 @@ impl Default for Placement {
             sinai_keys: false,
             check_av_port: false,
             checksums: false,
+            system_eqs: false,
         }
     }
 }
@@ -295,16 +299,25 @@ impl Placement {
             BAD_PARAM,
             "64-byte entries were not offered"
         );
-        let log_eqs = if caps.num_system_eqs == 0 {
-            init.log_eqs
-        } else {
-            caps.log_max_eqs
+        let system_eqs = init.log_eqs == SYSTEM_EQS;
+        require!(
+            !system_eqs || (init.num_system_eqs != 0 && init.num_system_eqs == caps.num_system_eqs),
+            Parameter,
+            BAD_PARAM,
+            "{} system EQs, where firmware has {}",
+            init.num_system_eqs,
+            caps.num_system_eqs
+        );
+        let log_eqs = match system_eqs {
+            true => caps.log_max_eqs,
+            false => init.log_eqs,
         };
         let mut placement = Self {
             hash_size: 1 << init.log_mc_hash_size,
             eqe: EntryFormat::new(init.eqe_64, init.log_eqe_stride),
             cqe: EntryFormat::new(init.cqe_64, init.log_cqe_stride),
             checksums: init.ipoib_checksum,
+            system_eqs,
             ..common!(profile, init, log_eqs, u64::from(caps.mpt_entry_size))
         };
         placement.add(
@@ -379,8 +392,10 @@ impl Placement {
                 BAD_PARAM,
                 "the {name} table at {base:#x} overlaps {before}"
             );
+            // mlx4_core leaves room for 128 EQs, maps all of the system's, and firmware takes that.
+            let may_pass = self.system_eqs && *kind == Kind::Eq && *base < room.end;
             require!(
-                end <= room.end,
+                end <= room.end || may_pass,
                 Parameter,
                 BAD_PARAM,
                 "the {name} table ends at {end:#x}, past {:#x}",

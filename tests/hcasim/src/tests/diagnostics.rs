@@ -100,7 +100,7 @@ fn only_the_card_counts_a_dropped_datagram() {
 
 #[test]
 fn a_port_has_counters_only_if_the_firmware_says_so() {
-    let mut host = Host::open("connectx3");
+    let mut host = Host::open("connectx2");
     host.immediate(Opcode::DIAG_RPRT, TRANSPORT_ERRORS, 1, 0);
     assert_eq!(host.rules(), [Rule::Parameter]);
 }

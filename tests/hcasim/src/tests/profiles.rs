@@ -150,10 +150,9 @@ fn a_dump_gives_the_card_without_its_guids() {
         Profile::parse("test", &text).unwrap(),
         Profile::load("connectx3-dual").unwrap(),
     );
-    assert_eq!(
-        (made.dev_cap, made.connectx_fw),
-        (card.dev_cap, card.connectx_fw)
-    );
+    assert_eq!(made.connectx_fw, card.connectx_fw);
+    let reply = format!("QUERY_DEV_LIM 0 {}", hex::encode(made.dev_cap.encode()));
+    assert!(DUMP.lines().any(|line| line == reply));
     assert!(
         text.contains("clock_mhz = 427") && !text.contains("guid"),
         "{text}"

@@ -10,11 +10,12 @@ use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Context, Result};
 use std::collections::BTreeMap;
 
-const CARDS: [&str; 4] = [
+const CARDS: [&str; 5] = [
     "connectx3",
     "connectx3-diagnostics",
     "tests/scenarios/profiles/used-connectx5.toml",
     "sinai",
+    "connectx2",
 ];
 const PLAIN: usize = 0;
 const BY_PORT: usize = 1;
@@ -95,7 +96,7 @@ fn files(t: &mut Session<'_>, card: usize) -> Result<String> {
     let count = |folder| text.lines().filter(|line| line.starts_with(folder)).count();
     let found = ["./hw_", "./ports/1/hw_", "./ports/2/hw_"].map(count);
     // Each folder has `lifespan` besides.
-    let expected = [[24, 0, 0], [26, 24, 24], [0, 11, 0], [0, 0, 0]][card];
+    let expected = [[26, 24, 0], [26, 24, 24], [0, 11, 0], [0; 3], [24, 0, 0]][card];
     ensure!(found == expected, "the folders have {found:?} files");
     let device = t.device(card)?;
     let shown = t.attempt(&format!("rdma statistic show link {device}/1"))?;
@@ -256,9 +257,15 @@ fn read_when_stopped(t: &mut Session<'_>) -> Result<()> {
 
 pub fn suite() -> Suite {
     let mut suite = Suite::in_guest("monitors", Machine::new(&CARDS, Stage::Subnet));
-    for (card, name) in ["connectx3", "connectx3-diagnostics", "connectx5", "sinai"]
-        .into_iter()
-        .enumerate()
+    for (card, name) in [
+        "connectx3",
+        "connectx3-diagnostics",
+        "connectx5",
+        "sinai",
+        "connectx2",
+    ]
+    .into_iter()
+    .enumerate()
     {
         suite.compare(format!("files/{name}"), same, move |t| files(t, card));
     }
