@@ -22,6 +22,7 @@ mod ports;
 mod protection;
 mod qp;
 mod receive_queue;
+mod recording;
 mod registers;
 mod send_queue;
 mod srq;
@@ -36,6 +37,7 @@ use crate::{
     packet::Packet,
     pci::Config,
     profile::{Family, Profile},
+    recorder::Recorder,
     stats::{Objects, Rule, Stats, Violation, MAX_VIOLATIONS},
 };
 use rustc_hash::FxHashMap;
@@ -118,7 +120,13 @@ pub struct Card {
 }
 
 impl Card {
-    pub(crate) fn new(index: usize, profile: Profile, options: &Options, now: Instant) -> Self {
+    pub(crate) fn new(
+        index: usize,
+        profile: Profile,
+        options: &Options,
+        recorder: &Recorder,
+        now: Instant,
+    ) -> Self {
         let guid = match profile.node_guid() {
             0 => FIRST_GUID + 0x10 * index as u64,
             guid => guid,
@@ -139,7 +147,7 @@ impl Card {
                 name: profile.name.clone(),
                 ..Default::default()
             },
-            tables: tables::Tables::new(&profile, Memory::default()),
+            tables: tables::Tables::new(&profile, Memory::default(), recorder.for_card(index)),
             node: ports::Node::new(&profile, guid),
             state: State::default(),
             profile,
@@ -153,7 +161,11 @@ impl Card {
     /// Puts the card as it is when the machine starts.
     pub fn power_on(&mut self) {
         self.config = Config::new(&self.profile.pci, self.node.guid);
-        self.tables = tables::Tables::new(&self.profile, std::mem::take(&mut self.tables.memory));
+        self.tables = tables::Tables::new(
+            &self.profile,
+            std::mem::take(&mut self.tables.memory),
+            self.tables.recorder.clone(),
+        );
         self.node = ports::Node::new(&self.profile, self.node.guid);
         self.state = State::default();
         self.interrupts.reset();

@@ -7,6 +7,7 @@ use crate::{
     card::Card,
     packet::Packet,
     profile::Profile,
+    recorder::Recorder,
     stats::Stats,
     switch::{Switch, MAX_PORTS},
 };
@@ -33,6 +34,9 @@ pub struct Options {
     /// Write every packet that a card or the switch sends to FILE, for Wireshark
     #[arg(long, value_name = "FILE")]
     pub capture: Option<PathBuf>,
+    /// Write every bit that drivers give the cards to FILE
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
     /// Lose this share of the packets that cards send, but for subnet management
     #[arg(long, value_name = "PERCENT", default_value = "0", value_parser = percent)]
     pub drop: f64,
@@ -91,10 +95,12 @@ impl Fabric {
         let peers = cables.iter().map(|cable| &profiles[cable.card]);
         let peers =
             Vec::from_iter(peers.map(|profile| (profile.port_info, profile.mlnx_port_info)));
+        let recorder = options.record.as_deref().map(Recorder::create);
+        let recorder = recorder.transpose()?.unwrap_or_default();
         let cards = profiles.iter().enumerate();
         Ok(Self {
             cards: cards
-                .map(|(index, profile)| Card::new(index, profile.clone(), options, now))
+                .map(|(index, profile)| Card::new(index, profile.clone(), options, &recorder, now))
                 .collect(),
             switch: Switch::new(&peers),
             cables,

@@ -31,6 +31,7 @@ pub mod memory;
 pub mod packet;
 mod pci;
 pub mod profile;
+mod recorder;
 pub mod server;
 pub mod stats;
 mod switch;

@@ -66,6 +66,9 @@ pub struct Options {
     /// Write the fabric's packets to a file that Wireshark reads
     #[arg(long, value_name = "FILE")]
     capture: Option<String>,
+    /// Write every bit that the driver gives the cards to a file
+    #[arg(long, value_name = "FILE")]
+    record: Option<String>,
     /// Lose this share of the fabric's packets
     #[arg(long, value_name = "PERCENT")]
     drop: Option<String>,
@@ -85,6 +88,7 @@ impl Options {
     pub(crate) fn model_arguments(&self) -> impl Iterator<Item = String> + '_ {
         let fabric = [
             ("capture", &self.capture),
+            ("record", &self.record),
             ("drop", &self.drop),
             ("delay", &self.delay),
             ("seed", &self.seed),

@@ -191,10 +191,21 @@ impl Cq {
             Chip::Connectx => {
                 let mut bytes = [0; CqRecord::SIZE];
                 tables.memory.read(self.record, &mut bytes)?;
+                tables.recorder.note("record", "CQ", &bytes);
                 self.consumer = CqRecord::decode(&bytes).consumer_index;
             }
         }
         Ok(ahead(self.producer, self.consumer))
+    }
+
+    /// The model acts on the doorbell alone, but a card may read the record that goes with it.
+    fn record_arming(&self, tables: &Tables) {
+        if tables.recorder.is_on() && tables.chip == Chip::Memfree {
+            let index = infinihost::CqContext::decode(&self.context).arm_record;
+            if let Ok(address) = tables.record_address(self.uar, index) {
+                let _ = tables.record(address);
+            }
+        }
     }
 
     /// One entry is always kept free.
@@ -558,6 +569,7 @@ impl Card {
             return self.stats.doorbells.ignored += 1;
         };
         self.stats.doorbells.cq += 1;
+        cq.record_arming(&self.tables);
         let (solicited_only, consumed) = match (
             self.profile.chip,
             TavorCqCommand(command),

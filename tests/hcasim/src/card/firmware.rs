@@ -135,9 +135,14 @@ impl Card {
                 command.in_param, command.out_param, command.token, if control.event { "event" } else { "polled" },
             );
         }
+        let name = self.command_name(control.opcode);
+        self.tables
+            .recorder
+            .note("command", &name, &command.encode());
         let mut out_param = 0;
         let outcome = struck(effect).and_then(|()| self.execute(&command, &mut out_param));
-        let status = Status(self.judge(&self.command_name(control.opcode), outcome));
+        let status = Status(self.judge(&name, outcome));
+        self.record_icm(control.opcode);
         if effect == Some(Effect::Garbage) {
             self.corrupt_hcr(&command, &mut out_param);
         }
@@ -248,6 +253,7 @@ impl Card {
         check_mailbox(command.in_param)?;
         let mut bytes = vec![0; len];
         self.tables.memory.read(command.in_param, &mut bytes)?;
+        self.record_mailbox(command, &bytes);
         Ok(bytes)
     }
 

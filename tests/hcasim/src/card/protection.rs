@@ -217,6 +217,7 @@ impl Tables {
             let at = offset.wrapping_add(done as u64);
             let mut entry = [0; MTT_ENTRY as usize];
             self.read_context(mtt.wrapping_add((at >> shift) * MTT_ENTRY), &mut entry)?;
+            self.recorder.note("mtt", "entry", &entry);
             let entry = u64::from_be_bytes(entry);
             if entry & MTT_PRESENT == 0 {
                 return Err(Denied);
@@ -363,6 +364,7 @@ impl Tables {
             let mut entry = [0; MTT_ENTRY as usize];
             self.memory
                 .read(request.page_list.wrapping_add(at), &mut entry)?;
+            self.recorder.note("mtt", "page-list", &entry);
             self.write_context(mtt.wrapping_add(at), &entry)?;
         }
         let region = Mpt {

@@ -128,6 +128,7 @@ impl ReceiveQueue {
             Source::Connectx { record } => {
                 let mut bytes = [0; ReceiveRecord::SIZE];
                 tables.memory.read(record, &mut bytes)?;
+                tables.recorder.note("record", "RQ", &bytes);
                 ReceiveRecord::decode(&bytes).counter
             }
         };
@@ -155,6 +156,8 @@ impl ReceiveQueue {
         }
         let mut bytes = vec![0; size];
         tables.read_queue(self.buffer, offset.into(), &mut bytes)?;
+        let name = self.head.map_or("RQ", |_| "SRQ");
+        tables.recorder.note("receive", name, &bytes);
 
         let link = Link::decode(&bytes);
         let next = link.address * ADDRESS_UNIT;

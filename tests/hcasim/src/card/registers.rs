@@ -37,6 +37,8 @@ impl Card {
     }
 
     pub fn write_config(&mut self, offset: u64, data: &[u8]) {
+        let recorder = &self.tables.recorder;
+        recorder.note("config", format_args!("{offset:#x}"), data);
         self.config.write(offset, data);
         if self.config.take_reset() && !self.faults.vanished {
             // QEMU answers reads of the BARs itself, so a guest sees no need to restore them.
@@ -73,6 +75,8 @@ impl Card {
     }
 
     pub fn write_bar(&mut self, bar: u32, offset: u64, data: &[u8]) {
+        let recorder = &self.tables.recorder;
+        recorder.note("write", format_args!("{bar}/{offset:#x}"), data);
         self.stats.mmio_writes += 1;
         self.stats.reset_accesses += u64::from(self.now < self.quiet_until);
         match bar {

@@ -11,7 +11,7 @@ use super::{
 use crate::{memory::Denied, profile::Chip};
 use prm::{
     connectx::{ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment},
-    infinihost::{NextSegment, RecordType, TavorDatagramSegment},
+    infinihost::{Link, NextSegment, RecordType, TavorDatagramSegment},
     qp::{AddressVector, Service},
     regs::{MemfreeSendDoorbell, TavorSendDoorbell},
     wqe::{
@@ -97,6 +97,8 @@ pub struct SendQueue {
     chains: VecDeque<Chain>,
     /// ConnectX: there has been a doorbell since the queue was last found empty.
     rung: bool,
+    /// InfiniHost: where the last WQE that was fetched lies.
+    previous: Option<u32>,
     pub consumed: u32,
 }
 
@@ -161,6 +163,7 @@ impl Request {
                     tables.resolve(owner, lkey, Access::LocalRead, av_address, av.len() as u64);
                 span.and_then(|span| tables.read(span, 0, &mut av))
                     .map_err(|_| Syndrome::LOCAL_PROTECTION)?;
+                tables.recorder.note("av", "UD", &av);
                 Work::Datagram(
                     DatagramSegment {
                         av: Layout::decode(&av),
@@ -223,6 +226,7 @@ impl SendQueue {
             record,
             chains: VecDeque::new(),
             rung: false,
+            previous: None,
             consumed: 0,
         }
     }
@@ -250,6 +254,8 @@ impl SendQueue {
             _ => self.take_linked(tables, owner.qpn)?,
         };
         Ok(taken.map(|(mut request, bytes)| {
+            let (recorder, opcode) = (&tables.recorder, request.opcode);
+            recorder.note("send", format_args!("{service}/{opcode}"), &bytes);
             if let Err(syndrome) = request.parse(tables, service, owner, &bytes) {
                 request.work = Work::Malformed(syndrome);
             }
@@ -316,6 +322,13 @@ impl SendQueue {
             {
                 return Err(Denied);
             }
+        }
+        // A card that is still at the last WQE follows its link, and ignores the doorbell.
+        let previous = self.previous.replace(chain.offset);
+        if let Some(offset) = previous.filter(|_| chain.first && tables.recorder.is_on()) {
+            let mut link = [0; Link::SIZE];
+            tables.read_queue(self.buffer, offset.into(), &mut link)?;
+            tables.recorder.note("link", chain.opcode, &link);
         }
         let mut bytes = vec![0; usize::from(chain.size.max(1)) * SIZE_UNIT];
         tables.read_queue(self.buffer, chain.offset.into(), &mut bytes)?;

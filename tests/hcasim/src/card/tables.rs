@@ -10,6 +10,7 @@ use super::{
 use crate::{
     memory::{Denied, Memory},
     profile::{Chip, Profile},
+    recorder::Recorder,
 };
 use prm::{cmd::MapEntry, infinihost::DoorbellRecord, Layout};
 use rustc_hash::FxHashMap;
@@ -20,6 +21,7 @@ pub const PAGE: u64 = 1 << prm::cmd::ICM_PAGE_SHIFT;
 pub struct Tables {
     pub chip: Chip,
     pub memory: Memory,
+    pub recorder: Recorder,
     pub placement: Placement,
     pub regions: Regions,
     /// The L_Key that stands for bus addresses, on a ConnectX.
@@ -39,10 +41,11 @@ fn range(offset: u64, len: usize) -> Option<Range<usize>> {
 }
 
 impl Tables {
-    pub fn new(profile: &Profile, memory: Memory) -> Self {
+    pub fn new(profile: &Profile, memory: Memory, recorder: Recorder) -> Self {
         Self {
             chip: profile.chip,
             memory,
+            recorder,
             placement: Placement::default(),
             regions: Regions::default(),
             reserved_lkey: profile.dev_cap.reserved_lkey,
@@ -124,7 +127,9 @@ impl Tables {
     pub fn record(&self, address: u64) -> Result<DoorbellRecord, Denied> {
         let mut bytes = [0; DoorbellRecord::SIZE];
         self.read_context(address, &mut bytes)?;
-        Ok(DoorbellRecord::decode(&bytes))
+        let record = DoorbellRecord::decode(&bytes);
+        self.recorder.note("record", record.kind, &bytes);
+        Ok(record)
     }
 
     pub fn icm_pages(&self) -> u64 {

@@ -146,6 +146,8 @@ impl Card {
         let outcome = self
             .read_entry(&command.bytes)
             .and_then(|Delivered { input, output }| {
+                self.tables.recorder.note("entry", &name, &command.bytes);
+                self.tables.recorder.note("message", &name, &input);
                 let reply = self.run_message(&name, &input, entry.output_length as usize, effect);
                 self.write_reply(&mut entry, output, &reply)
             });

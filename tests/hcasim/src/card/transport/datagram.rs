@@ -103,6 +103,7 @@ impl Card {
         let bytes = self
             .tables
             .gather(qp.owner(), &request.data, 0, request.len as usize)?;
+        self.tables.recorder.note("packet", request.opcode, &bytes);
         let mut packet = Packet::parse(&bytes)
             .filter(|packet| packet.is_for(Service::UD))
             .ok_or(Syndrome::LOCAL_QP_OPERATION)?;

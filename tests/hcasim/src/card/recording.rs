@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The records that take more than writing down bytes that the card has at hand.
+
+use super::{tables::PAGE, Card};
+use crate::profile::Chip;
+use prm::cmd::{Hcr, Opcode, MAILBOX_SIZE};
+
+impl Card {
+    /// Records the bytes of an input mailbox that firmware reads, and any others that are set.
+    pub(super) fn record_mailbox(&self, command: &Hcr, read: &[u8]) {
+        let recorder = &self.tables.recorder;
+        if !recorder.is_on() {
+            return;
+        }
+        let name = self.command_name(command.control.opcode);
+        recorder.note("mailbox", &name, read);
+
+        // Memory goes on at least to the end of the page.
+        let start = command.in_param + read.len() as u64;
+        let room = (start.next_multiple_of(PAGE) - start) as usize;
+        let mut rest = vec![0; room.min(MAILBOX_SIZE - read.len())];
+        if self.tables.memory.read(start, &mut rest).is_ok() {
+            if let Some(last) = rest.iter().rposition(|&byte| byte != 0) {
+                recorder.note(
+                    "rest",
+                    &name,
+                    &rest[..(last + 1).next_multiple_of(4).min(rest.len())],
+                );
+            }
+        }
+    }
+
+    /// After a command that changes it, records how many pages of each table are mapped from its
+    /// start on, and how many it has. INIT_HCA does not give the MTT's size, so that is 0.
+    pub(super) fn record_icm(&self, opcode: Opcode) {
+        let (tables, placement) = (&self.tables, &self.tables.placement);
+        let changes = [Opcode::INIT_HCA, Opcode::MAP_ICM, Opcode::UNMAP_ICM].contains(&opcode);
+        if !tables.recorder.is_on()
+            || !changes
+            || tables.chip == Chip::Tavor
+            || placement.tables.is_empty()
+        {
+            return;
+        }
+        let note = |name: &str, base: u64, pages: Option<u64>| {
+            let is_mapped = |page: &u64| {
+                let address = base.wrapping_add(page * PAGE);
+                tables.read_context(address, &mut [0]).is_ok()
+            };
+            let mapped = (0..pages.unwrap_or(u64::MAX)).take_while(is_mapped).count();
+            let words = [mapped as u32, pages.unwrap_or(0) as u32].map(u32::to_be_bytes);
+            tables
+                .recorder
+                .note("icm", name.replace(' ', "-"), &words.concat());
+        };
+        for table in &placement.tables {
+            let count = u64::from(placement.index(table.kind, u32::MAX)) + 1;
+            let name = format!("{:?}/{}", table.kind, table.name);
+            note(
+                &name,
+                table.base,
+                Some((count * table.entry).div_ceil(PAGE)),
+            );
+        }
+        note("MTT", placement.mtt_base, None);
+    }
+}
