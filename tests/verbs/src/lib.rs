@@ -12,12 +12,14 @@ mod memory;
 mod qp;
 pub mod uverbs;
 mod work;
+mod xrc;
 
 pub use cq::{Channel, Cq, StampedCq};
 pub use device::{Context, Pd};
 pub use memory::{Buffer, Mr, Mw, PAGE};
 pub use qp::{Ah, Qp, Srq};
 pub use work::Work;
+pub use xrc::Xrcd;
 
 /// libibverbs.
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]

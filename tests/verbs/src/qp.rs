@@ -25,7 +25,7 @@ fn receive_request(id: u64, scatter: &[ibv_sge]) -> ibv_recv_wr {
 
 /// A queue pair.
 pub struct Qp {
-    handle: Rc<Handle<ibv_qp>>,
+    pub(crate) handle: Rc<Handle<ibv_qp>>,
     /// Its number.
     pub number: u32,
     /// The sizes that it was given.
@@ -41,11 +41,25 @@ impl Qp {
         srq: Option<&Srq>,
         cap: ibv_qp_cap,
     ) -> io::Result<Self> {
-        let mut parents: Vec<Rc<dyn Any>> = vec![pd.0.clone(), cq.0.clone()];
+        Self::with_cqs(pd, kind, [cq, cq], srq, cap, false)
+    }
+
+    /// Creates one with a CQ for each queue. With `signal_all`, every send completes.
+    pub fn with_cqs(
+        pd: &Pd,
+        kind: ibv_qp_type,
+        [send_cq, recv_cq]: [&Cq; 2],
+        srq: Option<&Srq>,
+        cap: ibv_qp_cap,
+        signal_all: bool,
+    ) -> io::Result<Self> {
+        let mut parents: Vec<Rc<dyn Any>> =
+            vec![pd.0.clone(), send_cq.0.clone(), recv_cq.0.clone()];
         parents.extend(srq.map(|srq| srq.0.clone() as Rc<dyn Any>));
         let mut attributes = ibv_qp_init_attr {
-            send_cq: cq.0.raw(),
-            recv_cq: cq.0.raw(),
+            send_cq: send_cq.0.raw(),
+            recv_cq: recv_cq.0.raw(),
+            sq_sig_all: signal_all.into(),
             srq: srq.map_or(null_mut(), |srq| srq.0.raw()),
             cap,
             qp_type: kind,
@@ -168,7 +182,7 @@ impl Qp {
 }
 
 /// A shared receive queue.
-pub struct Srq(Rc<Handle<ibv_srq>>);
+pub struct Srq(pub(crate) Rc<Handle<ibv_srq>>);
 
 impl Srq {
     /// Creates one.

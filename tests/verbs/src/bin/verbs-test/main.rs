@@ -2,6 +2,7 @@
 
 //! Checks of the verbs that stock tools do not make, one case for each run.
 
+mod attributes;
 mod bench;
 mod data;
 mod device;
@@ -79,6 +80,8 @@ const CASES: &[(&str, Case)] = &[
     ("srq", queues::shared),
     ("srq-limit", queues::shared_limit),
     ("qp-states", states::transitions),
+    ("every-attribute", attributes::every_attribute),
+    ("every-object", attributes::every_object),
     ("sqd", states::drain),
     ("path-migration", states::migration),
     ("multicast", multicast::chains),
