@@ -158,6 +158,8 @@ codes! {
         QUERY_FUNC = 0x056,
         /// Sets the node description.
         SET_NODE = 0x05a,
+        /// Reads or sets which MADs from the wire the firmware answers without the host.
+        MAD_DEMUX = 0x203,
         /// Starts firmware in the area that MAP_FA gave.
         RUN_FW = 0xff6,
         /// Turns attached memory off.

@@ -6,6 +6,8 @@ use crate::{codes::codes, layout, qp::AddressVector};
 
 /// Ends a scatter list that does not fill its descriptor.
 pub const INVALID_LKEY: u32 = 0x100;
+/// What Mellanox's own driver and illumos end a list with on Tavor.
+pub const TAVOR_INVALID_LKEY: u32 = 1;
 
 codes! {
     /// A send request's operation. InfiniHost has the sends, writes, read and plain atomics.
@@ -86,46 +88,6 @@ codes! {
 }
 
 layout! {
-    /// The third word of a send request.
-    pub struct SendFlags[4] {
-        /// ConnectX XRC: the SRQ at the far end.
-        remote_srq: u32 = 0x00[31:8],
-        /// ConnectX: wait for all earlier requests.
-        strong_order: bool = 0x00[7],
-        /// Fill in the TCP or UDP checksum.
-        l4_checksum: bool = 0x00[5],
-        /// Fill in the IPv4 checksum.
-        ip_checksum: bool = 0x00[4],
-        /// Write a completion.
-        signaled: bool = 0x00[3],
-        /// ConnectX: set with `signaled`.
-        event: bool = 0x00[2],
-        /// Ask for a solicited event.
-        solicited: bool = 0x00[1],
-        /// InfiniHost: always set. ConnectX: force loopback.
-        bit0: bool = 0x00[0],
-    }
-
-    /// The third and fourth words of a send request on QP0 or QP1.
-    pub struct MlxFlags[8] {
-        /// Send on VL 15.
-        vl15: bool = 0x00[17],
-        /// Leave the header's SLID as it is.
-        keep_slid: bool = 0x00[16],
-        /// The rate.
-        static_rate: u8 = 0x00[15:12],
-        /// The service level.
-        sl: u8 = 0x00[11:8],
-        /// Write a completion.
-        signaled: bool = 0x00[3],
-        /// ConnectX: set with `signaled`.
-        event: bool = 0x00[2],
-        /// ConnectX: it does not leave the card.
-        force_loopback: bool = 0x00[0],
-        /// The DLID.
-        dlid: u16 = 0x04[31:16],
-    }
-
     /// A scatter or gather entry.
     pub struct DataSegment[16] {
         /// Clear; see [`InlineSegment`].

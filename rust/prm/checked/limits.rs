@@ -173,6 +173,10 @@ pub struct Limits {
     pub has_port_counters: bool,
     /// ConnectX: the firmware can report a bad cable.
     pub has_cable_events: bool,
+    /// ConnectX: the firmware has MAD_DEMUX.
+    pub has_mad_demux: bool,
+    /// ConnectX: a port management event tells of a new SL-to-VL table.
+    pub has_sl_to_vl_events: bool,
 }
 
 macro_rules! entry_size {
@@ -329,6 +333,9 @@ impl Limits {
         limits.may_map_clock = raw.map_clock_to_user;
         limits.has_port_counters = raw.flags3 & connectx::DIAGNOSTICS_BY_PORT != 0;
         limits.has_cable_events = raw.flags3 & connectx::CABLE_EVENTS != 0;
+        limits.has_mad_demux = raw.mad_demux;
+        limits.has_sl_to_vl_events =
+            raw.sl_to_vl_event && limits.has(crate::cmd::cap::PORT_MANAGEMENT_EVENT);
 
         require!(raw.mtt_entry_size, |size| size == 8)?;
         limits.entry = EntrySizes {

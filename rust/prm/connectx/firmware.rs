@@ -10,6 +10,10 @@ pub const INIT_HCA_VERSION: u8 = 2;
 pub const CMPT_SHIFT: u32 = 24;
 /// SENSE_PORT's result for InfiniBand.
 pub const PORT_TYPE_IB: u64 = 1;
+/// MAD_DEMUX's opcode modifier that sets a [`MadDemux`]. The input modifier is the MADs' class.
+pub const MAD_DEMUX_CONFIGURE: u8 = 0;
+/// The one that asks which MADs the host may not have.
+pub const MAD_DEMUX_RESTRICTIONS: u8 = 2;
 
 /// Bits of [`QueryDevCap::bmme_flags`].
 pub mod bmme {
@@ -372,6 +376,19 @@ layout! {
         steering: [u8; 48] = 0x1d0,
     }
 
+    /// MAD_DEMUX's input and reply: for each method, a bit for each attribute that the firmware
+    /// keeps from the host. It has other masks, so a driver gives back the very bytes that it got.
+    pub struct MadDemux[0x100] {
+        /// Set.
+        set: u32 = 0x10[31:0],
+        /// GetResp.
+        get_response: u32 = 0x20[31:0],
+        /// Trap.
+        trap: u32 = 0x40[31:0],
+        /// TrapRepress.
+        trap_repress: u32 = 0x70[31:0],
+    }
+
     /// SET_PORT's input for an InfiniBand port.
     pub struct SetPort[0x100] {
         /// Use `mtu_cap`.
@@ -390,5 +407,12 @@ layout! {
         capability_mask: u32 = 0x04[31:0],
         /// The size of the P_Key table.
         pkey_table_size: u16 = 0x28[31:16],
+    }
+}
+
+impl MadDemux {
+    /// Whether these restrictions are those of secure host mode.
+    pub fn is_secure_host(&self) -> bool {
+        ![self.set, self.get_response, self.trap, self.trap_repress].contains(&0)
     }
 }

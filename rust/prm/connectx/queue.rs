@@ -5,7 +5,8 @@
 use crate::{
     codes::codes,
     layout,
-    wqe::{SendFlags, SendOpcode, Syndrome},
+    layout::{Place, Value},
+    wqe::{SendOpcode, Syndrome},
 };
 
 /// The opcode of the last entry in a resized CQ's old ring.
@@ -31,6 +32,26 @@ codes! {
     }
 }
 
+/// Whether a send completes with a CQE. The field has two bits, and the manual defines only 0b00 and
+/// 0b11.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signaled(pub bool);
+
+impl Value for Signaled {
+    const ZERO: Self = Self(false);
+    const BITS: usize = 2;
+
+    #[inline(always)]
+    fn read(bytes: &[u8], place: Place) -> Self {
+        Self(place.get(bytes) == place.max())
+    }
+
+    #[inline(always)]
+    fn write(&self, bytes: &mut [u8], place: Place) {
+        place.set(bytes, u64::from(self.0) * place.max());
+    }
+}
+
 layout! {
     /// The doorbell record of a receive queue or SRQ.
     pub struct ReceiveRecord[4] {
@@ -50,8 +71,44 @@ layout! {
         arm_index: u32 = 0x04[23:0],
     }
 
+    /// The third word of a send request.
+    pub struct SendFlags[4] {
+        /// XRC: the SRQ at the far end.
+        remote_srq: u32 = 0x00[31:8],
+        /// Wait for all earlier requests.
+        strong_order: bool = 0x00[7],
+        /// Fill in the TCP or UDP checksum.
+        l4_checksum: bool = 0x00[5],
+        /// Fill in the IPv4 checksum.
+        ip_checksum: bool = 0x00[4],
+        /// Write a completion.
+        signaled: Signaled = 0x00[3:2],
+        /// Ask for a solicited event.
+        solicited: bool = 0x00[1],
+        /// It does not leave the card.
+        force_loopback: bool = 0x00[0],
+    }
+
+    /// The third and fourth words of a send request on QP0 or QP1.
+    pub struct MlxFlags[8] {
+        /// Send on VL 15.
+        vl15: bool = 0x00[17],
+        /// Leave the header's SLID as it is.
+        keep_slid: bool = 0x00[16],
+        /// The rate.
+        static_rate: u8 = 0x00[15:12],
+        /// The service level.
+        sl: u8 = 0x00[11:8],
+        /// Write a completion.
+        signaled: Signaled = 0x00[3:2],
+        /// It does not leave the card.
+        force_loopback: bool = 0x00[0],
+        /// The DLID.
+        dlid: u16 = 0x04[31:16],
+    }
+
     /// The first segment of a send request. Write the first word last. On QP0 and QP1
-    /// [`crate::wqe::MlxFlags`] are its second half.
+    /// [`MlxFlags`] are its second half.
     pub struct ControlSegment[16] {
         /// The parity of the pass over the ring that wrote it.
         owner: bool = 0x00[31],

@@ -2,9 +2,29 @@
 
 //! Mailboxes of the commands that start and stop an InfiniHost.
 
-use crate::{cmd::FwVersion, layout};
+use crate::{cmd::FwVersion, codes::codes, layout};
+
+codes! {
+    /// What kind of catastrophic error a card has had.
+    pub struct ErrorType(u8) {
+        /// An internal error.
+        INTERNAL = 0,
+        /// An error on the host's bus.
+        UPLINK_BUS = 3,
+        /// A data error in attached memory.
+        DDR_DATA = 4,
+        /// An internal parity error.
+        INTERNAL_PARITY = 5,
+    }
+}
 
 layout! {
+    /// The first word of the catastrophic error buffer.
+    pub struct CatastrophicError[4] {
+        /// What failed.
+        kind: ErrorType = 0x00[31:24],
+    }
+
     /// QUERY_FW's reply. Its addresses are bus addresses as the card sees them: only the offset
     /// within the BAR counts.
     pub struct QueryFw[0x100] {

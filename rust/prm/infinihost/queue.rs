@@ -5,7 +5,7 @@
 use crate::{
     codes::codes,
     layout,
-    wqe::{SendFlags, SendOpcode, Syndrome},
+    wqe::{SendOpcode, Syndrome},
 };
 
 /// The opcode of a failed receive.
@@ -30,6 +30,8 @@ codes! {
         RQ = 4,
         /// An SRQ's counter.
         SRQ = 5,
+        /// Ends the records that grow from the start of the UAR's.
+        GROUP_SEPARATOR = 7,
     }
 }
 
@@ -62,7 +64,37 @@ layout! {
         size: u8 = 0x04[5:0],
     }
 
-    /// The first segment of any request. On QP0 and QP1 [`crate::wqe::MlxFlags`] follow the link.
+    /// The third word of a send request.
+    pub struct SendFlags[4] {
+        /// Fill in the TCP or UDP checksum.
+        l4_checksum: bool = 0x00[5],
+        /// Fill in the IPv4 checksum.
+        ip_checksum: bool = 0x00[4],
+        /// Write a completion.
+        signaled: bool = 0x00[3],
+        /// Ask for a solicited event.
+        solicited: bool = 0x00[1],
+        /// Set.
+        always1: bool = 0x00[0],
+    }
+
+    /// The third and fourth words of a send request on QP0 or QP1.
+    pub struct MlxFlags[8] {
+        /// Send on VL 15.
+        vl15: bool = 0x00[17],
+        /// Leave the header's SLID as it is.
+        keep_slid: bool = 0x00[16],
+        /// The rate.
+        static_rate: u8 = 0x00[15:12],
+        /// The service level.
+        sl: u8 = 0x00[11:8],
+        /// Write a completion.
+        signaled: bool = 0x00[3],
+        /// The DLID.
+        dlid: u16 = 0x04[31:16],
+    }
+
+    /// The first segment of any request. On QP0 and QP1 [`MlxFlags`] follow the link.
     pub struct NextSegment[16] {
         /// The next request.
         next: Link = 0x00,

@@ -243,6 +243,30 @@ fn query_dev_cap() {
 }
 
 #[test]
+fn connectx_asks_for_a_completion_with_both_bits() {
+    let signaled = connectx::Signaled(true);
+    let send = connectx::SendFlags {
+        signaled,
+        ..Default::default()
+    };
+    let mlx = connectx::MlxFlags {
+        signaled,
+        ..Default::default()
+    };
+    assert_eq!(send.encode(), [0, 0, 0, 0x0c]);
+    assert_eq!(mlx.encode(), [0, 0, 0, 0x0c, 0, 0, 0, 0]);
+    let read = |byte| connectx::SendFlags::decode(&[0, 0, 0, byte]).signaled.0;
+    assert_eq!([0, 4, 8, 0x0c].map(read), [false, false, false, true]);
+}
+
+#[test]
+fn secure_host_mode_restricts_all_four_methods() {
+    let masks = [0x10, 0x20, 0x40, 0x70].map(|offset| (offset, &[0u8, 0, 0, 1][..]));
+    let is_secure = |masks: &[_]| connectx::MadDemux::decode(&mailbox(masks)).is_secure_host();
+    assert!(is_secure(&masks) && !is_secure(&masks[1..]) && !is_secure(&masks[..3]));
+}
+
+#[test]
 fn query_port() {
     let port = |types| {
         connectx::QueryPort::decode(&mailbox(&[(

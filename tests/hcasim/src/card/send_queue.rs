@@ -10,13 +10,16 @@ use super::{
 };
 use crate::{memory::Denied, profile::Chip};
 use prm::{
-    connectx::{ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment},
+    connectx::{
+        ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, SendFlags,
+        Signaled,
+    },
     infinihost::{Link, NextSegment, RecordType, TavorDatagramSegment},
     qp::{AddressVector, Service},
     regs::{MemfreeSendDoorbell, TavorSendDoorbell},
     wqe::{
-        AtomicSegment, BindSegment, DataSegment, DatagramSegment, InlineSegment, MlxFlags,
-        RemoteSegment, SendFlags, SendOpcode, Syndrome,
+        AtomicSegment, BindSegment, DataSegment, DatagramSegment, InlineSegment, RemoteSegment,
+        SendOpcode, Syndrome,
     },
     Layout,
 };
@@ -67,6 +70,7 @@ pub struct Request {
     pub starts_chain: bool,
     pub opcode: SendOpcode,
     pub fence: bool,
+    /// An InfiniHost's are put in ConnectX's terms.
     pub flags: SendFlags,
     pub immediate: u32,
     pub work: Work,
@@ -338,6 +342,13 @@ impl SendQueue {
             flags,
             immediate,
         } = Layout::decode(&bytes);
+        let flags = SendFlags {
+            signaled: Signaled(flags.signaled),
+            solicited: flags.solicited,
+            ip_checksum: flags.ip_checksum,
+            l4_checksum: flags.l4_checksum,
+            ..Default::default()
+        };
         let counted = chain
             .counted
             .map(|(left, counter)| (left.saturating_sub(1), counter.wrapping_add(1)));

@@ -13,7 +13,7 @@ use prm::{
         self, ConnectxSendDoorbell, CqDoorbell, MemfreeSendDoorbell, TavorReceiveDoorbell,
         TavorSendDoorbell,
     },
-    wqe::{DataSegment, SendFlags, SendOpcode, Syndrome, INVALID_LKEY},
+    wqe::{DataSegment, SendOpcode, Syndrome, INVALID_LKEY},
     Layout,
 };
 
@@ -164,7 +164,7 @@ impl End {
         let address = self.buffer + u64::from(self.sent * STRIDE);
         let (size, flags) = (
             1 + segments.len().div_ceil(16) as u8,
-            SendFlags {
+            infinihost::SendFlags {
                 signaled: true,
                 ..Default::default()
             },
@@ -187,6 +187,10 @@ impl End {
         );
         match host.chip() {
             Chip::Connectx => {
+                let flags = connectx::SendFlags {
+                    signaled: connectx::Signaled(true),
+                    ..Default::default()
+                };
                 host.write(
                     address,
                     &connectx::ControlSegment {

@@ -20,12 +20,11 @@ use kernel::{
 use kext::dma::Buffer;
 use prm::{
     checked::Format,
-    connectx::{FastRegisterSegment, InvalidateSegment, LsoSegment, INLINE_ALIGN as LINE},
+    connectx::{self, FastRegisterSegment, InvalidateSegment, LsoSegment, INLINE_ALIGN as LINE},
+    infinihost::{self, MlxFlags},
     mad::PERMISSIVE_LID,
     packet::{self, Bth, Deth, Grh, Lrh},
-    wqe::{
-        self, AtomicSegment, DatagramSegment, InlineSegment, MlxFlags, RemoteSegment, SendOpcode,
-    },
+    wqe::{AtomicSegment, DatagramSegment, InlineSegment, RemoteSegment, SendOpcode},
     Layout,
 };
 use rdma::{
@@ -422,19 +421,24 @@ impl Queues {
                 .write(start + 8, &MlxFlags { signaled, ..flags }.encode())?;
         } else {
             let checksum = request.flags.has(SendFlags::CHECKSUM);
-            let flags = wqe::SendFlags {
-                signaled,
-                solicited: request.flags.has(SendFlags::SOLICITED),
-                ip_checksum: checksum,
-                l4_checksum: checksum,
+            let solicited = request.flags.has(SendFlags::SOLICITED);
+            let own = connectx::SendFlags {
                 strong_order: matches!(
                     opcode,
                     SendOpcode::FAST_REGISTER | SendOpcode::LOCAL_INVALIDATE
                 ),
-                bit0: !connectx,
                 ..Default::default()
             };
-            self.memory.write(start + 8, &flags.encode())?;
+            let mut flags = own.encode();
+            infinihost::SendFlags {
+                signaled,
+                solicited,
+                ip_checksum: checksum,
+                l4_checksum: checksum,
+                always1: !connectx,
+            }
+            .encode_into(&mut flags);
+            self.memory.write(start + 8, &flags)?;
             self.memory.write(start + 12, &immediate.to_be_bytes())?;
         }
         Ok(Descriptor {

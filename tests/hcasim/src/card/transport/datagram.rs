@@ -8,9 +8,10 @@ use crate::{
     packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
 };
 use prm::{
+    connectx::MlxFlags,
     packet::{Deth, Grh},
     qp::Service,
-    wqe::{DatagramSegment, MlxFlags, SendOpcode, Syndrome},
+    wqe::{DatagramSegment, SendOpcode, Syndrome},
     Layout,
 };
 

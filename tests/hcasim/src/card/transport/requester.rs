@@ -341,7 +341,7 @@ impl Card {
     }
 
     fn finish(&mut self, qp: &mut Qp, request: &Request) {
-        if request.flags.signaled || qp.attributes.signal_all_sends {
+        if request.flags.signaled.0 || qp.attributes.signal_all_sends {
             let completion = Completion {
                 wqe: request.id,
                 is_send: true,
