@@ -10,13 +10,15 @@ use crate::{
     hca::Hca,
     verbs::{
         recv::{Receives, RecvHal},
-        send::{hand_over, Descriptor, SendHal, Writer},
+        send::{control_words, hand_over, Control, Descriptor, SendHal, Writer},
         work::{Batch, Queues},
     },
 };
 use kernel::prelude::*;
 use prm::{
-    connectx::{ControlSegment, SrqNextSegment, INLINE_ALIGN, STAMP},
+    connectx::{
+        ControlSegment, MlxFlags, SendFlags, Signaled, SrqNextSegment, INLINE_ALIGN, STAMP,
+    },
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
     wqe::InlineSegment,
     Layout,
@@ -65,6 +67,42 @@ impl SendHal for ConnectX {
         }
         out.pad();
         Ok(())
+    }
+
+    fn control(&self, control: Control, signaled: bool) -> [u8; 8] {
+        let signaled = Signaled(signaled);
+        match control {
+            Control::Transport {
+                solicited,
+                checksum,
+                immediate,
+                strong_order,
+            } => {
+                let flags = SendFlags {
+                    signaled,
+                    solicited,
+                    ip_checksum: checksum,
+                    l4_checksum: checksum,
+                    strong_order,
+                    ..Default::default()
+                };
+                control_words(flags.encode(), immediate)
+            }
+            Control::Mlx {
+                vl15,
+                keep_slid,
+                sl,
+                dlid,
+            } => MlxFlags {
+                signaled,
+                vl15,
+                keep_slid,
+                sl,
+                dlid,
+                ..Default::default()
+            }
+            .encode(),
+        }
     }
 
     fn publish_send(

@@ -10,13 +10,13 @@ use crate::{
     hca::Hca,
     verbs::{
         recv::{Receives, RecvHal},
-        send::{hand_over, Descriptor, SendHal, Writer, CONTROL_SIZE},
+        send::{control_words, hand_over, Control, Descriptor, SendHal, Writer, CONTROL_SIZE},
         work::{Batch, Queues},
     },
 };
 use kernel::prelude::*;
 use prm::{
-    infinihost::{DoorbellRecord, Link, TavorDatagramSegment},
+    infinihost::{DoorbellRecord, Link, MlxFlags, SendFlags, TavorDatagramSegment},
     regs::{
         MemfreeSendDoorbell, TavorReceiveDoorbell, TavorSendDoorbell, RECEIVE_DOORBELL,
         SEND_DOORBELL,
@@ -89,6 +89,40 @@ impl SendHal for InfiniHost {
             lkey: queues.lkey,
             address,
         })
+    }
+
+    fn control(&self, control: Control, signaled: bool) -> [u8; 8] {
+        match control {
+            Control::Transport {
+                solicited,
+                checksum,
+                immediate,
+                ..
+            } => {
+                let flags = SendFlags {
+                    signaled,
+                    solicited,
+                    ip_checksum: checksum,
+                    l4_checksum: checksum,
+                    always1: true,
+                };
+                control_words(flags.encode(), immediate)
+            }
+            Control::Mlx {
+                vl15,
+                keep_slid,
+                sl,
+                dlid,
+            } => MlxFlags {
+                signaled,
+                vl15,
+                keep_slid,
+                sl,
+                dlid,
+                ..Default::default()
+            }
+            .encode(),
+        }
     }
 
     fn publish_send(

@@ -20,8 +20,7 @@ use kernel::{
 use kext::dma::Buffer;
 use prm::{
     checked::Format,
-    connectx::{self, FastRegisterSegment, InvalidateSegment, LsoSegment, INLINE_ALIGN as LINE},
-    infinihost::{self, MlxFlags},
+    connectx::{FastRegisterSegment, InvalidateSegment, LsoSegment, INLINE_ALIGN as LINE},
     mad::PERMISSIVE_LID,
     packet::{self, Bth, Deth, Grh, Lrh},
     wqe::{AtomicSegment, DatagramSegment, InlineSegment, RemoteSegment, SendOpcode},
@@ -53,6 +52,24 @@ pub(crate) struct Descriptor {
     pub(crate) big_header: bool,
 }
 
+/// What the second half of that segment must say.
+pub(crate) enum Control {
+    Transport {
+        solicited: bool,
+        checksum: bool,
+        /// It waits for all earlier requests.
+        strong_order: bool,
+        immediate: u32,
+    },
+    /// On QP0 or QP1.
+    Mlx {
+        vl15: bool,
+        keep_slid: bool,
+        sl: u8,
+        dlid: u16,
+    },
+}
+
 /// The part of a family that lays out sends. `counter` says which descriptor is meant.
 pub(crate) trait SendHal {
     /// Makes a descriptor one that the card will not take for a request.
@@ -77,6 +94,9 @@ pub(crate) trait SendHal {
         out: &mut Writer<'_>,
         headers: &[u8],
     ) -> Result;
+
+    /// The second half of a descriptor's first segment.
+    fn control(&self, control: Control, signaled: bool) -> [u8; 8];
 
     /// Hands a descriptor to the card. It is the `first` of a batch, or follows one of the batch.
     fn publish_send(
@@ -263,7 +283,7 @@ impl Queues {
         request: &SendWr<'_, Verbs>,
         to: &Destination<'_, Ah>,
         (own, pkey): (&mut Special, u16),
-    ) -> Result<MlxFlags> {
+    ) -> Result<Control> {
         let (address, is_qp0) = (&to.ah.attr, self.kind == QpType::Smi);
         let Operation::Send(immediate) = request.operation else {
             return Err(EINVAL);
@@ -349,12 +369,11 @@ impl Queues {
 
         hca.family
             .headers(self, counter, out, headers.get(..len).ok_or(EINVAL)?)?;
-        Ok(MlxFlags {
+        Ok(Control::Mlx {
             vl15: is_qp0,
             keep_slid: permissive,
             sl: address.sl,
             dlid: address.dlid,
-            ..Default::default()
         })
     }
 
@@ -409,7 +428,7 @@ impl Queues {
             .filter(|sge| sge.length > 0)
             .try_for_each(|sge| out.put(&data_segment(sge)))?;
 
-        if let Some(flags) = raw {
+        if raw.is_some() {
             // Room for the checksum that the card adds.
             out.put(&InlineSegment {
                 inline: true,
@@ -417,30 +436,18 @@ impl Queues {
             })?;
             out.bytes(&[0; packet::ICRC_SIZE])?;
             out.pad();
-            self.memory
-                .write(start + 8, &MlxFlags { signaled, ..flags }.encode())?;
-        } else {
-            let checksum = request.flags.has(SendFlags::CHECKSUM);
-            let solicited = request.flags.has(SendFlags::SOLICITED);
-            let own = connectx::SendFlags {
-                strong_order: matches!(
-                    opcode,
-                    SendOpcode::FAST_REGISTER | SendOpcode::LOCAL_INVALIDATE
-                ),
-                ..Default::default()
-            };
-            let mut flags = own.encode();
-            infinihost::SendFlags {
-                signaled,
-                solicited,
-                ip_checksum: checksum,
-                l4_checksum: checksum,
-                always1: !connectx,
-            }
-            .encode_into(&mut flags);
-            self.memory.write(start + 8, &flags)?;
-            self.memory.write(start + 12, &immediate.to_be_bytes())?;
         }
+        let control = raw.unwrap_or(Control::Transport {
+            solicited: request.flags.has(SendFlags::SOLICITED),
+            checksum: request.flags.has(SendFlags::CHECKSUM),
+            strong_order: matches!(
+                opcode,
+                SendOpcode::FAST_REGISTER | SendOpcode::LOCAL_INVALIDATE
+            ),
+            immediate,
+        });
+        self.memory
+            .write(start + 8, &hca.family.control(control, signaled))?;
         Ok(Descriptor {
             opcode,
             size: out.finish()?,
@@ -501,4 +508,10 @@ pub(crate) fn hand_over(memory: &Buffer, offset: u32, words: &[u8], order: [usiz
     write(order[0])?;
     dma_mb(Write);
     write(order[1])
+}
+
+/// The second half of a first segment, from its last two words.
+#[inline(always)]
+pub(crate) fn control_words(flags: [u8; 4], immediate: u32) -> [u8; 8] {
+    ((u64::from(u32::from_be_bytes(flags)) << 32) | u64::from(immediate)).to_be_bytes()
 }
