@@ -130,7 +130,8 @@ impl Pools {
                 card,
                 plan.mcg.count / 2..plan.mcg.count,
                 &[plan.mcg],
-                plan.mcg.count / 2,
+                // The firmware clears the table in INIT_HCA.
+                plan.mcg.count,
             )?,
             pds: pool(limits.pds.reserved, limits.pds.max, &[])?,
             xrcds: pool(limits.xrcds.reserved, limits.xrcds.max, &[])?,

@@ -197,8 +197,7 @@ impl Table {
         } else {
             index
         };
-        // The entry stays mapped until it has been cleared.
-        let _number = self.chained.remove(&freed);
+        self.chained.remove(&freed);
         self.entry.clear(freed);
         self.entry.write(hca)
     }
