@@ -91,7 +91,7 @@ impl Bench<'_, '_> {
     fn probe(&mut self, counts: &[Counts; 2]) -> Result<()> {
         let bound = self.by_family(0.35, 0.45);
         let commands = self.require("probe: commands", ("commands", 1.0), counts, bound);
-        commands.and(self.require("probe: memory", ("bytes", 1.0), counts, 0.85))
+        commands.and(self.require("probe: memory", ("bytes", 1.0), counts, 0.95))
     }
 }
 
