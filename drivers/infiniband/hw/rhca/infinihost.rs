@@ -196,7 +196,7 @@ impl Family for InfiniHost {
             log_mpts: plan.mpt.log_count(),
             mtt_base: plan.mtt.base,
             log_uarc_pages: memfree((UARC_SIZE / 4096).trailing_zeros().try_into()?),
-            log_uars: plan.uarc.log_count(),
+            log_uars: memfree(plan.uarc.log_count()),
             log_uar_page_size: PAGE_SHIFT as u8 - 12,
             uar_scratch_base: plan.uar_scratch.base,
             uarc_base: plan.uarc.base,
