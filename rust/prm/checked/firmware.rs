@@ -223,8 +223,9 @@ impl Memory {
 /// What QUERY_ADAPTER says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Adapter {
-    /// The bit for INTx in the register that lowers it: below 64.
-    pub inta_pin: u8,
+    /// The bit for INTx in the register that lowers it: below 64. A board on which INTA is not
+    /// wired has none, and works only with MSI-X.
+    pub inta_pin: Checked<u8>,
     /// Tavor: the hardware revision.
     pub revision: u32,
     board_id: [u8; 64],
@@ -232,7 +233,7 @@ pub struct Adapter {
 
 impl Adapter {
     /// Checks the reply.
-    pub fn new(raw: &cmd::QueryAdapter) -> Checked<Self> {
+    pub fn new(raw: &cmd::QueryAdapter) -> Self {
         let signature2 = u16::from_be_bytes([raw.board_id[14], raw.board_id[15]]);
         let mut board_id = [0; 64];
         if [raw.signature1, signature2] == [cmd::TOPSPIN_SIGNATURE; 2] {
@@ -241,11 +242,11 @@ impl Adapter {
             board_id[..16].copy_from_slice(&raw.board_id);
             board_id.chunks_exact_mut(4).for_each(<[u8]>::reverse);
         }
-        Ok(Self {
-            inta_pin: require!(raw.inta_pin, |pin| pin < 64)?,
+        Self {
+            inta_pin: require!(raw.inta_pin, |pin| pin < 64),
             revision: raw.revision_id,
             board_id,
-        })
+        }
     }
 
     /// The board's id.

@@ -161,7 +161,7 @@ impl Draft {
     /// What all cards have. Only named fields are taken, so no GUID or serial number is.
     fn identity(&mut self, dump: &Dump) -> Result<()> {
         let adapter: QueryAdapter = dump.get("QUERY_ADAPTER", 0)?;
-        let checked = Adapter::new(&adapter).map_err(|error| anyhow::anyhow!("{error}"))?;
+        let checked = Adapter::new(&adapter);
         writeln!(
             self.keys,
             "board_id = {:?}",

@@ -93,7 +93,7 @@ pub(crate) trait EventHal {
 
 /// Lowers INTx through the 64-bit register at `offset`.
 pub(crate) fn lower_intx(hca: &Hca, registers: &kext::io::Registers, offset: usize) -> Result {
-    let pin = hca.adapter.inta_pin;
+    let pin = hca.adapter.inta_pin.map_err(|_| ENODEV)?;
     registers.write32(offset + if pin < 32 { 4 } else { 0 }, 1 << (pin % 32))
 }
 
@@ -347,6 +347,9 @@ impl Events {
                     "the NOP command raised no MSI-X interrupt; falling back to INTx"
                 ));
             }
+        }
+        if let Err(pin) = hca.adapter.inta_pin {
+            return Err(card.refuse(format_args!("{pin}, so the card needs MSI-X")));
         }
         let vectors =
             Vectors::intx(&card.function).map_err(|_| card.refuse("the card has no INTx line"))?;

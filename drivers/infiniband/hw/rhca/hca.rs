@@ -211,8 +211,7 @@ impl Hca {
         };
         let pools = Pools::new(&card, &limits, &plan)?;
         let open = family.open(&card, &limits, &plan)?;
-        let adapter =
-            Adapter::new(&card.run(&QueryAdapter {})?).map_err(|error| card.refuse(error))?;
+        let adapter = Adapter::new(&card.run(&QueryAdapter {})?);
 
         let uar = pools
             .uars

@@ -128,9 +128,8 @@ proptest! {
 
     #[test]
     fn query_adapter_port_and_hca(bytes in vec(any::<u8>(), 0x200)) {
-        if let Ok(adapter) = Adapter::new(&Layout::decode(&bytes)) {
-            prop_assert!(adapter.inta_pin < 64 && adapter.board_id().all(|c| c == ' ' || c.is_ascii_graphic()));
-        }
+        let adapter = Adapter::new(&Layout::decode(&bytes));
+        prop_assert!(adapter.inta_pin.unwrap_or(0) < 64 && adapter.board_id().all(|c| c == ' ' || c.is_ascii_graphic()));
         let port = PortLimits::connectx(&Layout::decode(&bytes)).ok().flatten();
         prop_assert!(port.is_none_or(|port| port.gids <= 128 && (1..=5).contains(&port.mtu)));
         prop_assert_eq!(Firmware::clock_khz(&Layout::decode(&bytes)) / 1000, u16::from_be_bytes([bytes[12], bytes[13]]).into());

@@ -289,13 +289,14 @@ fn query_port() {
 
 #[test]
 fn query_adapter_in_both_forms() {
-    let board = |runs: &[(usize, &[u8])]| Adapter::new(&Layout::decode(&mailbox(runs))).unwrap();
+    let board = |runs: &[(usize, &[u8])]| Adapter::new(&Layout::decode(&mailbox(runs)));
     let mellanox = board(&[
         (0x08, &[0, 0, 0, 0xa1]),
         (0x10, &[63]),
         (0xf0, b"0_TM10B30002\0\0\n1"),
     ]);
-    assert_eq!((mellanox.inta_pin, mellanox.revision), (63, 0xa1));
+    assert_eq!((mellanox.inta_pin, mellanox.revision), (Ok(63), 0xa1));
+    assert!(board(&[(0x10, &[255])]).inta_pin.is_err());
     assert_eq!(String::from_iter(mellanox.board_id()), "MT_03B0120001?");
 
     let topspin = board(&[

@@ -146,7 +146,7 @@ impl EventHal for InfiniHost {
             Some(vector) => regs::INFINIHOST_MSIX_BASE
                 .checked_add(vector.try_into()?)
                 .ok_or(EINVAL)?,
-            None => hca.adapter.inta_pin,
+            None => hca.adapter.inta_pin.map_err(|_| ENODEV)?,
         };
         let common = hw::EqContext {
             hardware_owns: true,
