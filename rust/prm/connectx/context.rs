@@ -69,6 +69,8 @@ layout! {
         lkey: u32 = 0x20[31:0],
         /// The windows bound to a region.
         window_count: u32 = 0x24[23:0],
+        /// Bit 64 of `length`: the region covers every address.
+        len64: bool = 0x28[22],
         /// The first translation's byte offset in the MTT.
         mtt_address: u64 = 0x2c[39:0],
         /// The translations that fast registration may use.
@@ -283,6 +285,8 @@ layout! {
         remote_write: bool = 0x90[14],
         /// Allow atomics.
         remote_atomic: bool = 0x90[13],
+        /// Where the queues start in their first page, in 64 bytes.
+        page_offset: u8 = 0x90[11:6],
         /// Send no end-to-end credits, as with an SRQ.
         no_credits: bool = 0x90[4],
         /// The wait that an RNR NAK asks for.

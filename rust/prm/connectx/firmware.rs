@@ -391,22 +391,32 @@ layout! {
 
     /// SET_PORT's input for an InfiniBand port.
     pub struct SetPort[0x100] {
+        /// Use `link_speed_supported`.
+        set_link_speed: bool = 0x00[28],
         /// Use `mtu_cap`.
         set_mtu_cap: bool = 0x00[22],
         /// Use `vl_cap`.
         set_vl_cap: bool = 0x00[21],
         /// Use `pkey_table_size`.
         set_pkey_table_size: bool = 0x00[20],
+        /// Use `gid_table_size`.
+        set_gid_table_size: bool = 0x00[19],
         /// The largest MTU.
         mtu_cap: u8 = 0x00[15:12],
         /// The number of data VLs; EXCEED_LIM if they do not fit with that MTU.
         vl_cap: u8 = 0x00[7:4],
+        /// Reset the capability mask.
+        reset_capability_mask: bool = 0x00[1],
         /// Clear the Q_Key violation counter.
         reset_qkey_violations: bool = 0x00[0],
         /// The port's capabilities.
         capability_mask: u32 = 0x04[31:0],
         /// The size of the P_Key table.
         pkey_table_size: u16 = 0x28[31:16],
+        /// The size of the GID table.
+        gid_table_size: u16 = 0x28[15:0],
+        /// The link speeds, as InfiniBand codes them.
+        link_speed_supported: u8 = 0x70[7:4],
     }
 }
 

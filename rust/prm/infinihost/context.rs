@@ -48,6 +48,8 @@ layout! {
         /// The key, with the index in the low bits. Tavor's work requests give it as it is, and
         /// mem-free ones rotated left by 8.
         key: u32 = 0x08[31:0],
+        /// Mem-free: a fast registration may give remote access.
+        remote_access: bool = 0x0c[28],
         /// The protection domain.
         pd: u32 = 0x0c[23:0],
         /// The first address.
@@ -276,6 +278,8 @@ layout! {
         send_write: bool = 0x70[14],
         /// It may send atomics.
         send_atomic: bool = 0x70[13],
+        /// Send without regard to end-to-end credits.
+        ignore_credits: bool = 0x70[4],
         /// Every send completes with an entry.
         signal_all_sends: bool = 0x70[3],
         /// The next PSN to send.

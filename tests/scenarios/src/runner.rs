@@ -48,7 +48,11 @@ impl Builds {
 
     /// Boots the machine's guest, and after it its peer if it has one.
     fn boot(&self, machine: &Machine, driver: Driver, seed: u32) -> Result<Vec<Guest>> {
-        let cards = machine.cards.iter().chain(&machine.peer);
+        let cards = machine
+            .cards
+            .iter()
+            .chain(&machine.peer)
+            .chain(machine.spare);
         let mut arguments: Vec<_> = cards.map(|card| format!("--card={card}")).collect();
         arguments.extend(
             machine

@@ -91,6 +91,8 @@ pub struct Machine {
     pub cards: Vec<&'static str>,
     /// The card of a second guest, which is always on the C driver.
     pub peer: Option<&'static str>,
+    /// Cards on the same switch that neither guest has. The model numbers them last.
+    pub spare: &'static [&'static str],
     /// More arguments for the model.
     pub fabric: Vec<String>,
     pub stage: Stage,
@@ -111,6 +113,7 @@ impl Machine {
         Self {
             cards: cards.into(),
             peer: None,
+            spare: &[],
             fabric: Vec::new(),
             stage,
             kernel: KernelChoice::Stock,

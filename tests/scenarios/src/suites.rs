@@ -12,6 +12,7 @@ mod fabric;
 mod faults;
 mod host;
 mod inside;
+mod ipxe;
 mod lifetimes;
 mod messages;
 mod mlx5;
@@ -66,6 +67,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(sleep::suites());
     suites.extend([
         subnet::suite(),
+        ipxe::suite(),
         monitors::suite(),
         monitors::exporter(),
         inside::suite(),

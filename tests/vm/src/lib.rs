@@ -10,6 +10,7 @@ mod console;
 mod files;
 mod guest;
 mod host;
+mod ipxe;
 mod kernel;
 mod launch;
 mod model;
@@ -23,6 +24,7 @@ mod root;
 
 pub use guest::{Config, Driver, Guest, Job, Output};
 pub use host::{output, top, RunDir};
+pub use ipxe::{run_ipxe, IPXE_PACKAGE};
 pub use kernel::{Kernel, KernelChoice, Module};
 pub use launch::{launch, FAILED};
 pub use model::{Card, Family, Model, Stats, Violation};

@@ -434,8 +434,13 @@ impl Card {
     fn close_hca(&mut self, command: &Hcr) -> Outcome {
         self.stage(Stage::Open)?;
         let left = self.objects();
+        // iPXE leaves an Arbel its one region, which stands for bus addresses.
+        let tolerated = Objects {
+            mpt: (self.profile.chip == Chip::Memfree && self.tables.has_physical_region()).into(),
+            ..Default::default()
+        };
         // The opcode modifier asks for a close in a panic, with no tidying first.
-        if left != Objects::default() && command.control.op_modifier == 0 {
+        if left != tolerated && command.control.op_modifier == 0 {
             self.blame(
                 Rule::Leak,
                 "CLOSE_HCA",

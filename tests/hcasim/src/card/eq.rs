@@ -25,6 +25,8 @@ use std::collections::{BTreeMap, VecDeque};
 pub const INDEX_MASK: u32 = 0xff_ffff;
 /// The consumer index comes by a posted write and so lags, and events wait for it, up to this many.
 const MAX_BACKLOG: usize = 1 << 16;
+/// The state of an EQ that does not interrupt until it is armed; not on Tavor.
+const FIRED: u8 = 0xa;
 
 /// A ring of 32-byte entries that the card writes: an EQ's or a CQ's.
 #[derive(Clone, Copy)]
@@ -205,6 +207,7 @@ impl Card {
             "the card owns EQ {eqn:#x} already"
         );
         let chip = self.profile.chip;
+        let armed;
         let (context, buffer, log_size, uar, intr) = if chip == Chip::Connectx {
             let first = 4 * u32::from(self.profile.dev_cap.reserved_uars);
             require!(
@@ -214,15 +217,17 @@ impl Card {
                 "the doorbell of EQ {eqn} is in firmware's UAR"
             );
             let context: connectx::EqContext = self.input(command)?;
+            armed = context.state != FIRED;
             let buffer = self
                 .tables
                 .ring(context.ring, u64::from(context.page_offset) * 32)?;
             (context.encode(), buffer, context.log_size, 0, context.intr)
         } else {
             let context: infinihost::EqContext = self.input(command)?;
+            armed = context.state != FIRED;
             let pin = self.profile.adapter.inta_pin;
             require!(
-                context.intr >= INFINIHOST_MSIX_BASE || context.intr == pin,
+                context.intr >= INFINIHOST_MSIX_BASE || context.intr == pin || !armed,
                 Parameter,
                 BAD_PARAM,
                 "interrupt {} is neither MSI-X nor pin {pin}",
@@ -271,7 +276,7 @@ impl Card {
         );
         let eq = Eq {
             context: context.into(),
-            armed: true,
+            armed,
             ..Eq::new(EqRing::Translated(ring), uar, intr)
         };
         self.state.events.add(eqn, eq);

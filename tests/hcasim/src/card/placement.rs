@@ -254,6 +254,8 @@ impl Placement {
             checksums: init.ipoib_checksum != 0,
             ..common!(profile, init, init.log_eqs, mpt_entry)
         };
+        // The manual and iPXE read this field as a count. ib_mthca's reading is never less.
+        placement.extents[Kind::Eq as usize].reserved = profile.dev_lim.log_reserved_eqs.into();
         placement.add(
             "extended QP",
             Kind::Qp,
@@ -332,12 +334,15 @@ impl Placement {
             init.auxc_base,
             caps.auxc_entry_size.into(),
         );
-        placement.add(
-            "RDMARC",
-            Kind::Qp,
-            init.rdmarc_base * BASE_UNIT,
-            u64::from(caps.rdmarc_entry_size) << init.log_rdmarc_per_qp,
-        );
+        // iPXE answers no reads, and leaves this table at 0.
+        if (init.rdmarc_base, init.log_rdmarc_per_qp) != (0, 0) {
+            placement.add(
+                "RDMARC",
+                Kind::Qp,
+                init.rdmarc_base * BASE_UNIT,
+                u64::from(caps.rdmarc_entry_size) << init.log_rdmarc_per_qp,
+            );
+        }
         let entry = u64::from(caps.cmpt_entry_size);
         for (quarter, kind) in (0..).zip([Kind::Qp, Kind::Srq, Kind::Cq, Kind::Eq]) {
             placement.add(

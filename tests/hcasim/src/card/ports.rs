@@ -227,7 +227,11 @@ impl Card {
                 info.mtu_cap = set.mtu_cap.min(most.max_mtu);
                 info.neighbor_mtu = info.neighbor_mtu.min(info.mtu_cap);
             }
-            (set.capability_mask, set.reset_qkey_violations)
+            let mask = match set.reset_capability_mask {
+                true => self.profile.port_info.capability_mask,
+                false => set.capability_mask,
+            };
+            (mask, set.reset_qkey_violations)
         } else {
             let set: infinihost::SetIb = self.input(command)?;
             if set.set_system_image_guid {

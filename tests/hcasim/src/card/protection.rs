@@ -113,8 +113,14 @@ impl Tables {
             mpt.log_page_size = u32::from(own.log_page_size) + 12;
             mpt.mtt_address = own.mtt_address.wrapping_sub(self.placement.mtt_base);
             mpt.bound_to_qp = false;
+            mpt.len64 = false;
         }
         Ok((index, mpt))
+    }
+
+    pub fn has_physical_region(&self) -> bool {
+        let mut owned = self.regions.owned.iter();
+        owned.any(|&index| self.entry(index).is_ok_and(|(_, mpt)| mpt.physical))
     }
 
     /// The entry of a key that is in force in `pd`.
@@ -438,7 +444,7 @@ impl Tables {
 /// Where a range starts in a region or window, if all of it is inside.
 fn offset_in(mpt: &Mpt, address: u64, len: u64) -> Option<u64> {
     let offset = address.checked_sub(mpt.start)?;
-    (offset.checked_add(len)? <= mpt.length).then_some(offset)
+    (offset.checked_add(len)? <= mpt.length || mpt.len64).then_some(offset)
 }
 
 impl Card {
@@ -506,7 +512,8 @@ impl Card {
         self.tables
             .hand_over(index, self.tables.mpt_bytes(index)?, MPT_SOFTWARE_OWNS)?;
         match command.control.op_modifier & 1 {
-            0 => self.query_mpt(command),
+            // iPXE asks for the entry, and gives no mailbox.
+            0 if command.out_param != 0 => self.query_mpt(command),
             _ => Ok(()),
         }
     }
@@ -538,7 +545,7 @@ impl Card {
         let mut address = self.parse::<WriteMtt>(header)?.address;
         let base = self.tables.placement.mtt_base;
         if self.profile.chip == Chip::Connectx {
-            address = base.wrapping_add(address.wrapping_mul(MTT_ENTRY));
+            address = base.wrapping_add(address);
         }
         require!(
             address >= base && address % MTT_ENTRY == 0,

@@ -16,6 +16,8 @@ use prm::{
 };
 
 const HCR: std::ops::Range<usize> = HCR_BASE..HCR_BASE + Hcr::SIZE;
+/// What iPXE resets a ConnectX with: [`regs::RESET_VALUE`] in both byte orders.
+const RESET_EITHER_ORDER: u32 = regs::RESET_VALUE | regs::RESET_VALUE.swap_bytes();
 const MEMFREE_EQS: usize = 32;
 /// The error buffer's first word after an internal error, whose type is 0.
 const INTERNAL_ERROR: u32 = 0x0000_0001;
@@ -30,7 +32,9 @@ fn word_in(offset: usize, base: u64, len: usize) -> Option<usize> {
 
 impl Card {
     pub fn read_config(&mut self, offset: u64, data: &mut [u8]) {
-        match self.faults.vanished {
+        // iPXE takes a chip that answers again to be ready.
+        let in_reset = self.profile.family != Family::Mlx5 && self.now < self.quiet_until;
+        match self.faults.vanished || in_reset {
             true => data.fill(0xff),
             false => self.config.read(offset, data),
         }
@@ -144,6 +148,7 @@ impl Card {
         match (chip, offset, word_in(offset, clear_int, 8), set_ci) {
             _ if HCR.contains(&offset) => self.write_hcr(offset - HCR_BASE, value),
             (_, regs::RESET, ..) if value == regs::RESET_VALUE => self.reset(),
+            (Chip::Connectx, regs::RESET, ..) if value == RESET_EITHER_ORDER => self.reset(),
             (Chip::Connectx, regs::OWNER, ..) => self.state.owned = value != 0,
             (Chip::Connectx, regs::FLASH_SEMAPHORE, ..) => self.state.flash_locked = value != 0,
             (Chip::Tavor, regs::TAVOR_ECR_CLEAR, ..) => self.state.events.cause &= !value,

@@ -221,7 +221,7 @@ impl Context {
                 Ok((sends, (!qp.use_srq).then_some(receives)))
             }
             Self::Connectx(qp) => {
-                let buffer = tables.ring(qp.ring, 0)?;
+                let buffer = tables.ring(qp.ring, u64::from(qp.page_offset) * 64)?;
                 let receives = qp.record != 0 && !qp.use_srq;
                 let bytes =
                     |log_size: u8, log_stride: u8| (SIZE_UNIT as u32) << log_size << log_stride;
@@ -299,8 +299,9 @@ impl Card {
             let context: infinihost::QpContext = self.parse(context)?;
             (Context::Infinihost(context), context.qpn)
         };
+        // iPXE leaves the number out.
         require!(
-            qpn == command.in_modifier & super::NUMBER_MASK,
+            qpn == 0 || qpn == command.in_modifier & super::NUMBER_MASK,
             Parameter,
             BAD_PARAM,
             "the context is for QP {qpn:#x}"
