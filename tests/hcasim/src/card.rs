@@ -14,6 +14,7 @@ mod cq;
 mod diagnostics;
 mod eq;
 mod firmware;
+mod limits;
 mod mlx5;
 mod multicast;
 mod noise;

@@ -6,6 +6,7 @@ mod diagnostics;
 mod firmware;
 mod host;
 mod hostile;
+mod limits;
 mod mlx5;
 mod placement;
 mod profiles;

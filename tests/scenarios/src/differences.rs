@@ -8,9 +8,12 @@ use regex_lite::Regex;
 /// What the C driver shows, as a regular expression, and what the Rust driver shows in its place.
 /// Documentation/differences.rst gives the reason for each.
 const LISTED: &[(&str, &str)] = &[
-    // ConnectX sets no queue pairs aside for Ethernet and Fibre Channel.
-    ("^max_qp: 163768$", "max_qp: 262080"),
-    ("^max_res_rd_atom: 2620288$", "max_res_rd_atom: 4193280"),
+    // ConnectX sets no queue pairs aside for Ethernet and Fibre Channel, on one port or two.
+    ("^max_qp: (163768|131000)$", "max_qp: 262080"),
+    (
+        "^max_res_rd_atom: (2620288|2096000)$",
+        "max_res_rd_atom: 4193280",
+    ),
     // It has no raw packet queue pairs, and so none of their offloads.
     ("^(device_cap_flags(?:_ex)?): 70655094$", "$1: 3546230"),
     ("^(device_cap_flags(?:_ex)?): 87432310$", "$1: 20323446"),

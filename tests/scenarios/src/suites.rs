@@ -18,6 +18,7 @@ mod messages;
 mod mlx5;
 mod monitors;
 mod oddities;
+mod profiles;
 mod query;
 mod rdma_core;
 mod recovery;
@@ -68,6 +69,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend([
         subnet::suite(),
         ipxe::suite(),
+        profiles::suite(),
         monitors::suite(),
         monitors::exporter(),
         inside::suite(),

@@ -318,6 +318,7 @@ impl Card {
             )
         };
         self.check_cq_size(cq.ring.log_size)?;
+        self.check_uar(cq.uar)?;
         if !self.state.events.has(cq.eqn) {
             return Err(not_owned("EQ", cq.eqn));
         }

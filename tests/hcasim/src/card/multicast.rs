@@ -90,6 +90,7 @@ impl Card {
             BAD_PARAM,
             "entry {index:#x} links to {next:#x}, outside {overflow:x?}"
         );
+        self.check_members(self.members_of(&entry).count())?;
         self.state.groups.0.insert(index, entry);
         Ok(())
     }

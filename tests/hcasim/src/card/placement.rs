@@ -301,6 +301,13 @@ impl Placement {
             BAD_PARAM,
             "64-byte entries were not offered"
         );
+        require!(
+            (init.log_eqe_stride == 0 || caps.eqe_stride)
+                && (init.log_cqe_stride == 0 || caps.cqe_stride),
+            Parameter,
+            BAD_PARAM,
+            "entries a cache line apart were not offered"
+        );
         let system_eqs = init.log_eqs == SYSTEM_EQS;
         require!(
             !system_eqs || (init.num_system_eqs != 0 && init.num_system_eqs == caps.num_system_eqs),

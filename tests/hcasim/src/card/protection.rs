@@ -457,15 +457,20 @@ impl Card {
             "the card owns MPT entry {index:#x} already"
         );
         let placement = &self.tables.placement;
-        let (bytes, mtt) = if self.profile.chip == Chip::Connectx {
+        let (bytes, mtt, log_page_size) = if self.profile.chip == Chip::Connectx {
             let mpt: Mpt = self.input(command)?;
             (
                 mpt.encode(),
                 placement.mtt_base.wrapping_add(mpt.mtt_address),
+                mpt.log_page_size,
             )
         } else {
             let mpt: infinihost::Mpt = self.input(command)?;
-            (mpt.encode(), mpt.mtt_address)
+            (
+                mpt.encode(),
+                mpt.mtt_address,
+                u32::from(mpt.log_page_size) + 12,
+            )
         };
         // The flags and the key lie alike in both families.
         let mpt = Mpt::decode(&bytes);
@@ -485,7 +490,13 @@ impl Card {
         if mpt.region && !mpt.physical {
             self.tables
                 .require_mapped(mtt, "the region's first translation")?;
+            self.check_mtt(mtt)?;
+            // A fast region is given its page size when it is registered.
+            if mpt.status != MPT_FREE {
+                self.check_page_size(log_page_size)?;
+            }
         }
+        self.check_pd(mpt.pd)?;
         let status = if mpt.status == MPT_FREE {
             MPT_FREE
         } else {

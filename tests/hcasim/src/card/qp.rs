@@ -131,6 +131,8 @@ impl Card {
             attributes.primary.port = (qpn & 1) as u8 + 1;
         }
         let (sends, receives) = context.queues(&self.tables, qpn)?;
+        let [sq, rq] = context.shapes();
+        self.check_qp(&attributes, sq, receives.is_some().then_some(rq))?;
         self.add_qp(Qp {
             qpn,
             state: QpState::INIT,
@@ -164,6 +166,7 @@ impl Card {
             }
             let mut attributes = qp.attributes;
             attributes.update(&new, required(opcode, options), card.profile.chip);
+            card.check_reads(&attributes)?;
             if opcode == Opcode::INIT2RTR_QP {
                 attributes.mtu = new.mtu;
                 attributes.log_max_message = new.log_max_message;

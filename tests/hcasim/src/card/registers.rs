@@ -30,6 +30,28 @@ fn word_in(offset: usize, base: u64, len: usize) -> Option<usize> {
     Some(into as usize / 4)
 }
 
+/// Where a register lies.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Location {
+    bar: u32,
+    offset: u64,
+}
+
+impl Location {
+    /// QUERY_FW gives a BAR as half its number.
+    fn reported(half_bar: u8, offset: u64) -> Self {
+        Self {
+            bar: 2 * u32::from(half_bar),
+            offset,
+        }
+    }
+
+    /// The word that an access names, if the register has `len` bytes.
+    fn word_at(self, bar: u32, offset: usize, len: usize) -> Option<usize> {
+        word_in(offset, self.offset, len).filter(|_| bar == self.bar)
+    }
+}
+
 impl Card {
     pub fn read_config(&mut self, offset: u64, data: &mut [u8]) {
         // iPXE takes a chip that answers again to be ready.
@@ -60,21 +82,20 @@ impl Card {
         data.fill(0);
         match bar {
             _ if self.faults.vanished => data.fill(0xff),
-            0 => {
-                // A wider or narrower read sees the words that it covers.
-                let (first, skip) = (offset as usize & !3, offset as usize & 3);
-                let words = (first..).step_by(4).take((skip + data.len()).div_ceil(4));
-                let bytes = words.flat_map(|at| self.read_register(at).to_be_bytes());
-                data.iter_mut()
-                    .zip(bytes.skip(skip))
-                    .for_each(|(to, from)| *to = from);
-            }
-            4 => {
+            4 if self.profile.chip != Chip::Connectx => {
                 if let Some(bytes) = self.tables.attached(offset, data.len()) {
                     data.copy_from_slice(bytes);
                 }
             }
-            _ => {}
+            _ => {
+                // A wider or narrower read sees the words that it covers.
+                let (first, skip) = (offset as usize & !3, offset as usize & 3);
+                let words = (first..).step_by(4).take((skip + data.len()).div_ceil(4));
+                let bytes = words.flat_map(|at| self.read_register(bar, at).to_be_bytes());
+                data.iter_mut()
+                    .zip(bytes.skip(skip))
+                    .for_each(|(to, from)| *to = from);
+            }
         }
     }
 
@@ -83,17 +104,24 @@ impl Card {
         recorder.note("write", format_args!("{bar}/{offset:#x}"), data);
         self.stats.mmio_writes += 1;
         self.stats.reset_accesses += u64::from(self.now < self.quiet_until);
+        let clear_int = self.clear_int().word_at(bar, offset as usize, 8);
         match bar {
             _ if self.faults.vanished => {}
             0 if self.profile.family == Family::Mlx5 => self.write_mlx5_bar(offset, data),
-            0 => match <[u8; 4]>::try_from(data) {
-                Ok(word) if offset % 4 == 0 => {
-                    self.write_register(offset as usize, u32::from_be_bytes(word))
+            _ if bar == 0 || clear_int.is_some() => match (<[u8; 4]>::try_from(data), clear_int) {
+                (Ok(bytes), Some(word)) if offset % 4 == 0 => {
+                    self.clear_interrupt(u64::from(u32::from_be_bytes(bytes)) << (32 - 32 * word))
+                }
+                (Ok(bytes), None) if offset % 4 == 0 => {
+                    self.write_register(offset as usize, u32::from_be_bytes(bytes))
                 }
                 _ => self.violation(
                     Rule::Register,
                     None,
-                    format!("a write of {} bytes at {offset:#x} in BAR 0", data.len()),
+                    format!(
+                        "a write of {} bytes at {offset:#x} in BAR {bar}",
+                        data.len()
+                    ),
                 ),
             },
             2 if self.hears_doorbells() => self.write_uar(offset, data),
@@ -107,10 +135,36 @@ impl Card {
         self.note_stray_dma(None);
     }
 
-    fn read_register(&mut self, offset: usize) -> u32 {
-        let chip = self.profile.chip;
-        let clock = self.profile.connectx_fw.clock;
-        match (chip, offset) {
+    /// The register that lowers INTx.
+    fn clear_int(&self) -> Location {
+        let fw = &self.profile.connectx_fw;
+        match self.profile.chip {
+            Chip::Tavor => Location::reported(0, regs::TAVOR_CLEAR_INT as u64),
+            Chip::Memfree => {
+                Location::reported(0, self.profile.infinihost_fw.fw_start_or_clear_int)
+            }
+            Chip::Connectx => Location::reported(fw.clear_int_bar, fw.clear_int),
+        }
+    }
+
+    /// Reads a word that may be in one of the registers whose places QUERY_FW gives.
+    fn read_reported_register(&self, bar: u32, offset: usize) -> u32 {
+        let fw = &self.profile.connectx_fw;
+        let errors = Location::reported(fw.error_buffer_bar, firmware!(self.profile, error_buffer));
+        let error_bytes = 4 * firmware!(self.profile, error_buffer_words) as usize;
+        if self.state.catastrophic && errors.word_at(bar, offset, error_bytes) == Some(0) {
+            return INTERNAL_ERROR;
+        }
+        let clock = Location::reported(fw.clock_bar, fw.clock);
+        match clock.word_at(bar, offset, 8) {
+            Some(word) if clock != Location::default() => (self.ticks() >> (32 - 32 * word)) as u32,
+            _ => 0,
+        }
+    }
+
+    fn read_register(&mut self, bar: u32, offset: usize) -> u32 {
+        match (self.profile.chip, offset) {
+            _ if bar != 0 => self.read_reported_register(bar, offset),
             _ if self.profile.family == Family::Mlx5 => self.read_mlx5_register(offset),
             _ if HCR.contains(&offset) => self.read_hcr(offset - HCR_BASE),
             (Chip::Connectx, regs::OWNER) => std::mem::replace(&mut self.state.owned, true).into(),
@@ -118,26 +172,13 @@ impl Card {
                 std::mem::replace(&mut self.state.flash_locked, true).into()
             }
             (Chip::Tavor, regs::TAVOR_ECR) => self.state.events.cause,
-            _ if offset as u64 == firmware!(self.profile, error_buffer)
-                && self.state.catastrophic =>
-            {
-                INTERNAL_ERROR
-            }
-            _ => match word_in(offset, clock, 8).filter(|_| clock != 0) {
-                Some(word) => (self.ticks() >> (32 - 32 * word)) as u32,
-                None => 0,
-            },
+            _ => self.read_reported_register(bar, offset),
         }
     }
 
     fn write_register(&mut self, offset: usize, value: u32) {
         let chip = self.profile.chip;
         let fw = &self.profile.infinihost_fw;
-        let clear_int = match chip {
-            Chip::Tavor => regs::TAVOR_CLEAR_INT as u64,
-            Chip::Memfree => fw.fw_start_or_clear_int,
-            Chip::Connectx => self.profile.connectx_fw.clear_int,
-        };
         let set_ci = word_in(
             offset,
             fw.eq_set_ci_base,
@@ -145,20 +186,19 @@ impl Card {
         );
         let arm = word_in(offset, fw.eq_arm_base, 8) == Some(regs::MEMFREE_EQ_ARM / 4);
 
-        match (chip, offset, word_in(offset, clear_int, 8), set_ci) {
+        match (chip, offset, set_ci) {
             _ if HCR.contains(&offset) => self.write_hcr(offset - HCR_BASE, value),
             (_, regs::RESET, ..) if value == regs::RESET_VALUE => self.reset(),
             (Chip::Connectx, regs::RESET, ..) if value == RESET_EITHER_ORDER => self.reset(),
             (Chip::Connectx, regs::OWNER, ..) => self.state.owned = value != 0,
             (Chip::Connectx, regs::FLASH_SEMAPHORE, ..) => self.state.flash_locked = value != 0,
             (Chip::Tavor, regs::TAVOR_ECR_CLEAR, ..) => self.state.events.cause &= !value,
-            (_, _, Some(word), _) => self.clear_interrupt(u64::from(value) << (32 - 32 * word)),
             (Chip::Memfree, ..) if arm => {
                 (0..MEMFREE_EQS as u32)
                     .filter(|eqn| (value >> eqn) & 1 != 0)
                     .for_each(|eqn| self.arm_eq(eqn));
             }
-            (Chip::Memfree, _, _, Some(word)) if word % 2 == 0 => {
+            (Chip::Memfree, _, Some(word)) if word % 2 == 0 => {
                 self.set_eq_consumer(word as u32 / 2, value)
             }
             _ => self.violation(

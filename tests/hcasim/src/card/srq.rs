@@ -4,6 +4,7 @@
 
 use super::{
     commands::{not_owned, require, Outcome},
+    limits::Shape,
     placement::Kind,
     protection::Buffer,
     receive_queue::{Receive, ReceiveQueue, Source, SIZE_UNIT},
@@ -79,6 +80,11 @@ impl Card {
             }
             Chip::Memfree => {
                 let context: MemfreeSrqContext = self.input(command)?;
+                let shape = Shape {
+                    log_size: context.log_size,
+                    log_stride: context.log_stride,
+                };
+                self.check_srq(shape, 0)?;
                 let record = self.tables.record_address(context.uar, context.record)?;
                 let buffer = Buffer::Region {
                     lkey: context.lkey,
@@ -108,6 +114,11 @@ impl Card {
             }
             Chip::Connectx => {
                 let context: connectx::SrqContext = self.input(command)?;
+                let shape = Shape {
+                    log_size: context.log_size,
+                    log_stride: context.log_stride,
+                };
+                self.check_srq(shape, context.xrcd)?;
                 let buffer = self
                     .tables
                     .ring(context.ring, u64::from(context.page_offset) * 64)?;
@@ -131,6 +142,7 @@ impl Card {
                 }
             }
         };
+        self.check_pd(srq.pd)?;
         self.state.srqs.insert(srqn, srq);
         self.tables.set_live(Kind::Srq, srqn, true);
         Ok(())

@@ -188,18 +188,22 @@ impl Tables {
         self.icm.clear();
     }
 
-    /// Takes INIT_HCA's tables. The contexts that firmware keeps must have memory by now.
+    /// Takes INIT_HCA's tables. The contexts that firmware keeps must have memory by now. So must
+    /// the whole multicast table, which firmware clears.
     pub fn place(&mut self, placement: Placement) -> Outcome {
-        let kept = placement
-            .tables
-            .iter()
-            .filter(|table| ["QP", "CQ", "EQ", "MPT", "multicast"].contains(&table.name));
-        for table in kept {
-            let last = placement.reserved(table.kind).saturating_sub(1);
-            self.require_mapped(
-                table.address(last),
-                format_args!("firmware's part of the {} table", table.name),
-            )?;
+        for table in &placement.tables {
+            let entries = match table.name {
+                "QP" | "CQ" | "EQ" | "MPT" => placement.reserved(table.kind).max(1),
+                "multicast" => placement.count(table.kind),
+                _ => continue,
+            };
+            let per_page = (PAGE / table.entry.max(1)).max(1) as usize;
+            for index in (0..entries).step_by(per_page).chain([entries - 1]) {
+                self.require_mapped(
+                    table.address(index),
+                    format_args!("entry {index:#x} of the {} table", table.name),
+                )?;
+            }
         }
         self.placement = placement;
         Ok(())

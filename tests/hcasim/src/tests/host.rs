@@ -28,6 +28,8 @@ pub const OUTBOX: u64 = 2 * PAGE;
 /// Each context table has a slot of this size.
 pub const SLOT: u64 = 1 << 16;
 pub const MTT: u64 = 10 * SLOT;
+/// The table starts this far before [`MTT`], with the entries that firmware keeps.
+const KEPT_MTT: u64 = PAGE;
 const RECORDS: u64 = 9 * SLOT;
 const CMPT: u64 = 1 << 32;
 pub const ICM_SIZE: u64 = 2 << 32;
@@ -300,7 +302,7 @@ impl Host {
                     qpc_base: slot(0) >> 8, log_qps: 8, cqc_base: slot(1) >> 8, log_cqs: 8,
                     srqc_base: slot(2) >> 8, log_srqs: 8, eqc_base: slot(3) >> 8, log_eqs: 5,
                     mpt_base: slot(4), log_mpts: 9, mc_base: slot(5), log_mc_entry_size: 8, log_mc_table_size: 4,
-                    mtt_base: base + MTT, check_av_port: true, $($member: $value,)* ..Default::default()
+                    mtt_base: base + MTT - KEPT_MTT, check_av_port: true, $($member: $value,)* ..Default::default()
                 }.encode().to_vec()
             };
         }
@@ -341,7 +343,7 @@ impl Host {
             };
         }
         let mpt = match self.chip() {
-            Chip::Connectx => mpt!(connectx, log_page_size: 12, mtt_address: mtt),
+            Chip::Connectx => mpt!(connectx, log_page_size: 12, mtt_address: KEPT_MTT + mtt),
             _ => mpt!(infinihost, mtt_address: self.base() + MTT + mtt),
         };
         self.must(Opcode::SW2HW_MPT, index, &mpt);
@@ -423,6 +425,6 @@ impl Host {
 pub fn pages(address: u64) -> connectx::Ring {
     connectx::Ring {
         log_page_size: 0,
-        mtt_address: address / PAGE * 8,
+        mtt_address: KEPT_MTT + address / PAGE * 8,
     }
 }

@@ -171,7 +171,8 @@ impl Card {
             BAD_PARAM,
             "the model has only UARs of 4 KiB"
         );
-        let end = (self.profile.pci.register_bar_size() / PAGE) as u32;
+        let area = 1u64 << (20 + self.caps().log_uar_area_mib).min(63);
+        let end = (self.profile.pci.register_bar_size().min(area) / PAGE) as u32;
         let uars = &self.state.mlx5.objects.uars;
         let uar = self.grant(call, FIRST_UAR..end, |uar| uars.contains(&uar))?;
         self.state.mlx5.objects.uars.insert(uar);

@@ -6,6 +6,7 @@ use super::Qp;
 use crate::{
     card::{
         commands::{require, Outcome},
+        limits::Shape,
         protection::Buffer,
         receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
         send_queue::SendQueue,
@@ -183,6 +184,26 @@ impl Context {
             }
         }
         to
+    }
+
+    /// The sizes of its send queue and its receive queue.
+    pub fn shapes(&self) -> [Shape; 2] {
+        macro_rules! sizes {
+            ($qp:ident) => {
+                [
+                    ($qp.log_sq_size, $qp.log_sq_stride),
+                    ($qp.log_rq_size, $qp.log_rq_stride),
+                ]
+            };
+        }
+        let sizes = match self {
+            Self::Infinihost(qp) => sizes!(qp),
+            Self::Connectx(qp) => sizes!(qp),
+        };
+        sizes.map(|(log_size, log_stride)| Shape {
+            log_size,
+            log_stride,
+        })
     }
 
     /// The queues of a new QP.

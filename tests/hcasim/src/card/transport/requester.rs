@@ -156,7 +156,7 @@ impl Card {
             queue.abandon();
             self.fail_qp(qp, Some(EventType::WQ_CATASTROPHIC));
         }
-        taken.ok().flatten()
+        Some(self.limit_request(taken.ok()??))
     }
 
     /// Gives a new request its PSNs.

@@ -289,12 +289,10 @@ impl Card {
                 (None, Some(queue)) => queue.take(&self.tables),
                 (None, None) => Ok(None),
             };
-            qp.responder.receive = Some((
-                taken
-                    .map_err(|Denied| Refusal::Broken)?
-                    .ok_or(Refusal::NotReady)?,
-                target,
-            ));
+            let taken = taken.map_err(|Denied| Refusal::Broken)?;
+            let mut receive = taken.ok_or(Refusal::NotReady)?;
+            receive.scatter.truncate(self.max_scatter());
+            qp.responder.receive = Some((receive, target));
         }
         Ok(())
     }

@@ -1,0 +1,188 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The limits that a profile sets on objects and their queues. [`super::placement`] has those on
+//! whole tables.
+
+use super::{
+    commands::{require, Outcome},
+    qp::Attributes,
+    receive_queue::SIZE_UNIT,
+    send_queue::{Piece, Request, Work},
+    Card,
+};
+use crate::profile::{limit, Chip};
+use prm::wqe::Syndrome;
+
+/// ConnectX keeps the bits of a PD from this one up for a virtual machine's number. iPXE sets them.
+const CONNECTX_PD_BITS: u32 = 17;
+/// The bytes of the smallest MTT segment, which Tavor counts in.
+const TAVOR_MTT_SEGMENT: u64 = 64;
+
+/// The size of a work queue.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub log_size: u8,
+    /// Log2 of the step between WQEs, in [`SIZE_UNIT`]s.
+    pub log_stride: u8,
+}
+
+impl Shape {
+    /// WQEs of at most `wqe_size` bytes may lie the next power of two apart.
+    fn check(self, queue: &str, log_max_size: u64, wqe_size: u64) -> Outcome {
+        let (log_size, stride) = (self.log_size, (SIZE_UNIT as u64) << self.log_stride);
+        require!(
+            u64::from(log_size) <= log_max_size && stride <= wqe_size.next_power_of_two(),
+            Parameter,
+            BAD_PARAM,
+            "{queue} of 2^{log_size} WQEs of {stride} bytes, with limits of 2^{log_max_size} and {wqe_size}"
+        );
+        Ok(())
+    }
+}
+
+/// Whether `value` is at most 2 to the power of `log`.
+fn at_most(value: u64, log: u64) -> bool {
+    log >= 64 || value <= 1 << log
+}
+
+/// Requires that `number` is in a range of 2^`log_count`, and not among the first `reserved`.
+fn check_number(kind: &str, number: u32, reserved: u64, log_count: u64) -> Outcome {
+    require!(
+        u64::from(number) >= reserved,
+        Parameter,
+        BAD_RESOURCE,
+        "{kind} {number:#x} is firmware's"
+    );
+    require!(
+        at_most(u64::from(number) + 1, log_count),
+        Parameter,
+        BAD_INDEX,
+        "{kind} {number:#x}, with a limit of 2^{log_count}"
+    );
+    Ok(())
+}
+
+impl Card {
+    pub(super) fn check_pd(&self, pd: u32) -> Outcome {
+        let pd = match self.profile.chip {
+            Chip::Connectx => pd % (1 << CONNECTX_PD_BITS),
+            _ => pd,
+        };
+        let reserved = limit!(self.profile, reserved_pds);
+        check_number("PD", pd, reserved, limit!(self.profile, log_max_pds))
+    }
+
+    pub(super) fn check_uar(&self, uar: u32) -> Outcome {
+        let log_area = 20 + limit!(self.profile, log_uar_area_mib);
+        let log_count = log_area.saturating_sub(self.tables.placement.uar_shift.into());
+        check_number("UAR", uar, limit!(self.profile, reserved_uars), log_count)
+    }
+
+    /// Checks the first translation of a region, by its address in context memory.
+    pub(super) fn check_mtt(&self, address: u64) -> Outcome {
+        let unit = match self.profile.chip {
+            Chip::Tavor => TAVOR_MTT_SEGMENT,
+            _ => size_of::<u64>() as u64,
+        };
+        let offset = address.wrapping_sub(self.tables.placement.mtt_base);
+        require!(
+            offset >= unit << limit!(self.profile, log_reserved_mtts),
+            Parameter,
+            BAD_RESOURCE,
+            "the translation at {address:#x} is firmware's"
+        );
+        Ok(())
+    }
+
+    pub(super) fn check_page_size(&self, log_size: u32) -> Outcome {
+        let least = limit!(self.profile, log_min_page_size);
+        require!(
+            u64::from(log_size) >= least,
+            Parameter,
+            BAD_PARAM,
+            "pages of 2^{log_size} bytes, where the smallest has 2^{least}"
+        );
+        Ok(())
+    }
+
+    /// Checks a new QP. Tavor is not told the sizes of its queues.
+    pub(super) fn check_qp(&self, qp: &Attributes, sq: Shape, rq: Option<Shape>) -> Outcome {
+        let profile = &self.profile;
+        self.check_pd(qp.pd)?;
+        self.check_uar(qp.uar)?;
+        // One that receives no XRC messages has domain 0.
+        let log_xrcds = profile.dev_cap.log_max_xrcds.into();
+        check_number("XRC domain", qp.xrcd.into(), 0, log_xrcds)?;
+        if profile.chip == Chip::Tavor {
+            return Ok(());
+        }
+        let most = limit!(profile, log_max_qp_size);
+        sq.check("a send queue", most, limit!(profile, max_sq_desc_size))?;
+        rq.map_or(Ok(()), |rq| {
+            rq.check("a receive queue", most, limit!(profile, max_rq_desc_size))
+        })
+    }
+
+    /// Checks the reads and atomics that a QP may have in progress.
+    pub(super) fn check_reads(&self, qp: &Attributes) -> Outcome {
+        let wanted = [qp.log_max_requester, qp.log_max_responder].map(u64::from);
+        let most = [
+            limit!(self.profile, log_max_requester_per_qp),
+            limit!(self.profile, log_max_responder_per_qp),
+        ];
+        require!(
+            wanted[0] <= most[0] && wanted[1] <= most[1],
+            Parameter,
+            BAD_PARAM,
+            "the reads of requester and responder have the logarithms {wanted:?}, with limits of {most:?}"
+        );
+        Ok(())
+    }
+
+    /// Checks an SRQ of a mem-free card or a ConnectX.
+    pub(super) fn check_srq(&self, shape: Shape, xrcd: u16) -> Outcome {
+        let (profile, caps) = (&self.profile, &self.profile.dev_cap);
+        let (reserved, log_xrcds) = (caps.reserved_xrcds.into(), caps.log_max_xrcds.into());
+        check_number("XRC domain", xrcd.into(), reserved, log_xrcds)?;
+        // ib_mthca adds a spare WQE to a queue of the largest size, and rounds that up.
+        let most = limit!(profile, log_max_srq_size) + u64::from(profile.chip == Chip::Memfree);
+        shape.check("an SRQ", most, limit!(profile, max_rq_desc_size))
+    }
+
+    pub(super) fn check_members(&self, count: usize) -> Outcome {
+        let most = limit!(self.profile, log_max_qps_per_mcg);
+        require!(
+            at_most(count as u64, most),
+            Parameter,
+            EXCEED_LIM,
+            "a group of {count} QPs, with a limit of 2^{most}"
+        );
+        Ok(())
+    }
+
+    /// Makes a send request that passes a limit end with an error. A process can post one.
+    pub(super) fn limit_request(&self, mut request: Request) -> Request {
+        let caps = &self.profile.dev_cap;
+        let entries = request.data.iter();
+        let entries = entries.filter(|piece| matches!(piece, Piece::Entry(_)));
+        let log_max_len = match (&request.work, self.profile.chip) {
+            (Work::Datagram(_, Some(_)), _) => caps.log_max_gso_size.into(),
+            (_, Chip::Connectx) => caps.log_max_message.into(),
+            _ => u64::MAX,
+        };
+        if entries.count() as u64 > limit!(self.profile, max_sq_sg) {
+            request.work = Work::Malformed(Syndrome::LOCAL_QP_OPERATION);
+        } else if !at_most(request.len, log_max_len) {
+            request.work = Work::Malformed(Syndrome::LOCAL_LENGTH);
+        }
+        request
+    }
+
+    /// The entries of a receive request that the card reads. Tavor has one limit for both queues.
+    pub(super) fn max_scatter(&self) -> usize {
+        match self.profile.chip {
+            Chip::Tavor => self.profile.dev_lim.max_sq_sg.into(),
+            _ => limit!(self.profile, max_rq_sg) as usize,
+        }
+    }
+}
