@@ -4,6 +4,7 @@
 
 mod counters;
 mod device;
+mod management;
 mod objects;
 mod port;
 mod qp;
@@ -14,7 +15,8 @@ use crate::{
     card::Card,
     cmd::{
         commands::{
-            CloseHca, InitHca, ModStatCfg, QueryDevCap, QueryHca, QueryPort, RunFw, UnmapFa,
+            CloseHca, ConfigMadDemux, InitHca, ModStatCfg, QueryDevCap, QueryHca, QueryMadDemux,
+            QueryPort, RunFw, UnmapFa,
         },
         Loan,
     },
@@ -38,7 +40,7 @@ use prm::{
     cmd::{cap, Opcode},
     connectx::{self as hw, bmme},
     profile::Plan,
-    regs,
+    regs, Layout,
 };
 
 /// The card's UARs have this size, whatever the host's pages have.
@@ -207,6 +209,21 @@ impl Family for ConnectX {
         let loan = card.lend(&InitHca { tables }, CloseHca {})?;
         self.read_clock_rate(card, limits);
         Ok(loan)
+    }
+
+    fn delegate_smps(&self, card: &Card, limits: &Limits) -> Result<bool> {
+        if !limits.has_mad_demux {
+            return Ok(false);
+        }
+        let masks = card.run(&QueryMadDemux {})?.0;
+        card.run(&ConfigMadDemux { masks: &masks })?;
+        let is_secure_host = hw::MadDemux::decode(&masks).is_secure_host();
+        if is_secure_host {
+            card.info(format_args!(
+                "secure host mode: the firmware answers the subnet manager itself"
+            ));
+        }
+        Ok(is_secure_host)
     }
 
     fn uar_number(&self, page: u32) -> u32 {

@@ -61,10 +61,13 @@ pub(crate) trait EventHal {
     /// The most completion vectors that are worth having.
     fn completion_vectors(&self, hca: &Hca) -> u32;
 
-    /// The events that only this family has, and that this card can raise.
-    fn own_events(&self, _hca: &Hca) -> &'static [EventType] {
-        &[]
+    /// A mask of the events that only this family has, and that this card can raise.
+    fn own_events(&self, _hca: &Hca) -> u64 {
+        0
     }
+
+    /// Takes the event that says what the subnet manager has changed.
+    fn port_management(&self, _hca: &Hca, _eqe: &Eqe) {}
 
     /// The C driver's name for MSI-X `vector` or for INTx, which affinity scripts look for.
     fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString>;
@@ -206,8 +209,12 @@ impl Eq {
                 };
                 let port = event::PortEvent::decode(&eqe.data).port;
                 hca.ports.iter().for_each(Port::changed);
+                if event == PortEvent::Active {
+                    hca.doubt_lanes(port);
+                }
                 listeners.device.port_event(port, event);
             }
+            EventType::PORT_MANAGEMENT => hca.family.port_management(hca, eqe),
             EventType::FATAL_WARNING if eqe.subtype == event::OVERHEATED => {
                 let event::TemperatureEvent { current, threshold } = Layout::decode(&eqe.data);
                 hca.card.complain(format_args!(
@@ -257,10 +264,11 @@ fn control_events(hca: &Hca) -> u64 {
             E::SRQ_LIMIT | E::SRQ_CATASTROPHIC | E::LAST_WQE_REACHED
         )
     };
-    let kinds = Iterator::chain(others.into_iter(), QP_EVENTS.map(|(kind, _)| kind));
-    Iterator::chain(kinds, hca.family.own_events(hca).iter().copied())
+    Iterator::chain(others.into_iter(), QP_EVENTS.map(|(kind, _)| kind))
         .filter(|&kind| hca.limits.has(cap::SRQ) || !needs_srqs(kind))
-        .fold(0, |mask, kind| mask | (1 << kind.0))
+        .fold(hca.family.own_events(hca), |mask, kind| {
+            mask | (1 << kind.0)
+        })
 }
 
 struct Queues {

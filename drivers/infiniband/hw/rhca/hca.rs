@@ -54,6 +54,12 @@ pub(crate) trait Family:
     /// Tells the card where its tables are, with INIT_HCA.
     fn open(&self, card: &Arc<Card>, limits: &Limits, plan: &Plan) -> Result<Loan<CloseHca>>;
 
+    /// Lets the firmware answer the SMPs that it keeps from the host. Returns whether it keeps them,
+    /// which is called secure host mode.
+    fn delegate_smps(&self, _card: &Card, _limits: &Limits) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The number by which contexts name the UAR that is page `page` of the BAR.
     fn uar_number(&self, page: u32) -> u32;
 }
@@ -155,6 +161,8 @@ pub(crate) struct Hca {
     pub(crate) firmware: Firmware,
     pub(crate) adapter: Adapter,
     pub(crate) ports: KVec<Port>,
+    /// The driver does not see what the subnet manager sets.
+    pub(crate) is_secure_host: bool,
 
     // In teardown order.
     /// The protection domain of the driver's own queues.
@@ -212,6 +220,7 @@ impl Hca {
         let pools = Pools::new(&card, &limits, &plan)?;
         let open = family.open(&card, &limits, &plan)?;
         let adapter = Adapter::new(&card.run(&QueryAdapter {})?);
+        let is_secure_host = family.delegate_smps(&card, &limits)?;
 
         let uar = pools
             .uars
@@ -232,6 +241,7 @@ impl Hca {
             firmware,
             adapter,
             ports,
+            is_secure_host,
             pd,
             records,
             doorbells,

@@ -9,7 +9,7 @@ use kernel::prelude::*;
 use prm::{
     cmd::{self, MadSource, MapEntry, Mgm, Opcode},
     connectx, infinihost,
-    mad::MAD_SIZE,
+    mad::{Class, MAD_SIZE},
     qp::QpOptions,
     Layout,
 };
@@ -148,6 +148,12 @@ commands! {
     SetIb<L> { port: u8, settings: L } = SET_IB on port -> Done, |c, inbox| { boxed(inbox, &c.settings, c.port)? };
     /// Port 0 stands for the whole card.
     DiagRprt { port: u8 } = DIAG_RPRT on port -> connectx::Diagnostics, |c, _| { args(0, c.port, connectx::TRANSPORT_ERRORS) };
+    /// Gives a [`connectx::MadDemux`] for subnet management, and whatever follows it.
+    QueryMadDemux {} = MAD_DEMUX -> Boxed<{ cmd::MAILBOX_SIZE }>, |_c, _| { args(0, Class::SUBNET.0, connectx::MAD_DEMUX_RESTRICTIONS) };
+    ConfigMadDemux<'a> { masks: &'a [u8] } = MAD_DEMUX -> Done, |c, inbox| {
+        inbox.bytes(c.masks)?;
+        args(0, Class::SUBNET.0, connectx::MAD_DEMUX_CONFIGURE)
+    };
     SetNode<'a> { desc: &'a [u8; 64] } = SET_NODE -> Done, |c, inbox| {
         inbox.bytes(c.desc)?;
         args(0, 1u32, 0)

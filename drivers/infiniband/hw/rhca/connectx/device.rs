@@ -19,7 +19,7 @@ use prm::{
     checked::Location,
     cmd::cap,
     connectx::{self as hw, bmme},
-    event::EventType,
+    event::{Eqe, EventType},
     regs::{self, ConnectxEqDoorbell},
     Layout,
 };
@@ -216,11 +216,20 @@ impl EventHal for ConnectX {
         kext::system::online_cpus().saturating_mul(hca.ports.len() as u32)
     }
 
-    fn own_events(&self, hca: &Hca) -> &'static [EventType] {
-        match hca.limits.has_cable_events {
-            true => &[EventType::FATAL_WARNING, EventType::RECOVERABLE_ERROR],
-            false => &[EventType::FATAL_WARNING],
-        }
+    fn own_events(&self, hca: &Hca) -> u64 {
+        let limits = &hca.limits;
+        let bit = |kind: EventType, offered: bool| u64::from(offered) << kind.0;
+        bit(EventType::FATAL_WARNING, true)
+            | bit(EventType::RECOVERABLE_ERROR, limits.has_cable_events)
+            | bit(
+                EventType::PORT_MANAGEMENT,
+                limits.has(cap::PORT_MANAGEMENT_EVENT),
+            )
+    }
+
+    fn port_management(&self, hca: &Hca, eqe: &Eqe) {
+        // A port that is left alone has no users to tell.
+        let _ = super::management::dispatch(hca, eqe);
     }
 
     fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString> {

@@ -2,8 +2,8 @@
 
 //! Management datagrams for the firmware's agents.
 //!
-//! The firmware sees only what the driver passes on. So the driver watches what the subnet manager
-//! sets, and raises the events for it.
+//! Unless the firmware has port management events, the driver watches what the subnet manager sets,
+//! and raises the events for it.
 
 use super::{port::Port, Verbs};
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
 use kernel::prelude::*;
 use prm::{
     checked::Format,
-    cmd::{MadSource, Status, MAD_IFC_IGNORE_BKEY, MAD_IFC_IGNORE_MKEY},
+    cmd::{cap, MadSource, Status, MAD_IFC_IGNORE_BKEY, MAD_IFC_IGNORE_MKEY},
     mad::{Class, MadHeader, MadStatus, Method, PortInfo, Smp, SubnetAttribute as Attribute},
     Layout,
 };
@@ -65,10 +65,14 @@ impl Verbs {
         (source, arrival.source_lid)
     }
 
+    fn snoops(&self) -> bool {
+        !self.hca.limits.has(cap::PORT_MANAGEMENT_EVENT)
+    }
+
     /// Raises the events for a Set that succeeded. `before` is there if it set PortInfo.
     fn announce(&self, port: u8, set: &Smp, before: Option<PortInfo>) -> Result {
         let raise = |event, happened: bool| {
-            if happened {
+            if happened && self.snoops() {
                 self.hca.card.listeners.device.port_event(port, event);
             }
         };
@@ -91,7 +95,7 @@ impl Verbs {
                 before.sm_lid != 0 && (after.sm_lid, after.sm_sl) != (before.sm_lid, before.sm_sl),
             );
         }
-        if attribute == Attribute::SL_TO_VL {
+        if attribute == Attribute::SL_TO_VL && !self.hca.limits.has_sl_to_vl_events {
             self.hca.family.lanes_changed(&self.hca, port)?;
         }
         Ok(())
@@ -125,7 +129,7 @@ impl Agents for Verbs {
 
         let attribute = is_subnet(&header).then_some(Attribute(header.attribute));
         let is_set = attribute.is_some() && header.method == Method::SET;
-        let before = (is_set && attribute == Some(Attribute::PORT_INFO))
+        let before = (is_set && self.snoops() && attribute == Some(Attribute::PORT_INFO))
             .then(|| hca.port_info(port))
             .transpose()?;
         let command = MadIfc {

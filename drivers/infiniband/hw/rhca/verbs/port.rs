@@ -80,6 +80,10 @@ pub(crate) struct Port {
     pub(crate) rate: Atomic<u32>,
     /// The virtual lane of each service level on QP1, four bits each from the top.
     pub(crate) lanes: Atomic<u64>,
+    /// The subnet manager may have changed `lanes` unseen.
+    lanes_in_doubt: Atomic<bool>,
+    /// The last port management event named a subnet manager.
+    pub(crate) has_manager: Atomic<bool>,
     /// Counts what may have changed the port's tables.
     changes: Atomic<u64>,
     kept: Pin<KBox<Mutex<[Option<Kept>; KEPT.len()]>>>,
@@ -91,6 +95,8 @@ impl Port {
             limits,
             rate: Atomic::new(0),
             lanes: Atomic::new(0),
+            lanes_in_doubt: Atomic::new(false),
+            has_manager: Atomic::new(false),
             changes: Atomic::new(0),
             kept: KBox::pin_init(new_mutex!([None; KEPT.len()]), GFP_KERNEL)?,
         })
@@ -107,6 +113,15 @@ impl Port {
 }
 
 impl Hca {
+    /// Has the next query of `port` read its SL-to-VL table, if the driver learns of a new one in no
+    /// other way. Works in any context. The core queries a port before it passes its events on.
+    pub(crate) fn doubt_lanes(&self, port: u8) {
+        let is_unseen = self.is_secure_host && !self.limits.has_sl_to_vl_events;
+        if let (Ok(port), true) = (self.port(port), is_unseen) {
+            port.lanes_in_doubt.store(true, Relaxed);
+        }
+    }
+
     /// Reads an attribute from a port's agent. The port need not be open.
     pub(crate) fn query_agent(
         &self,
@@ -188,6 +203,10 @@ impl Hca {
                 pkey_tbl_len: limits.pkeys,
                 ..PortAttr::disabled()
             });
+        }
+        if self.port(port)?.lanes_in_doubt.xchg(false, Relaxed) {
+            // A failure has been logged, and the old table serves.
+            let _ = self.family.lanes_changed(self, port);
         }
         let info = self.port_info(port)?;
         Ok(PortAttr {
