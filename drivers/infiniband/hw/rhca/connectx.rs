@@ -75,9 +75,13 @@ fn ring(mtt: &Mtt) -> Result<hw::Ring> {
 fn infiniband_ports(card: &Card, count: u8) -> Result<KVec<PortLimits>> {
     let mut ports = KVec::new();
     for port in 1..=count {
-        match PortLimits::connectx(&card.run(&QueryPort { port })?)
-            .map_err(|error| card.refuse(error))?
-        {
+        let raw = card.run(&QueryPort { port })?;
+        if raw.infiniband && raw.ethernet && raw.suggest_ethernet {
+            card.info(format_args!(
+                "port {port} runs InfiniBand, though the firmware suggests Ethernet, which needs mlx4_core"
+            ));
+        }
+        match PortLimits::connectx(&raw).map_err(|error| card.refuse(error))? {
             Some(limits) => ports.push(limits, GFP_KERNEL)?,
             None if port == 1 => {
                 return Err(card.refuse("port 1 is Ethernet only, which needs mlx4_core"))
