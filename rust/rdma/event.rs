@@ -84,6 +84,8 @@ pub struct Handle<C> {
     listens: Atomic<bool>,
     /// A queue pair has had [`QpEvent::LastWqe`].
     had_last_wqe: Atomic<bool>,
+    /// A queue pair has had [`QpEvent::Migrated`].
+    has_migrated: Atomic<bool>,
 }
 
 /// Notifies a completion queue's owner.
@@ -108,6 +110,7 @@ impl<C> Handle<C> {
             completions: Atomic::new(0),
             listens: Atomic::new(false),
             had_last_wqe: Atomic::new(false),
+            has_migrated: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
     }
@@ -327,10 +330,17 @@ impl CqHandle {
 impl QpHandle {
     /// Reports `event`.
     pub fn event(&self, event: QpEvent) {
-        if event == QpEvent::LastWqe {
-            self.had_last_wqe.store(true, Relaxed);
+        match event {
+            QpEvent::LastWqe => self.had_last_wqe.store(true, Relaxed),
+            QpEvent::Migrated => self.has_migrated.store(true, Relaxed),
+            _ => {}
         }
         deliver!(self, event.into(), qp, qp_context);
+    }
+
+    /// Whether [`QpEvent::Migrated`] has been reported since the last call.
+    pub fn take_migration(&self) -> bool {
+        self.has_migrated.xchg(false, Relaxed)
     }
 
     /// Whether [`QpEvent::LastWqe`] has been reported since the last [`Self::forget_last_wqe`].

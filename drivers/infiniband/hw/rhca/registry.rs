@@ -81,6 +81,12 @@ pub(crate) struct Listed<T: ?Sized> {
     number: u32,
 }
 
+impl<T: ?Sized> Listed<T> {
+    pub(crate) fn get(&self) -> Option<Arc<T>> {
+        self.registry.find(self.number)
+    }
+}
+
 impl<T: ?Sized> Drop for Listed<T> {
     fn drop(&mut self) {
         self.registry.remove(self.number);

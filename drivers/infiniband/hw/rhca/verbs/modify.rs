@@ -80,6 +80,8 @@ pub(super) struct State {
     /// As last set or seen. The card goes to the error states by itself.
     state: QpState,
     port: u8,
+    /// The port of the alternate path that was loaded last.
+    alt_port: Option<u8>,
     access: Access,
     responder_depth: u8,
     /// The link is up while QP0 can receive.
@@ -91,6 +93,7 @@ impl State {
         Self {
             state: QpState::Reset,
             port,
+            alt_port: None,
             access: Access::NONE,
             responder_depth: 0,
             link: None,
@@ -320,6 +323,9 @@ impl Qp {
                 .map_err(|failure| hca.card.report(failure));
         }
 
+        if self.listed.get().is_some_and(|qp| qp.take_migration()) {
+            state.port = state.alt_port.unwrap_or(state.port);
+        }
         let port = attr
             .port
             .filter(|_| !kind.is_special())
@@ -357,6 +363,7 @@ impl Qp {
             result => result?,
         }
         (state.state, state.port, state.access, state.responder_depth) = (to, port, access, depth);
+        state.alt_port = attr.alt_path.map(|alt| alt.address.port).or(state.alt_port);
 
         if let Some(kernel) = self.kernel.as_ref().filter(|_| kind.is_special()) {
             let own = &mut *kernel.queues.send_lock.lock();

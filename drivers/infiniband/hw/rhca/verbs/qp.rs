@@ -130,7 +130,7 @@ pub(crate) struct Qp {
     pub(super) state: Pin<KBox<Mutex<State>>>,
     pub(crate) setup: KBox<Setup>,
     // In teardown order.
-    _listed: Listed<QpHandle>,
+    pub(super) listed: Listed<QpHandle>,
     pub(super) kernel: Option<KBox<Kernel>>,
     pub(crate) backing: KBox<Backing>,
     _number: Number,
@@ -314,7 +314,7 @@ impl QueuePairs for Verbs {
         let qp = Qp {
             state: KBox::pin_init(new_mutex!(State::new(init.port)), GFP_KERNEL)?,
             setup: KBox::new(setup, GFP_KERNEL)?,
-            _listed: listed,
+            listed,
             kernel,
             backing,
             _number: number,
