@@ -231,10 +231,12 @@ macro_rules! context_attributes {
 
         let address = |path: &$path| {
             let port: u8 = $port(path);
+            let gids = $hca.port(port).map_or(1, |port| port.limits.gids);
             let route = GlobalRoute {
                 dgid: path.dgid,
                 sgid: [0; 16],
-                sgid_index: path.gid_index,
+                // InfiniHost may count on from port 1's table into port 2's.
+                sgid_index: path.gid_index & (gids - 1) as u8,
                 flow_label: path.flow_label,
                 hop_limit: path.hop_limit,
                 traffic_class: path.traffic_class,
