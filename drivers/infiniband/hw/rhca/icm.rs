@@ -269,10 +269,13 @@ impl Pool {
     }
 
     pub(crate) fn alloc(self: &Arc<Self>) -> Result<Number> {
-        self.acquire().map(|(value, _)| Number {
-            pool: self.clone(),
-            value,
-        })
+        Ok(self.alloc_tagged()?.0)
+    }
+
+    /// Gives a number, and a tag that differs from that of its last use.
+    pub(crate) fn alloc_tagged(self: &Arc<Self>) -> Result<(Number, u16)> {
+        let ((value, tag), pool) = (self.acquire()?, self.clone());
+        Ok((Number { pool, value }, tag))
     }
 
     /// Takes a number that the caller must [`release`](Self::release). Gives it, and a tag that

@@ -31,6 +31,8 @@ use rhca_uapi::mthca as abi;
 
 /// The code of the largest MTU, 2048 bytes.
 const MAX_MTU: u8 = 4;
+/// One bit less than a QPN has, as all ones stand for multicast.
+const QPN_MASK: u32 = 0x7f_ffff;
 /// Tavor's rate codes, as multiples of 2.5 Gb/s.
 const TAVOR_RATES: [(u8, u32); 3] = [(1, 1), (3, 2), (2, 4)];
 /// The mem-free rate codes, as how often the port's rate is halved.
@@ -126,6 +128,11 @@ impl QpHal for InfiniHost {
         Ok(loans)
     }
 
+    /// The card checks the bits above the index, which keeps late packets from a new queue pair.
+    fn qpn(&self, hca: &Hca, index: u32, tag: u16) -> u32 {
+        ((u32::from(tag) << hca.plan.qp.log_count()) | index) & QPN_MASK
+    }
+
     fn kernel_qp(&self, hca: &Hca, wanted: &Wanted) -> Result<QpLayout> {
         Some(self.layout(hca, wanted, false)?)
             .filter(|layout| layout.size() > 0)
@@ -169,6 +176,7 @@ impl QpHal for InfiniHost {
         } else {
             0
         };
+        let index = setup.qpn & (hca.plan.qp.count - 1);
         let reads = attr.max_rd_atomic.unwrap_or(0) > 0;
         let mut rest = QpContext {
             descriptor_events: true,
@@ -205,7 +213,7 @@ impl QpHal for InfiniHost {
                 .plan
                 .responder
                 .base
-                .wrapping_add(u64::from(setup.qpn) * u64::from(hca.plan.responder.entry_size))
+                .wrapping_add(u64::from(index) * u64::from(hca.plan.responder.entry_size))
                 as u32,
             ..Default::default()
         };

@@ -80,6 +80,11 @@ pub(crate) trait QpHal {
     /// Tells the card the numbers of QP0 and QP1.
     fn special_qps(&self, hca: &Hca) -> Result<KVec<Loan<ConfSpecialQp>>>;
 
+    /// The number of the queue pair at `index` in the table. `tag` differs from that of the last one.
+    fn qpn(&self, _hca: &Hca, index: u32, _tag: u16) -> u32 {
+        index
+    }
+
     fn kernel_qp(&self, hca: &Hca, wanted: &Wanted) -> Result<QpLayout>;
 
     /// Takes the memory that a process offers for a queue pair.
@@ -175,15 +180,21 @@ impl Qp {
 }
 
 impl Verbs {
-    fn qp_number(&self, kind: QpType, port: u8) -> Result<Number> {
-        if !kind.is_special() {
-            return self.hca.pools.qps.alloc();
+    /// Gives a place in the table, and the number of the queue pair there.
+    fn qp_number(&self, kind: QpType, port: u8) -> Result<(Number, u32)> {
+        let hca = &*self.hca;
+        if kind.is_special() {
+            hca.port(port)?;
+            let first = hca.plan.special_qpn + if kind == QpType::Smi { 0 } else { 2 };
+            let qpn = first + u32::from(port) - 1;
+            return Ok((hca.pools.qps.take(qpn)?, qpn));
         }
-        self.hca.port(port)?;
-        self.hca.pools.qps.take(
-            self.hca.plan.special_qpn + if kind == QpType::Smi { 0 } else { 2 } + u32::from(port)
-                - 1,
-        )
+        let (number, tag) = hca.pools.qps.alloc_tagged()?;
+        let qpn = match kind {
+            QpType::XrcTarget => number.value | XRC_TARGET,
+            _ => hca.family.qpn(hca, number.value, tag),
+        };
+        Ok((number, qpn))
     }
 }
 
@@ -221,13 +232,7 @@ impl QueuePairs for Verbs {
             pd: pd.value,
         };
 
-        let number = self.qp_number(kind, init.port)?;
-        let qpn = number.value
-            | if kind == QpType::XrcTarget {
-                XRC_TARGET
-            } else {
-                0
-            };
+        let (number, qpn) = self.qp_number(kind, init.port)?;
         let (layout, backing, memory) = match &user {
             Some(user) => hca
                 .family
