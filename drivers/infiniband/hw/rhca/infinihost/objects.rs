@@ -25,7 +25,7 @@ use kernel::prelude::*;
 use prm::{
     infinihost::{self as hw, Cqe, DoorbellRecord, ErrorCqe, Link, Mpt, RecordType},
     regs::{CqCommand, CqDoorbell, TavorCqCommand, CQ_DOORBELL},
-    wqe::{SendOpcode, Syndrome},
+    wqe::{SendOpcode, Syndrome, INVALID_LKEY, TAVOR_INVALID_LKEY},
     Layout,
 };
 use rdma::{
@@ -69,19 +69,18 @@ impl MemoryHal for InfiniHost {
     }
 
     fn keys(&self, tagged: u32) -> (u32, u32) {
+        if !self.memfree {
+            // In an SRQ these keys end a scatter list. On a mem-free card they name reserved entries.
+            let ends_list = [INVALID_LKEY, TAVOR_INVALID_LKEY].contains(&tagged);
+            let key = tagged | (u32::from(ends_list) << 31);
+            return (key, key);
+        }
         let stored = if self.sinai {
             (tagged & 0x7f_ffff) | ((tagged & 8) << 20)
         } else {
             tagged
         };
-        (
-            stored,
-            if self.memfree {
-                stored.rotate_left(8)
-            } else {
-                stored
-            },
-        )
+        (stored, stored.rotate_left(8))
     }
 
     fn give_mpt(&self, hca: &Hca, protection: &Protection) -> Result {
