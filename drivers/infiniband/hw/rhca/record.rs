@@ -32,6 +32,13 @@ pub(crate) const RECORD_PAGE_SIZE: u64 = 4096;
 pub(crate) const RECORDS_PER_PAGE: u32 = RECORD_PAGE_SIZE as u32 / RECORD_SIZE;
 /// The records of a mem-free UAR.
 pub(crate) const RECORDS_PER_UAR: u32 = UARC_SIZE / RECORD_SIZE;
+/// The most of the kernel's that are in each of the two groups.
+const RECORDS_PER_GROUP: u32 = RECORDS_PER_UAR / 2 - RECORDS_PER_PAGE;
+
+// The card finds the end of a group by a page that is not mapped.
+kernel::static_assert!(
+    2 * RECORDS_PER_GROUP.div_ceil(RECORDS_PER_PAGE) < RECORDS_PER_UAR / RECORDS_PER_PAGE
+);
 
 /// Shows the memory at `dma_address` as page `page` of the records that start at `uarc`.
 pub(crate) fn map_page(
@@ -161,7 +168,7 @@ impl KernelRecords {
     pub(crate) fn new(card: &Arc<Card>, plan: &Plan, uar: u32) -> Result<Arc<Self>> {
         let count = match card.format() {
             Format::Tavor => 0,
-            Format::MemFree => RECORDS_PER_UAR / 2,
+            Format::MemFree => RECORDS_PER_GROUP,
             Format::ConnectX => plan.qp.count + plan.cq.count + plan.srq.count,
         };
         let group = || {
