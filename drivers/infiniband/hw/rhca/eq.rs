@@ -85,8 +85,8 @@ pub(crate) trait EventHal {
     /// Tells the card how far a queue has been read, and with `arm` asks for its next interrupt.
     fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
 
-    /// Lowers INTx. Gives a mask with a bit for each of the first 32 queues that may have raised it.
-    fn acknowledge(&self, hca: &Hca) -> Result<u32>;
+    /// Lowers INTx. If the chip says which queues raised it, gives a mask of them.
+    fn acknowledge(&self, hca: &Hca) -> Result<Option<u32>>;
 
     /// Tells the card that a completion event has been seen.
     fn completion_seen(&self, _hca: &Hca, _eqn: u32, _cqn: u32) -> Result {
@@ -290,11 +290,13 @@ impl Handler {
         match self.index {
             Some(index) => eqs.get(index).map(service).is_some(),
             None => {
-                let raised = hca.family.acknowledge(hca).unwrap_or(0);
-                let raised = eqs
-                    .iter()
-                    .filter(|eq| raised & (1 << (eq.number.value % 32)) != 0);
-                raised.filter(|eq| service(eq)).count() > 0
+                let cause = hca.family.acknowledge(hca).unwrap_or(Some(0));
+                let raised = eqs.iter().filter(|eq| {
+                    cause.is_none_or(|cause| cause & (1 << (eq.number.value % 32)) != 0)
+                });
+                let had_events = raised.filter(|eq| service(eq)).count() > 0;
+                // An earlier interrupt may have taken the events that this one is for.
+                cause.map_or(had_events, |cause| cause != 0)
             }
         }
     }

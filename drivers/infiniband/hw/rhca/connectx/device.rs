@@ -279,7 +279,7 @@ impl EventHal for ConnectX {
         )
     }
 
-    fn acknowledge(&self, hca: &Hca) -> Result<u32> {
-        lower_intx(hca, &self.clear_interrupt, 0).map(|()| u32::MAX)
+    fn acknowledge(&self, hca: &Hca) -> Result<Option<u32>> {
+        lower_intx(hca, &self.clear_interrupt, 0).map(|()| None)
     }
 }

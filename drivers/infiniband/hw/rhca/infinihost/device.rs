@@ -192,17 +192,17 @@ impl EventHal for InfiniHost {
         }
     }
 
-    fn acknowledge(&self, hca: &Hca) -> Result<u32> {
+    fn acknowledge(&self, hca: &Hca) -> Result<Option<u32>> {
         let registers = &hca.card.registers;
         lower_intx(hca, registers, hca.firmware.clear_interrupt.offset as usize)?;
         if self.memfree {
-            return Ok(u32::MAX);
+            return Ok(None);
         }
         let raised = registers.read32(regs::TAVOR_ECR)?;
         if raised != 0 {
             registers.write32(regs::TAVOR_ECR_CLEAR, raised)?;
         }
-        Ok(raised)
+        Ok(Some(raised))
     }
 
     fn completion_seen(&self, hca: &Hca, eqn: u32, cqn: u32) -> Result {
