@@ -9,7 +9,11 @@ use crate::{
 use core::fmt;
 use kernel::{prelude::*, sync::Arc};
 use kext::io::Registers;
-use prm::checked::{self, Firmware};
+use prm::{
+    checked::{self, Firmware, Format},
+    infinihost::CatastrophicError,
+    Layout,
+};
 
 pub(crate) const NO_ANSWER: &str = "the card does not answer";
 pub(crate) const CATASTROPHIC: &str = "the firmware reports a catastrophic error";
@@ -24,6 +28,8 @@ pub(crate) trait Health: fmt::Display + Send + Sync + 'static {
 pub(crate) struct ErrorBuffer {
     registers: Registers,
     words: usize,
+    /// On InfiniHost the first word says what failed.
+    has_type: bool,
 }
 
 impl ErrorBuffer {
@@ -32,6 +38,7 @@ impl ErrorBuffer {
         Ok(Self {
             registers: Registers::map(&board.function, at.bar, at.offset, words as u64 * 4)?,
             words,
+            has_type: board.format() != Format::ConnectX,
         })
     }
 
@@ -65,6 +72,13 @@ impl Health for ErrorBuffer {
 impl fmt::Display for ErrorBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("error buffer:")?;
-        self.words().try_for_each(|word| write!(f, " {word:08x}"))
+        self.words().try_for_each(|word| write!(f, " {word:08x}"))?;
+        match self.words().next() {
+            Some(word) if self.has_type && ![0, u32::MAX].contains(&word) => {
+                let CatastrophicError { kind } = Layout::decode(&word.to_be_bytes());
+                write!(f, " (type {kind})")
+            }
+            _ => Ok(()),
+        }
     }
 }
