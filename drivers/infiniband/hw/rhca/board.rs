@@ -83,6 +83,12 @@ impl Board {
             }
             _ => None,
         };
+        if chip == Chip::Tavor && bridge_config.is_none() {
+            dev_warn!(
+                function.device(),
+                "no bridge found; if the card has one, it will not come back from its reset\n"
+            );
+        }
         let board = Self {
             chip,
             registers,
@@ -111,6 +117,10 @@ impl Board {
     ///
     /// What `begin` gives is held across the write that starts the reset.
     pub(crate) fn reset<G>(&self, begin: impl FnOnce() -> G) -> Result {
+        // A bridge that came back too late from an earlier reset has no bus numbers.
+        if let Some(bridge) = &self.bridge_config {
+            bridge.restore_if_cleared();
+        }
         self.function.set_master(false);
         if !self.config.is_present() {
             self.function.free_kept_memory();
