@@ -25,6 +25,7 @@ mod qp;
 mod receive_queue;
 mod recording;
 mod registers;
+mod secure_host;
 mod send_queue;
 mod srq;
 mod tables;
@@ -41,6 +42,7 @@ use crate::{
     recorder::Recorder,
     stats::{Objects, Rule, Stats, Violation, MAX_VIOLATIONS},
 };
+use prm::infinihost::ErrorType;
 use rustc_hash::FxHashMap;
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -77,6 +79,7 @@ struct State {
     flash_locked: bool,
     /// Firmware has died, and has filled the error buffer.
     catastrophic: bool,
+    error_type: ErrorType,
     /// mlx5's interface state reads DISABLED.
     nic_disabled: bool,
     /// Firmware has lied, so the driver cannot be blamed for what it does.
@@ -197,7 +200,10 @@ impl Card {
             Fault::DropIntx => self.faults.drop_intx = true,
             Fault::DropDoorbells => self.faults.drop_doorbells = true,
             Fault::DeadReset => self.faults.dead_reset = true,
-            Fault::Catastrophic => self.state.catastrophic = true,
+            Fault::EmptyInterrupt => self.interrupt_for_nothing(),
+            Fault::Catastrophic(kind) => {
+                (self.state.catastrophic, self.state.error_type) = (true, kind);
+            }
             Fault::FirmwareAssert => self.faults.firmware_assert = true,
             Fault::StallHealth => {
                 self.faults.health_stalled_at.get_or_insert(self.now);

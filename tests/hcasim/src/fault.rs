@@ -5,6 +5,7 @@
 use anyhow::{bail, Context, Error, Result};
 use prm::{
     cmd::{Opcode, Status},
+    infinihost::ErrorType,
     mlx5,
 };
 use std::{
@@ -16,7 +17,7 @@ use std::{
 const LATE: Duration = Duration::from_secs(65);
 
 /// Each kind of fault, and what it does.
-pub const KINDS: [(&str, &str); 23] = [
+pub const KINDS: [(&str, &str); 24] = [
     (
         "fail:OPCODE[#N][=STATUS]",
         "The command does nothing, and fails",
@@ -52,9 +53,10 @@ pub const KINDS: [(&str, &str); 23] = [
     ),
     ("drop-msix", "MSI-X interrupts are lost"),
     ("drop-intx", "INTx interrupts are lost"),
+    ("empty-interrupt", "Each armed EQ interrupts, with no event"),
     ("drop-doorbells", "Writes to the UARs are lost"),
     (
-        "catastrophic",
+        "catastrophic[=TYPE]",
         "The error buffer fills, and the card stops until it is reset",
     ),
     (
@@ -125,7 +127,8 @@ pub enum Fault {
     DropMsix,
     DropIntx,
     DropDoorbells,
-    Catastrophic,
+    EmptyInterrupt,
+    Catastrophic(ErrorType),
     FirmwareAssert,
     StallHealth,
     NicDisabled,
@@ -193,6 +196,11 @@ impl FromStr for Fault {
             Some(("bad-cable", "1")) => return Ok(Self::Warning(Warning::BadCable(1))),
             Some(("bad-cable", "2")) => return Ok(Self::Warning(Warning::BadCable(2))),
             Some(("bad-cable", text)) => bail!("`{text}` in `{spec}` must be port 1 or 2"),
+            Some(("catastrophic", name)) => {
+                let types = ErrorType::ALL.iter();
+                let types = types.filter_map(|&kind| Some((kind.name()?, kind)));
+                return by_name("type", types, name).map(Self::Catastrophic);
+            }
             Some(("random-events", text)) => return count(text).map(Self::RandomEvents),
             Some(("random-completions", text)) => return count(text).map(Self::RandomCompletions),
             _ => {}
@@ -201,7 +209,8 @@ impl FromStr for Fault {
             ("drop-msix", _) => return Ok(Self::DropMsix),
             ("drop-intx", _) => return Ok(Self::DropIntx),
             ("drop-doorbells", _) => return Ok(Self::DropDoorbells),
-            ("catastrophic", _) => return Ok(Self::Catastrophic),
+            ("empty-interrupt", _) => return Ok(Self::EmptyInterrupt),
+            ("catastrophic", _) => return Ok(Self::Catastrophic(ErrorType::INTERNAL)),
             ("firmware-assert", _) => return Ok(Self::FirmwareAssert),
             ("stall-health", _) => return Ok(Self::StallHealth),
             ("nic-disabled", _) => return Ok(Self::NicDisabled),

@@ -32,6 +32,7 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",
         "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual", "connectx3-diagnostics",
+        "connectx3-secure", "tavor-no-inta",
         "sinai-mask2", "connectx3-mask2",
         "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads"
     ]
@@ -83,7 +84,7 @@ impl ChipName {
 /// The keys that only some families have.
 const OWN_KEYS: &[(&[Family], &str)] = &[
     (&[Family::InfiniHost], "query_dev_lim query_ddr"),
-    (&[Family::ConnectX], "query_dev_cap query_port query_port2"),
+    (&[Family::ConnectX], "mad_demux query_dev_cap query_port query_port2"),
     (
         &[Family::InfiniHost, Family::ConnectX],
         "topspin clock_mhz clock_mhz_after_init_port mad_delay_us pma_capability_mask \
@@ -146,6 +147,7 @@ struct Text {
     node_info: Option<Table>,
     port_info: Option<Table>,
     mlnx_port_info: Option<Table>,
+    mad_demux: Option<Table>,
     revision: Option<Table>,
     command_queue: Option<Table>,
     query_issi: Option<Table>,
@@ -188,6 +190,7 @@ pub struct Profile {
     pub node_info: NodeInfo,
     pub port_info: PortInfo,
     pub mlnx_port_info: MlnxPortInfo,
+    pub mad_demux: connectx::MadDemux,
     pub mlx5: mlx5::Mlx5,
 }
 
@@ -326,6 +329,7 @@ impl Profile {
             node_info: fill("node_info", &text.node_info, crate::agent::node_info())?,
             port_info: fill("port_info", &text.port_info, crate::agent::port_info())?,
             mlnx_port_info: fill("mlnx_port_info", &text.mlnx_port_info, Default::default())?,
+            mad_demux: fill("mad_demux", &text.mad_demux, Default::default())?,
             description: text.description,
             pci: text.pci,
         })

@@ -20,6 +20,7 @@ mod monitors;
 mod oddities;
 mod profiles;
 mod query;
+mod quirks;
 mod rdma_core;
 mod recovery;
 mod sleep;
@@ -70,6 +71,7 @@ pub fn all() -> Vec<Suite> {
         subnet::suite(),
         ipxe::suite(),
         profiles::suite(),
+        quirks::suite(),
         monitors::suite(),
         monitors::exporter(),
         inside::suite(),

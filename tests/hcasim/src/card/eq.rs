@@ -405,6 +405,17 @@ impl Card {
         }
     }
 
+    /// Interrupts as a card does whose driver has taken an event before the interrupt for it.
+    pub(super) fn interrupt_for_nothing(&mut self) {
+        let queues = self.state.events.queues.iter_mut();
+        let armed = Vec::from_iter(
+            queues.filter_map(|(&eqn, eq)| std::mem::take(&mut eq.armed).then_some((eqn, eq.intr))),
+        );
+        for (eqn, intr) in armed {
+            self.interrupt(eqn, intr);
+        }
+    }
+
     fn interrupt(&mut self, eqn: u32, intr: u16) {
         let vector = match self.profile.chip {
             Chip::Connectx => self.config.msix_enabled().then_some(intr),

@@ -228,6 +228,7 @@ impl Card {
                     .stage(Stage::Open)
                     .and_then(|()| self.mgid_hash(command, result))
             }
+            Opcode::MAD_DEMUX if self.profile.dev_cap.mad_demux => Self::mad_demux,
             Opcode::SET_NODE if connectx => Self::set_node,
             Opcode::DIAG_RPRT if connectx => Self::diag_rprt,
             // The model keeps none of these counters and options, so they read as zero.

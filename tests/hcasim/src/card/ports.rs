@@ -42,6 +42,8 @@ pub struct Node {
     /// A port has been brought up since the reset, which can change the clock.
     clock_changed: bool,
     traps: u64,
+    /// MAD_DEMUX has let firmware answer the subnet manager.
+    pub answers_smps: bool,
 }
 
 /// A number of data VLs as PortInfo codes it.
@@ -103,6 +105,7 @@ impl Node {
             ports: (1..=profile.ports()).map(port).collect(),
             clock_changed: false,
             traps: 0,
+            answers_smps: false,
         }
     }
 }
@@ -288,15 +291,14 @@ impl Card {
         }
         let reply = match header.class {
             _ if header.method == Method::TRAP_REPRESS => Some([0; MAD_SIZE]),
+            Class::SUBNET | Class::SUBNET_DIRECTED
+                if header.method == Method::SET && self.profile.mad_demux.is_secure_host() =>
+            {
+                None
+            }
             Class::SUBNET | Class::SUBNET_DIRECTED => {
                 let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
-                let reply = agent::answer(
-                    self,
-                    |card| &mut card.port_mut(via).info,
-                    &Smp::decode(&request),
-                    check_key,
-                    |card, attribute, set| card.attribute(via, attribute, header.modifier, set),
-                );
+                let reply = self.answer_smp(via, &Smp::decode(&request), check_key);
                 reply.map(|smp| smp.encode())
             }
             Class::PERFORMANCE => {
@@ -328,6 +330,17 @@ impl Card {
             }
         };
         self.write_mailbox(command, &reply.ok_or(Status::BAD_PKT)?)
+    }
+
+    /// The reply to an SMP that came in by port `via`, unless it is dropped.
+    pub(super) fn answer_smp(&mut self, via: u8, request: &Smp, check_key: bool) -> Option<Smp> {
+        agent::answer(
+            self,
+            |card| &mut card.port_mut(via).info,
+            request,
+            check_key,
+            |card, attribute, set| card.attribute(via, attribute, request.header.modifier, set),
+        )
     }
 
     fn attribute(

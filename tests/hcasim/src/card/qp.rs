@@ -243,8 +243,8 @@ impl Card {
     pub(super) fn query_qp(&mut self, command: &Hcr) -> Outcome {
         let index = self.tables.placement.index(Kind::Qp, command.in_modifier);
         let bytes = match self.state.qps.get(&index) {
-            Some(qp) => Context::report(qp, self.profile.chip),
-            None => Context::report(&Qp::default(), self.profile.chip),
+            Some(qp) => Context::report(qp, &self.profile),
+            None => Context::report(&Qp::default(), &self.profile),
         };
         self.write_mailbox(command, &bytes)
     }

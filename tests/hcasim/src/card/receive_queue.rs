@@ -8,7 +8,7 @@ use prm::{
     connectx::{ReceiveRecord, SrqNextSegment},
     infinihost::{Link, NextSegment, RecordType, TAVOR_MAX_RECEIVES_PER_DOORBELL},
     regs::TavorReceiveDoorbell,
-    wqe::{DataSegment, INVALID_LKEY},
+    wqe::{DataSegment, INVALID_LKEY, TAVOR_INVALID_LKEY},
     Layout,
 };
 use std::collections::VecDeque;
@@ -192,9 +192,14 @@ impl ReceiveQueue {
             .unwrap_or_default()
             .chunks_exact(DataSegment::SIZE)
             .map(DataSegment::decode);
-        // On Tavor the key that ends a list is also a real one, so the length must be 0 too.
+        let last_keys: &[u32] = match (&self.source, self.head) {
+            // The doorbell or the link gives its size.
+            (Source::Doorbells { .. }, None) => &[],
+            (Source::Doorbells { .. }, Some(_)) => &[INVALID_LKEY, TAVOR_INVALID_LKEY],
+            _ => &[INVALID_LKEY],
+        };
         let scatter = entries
-            .take_while(|entry| entry.lkey != INVALID_LKEY || entry.byte_count != 0)
+            .take_while(|entry| !last_keys.contains(&entry.lkey))
             .filter(|entry| !entry.inline)
             .collect();
         Ok(Some(Receive { id, scatter }))

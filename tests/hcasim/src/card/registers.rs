@@ -11,6 +11,7 @@ use crate::{
 use prm::{
     cmd::{Hcr, DOORBELL_WORDS, HCR_BASE},
     connectx::ControlSegment,
+    infinihost::CatastrophicError,
     regs::{self, ConnectxEqDoorbell, ConnectxSendDoorbell, CqDoorbell, TavorEqDoorbell},
     Layout,
 };
@@ -19,8 +20,8 @@ const HCR: std::ops::Range<usize> = HCR_BASE..HCR_BASE + Hcr::SIZE;
 /// What iPXE resets a ConnectX with: [`regs::RESET_VALUE`] in both byte orders.
 const RESET_EITHER_ORDER: u32 = regs::RESET_VALUE | regs::RESET_VALUE.swap_bytes();
 const MEMFREE_EQS: usize = 32;
-/// The error buffer's first word after an internal error, whose type is 0.
-const INTERNAL_ERROR: u32 = 0x0000_0001;
+/// The error buffer's first word after an error, but for its type.
+const ERROR_DETAIL: u32 = 0x0000_0001;
 
 /// The word of a register of `len` bytes at `base` that `offset` names.
 fn word_in(offset: usize, base: u64, len: usize) -> Option<usize> {
@@ -153,7 +154,8 @@ impl Card {
         let errors = Location::reported(fw.error_buffer_bar, firmware!(self.profile, error_buffer));
         let error_bytes = 4 * firmware!(self.profile, error_buffer_words) as usize;
         if self.state.catastrophic && errors.word_at(bar, offset, error_bytes) == Some(0) {
-            return INTERNAL_ERROR;
+            let kind = self.state.error_type;
+            return u32::from_be_bytes(CatastrophicError { kind }.encode()) | ERROR_DETAIL;
         }
         let clock = Location::reported(fw.clock_bar, fw.clock);
         match clock.word_at(bar, offset, 8) {

@@ -302,7 +302,7 @@ impl Card {
     }
 
     /// Sends a packet out of a port, or back into the card if it is for that port.
-    fn transmit(&mut self, number: u8, mut packet: Packet) {
+    pub(super) fn transmit(&mut self, number: u8, mut packet: Packet) {
         if self.port_number(number.into()).is_err() {
             return;
         }
@@ -353,7 +353,7 @@ impl Card {
     pub(super) fn accept(&mut self, port: u8, packet: Packet) {
         self.stats.packets.received += 1;
         let qpn = packet.bth.qpn;
-        if packet.is_smp() != (qpn == 0) {
+        if packet.is_smp() != (qpn == 0) || self.consume_smp(port, &packet) {
             return;
         }
         if packet.is_multicast() {

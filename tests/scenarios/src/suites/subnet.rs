@@ -34,7 +34,7 @@ fn port(t: &mut Session<'_>, card: usize, what: &str) -> Result<String> {
     Ok(find(&text, &format!(r"^{what}: (\w+)"))?.into())
 }
 
-fn new_lid(t: &mut Session<'_>, card: usize) -> Result<()> {
+pub fn new_lid(t: &mut Session<'_>, card: usize) -> Result<()> {
     let (guid, lid) = (port(t, card, "Port GUID")?, 0x50 + card);
     let change = |t: &mut Session<'_>| {
         // OpenSM writes this file when it ends.
@@ -48,7 +48,7 @@ fn new_lid(t: &mut Session<'_>, card: usize) -> Result<()> {
     seen(t, card, change, &events, ("lid", &format!("^{lid:#x}$")))
 }
 
-fn new_partition(t: &mut Session<'_>, card: usize) -> Result<()> {
+pub fn new_partition(t: &mut Session<'_>, card: usize) -> Result<()> {
     let pkey = 0x8120 + card;
     let change = |t: &mut Session<'_>| {
         t.sh(&format!(
@@ -61,7 +61,7 @@ fn new_partition(t: &mut Session<'_>, card: usize) -> Result<()> {
 }
 
 /// The core takes the GID event for its cache, which sysfs shows, and does not pass it on.
-fn new_prefix(t: &mut Session<'_>, card: usize) -> Result<()> {
+pub fn new_prefix(t: &mut Session<'_>, card: usize) -> Result<()> {
     let last = card + 1;
     let change = |t: &mut Session<'_>| {
         t.sh(&format!(

@@ -13,7 +13,7 @@ use crate::{
         tables::Tables,
         Card,
     },
-    profile::Chip,
+    profile::{Chip, Profile},
 };
 use prm::{
     cmd::Hcr,
@@ -267,7 +267,7 @@ impl Context {
     }
 
     /// QUERY_QP's mailbox.
-    pub fn report(qp: &Qp, chip: Chip) -> Vec<u8> {
+    pub fn report(qp: &Qp, profile: &Profile) -> Vec<u8> {
         let from = Attributes {
             next_send_psn: qp.requester.next_psn(),
             next_receive_psn: qp.responder.expected_psn(),
@@ -282,7 +282,7 @@ impl Context {
                 $to.rq_wqe_counter = qp.receives.as_ref().map_or(0, |queue| queue.consumed);
             };
         }
-        let blank = match chip {
+        let blank = match profile.chip {
             Chip::Connectx => Self::Connectx(Default::default()),
             _ => Self::Infinihost(Default::default()),
         };
@@ -291,6 +291,11 @@ impl Context {
                 progress!(to);
                 copy!(to.primary, from.primary, [port, rnr_retry]);
                 copy!(to.alternate, from.alternate, [port, rnr_retry]);
+                // As in an address vector, port 2's GIDs follow port 1's. `ib_mthca` allows for that.
+                for path in [&mut to.primary, &mut to.alternate] {
+                    path.gid_index |=
+                        u8::from(path.port == 2 && path.grh) << profile.dev_lim.log_max_gids.min(7);
+                }
                 to.encode().to_vec()
             }
             Self::Connectx(mut to) => {

@@ -13,6 +13,7 @@ mod limits;
 mod memory;
 mod mlx5;
 mod multicast;
+mod numbers;
 mod queues;
 mod removal;
 mod rig;
@@ -84,6 +85,10 @@ const CASES: &[(&str, Case)] = &[
     ("every-object", attributes::every_object),
     ("sqd", states::drain),
     ("path-migration", states::migration),
+    ("pkey-after-migration", states::pkey_after_migration),
+    ("gid-index", states::gid_index),
+    ("fresh-qpns", numbers::fresh_qpns),
+    ("srq-keys", numbers::srq_keys),
     ("multicast", multicast::chains),
     ("two-lids", multicast::two_lids),
     ("leave-without-memory", multicast::leave_without_memory),

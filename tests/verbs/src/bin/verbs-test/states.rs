@@ -5,7 +5,7 @@
 use crate::rig::*;
 use crate::{same, Options};
 use anyhow::{ensure, Context, Result};
-use verbs::sys::*;
+use verbs::{sys::*, Qp};
 
 /// Every way forward, and from each state the ways to Error and to Reset.
 pub fn transitions(options: &Options) -> Result<()> {
@@ -122,14 +122,16 @@ pub fn drain(options: &Options) -> Result<()> {
 }
 
 pub fn migration(options: &Options) -> Result<()> {
-    let rig = Rig::open(options)?;
+    migrated_pair(&Rig::open(options)?).map(drop)
+}
+
+fn last_port(end: &End) -> Result<u8> {
+    Ok(end.context.attributes()?.orig_attr.phys_port_cnt)
+}
+
+/// A connection that has moved to the last ports, and to another service level.
+fn migrated_pair(rig: &Rig) -> Result<(Qp, Qp)> {
     let pair = rig.reliable()?;
-    // The alternate path leaves by the last port, and has another service level.
-    let last_port = |end: &End| {
-        end.context
-            .attributes()
-            .map(|attributes| attributes.orig_attr.phys_port_cnt)
-    };
     for (qp, here, there) in [(&pair.0, &rig.a, &rig.b), (&pair.1, &rig.b, &rig.a)] {
         let (port_num, dlid) = (last_port(here)?, there.context.port(last_port(there)?)?.lid);
         let attributes = ibv_qp_attr {
@@ -178,5 +180,56 @@ pub fn migration(options: &Options) -> Result<()> {
             (IBV_MIG_MIGRATED, 1, last_port(end)?)
         );
     }
+    Ok(pair)
+}
+
+/// A P_Key index is checked against the port to which a QP has migrated. The peer's last port must
+/// have a shorter table than its first.
+pub fn pkey_after_migration(options: &Options) -> Result<()> {
+    let rig = Rig::open(options)?;
+    let pair = migrated_pair(&rig)?;
+    let (qp, pkeys) = (
+        &pair.1,
+        rig.b.context.port(last_port(&rig.b)?)?.pkey_tbl_len,
+    );
+    ensure!(pkeys < rig.b.port.pkey_tbl_len, "the tables are alike");
+    let with = |pkey_index| ibv_qp_attr {
+        en_sqd_async_notify: 1,
+        pkey_index,
+        ..Default::default()
+    };
+    qp.modify(IBV_QPS_SQD, &with(0), IBV_QP_EN_SQD_ASYNC_NOTIFY)?;
+    rig.b.context.expect_event(IBV_EVENT_SQ_DRAINED)?;
+    let result = qp.modify(IBV_QPS_SQD, &with(pkeys), IBV_QP_PKEY_INDEX);
+    ensure!(
+        result.is_err(),
+        "a P_Key past the new port's table was accepted"
+    );
+    qp.modify(IBV_QPS_SQD, &with(0), IBV_QP_PKEY_INDEX)?;
+    qp.enter(IBV_QPS_RTS)?;
+    rig.exchange(&pair, 4)
+}
+
+/// A path from the last port has the GID index that it was given.
+pub fn gid_index(options: &Options) -> Result<()> {
+    let rig = Rig::open(options)?;
+    let (qp, port_num) = (rig.a.qp(IBV_QPT_RC)?, last_port(&rig.a)?);
+    let path = ibv_ah_attr {
+        port_num,
+        ..rig.b.path()
+    };
+    let attributes = ibv_qp_attr {
+        port_num,
+        ah_attr: global(path, rig.b.context.gid(PORT, 0)?),
+        ..Rig::towards(&rig.b, &qp)
+    };
+    for (state, mask) in masks(IBV_QPT_RC) {
+        qp.modify(state, &attributes, mask)?;
+    }
+    let got = qp.query()?.ah_attr;
+    same!(
+        (got.port_num, got.is_global, got.grh.sgid_index),
+        (port_num, 1, 0)
+    );
     Ok(())
 }
