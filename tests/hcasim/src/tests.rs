@@ -11,6 +11,7 @@ mod mlx5;
 mod placement;
 mod profiles;
 mod queues;
+mod stored;
 mod subnet;
 mod transport;
 mod wire;

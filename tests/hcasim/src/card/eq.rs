@@ -27,6 +27,8 @@ pub const INDEX_MASK: u32 = 0xff_ffff;
 const MAX_BACKLOG: usize = 1 << 16;
 /// The state of an EQ that does not interrupt until it is armed; not on Tavor.
 const FIRED: u8 = 0xa;
+/// The `inta_pin` of a board on which INTx goes nowhere.
+const NOT_WIRED: u8 = 0xff;
 
 /// A ring of 32-byte entries that the card writes: an EQ's or a CQ's.
 #[derive(Clone, Copy)]
@@ -441,6 +443,7 @@ impl Card {
     pub(super) fn update_line(&mut self) {
         let disabled = self.config.intx_disabled();
         let raised = self.state.events.asserted
+            && self.profile.adapter.inta_pin != NOT_WIRED
             && !self.config.msix_enabled()
             && (!disabled || self.profile.pci.ignores_intx_disable);
         // QEMU obeys the bit itself, so a guest never sees the storm that a machine would.

@@ -231,17 +231,23 @@ impl Card {
             Opcode::MAD_DEMUX if self.profile.dev_cap.mad_demux => Self::mad_demux,
             Opcode::SET_NODE if connectx => Self::set_node,
             Opcode::DIAG_RPRT if connectx => Self::diag_rprt,
-            // The model keeps none of these counters and options, so they read as zero.
-            Opcode::QUERY_IF_STAT | Opcode::CONFIG_DEV if connectx => {
-                |card, command| match command.out_param {
-                    0 => Ok(()),
-                    _ => card.write_mailbox(command, &[0; MAILBOX_SIZE]),
-                }
-            }
+            Opcode::QUERY_IF_STAT if connectx => |card, command| {
+                card.check_counter_set(command.in_modifier as u8)?;
+                card.reply_with_zeros(command)
+            },
+            Opcode::CONFIG_DEV if connectx => |card, command| card.reply_with_zeros(command),
             _ => return Err(unknown_command()),
         };
         self.stage(Stage::Open)?;
         handler(self, command)
+    }
+
+    /// For the counters and options that the model does not keep.
+    fn reply_with_zeros(&self, command: &Hcr) -> Outcome {
+        match command.out_param {
+            0 => Ok(()),
+            _ => self.write_mailbox(command, &[0; MAILBOX_SIZE]),
+        }
     }
 
     pub(super) fn read_mailbox(&self, command: &Hcr, len: usize) -> Outcome<Vec<u8>> {

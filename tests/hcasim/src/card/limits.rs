@@ -160,6 +160,17 @@ impl Card {
         Ok(())
     }
 
+    pub(super) fn check_counter_set(&self, index: u8) -> Outcome {
+        let count = self.profile.dev_cap.max_counters;
+        require!(
+            u32::from(index) < count,
+            Parameter,
+            BAD_INDEX,
+            "counter set {index} of {count}"
+        );
+        Ok(())
+    }
+
     /// Makes a send request that passes a limit end with an error. A process can post one.
     pub(super) fn limit_request(&self, mut request: Request) -> Request {
         let caps = &self.profile.dev_cap;

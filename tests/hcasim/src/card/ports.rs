@@ -179,6 +179,7 @@ impl Card {
             require!(
                 (1..=limits.max_mtu).contains(&init.mtu_cap)
                     && (1..=limits.max_vl).contains(&init.vl_cap)
+                    && init.port_width & !limits.max_port_width == 0
                     && usize::from(init.max_gids) <= port.guid_count()
                     && usize::from(init.max_pkeys) <= port.pkey_count(),
                 Parameter,

@@ -98,13 +98,24 @@ fn group(host: &mut Host) {
     host.command(Opcode::WRITE_MGM, 1, &entry);
 }
 
+/// Brings an InfiniHost's port up, for 1X and 4X.
+fn port(host: &mut Host) {
+    let init = infinihost::InitIb {
+        mtu_cap: 1,
+        vl_cap: 1,
+        port_width: 3,
+        ..Default::default()
+    };
+    host.command(Opcode::INIT_IB, 1, &init.encode());
+}
+
 #[test]
 fn a_command_may_reach_a_limit_but_not_pass_it() {
     type Work = fn(&mut Host);
     const ALL: &[&str] = &["tavor", "sinai", "connectx3"];
     const SIZED: &[&str] = &["sinai", "connectx3"];
     // The cards, the key, the last value that allows the work, and the first that does not.
-    let cases: [(&[&str], &str, u32, u32, Work); 17] = [
+    let cases: [(&[&str], &str, u32, u32, Work); 19] = [
         (ALL, "reserved_pds", 7, 8, qp),
         (ALL, "log_max_pds", 3, 2, region),
         (ALL, "reserved_uars", 3, 4, qp),
@@ -122,6 +133,10 @@ fn a_command_may_reach_a_limit_but_not_pass_it() {
         (&["connectx3"], "log_max_srq_size", 5, 4, srq),
         (&["connectx3"], "reserved_xrcds", 2, 3, srq),
         (&["connectx3"], "log_max_xrcds", 2, 1, srq),
+        (&["connectx3"], "max_counters", 6, 5, |host| {
+            host.command(Opcode::QUERY_IF_STAT, 5, &[]);
+        }),
+        (&["tavor", "sinai"], "max_port_width", 3, 1, port),
     ];
     for (cards, key, allows, refuses, work) in cases {
         for card in cards {
@@ -186,29 +201,43 @@ fn the_clock_and_the_error_buffer_can_be_in_bar_2() {
     }
 }
 
+/// Ends a command by event on a ConnectX-2 with this `line` in its profile, and then runs `lower`.
+/// Says whether INTx is still up.
+fn line_is_up(line: &str, lower: impl FnOnce(&mut Host)) -> (bool, Vec<Rule>) {
+    let mut host = Host::open("connectx2");
+    change(&mut host, line);
+    host.post(Hcr {
+        control: Control {
+            opcode: Opcode::NOP,
+            event: true,
+            ..Default::default()
+        },
+        ..Default::default()
+    });
+    host.settle();
+    lower(&mut host);
+    // This chip counts a line that is up when INTx Disable is set.
+    host.card().write_config(4, &[6, 4]);
+    (host.stats().intx_while_disabled > 0, host.rules())
+}
+
 #[test]
 fn intx_is_lowered_only_where_firmware_says() {
-    let lowers = |bar, offset| {
-        let mut host = Host::open("connectx2");
-        change(
-            &mut host,
+    let after_write = |bar, offset| {
+        line_is_up(
             "query_fw = { clear_int = 0x1000, clear_int_bar = 1 }",
-        );
-        host.post(Hcr {
-            control: Control {
-                opcode: Opcode::NOP,
-                event: true,
-                ..Default::default()
-            },
-            ..Default::default()
-        });
-        host.settle();
-        host.card().write_bar(bar, offset, &[0x80, 0, 0, 0]);
-        // This chip counts a line that is still up when INTx Disable is set.
-        host.card().write_config(4, &[6, 4]);
-        (host.stats().intx_while_disabled == 0, host.rules())
+            |host| host.card().write_bar(bar, offset, &[0x80, 0, 0, 0]),
+        )
     };
-    assert_eq!(lowers(2, 0x1000), (true, vec![]));
-    assert_eq!(lowers(0, 0x1000), (false, vec![Rule::Register]));
-    assert_eq!(lowers(0, 0xf0058), (false, vec![Rule::Register]));
+    assert_eq!(after_write(2, 0x1000), (false, vec![]));
+    assert_eq!(after_write(0, 0x1000), (true, vec![Rule::Register]));
+    assert_eq!(after_write(0, 0xf0058), (true, vec![Rule::Register]));
+}
+
+#[test]
+fn a_pin_that_is_not_wired_raises_no_line() {
+    for (pin, up) in [(63, true), (255, false)] {
+        let line = format!("query_adapter.inta_pin = {pin}");
+        assert_eq!(line_is_up(&line, |_| ()), (up, vec![]));
+    }
 }

@@ -141,7 +141,7 @@ fn a_mistake_is_given_its_line() {
 }
 
 /// A dump of version 1, from the modelled `connectx3-dual`.
-const DUMP: &str = include_str!("connectx3.dump");
+const DUMP: &str = include_str!("stored/0.1.0/connectx3.dump");
 
 #[test]
 fn a_dump_gives_the_card_without_its_guids() {
