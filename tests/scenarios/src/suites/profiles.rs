@@ -68,9 +68,9 @@ fn quiet_on_intx(t: &mut Session<'_>) -> Result<()> {
         std::thread::sleep(Duration::from_secs(1));
         let after = counts(t)?;
         let (taken, raised) = (after.0 - taken, after.1 - raised);
-        // The end of the probe may still send commands, and their writes are posted.
+        // The end of the probe may still send commands, one of them between the two readings.
         ensure!(
-            taken <= 100 * raised,
+            taken <= 10 * (raised + 1),
             "an idle guest took {taken} interrupts for {raised} events"
         );
         Ok(())
