@@ -47,8 +47,8 @@ fn moves(kind: ibv_qp_type) -> [Move; 8] {
     let drained = live
         | retries
         | IBV_QP_PKEY_INDEX
-        | connected(IBV_QP_AV)
-        | reliable(IBV_QP_PORT)
+        // The core adds the port to a new path, and only a reliable QP may change that.
+        | reliable(IBV_QP_AV | IBV_QP_PORT)
         | responder(IBV_QP_MAX_DEST_RD_ATOMIC);
     [
         Move(IBV_QPS_INIT, init, 0),
@@ -80,7 +80,11 @@ fn random_path(port_num: u8) -> ibv_ah_attr {
         dlid: fastrand::u16(0x100..0xc000),
         sl: fastrand::u8(..16),
         src_path_bits: fastrand::u8(..128),
-        static_rate: fastrand::u8(..=IBV_RATE_120_GBPS as u8),
+        // No rate has the code 1.
+        static_rate: match fastrand::u8(1..=IBV_RATE_120_GBPS as u8) {
+            1 => IBV_RATE_MAX as u8,
+            rate => rate,
+        },
         is_global: fastrand::bool().into(),
         port_num,
     }
