@@ -136,9 +136,7 @@ impl Card {
             );
         }
         let name = self.command_name(control.opcode);
-        self.tables
-            .recorder
-            .note("command", &name, &command.encode());
+        self.record_command(&name, &command);
         let mut out_param = 0;
         let outcome = struck(effect).and_then(|()| self.execute(&command, &mut out_param));
         let status = Status(self.judge(&name, outcome));

@@ -541,6 +541,7 @@ impl Card {
                 && mpt.region
                 && tables.placement.index(Kind::Mpt, mpt.key) == index
             {
+                tables.recorder.note("mpt", "edited", &bytes);
                 tables.hand_over(index, bytes, MPT_VALID)?;
             }
         }

@@ -4,9 +4,24 @@
 
 use super::{tables::PAGE, Card};
 use crate::profile::Chip;
-use prm::cmd::{Hcr, Opcode, MAILBOX_SIZE};
+use prm::{
+    cmd::{Hcr, Opcode, MAILBOX_SIZE},
+    infinihost,
+    qp::QP_CONTEXT_OFFSET,
+    Layout,
+};
 
 impl Card {
+    pub(super) fn record_command(&self, name: &str, command: &Hcr) {
+        let recorder = &self.tables.recorder;
+        recorder.note("command", name, &command.encode());
+        // The model has no use for this command's mailbox, but firmware may read it.
+        if recorder.is_on() && command.control.opcode == Opcode::TO_ERR_QP && command.in_param != 0
+        {
+            let _ = self.read_mailbox(command, QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE);
+        }
+    }
+
     /// Records the bytes of an input mailbox that firmware reads, and any others that are set.
     pub(super) fn record_mailbox(&self, command: &Hcr, read: &[u8]) {
         let recorder = &self.tables.recorder;
