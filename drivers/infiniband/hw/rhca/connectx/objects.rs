@@ -91,7 +91,11 @@ impl MemoryHal for ConnectX {
                     mtt_size: pages,
                     ..region
                 };
-                region_entry!(Mpt, protection, free)
+                // The request that registers it gives all its rights.
+                Mpt {
+                    local_read: false,
+                    ..region_entry!(Mpt, protection, free)
+                }
             }
             Shape::Window(WindowType::One) => Mpt {
                 key,

@@ -233,7 +233,11 @@ impl QpHal for ConnectX {
                 sched_high: false,
                 ..scheduled(t.port, 0xf)
             },
-            None if to_rtr || moves => scheduled(t.port, 0),
+            None if to_rtr => scheduled(t.port, 0),
+            None if moves => QpPath {
+                port_index: t.port == 2,
+                ..Default::default()
+            },
             None => QpPath::default(),
         };
         own.counter_index = if to_rtr { NO_COUNTER } else { 0 };
@@ -286,7 +290,10 @@ impl QpHal for ConnectX {
         if t.opcode == Opcode::RST2INIT_QP {
             (rest.no_prefetch, rest.reserved_lkey, rest.xrcd) =
                 (no_prefetch, setup.privileged, setup.xrcdn.try_into()?);
-            (rest.ring, rest.record) = (ring(backing.mapping.mtt()?)?, backing.records[0].id);
+            rest.ring = ring(backing.mapping.mtt()?)?;
+            if recv.count > 0 {
+                rest.record = backing.records[0].id;
+            }
         }
         let options = QpOptions {
             sched_queue: attr.path.is_some() || moves,

@@ -397,7 +397,11 @@ impl Qp {
                 Err(_) if self.setup.privileged => self.hca.card.await_quiet(),
                 _ => {}
             }
-            *state = State::new(self.setup.special_port);
+            // The C drivers keep the depth too, and it decides the rights that RST2INIT_QP gives.
+            *state = State {
+                responder_depth: state.responder_depth,
+                ..State::new(self.setup.special_port)
+            };
             self.purge();
         }
         Ok(())
