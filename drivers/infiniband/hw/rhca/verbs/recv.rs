@@ -14,6 +14,7 @@ use kernel::{
 };
 use kext::dma::Buffer;
 use prm::{
+    checked::Format,
     connectx::ReceiveRecord,
     wqe::{DataSegment, INVALID_LKEY},
     Layout,
@@ -67,10 +68,31 @@ pub(crate) struct Receives {
 
 impl Receives {
     pub(super) fn prepare(&self, hca: &Hca) -> Result {
-        (0..self.shape.count).try_for_each(|index| {
+        let header = hca.family.receive_header(self.shared) as usize;
+        // There the card reads a whole WQE, and the C drivers leave no entry in it empty.
+        let is_read_whole = self.shared || hca.card.format() == Format::MemFree;
+        for index in 0..self.shape.count {
             hca.family
-                .chain_receive(self, index, self.shape.index(index + 1))
-        })
+                .chain_receive(self, index, self.shape.index(index + 1))?;
+            if is_read_whole {
+                let start = self.shape.at(index) as usize;
+                let entries = start + header..start + (1 << self.shape.shift);
+                entries
+                    .step_by(DataSegment::SIZE)
+                    .try_for_each(|entry| self.end_list(entry))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the entry that ends a scatter list.
+    #[inline(always)]
+    fn end_list(&self, offset: usize) -> Result {
+        let end = DataSegment {
+            lkey: INVALID_LKEY,
+            ..Default::default()
+        };
+        self.memory.write(offset, &end.encode())
     }
 
     /// Announces receives through the doorbell record.
@@ -96,14 +118,7 @@ impl Receives {
             len += DataSegment::SIZE;
         }
         if len < 1 << self.shape.shift {
-            self.memory.write(
-                start + len,
-                &DataSegment {
-                    lkey: INVALID_LKEY,
-                    ..Default::default()
-                }
-                .encode(),
-            )?;
+            self.end_list(start + len)?;
         }
         Ok((len / 16) as u8)
     }

@@ -34,8 +34,8 @@ use rdma::{
 
 /// The size of a descriptor's first segment.
 pub(crate) const CONTROL_SIZE: u32 = 16;
-/// The longest headers of a datagram: LRH, GRH, BTH, DETH and immediate data.
-pub(crate) const MAX_HEADERS: usize = Lrh::SIZE + Grh::SIZE + Bth::SIZE + Deth::SIZE + 4;
+/// The longest headers of a datagram: LRH, GRH, BTH and DETH.
+pub(crate) const MAX_HEADERS: usize = Lrh::SIZE + Grh::SIZE + Bth::SIZE + Deth::SIZE;
 /// A descriptor's size has six bits, in 16-byte units.
 const MAX_DESCRIPTOR: usize = 63 * 16;
 /// In a request's Q_Key: use the queue pair's own.
@@ -285,7 +285,8 @@ impl Queues {
         (own, pkey): (&mut Special, u16),
     ) -> Result<Control> {
         let (address, is_qp0) = (&to.ah.attr, self.kind == QpType::Smi);
-        let Operation::Send(immediate) = request.operation else {
+        // A MAD has no immediate data.
+        let Operation::Send(None) = request.operation else {
             return Err(EINVAL);
         };
         let vl = if is_qp0 {
@@ -301,11 +302,7 @@ impl Queues {
             sum.checked_add(sge.length.try_into().ok()?)
         });
         let payload = usize::from(payload.filter(|&bytes| bytes <= 4096).ok_or(EINVAL)?);
-        let transport = Bth::SIZE
-            + Deth::SIZE
-            + immediate.map_or(0, |_| 4)
-            + payload.next_multiple_of(4)
-            + packet::ICRC_SIZE;
+        let transport = Bth::SIZE + Deth::SIZE + payload.next_multiple_of(4) + packet::ICRC_SIZE;
         let permissive = address.dlid == PERMISSIVE_LID;
 
         let (mut headers, mut len) = ([0; MAX_HEADERS], 0);
@@ -346,7 +343,7 @@ impl Queues {
             .encode());
         }
         add(&Bth {
-            opcode: immediate.map_or(packet::UD_SEND_ONLY, |_| packet::UD_SEND_ONLY_IMM),
+            opcode: packet::UD_SEND_ONLY,
             solicited: request.flags.has(SendFlags::SOLICITED),
             pad: (payload.next_multiple_of(4) - payload) as u8,
             pkey,
@@ -364,7 +361,6 @@ impl Queues {
             source_qpn: u32::from(!is_qp0),
         }
         .encode());
-        immediate.inspect(|data| add(&data.to_be_bytes()));
         own.psn = own.psn.wrapping_add(1);
 
         hca.family
@@ -398,7 +394,8 @@ impl Queues {
             limit,
             held: Default::default(),
         };
-        let signaled = self.signal_all || request.flags.has(SendFlags::SIGNALED);
+        // InfiniHost has `signal_all` in the QP's context.
+        let signaled = (self.signal_all && connectx) || request.flags.has(SendFlags::SIGNALED);
 
         let raw = match (&request.destination, special) {
             (Some(to), Some(special)) => {
