@@ -188,19 +188,60 @@ commands! {
 // Event, completion and shared receive queues.
 commands! {
     Sw2HwEq<L> { eqn: u32, context: L } = SW2HW_EQ -> Done, |c, inbox| { boxed(inbox, &c.context, c.eqn)? };
-    Hw2SwEq { eqn: u32 } = HW2SW_EQ -> Bytes<4>, |c, _| { args(0, c.eqn, 0) };
     MapEq { eqn: u32, events: u64 } = MAP_EQ -> Done, |c, _| { args(c.events, c.eqn, 0) };
     UnmapEq { eqn: u32, events: u64 } = MAP_EQ [Logged] -> Done, |c, _| { args(c.events, c.eqn | cmd::MAP_EQ_UNMAP, 0) };
     Sw2HwCq<L> { cqn: u32, context: L } = SW2HW_CQ -> Done, |c, inbox| { boxed(inbox, &c.context, c.cqn)? };
-    Hw2SwCq { cqn: u32 } = HW2SW_CQ -> Bytes<4>, |c, _| { args(0, c.cqn, 0) };
     ModifyCq<L> { cqn: u32, context: L, what: u8 } = RESIZE_CQ -> Done, |c, inbox| {
         inbox.put(&c.context)?;
         args(0, c.cqn, c.what)
     };
     Sw2HwSrq<L> { srqn: u32, context: L } = SW2HW_SRQ -> Done, |c, inbox| { boxed(inbox, &c.context, c.srqn)? };
-    Hw2SwSrq { srqn: u32 } = HW2SW_SRQ -> Bytes<4>, |c, _| { args(0, c.srqn, 0) };
     QuerySrq<L> { srqn: u32, reply: PhantomData<L> } = QUERY_SRQ -> L, |c, _| { args(0, c.srqn, 0) };
     ArmSrq { srqn: u32, limit: u32 } = ARM_SRQ -> Done, |c, _| { args(c.limit.into(), c.srqn, 0) };
+}
+
+/// Takes queue `number` back from the card, with the command `OPCODE`.
+pub(crate) struct Hw2Sw<const OPCODE: u16> {
+    number: u32,
+    /// Nothing reads the context, but `ib_mthca` has always asked for it.
+    with_context: bool,
+}
+
+pub(crate) type Hw2SwEq = Hw2Sw<{ Opcode::HW2SW_EQ.0 }>;
+pub(crate) type Hw2SwCq = Hw2Sw<{ Opcode::HW2SW_CQ.0 }>;
+pub(crate) type Hw2SwSrq = Hw2Sw<{ Opcode::HW2SW_SRQ.0 }>;
+
+impl<const OPCODE: u16> Hw2Sw<OPCODE> {
+    pub(crate) fn infinihost(number: u32) -> Self {
+        Self {
+            number,
+            with_context: true,
+        }
+    }
+
+    pub(crate) fn connectx(number: u32) -> Self {
+        Self {
+            number,
+            with_context: false,
+        }
+    }
+}
+
+impl<const OPCODE: u16> Command for Hw2Sw<OPCODE> {
+    type Reply = Done;
+
+    fn opcode(&self) -> AnyOpcode {
+        Opcode(OPCODE).into()
+    }
+
+    fn input(&self, _: &mut Inbox<'_>) -> Result<Args> {
+        Ok(args(0, self.number, u8::from(!self.with_context)))
+    }
+
+    fn reply_size(&self) -> usize {
+        // No queue's context is longer.
+        usize::from(self.with_context) * <infinihost::CqContext as Layout>::SIZE
+    }
 }
 
 /// The largest entry of the multicast table.

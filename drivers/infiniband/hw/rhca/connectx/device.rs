@@ -256,7 +256,8 @@ impl EventHal for ConnectX {
             ring: ring(memory.mtt()?)?,
             ..Default::default()
         };
-        hca.card.lend(&Sw2HwEq { eqn, context }, Hw2SwEq { eqn })
+        hca.card
+            .lend(&Sw2HwEq { eqn, context }, Hw2SwEq::connectx(eqn))
     }
 
     fn update_eq(&self, _: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {

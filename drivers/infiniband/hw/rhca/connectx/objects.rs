@@ -181,7 +181,8 @@ impl CqHal for ConnectX {
             record,
             ..Default::default()
         };
-        hca.card.lend(&Sw2HwCq { cqn, context }, Hw2SwCq { cqn })
+        hca.card
+            .lend(&Sw2HwCq { cqn, context }, Hw2SwCq::connectx(cqn))
     }
 
     fn resize_cq(
@@ -326,7 +327,7 @@ impl SrqHal for ConnectX {
             ..Default::default()
         };
         hca.card
-            .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq { srqn })
+            .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq::connectx(srqn))
     }
 
     fn srq_limit(&self, hca: &Hca, srqn: u32) -> Result<u16> {

@@ -169,7 +169,8 @@ impl EventHal for InfiniHost {
                 ..common
             },
         };
-        hca.card.lend(&Sw2HwEq { eqn, context }, Hw2SwEq { eqn })
+        hca.card
+            .lend(&Sw2HwEq { eqn, context }, Hw2SwEq::infinihost(eqn))
     }
 
     fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {

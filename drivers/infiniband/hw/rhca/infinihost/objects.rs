@@ -167,7 +167,8 @@ impl CqHal for InfiniHost {
             arm_record: records[1].id.try_into()?,
             ..Default::default()
         };
-        hca.card.lend(&Sw2HwCq { cqn, context }, Hw2SwCq { cqn })
+        hca.card
+            .lend(&Sw2HwCq { cqn, context }, Hw2SwCq::infinihost(cqn))
     }
 
     fn resize_cq(
@@ -345,7 +346,7 @@ impl SrqHal for InfiniHost {
                 ..Default::default()
             };
             hca.card
-                .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq { srqn })
+                .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq::infinihost(srqn))
         } else {
             let context = hw::TavorSrqContext {
                 descriptor_size: 1 << shape.log_stride(),
@@ -355,7 +356,7 @@ impl SrqHal for InfiniHost {
                 ..Default::default()
             };
             hca.card
-                .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq { srqn })
+                .lend(&Sw2HwSrq { srqn, context }, Hw2SwSrq::infinihost(srqn))
         }
     }
 
