@@ -2,8 +2,9 @@
 
 //! Event queues and interrupts.
 //!
-//! The first queue takes command completions and asynchronous events. Each of the others serves
-//! one completion vector. With MSI-X each queue has its own interrupt, and with INTx they share one.
+//! The first queue takes asynchronous events, and on ConnectX command completions too. InfiniHost has
+//! its last queue for those. Each of the others serves one completion vector. With MSI-X each queue
+//! has its own interrupt, and with INTx they share one.
 
 use crate::{
     cmd::{
@@ -60,6 +61,11 @@ pub(crate) trait EventHal {
 
     /// The most completion vectors that are worth having.
     fn completion_vectors(&self, hca: &Hca) -> u32;
+
+    /// Whether command completions have a queue of their own.
+    fn has_command_eq(&self) -> bool {
+        false
+    }
 
     /// A mask of the events that only this family has, and that this card can raise.
     fn own_events(&self, _hca: &Hca) -> u64 {
@@ -246,14 +252,13 @@ impl Eq {
     }
 }
 
-/// The events that the first queue takes.
-fn control_events(hca: &Hca) -> u64 {
+/// The events that the first queue always takes.
+fn async_events(hca: &Hca) -> u64 {
     use EventType as E;
     let others = [
-        E::COMMAND,
         E::CQ_ERROR,
         E::PORT_CHANGE,
-        E::LOCAL_CATASTROPHIC,
+        E::EEC_CATASTROPHIC,
         E::ECC_DETECTED,
         E::SRQ_LIMIT,
         E::SRQ_CATASTROPHIC,
@@ -269,6 +274,30 @@ fn control_events(hca: &Hca) -> u64 {
         .fold(hca.family.own_events(hca), |mask, kind| {
             mask | (1 << kind.0)
         })
+}
+
+/// How many queues serve no completion vector.
+fn control_eqs(hca: &Hca) -> u32 {
+    1 + u32::from(hca.family.has_command_eq())
+}
+
+/// Steers the events of `eqs`, until the result is dropped.
+fn map_events(hca: &Hca, eqs: &[Eq]) -> Result<KVec<Loan<UnmapEq>>> {
+    let (first, last) = (eqs.first().ok_or(EINVAL)?, eqs.last().ok_or(EINVAL)?);
+    let (events, commands) = (async_events(hca), 1 << EventType::COMMAND.0);
+    let masks: &[_] = match hca.family.has_command_eq() {
+        true => &[(first, events), (last, commands)],
+        false => &[(first, events | commands)],
+    };
+    let mut loans = KVec::with_capacity(masks.len(), GFP_KERNEL)?;
+    for &(eq, events) in masks {
+        let eqn = eq.number.value;
+        let loan = hca
+            .card
+            .lend(&MapEq { eqn, events }, UnmapEq { eqn, events })?;
+        loans.push(loan, GFP_KERNEL)?;
+    }
+    Ok(loans)
 }
 
 struct Queues {
@@ -330,7 +359,7 @@ pub(crate) struct Events {
     // In teardown order.
     _mode: EventMode,
     _vectors: Vectors<Handler>,
-    _map: Loan<UnmapEq>,
+    _maps: KVec<Loan<UnmapEq>>,
     queues: Arc<Queues>,
 }
 
@@ -341,15 +370,17 @@ impl Events {
             &hca.card,
             hca.plan.eq.count.saturating_sub(hca.limits.eqs.reserved),
         );
-        let wanted = (1 + hca.family.completion_vectors(hca))
-            .min(if kext::system::is_kdump() {
+        let least = control_eqs(hca) + 1;
+        let wanted = (control_eqs(hca) + hca.family.completion_vectors(hca)).min(
+            if kext::system::is_kdump() {
                 0
             } else {
                 spare_eqs
-            })
-            .max(2);
+            },
+        );
         if let Some(allowed) = params::msi_x_vectors() {
-            if let Ok(vectors) = Vectors::msi_x(&card.function, 2, wanted.min(allowed)) {
+            let most = wanted.min(allowed).max(least);
+            if let Ok(vectors) = Vectors::msi_x(&card.function, least, most) {
                 if let Some(events) = Self::try_with(hca, vectors)? {
                     return Ok(events);
                 }
@@ -372,16 +403,17 @@ impl Events {
     fn try_with(hca: &Arc<Hca>, vectors: Vectors<Handler>) -> Result<Option<Self>> {
         let (card, intx) = (&hca.card, vectors.is_intx());
         let mut eqs = KVec::new();
-        for index in 0..vectors.count().max(2) {
+        let count = vectors.count().max(control_eqs(hca) + 1);
+        let completions = 1..=count - control_eqs(hca);
+        for index in 0..count {
             // Each completion queue has at most one event waiting.
-            let entries = if index == 0 {
+            let entries = if !completions.contains(&index) {
                 CONTROL_ENTRIES
             } else {
                 hca.plan.cq.count - hca.limits.cqs.reserved + SPARE_EQES
             };
             eqs.push(Eq::new(hca, entries, (!intx).then_some(index))?, GFP_KERNEL)?;
         }
-        let (eqn, events) = (eqs.first().ok_or(EINVAL)?.number.value, control_events(hca));
         let queues = Arc::new(
             Queues {
                 eqs,
@@ -389,7 +421,7 @@ impl Events {
             },
             GFP_KERNEL,
         )?;
-        let map = card.lend(&MapEq { eqn, events }, UnmapEq { eqn, events })?;
+        let maps = map_events(hca, &queues.eqs)?;
 
         // From here on the handlers go before the queues.
         let mut vectors = vectors;
@@ -409,7 +441,7 @@ impl Events {
         let this = Self {
             _mode: card.use_events()?,
             _vectors: vectors,
-            _map: map,
+            _maps: maps,
             queues,
         };
         let interrupts = || match card.run_within(&Nop {}, TEST_TIMEOUT) {
@@ -437,6 +469,9 @@ impl Events {
             control: numbers.next().ok_or(EINVAL)?,
             completion: KVec::new(),
         };
+        if self.queues.hca.family.has_command_eq() {
+            numbers.next_back();
+        }
         numbers.try_for_each(|eqn| eqns.completion.push(eqn, GFP_KERNEL))?;
         Ok(eqns)
     }

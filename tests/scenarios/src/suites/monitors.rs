@@ -197,9 +197,8 @@ fn warnings(t: &mut Session<'_>) -> Result<()> {
     Ok(())
 }
 
-/// `ib_mthca` has a third vector, for commands.
 fn interrupts(t: &mut Session<'_>) -> Result<String> {
-    let text = t.sh(r"grep -oE '\S+@\S+$' /proc/interrupts | grep -v 'mlx5\|-cmd@' | sort")?;
+    let text = t.sh(r"grep -oE '\S+@\S+$' /proc/interrupts | grep -v mlx5 | sort")?;
     let [plain, sinai] = [PLAIN, SINAI].map(|card| t.guest.pci_address(card));
     has(
         &text,

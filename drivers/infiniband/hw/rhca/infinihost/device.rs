@@ -125,11 +125,20 @@ impl EventHal for InfiniHost {
         1
     }
 
+    fn has_command_eq(&self) -> bool {
+        true
+    }
+
+    fn own_events(&self, _: &Hca) -> u64 {
+        1 << prm::event::EventType::LOCAL_CATASTROPHIC.0
+    }
+
     fn interrupt_name(&self, address: &CStr, vector: Option<u32>) -> Result<CString> {
         let kind = match vector {
             None => "",
             Some(0) => "-async",
-            Some(_) => "-comp",
+            Some(1) => "-comp",
+            Some(_) => "-cmd",
         };
         CString::try_from_fmt(fmt!("ib_mthca{}@pci:{}", kind, address))
     }
