@@ -253,8 +253,14 @@ impl Pool {
     ) -> Result<Arc<Self>> {
         let mut tables = KVec::new();
         for &place in places.iter().filter(|place| place.size > 0) {
+            // The C drivers always map such a table whole, and firmware may count on that.
+            let is_small = place.size <= LARGE_CHUNK;
             let bulk = u64::from(mapped) * u64::from(place.entry_size) >= 4 * LARGE_CHUNK;
-            let chunk_size = if bulk { LARGE_CHUNK } else { SMALL_CHUNK };
+            let chunk_size = if bulk || is_small {
+                LARGE_CHUNK
+            } else {
+                SMALL_CHUNK
+            };
             tables.push(Table::new(card, place, mapped, chunk_size)?, GFP_KERNEL)?;
         }
         let mut ids = Ids::new(numbers)?;
