@@ -34,6 +34,7 @@ pub(crate) struct Mlx5 {
     /// All clear if the card has no Ethernet offloads.
     ethernet: EthernetCaps,
     adapter: hw::Adapter,
+    description: hw::NodeDescription,
     vport: hw::NicVportContext,
     // In teardown order.
     counter_set: Option<counters::CounterSet>,
@@ -95,6 +96,7 @@ impl Mlx5 {
         card.run(&SetIssi {})?;
         let mut pages = Pages::new(card);
         pages.supply(hw::BOOT_PAGES)?;
+        card.run(&SetEndianness {})?;
         choose_capabilities(card)?;
         pages.supply(hw::INIT_PAGES)?;
         let open = card.lend(&InitHca {}, TeardownHca {})?;
@@ -113,6 +115,7 @@ impl Mlx5 {
             general,
             ethernet,
             adapter: card.run(&QueryAdapter {})?,
+            description: card.run(&QueryDescription {})?,
             vport: card.run(&QueryVport {})?,
             counter_set: counters::CounterSet::new(card, &general)?,
             _watched: watched,

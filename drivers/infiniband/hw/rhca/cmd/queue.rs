@@ -18,6 +18,9 @@ use prm::{
     Layout,
 };
 
+/// Two commands' replies end within the entry's own bytes.
+const SHORT_REPLY: usize = 12;
+
 pub(super) struct Queue {
     memory: Buffer,
     stride: usize,
@@ -66,12 +69,16 @@ impl Queue {
         };
         let start = (u128::from(u64::from_be_bytes(header.encode())) << 64)
             | u128::from(message.args.param);
+        let output_length = match header.opcode {
+            hw::Opcode::ENABLE_HCA | hw::Opcode::DISABLE_HCA => SHORT_REPLY,
+            _ => INLINE_SIZE + message.outbox.len,
+        };
         let entry = Entry {
             transport: hw::TRANSPORT_PCI,
             input_length: (INLINE_SIZE + message.inbox.len) as u32,
             input_block: message.inbox.address,
             input: start.to_be_bytes(),
-            output_length: (INLINE_SIZE + message.outbox.len) as u32,
+            output_length: output_length as u32,
             output_block: message.outbox.address,
             control: EntryControl {
                 token,

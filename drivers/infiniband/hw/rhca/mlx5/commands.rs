@@ -57,6 +57,10 @@ commands! {
         }
         args(hw::GIVE_PAGES, pages(c.addresses.len())?)?
     };
+    SetEndianness {} = ACCESS_REG -> hw::HostEndianness, |_c, inbox| {
+        inbox.put(&hw::HostEndianness { big: cfg!(target_endian = "big") })?;
+        args(hw::WRITE_REGISTER, hw::AccessRegister { register: hw::Register::HOST_ENDIANNESS, argument: 0 }.encode())?
+    };
     QueryHcaCap { page: CapabilityPage } = QUERY_HCA_CAP -> Boxed<CAPABILITY_PAGE_SIZE>, |c, _| {
         args(c.page.current(), [0; 8])?
     };

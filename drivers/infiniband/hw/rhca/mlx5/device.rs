@@ -2,10 +2,7 @@
 
 //! What an mlx5 card shows to libmlx5. It has no verb that makes an object.
 
-use super::{
-    commands::{QueryDescription, QuerySpeed},
-    Mlx5,
-};
+use super::{commands::QuerySpeed, Mlx5};
 use crate::board::REGISTER_BAR;
 use core::fmt;
 use kernel::{page::PAGE_SIZE, prelude::*};
@@ -50,7 +47,7 @@ impl Mlx5 {
             provider: Provider::Mlx5,
             abi_version: abi::VERSION,
             node_guid: Guid(self.vport.node_guid),
-            node_desc: card.run(&QueryDescription {})?.text,
+            node_desc: self.description.text,
             link: Link::Ethernet,
             // Each port of these cards is a PCI function.
             ports: 1,
