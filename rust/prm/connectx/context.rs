@@ -22,6 +22,10 @@ pub const MODIFY_CQ_MODERATE: u8 = 1;
 /// A static rate is InfiniBand's code plus this, or 0 for the port's rate.
 pub const STATIC_RATE_OFFSET: u8 = 5;
 
+/// The [`QpContext::log_rq_size`] and [`QpContext::log_rq_stride`] of a QP with no receive queue.
+/// With [`QpContext::no_rq`] their byte reads as a stride of -4, which is all that cards have been sent.
+pub const NO_RQ_SHAPE: (u8, u8) = (15, 4);
+
 layout! {
     /// A memory region or window.
     pub struct Mpt[0x40] {
@@ -235,6 +239,8 @@ layout! {
         mtu: u8 = 0x08[31:29],
         /// Log2 of the longest message.
         log_max_message: u8 = 0x08[28:24],
+        /// Reserved, but part of what drivers send for a QP with no receive queue. See [`NO_RQ_SHAPE`].
+        no_rq: bool = 0x08[23],
         /// Log2 of the receive descriptors.
         log_rq_size: u8 = 0x08[22:19],
         /// Log2 of one in 16 bytes.

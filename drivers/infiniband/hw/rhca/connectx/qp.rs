@@ -19,7 +19,7 @@ use core::mem::offset_of;
 use kernel::prelude::*;
 use prm::{
     cmd::{cap, Opcode},
-    connectx::{QpContext, QpPath, ReceiveRecord, STATIC_RATE_OFFSET},
+    connectx::{QpContext, QpPath, ReceiveRecord, NO_RQ_SHAPE, STATIC_RATE_OFFSET},
     qp::{QpOptions, QpState},
     Layout,
 };
@@ -256,13 +256,19 @@ impl QpHal for ConnectX {
             inline_receive,
             ..
         } = setup.layout;
+        let no_rq = recv.count == 0;
+        let (log_rq_size, log_rq_stride) = match no_rq {
+            true => NO_RQ_SHAPE,
+            false => (recv.log_count(), recv.log_stride()),
+        };
         let mut rest = QpContext {
             mtu,
             log_max_message,
             log_sq_size: send.log_count(),
             log_sq_stride: send.log_stride(),
-            log_rq_size: recv.log_count(),
-            log_rq_stride: recv.log_stride(),
+            no_rq,
+            log_rq_size,
+            log_rq_stride,
             primary: path_context!(
                 QpPath,
                 hca,
@@ -291,7 +297,7 @@ impl QpHal for ConnectX {
             (rest.no_prefetch, rest.reserved_lkey, rest.xrcd) =
                 (no_prefetch, setup.privileged, setup.xrcdn.try_into()?);
             rest.ring = ring(backing.mapping.mtt()?)?;
-            if recv.count > 0 {
+            if !no_rq {
                 rest.record = backing.records[0].id;
             }
         }

@@ -23,9 +23,6 @@ use prm::{
     Layout,
 };
 
-/// The byte of a context that holds the receive queue's size and stride.
-const RQ_SHAPE: usize = 9;
-
 /// Copies the members that two structures have under the same names.
 macro_rules! copy {
     ($to:expr, $from:expr, address) => {
@@ -313,12 +310,9 @@ impl Context {
 impl Card {
     /// The mailbox of a command that changes a QP.
     pub(super) fn qp_input(&self, command: &Hcr) -> Outcome<(QpOptions, Context)> {
-        let mut bytes =
-            self.read_mailbox(command, QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE)?;
-        let (options, context) = bytes.split_at_mut(QP_CONTEXT_OFFSET);
+        let bytes = self.read_mailbox(command, QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE)?;
+        let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
         let (context, qpn) = if self.profile.chip == Chip::Connectx {
-            // For a QP with no receive queue mlx4_ib puts a negative stride here, and the card ignores it.
-            context[RQ_SHAPE] &= 0x7f;
             let context: connectx::QpContext = self.parse(context)?;
             (Context::Connectx(context), context.qpn)
         } else {
