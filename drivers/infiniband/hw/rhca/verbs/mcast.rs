@@ -4,7 +4,7 @@
 //!
 //! The first half of the card's table is a hash table. A group whose place is taken gets an entry
 //! in the second half, chained from that place. The card reads the table all the while, so an entry
-//! is written before it is linked, and unlinked before it is cleared.
+//! is written before it is linked. One that has been unlinked is left as it is.
 
 use crate::{
     cmd::commands::{MgidHash, ReadMgm, WriteMgm, MAX_MGM_SIZE},
@@ -179,27 +179,31 @@ impl Table {
         if self.entry.gid != *gid || self.entry.members.len() == count {
             return Ok(());
         }
-        if !self.entry.members.is_empty() {
-            return self.entry.write(hca);
+        let is_empty = self.entry.members.is_empty();
+        // Only `mlx4_core` is known to free an entry without emptying it first.
+        if !is_empty || hca.card.format() != Format::ConnectX {
+            self.entry.write(hca)?;
+        }
+        if !is_empty {
+            return Ok(());
         }
 
         let Entry { index, next, .. } = self.entry;
-        let freed = if has_previous {
+        if has_previous {
             self.other.next = next;
             self.other.write(hca)?;
-            index
+            self.chained.remove(&index);
         } else if next != 0 {
             // A chain must start in the hash table, so its second entry moves up.
             self.read_next(hca)?;
             self.other.index = index;
             self.other.write(hca)?;
-            next
+            self.chained.remove(&next);
         } else {
-            index
-        };
-        self.chained.remove(&freed);
-        self.entry.clear(freed);
-        self.entry.write(hca)
+            self.entry.clear(index);
+            self.entry.write(hca)?;
+        }
+        Ok(())
     }
 }
 
