@@ -3,6 +3,7 @@
 //! Runs the scenarios. See Documentation/testing.rst.
 
 mod check;
+mod comparison;
 mod differences;
 mod junit;
 mod report;

@@ -3,7 +3,7 @@
 //! Hands suites to workers, boots their guests and reports each scenario.
 
 use crate::session::Session;
-use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES};
+use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES, RECORDS};
 use crate::Options;
 use anyhow::{anyhow, Context, Result};
 use std::collections::{btree_map::Entry, BTreeMap};
@@ -61,7 +61,11 @@ impl Builds {
                 .cloned()
                 .chain([format!("--seed={seed}")]),
         );
-        let model = Arc::new(Model::start(RunDir::new()?, &arguments)?);
+        let dir = RunDir::new()?;
+        if machine.records {
+            arguments.push(format!("--record={}", dir.path().join(RECORDS).display()));
+        }
+        let model = Arc::new(Model::start(dir, &arguments)?);
         let own = machine.cards.len();
         let mut configs = vec![Config {
             module: self

@@ -86,6 +86,9 @@ pub enum Stage {
 /// The IPoIB addresses of a guest and of its peer.
 pub const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
 
+/// The file of a [`Machine`]'s records.
+pub const RECORDS: &str = "records";
+
 /// The guest of a suite.
 pub struct Machine {
     pub cards: Vec<&'static str>,
@@ -95,6 +98,8 @@ pub struct Machine {
     pub spare: &'static [&'static str],
     /// More arguments for the model.
     pub fabric: Vec<String>,
+    /// The model writes its records to [`RECORDS`] in the run's folder.
+    pub records: bool,
     pub stage: Stage,
     pub kernel: KernelChoice,
     /// Variables for the driver's build.
@@ -115,6 +120,7 @@ impl Machine {
             peer: None,
             spare: &[],
             fabric: Vec::new(),
+            records: false,
             stage,
             kernel: KernelChoice::Stock,
             build: &[],

@@ -5,6 +5,7 @@
 mod bench;
 mod bring_up;
 mod client;
+mod comparison;
 mod debug;
 mod devices;
 mod engine;
@@ -52,6 +53,7 @@ pub fn all() -> Vec<Suite> {
     let mut suites = vec![
         host::quick(),
         debug::traffic(),
+        comparison::suite(),
         devices::suite(),
         mlx5::suite(),
         debug::kunit(),

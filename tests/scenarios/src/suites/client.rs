@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The test module `test_client`, a kernel client of the InfiniBand core.
+//! The test modules in `client`, which are kernel clients of the InfiniBand core.
 
 use crate::session::Session;
 use anyhow::{bail, Context, Result};
@@ -9,7 +9,7 @@ use std::process::Command;
 use vm::{protocol::Event, Kernel, KernelChoice};
 
 /// Builds the module, and gives it without its debugging information.
-fn build(choice: &KernelChoice) -> Result<Vec<u8>> {
+pub fn build(choice: &KernelChoice, name: &str) -> Result<Vec<u8>> {
     let kernel = Kernel::prepare(choice)?;
     let driver = kernel.build_module(&[])?.0;
     let folder = driver.parent().context("a module lies in a folder")?;
@@ -17,9 +17,10 @@ fn build(choice: &KernelChoice) -> Result<Vec<u8>> {
         Command::new(vm::top().join("scripts/module"))
             .env("RHCA_SOURCE", vm::top().join("tests/scenarios/client"))
             .arg(&kernel.build)
+            .arg(format!("CLIENT={name}"))
             .arg(format!("DRIVER={}", folder.display())),
     )?;
-    let module = Path::new(built.trim_end()).with_file_name("test_client.ko");
+    let module = Path::new(built.trim_end()).with_file_name(format!("{name}.ko"));
     let mut strip = Command::new("llvm-objcopy");
     Ok(strip
         .arg("--strip-debug")
@@ -29,15 +30,19 @@ fn build(choice: &KernelChoice) -> Result<Vec<u8>> {
         .stdout)
 }
 
-/// Loads the module with `parameters`, into a guest of this `kernel`.
+/// Loads `test_client` with `parameters`, into a guest of this `kernel`.
 pub fn load(t: &mut Session<'_>, kernel: &KernelChoice, parameters: &str) -> Result<()> {
-    let module = build(kernel)?;
+    insert(t, &build(kernel, "test_client")?, parameters)
+}
+
+/// Loads a `module` that [`build`] gave.
+pub fn insert(t: &mut Session<'_>, module: &[u8], parameters: &str) -> Result<()> {
     let job = t.spawn(&format!(
         "cat >/tmp/client.ko; insmod /tmp/client.ko {parameters}"
     ));
     let Event::WantsInput = t.guest.next_event(&job)? else {
         bail!("the guest does not take the module");
     };
-    job.input(&module);
+    job.input(module);
     t.join(&job, "insmod").map(drop)
 }

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Compares, bit by bit, what the two drivers gave a card for the same work.
+//!
+//! [`transcript`] reads the model's records, and [`normalise`] takes out what may differ by chance.
+//! Any other difference must be in [`allowed`]. [`coverage`] checks that the work sent all that our
+//! driver can send.
+
+mod allowed;
+mod coverage;
+mod normalise;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+use allowed::{Allowance, Allowed};
+use anyhow::{ensure, Result};
+use std::collections::{BTreeMap, BTreeSet};
+use transcript::{Record, Transcript};
+
+/// The most differences that a failure shows.
+const SHOWN: usize = 40;
+
+/// Fails unless the Rust driver's transcript is like the C driver's, and covers all that it can send.
+pub fn judge(c: &str, rust: &str) -> Result<()> {
+    let (c, rust) = (Transcript::parse(c)?, Transcript::parse(rust)?);
+    let allowed = Allowed::on(&rust.card, allowed::TABLE)?;
+    let mut faults = differences(&c, &rust, &allowed);
+    faults.extend(allowed.unused());
+    faults.extend(coverage::gaps(&rust)?);
+    let count = faults.len();
+    faults.truncate(SHOWN);
+    ensure!(
+        count == 0,
+        "{count} differences on {}; the records are in build/records\n{}",
+        rust.card,
+        faults.join("\n")
+    );
+    Ok(())
+}
+
+/// The records of each kind, in the order of their sending.
+type ByKind<'a> = BTreeMap<&'a str, Vec<&'a Record>>;
+
+fn by_kind<'a>(records: impl IntoIterator<Item = &'a Record>) -> ByKind<'a> {
+    let mut kinds = ByKind::new();
+    for record in records {
+        kinds.entry(&record.kind).or_default().push(record);
+    }
+    kinds
+}
+
+struct Comparison<'a> {
+    allowed: &'a Allowed,
+    /// The different records of each kind that the C driver sent, in any step.
+    c: ByKind<'a>,
+    /// The first message about each place.
+    faults: BTreeMap<(String, usize), String>,
+}
+
+fn differences(c: &Transcript, rust: &Transcript, allowed: &Allowed) -> Vec<String> {
+    let mut comparison = Comparison {
+        allowed,
+        c: by_kind(BTreeSet::from_iter(c.records())),
+        faults: BTreeMap::new(),
+    };
+    for (c, rust) in c.steps.iter().zip(&rust.steps) {
+        comparison.step(&rust.name, &c.records, &rust.records);
+        if rust.name.starts_with("probe") || rust.name.starts_with("remove") {
+            comparison.order(&rust.name, &c.records, &rust.records);
+        }
+    }
+    let sent = by_kind(rust.records());
+    for record in c.records().filter(|record| record.is_command) {
+        if !sent.contains_key(&*record.kind) && !allowed.has(Allowance::Absent, "", &record.kind) {
+            comparison.fault(
+                &record.kind,
+                0,
+                "the C driver sends it, and ours never does".into(),
+            );
+        }
+    }
+    comparison.faults.into_values().collect()
+}
+
+impl Comparison<'_> {
+    fn fault(&mut self, kind: &str, offset: usize, text: String) {
+        let place = self.faults.entry((kind.into(), offset));
+        place.or_insert_with(|| format!("{kind}: {text}"));
+    }
+
+    fn step(&mut self, step: &str, c: &[Record], rust: &[Record]) {
+        let (c, rust) = (by_kind(c), by_kind(rust));
+        for &kind in BTreeSet::from_iter(c.keys().chain(rust.keys())) {
+            let [c, rust] = [&c, &rust].map(|kinds| kinds.get(kind).map_or(&[][..], Vec::as_slice));
+            let pairs = c.iter().chain(rust).all(|record| record.pairs);
+            if pairs && c.len() == rust.len() {
+                for (number, (c, rust)) in c.iter().zip(rust).enumerate() {
+                    self.pair(&format!("number {} of {step}", number + 1), step, c, rust);
+                }
+                continue;
+            }
+            if pairs && !self.allowed.has(Allowance::Count, step, kind) {
+                let text = format!(
+                    "{step} has {} of ours, and {} of the C driver's",
+                    rust.len(),
+                    c.len()
+                );
+                self.fault(kind, usize::MAX, text);
+            }
+            for record in BTreeSet::from_iter(rust) {
+                self.unpaired(step, record);
+            }
+        }
+    }
+
+    fn pair(&mut self, which: &str, step: &str, c: &Record, rust: &Record) {
+        for offset in (0..c.bytes.len().max(rust.bytes.len())).step_by(4) {
+            let (theirs, ours) = (c.word(offset), rust.word(offset));
+            if !self.allowed.alike(step, &rust.kind, offset, ours, theirs) {
+                let text = format!("at {offset:#04x} ours is {ours:#010x}, and the C driver's {theirs:#010x} ({which})");
+                self.fault(&rust.kind, offset, text);
+            }
+        }
+    }
+
+    /// Each word must have a value that the C driver sends in its place.
+    fn unpaired(&mut self, step: &str, record: &Record) {
+        let Some(known) = self.c.get(&*record.kind).cloned() else {
+            if !self.allowed.has(Allowance::Extra, step, &record.kind) {
+                let text = format!(
+                    "ours sends {} in {step}, and the C driver never sends it",
+                    hex::encode(&record.bytes)
+                );
+                self.fault(&record.kind, 0, text);
+            }
+            return;
+        };
+        for offset in (0..known[0].bytes.len().max(record.bytes.len())).step_by(4) {
+            let ours = record.word(offset);
+            let theirs = BTreeSet::from_iter(known.iter().map(|known| known.word(offset)));
+            let alike =
+                |&theirs: &u32| self.allowed.alike(step, &record.kind, offset, ours, theirs);
+            if !theirs.contains(&ours) && !theirs.iter().any(alike) {
+                let theirs =
+                    Vec::from_iter(theirs.iter().take(8).map(|word| format!("{word:#010x}")));
+                let text = format!(
+                    "at {offset:#04x} ours is {ours:#010x}, and the C driver's {} (in {step})",
+                    theirs.join(" or ")
+                );
+                self.fault(&record.kind, offset, text);
+            }
+        }
+    }
+
+    /// In a probe the commands must first come in the same order, and in a removal last.
+    fn order(&mut self, step: &str, c: &[Record], rust: &[Record]) {
+        let backwards = step.starts_with("remove");
+        let [c, rust] = [c, rust].map(|records| {
+            let mut kinds = Vec::from_iter(
+                records
+                    .iter()
+                    .filter(|record| record.is_command)
+                    .map(|record| &*record.kind),
+            );
+            let mut seen = BTreeSet::new();
+            if backwards {
+                kinds.reverse();
+            }
+            kinds.retain(|&kind| seen.insert(kind));
+            if backwards {
+                kinds.reverse();
+            }
+            kinds
+        });
+        let place = |kind| c.iter().position(|&other| other == kind);
+        for (index, &earlier) in rust.iter().enumerate() {
+            let overtaken = rust[index..].iter().copied().filter(|&later| {
+                place(later).is_some_and(|later| Some(later) < place(earlier))
+                    && !self.allowed.has(
+                        Allowance::Order,
+                        step,
+                        &format!("{earlier} before {later}"),
+                    )
+            });
+            let overtaken = Vec::from_iter(overtaken).join(", ");
+            if !overtaken.is_empty() {
+                let text =
+                    format!("in {step} ours comes before {overtaken}, and the C driver's after");
+                self.fault(earlier, usize::MAX - 1 - usize::from(backwards), text);
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Checks that the work reached all that the driver can send.
+//!
+//! The commands and WQE opcodes are those that the driver's source names, so a new one fails the
+//! comparison until some work sends it.
+
+use super::transcript::{format, Transcript};
+use anyhow::{Context, Result};
+use prm::{checked::Format, cmd::Opcode};
+use regex_lite::Regex;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+const TAVOR_ONLY: &str = "SYS_EN SYS_DIS QUERY_DDR";
+const WITH_ICM: &str =
+    "MAP_FA UNMAP_FA RUN_FW SET_ICM_SIZE MAP_ICM_AUX UNMAP_ICM_AUX MAP_ICM UNMAP_ICM";
+const CONNECTX_ONLY: &str =
+    "MOD_STAT_CFG QUERY_PORT QUERY_HCA SET_NODE SYNC_TPT DIAG_RPRT MAD_DEMUX \
+    SEND_INVALIDATE LSO MASKED_COMPARE_SWAP MASKED_FETCH_ADD FAST_REGISTER LOCAL_INVALIDATE";
+
+/// Those that a reliable QP can make. An unreliable one has SQERR2RTS_QP too.
+const TRANSITIONS: [Opcode; 9] = [
+    Opcode::RST2INIT_QP,
+    Opcode::INIT2INIT_QP,
+    Opcode::INIT2RTR_QP,
+    Opcode::RTR2RTS_QP,
+    Opcode::RTS2RTS_QP,
+    Opcode::RTS2SQD_QP,
+    Opcode::SQD2SQD_QP,
+    Opcode::SQD2RTS_QP,
+    Opcode::SQERR2RTS_QP,
+];
+
+/// What the driver has no reason to send to `card`.
+fn not_for(card: &str) -> Vec<&'static str> {
+    let lists: &[&str] = match card {
+        "tavor-hidden" => &[WITH_ICM, CONNECTX_ONLY, "ENABLE_LAM"],
+        "tavor" | "arbel-compat" => &[WITH_ICM, CONNECTX_ONLY, "ENABLE_LAM WRITE_MTT"],
+        "arbel" | "sinai" => &[TAVOR_ONLY, CONNECTX_ONLY, "WRITE_MTT"],
+        "connectx2" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT QUERY_HCA MAD_DEMUX"],
+        "connectx3" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT"],
+        _ => &[],
+    };
+    lists
+        .iter()
+        .flat_map(|list| list.split_whitespace())
+        .collect()
+}
+
+/// The names that follow `before` in the driver's `files`.
+fn named_in(files: &[&str], before: &str) -> Result<BTreeSet<String>> {
+    let pattern = Regex::new(&format!(r"(?m)(?:{before})([A-Z][A-Z0-9_]+)\b"))?;
+    let mut names = BTreeSet::new();
+    for file in files {
+        let path = vm::top().join(Path::new("drivers/infiniband/hw/rhca").join(file));
+        let text = std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        names.extend(
+            pattern
+                .captures_iter(&text)
+                .map(|found| found[1].to_owned()),
+        );
+    }
+    Ok(names)
+}
+
+/// A message for each thing that our driver's transcript lacks.
+pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
+    let card = &*transcript.card;
+    let connectx = format(card) == Format::ConnectX;
+    let (in_macro, in_code) = (r"^ +\w.*\} = ", r"\b(?:Send)?Opcode::");
+    let mut wanted = BTreeSet::new();
+    if card == "connectx5" {
+        wanted.extend(named_in(
+            &["mlx5/commands.rs"],
+            &format!("{in_macro}|{in_code}"),
+        )?);
+    } else {
+        wanted.extend(named_in(
+            &["cmd/commands.rs"],
+            &format!("{in_macro}|{in_code}"),
+        )?);
+        let files = [
+            "hca.rs",
+            "icm.rs",
+            "connectx.rs",
+            "infinihost.rs",
+            "verbs/modify.rs",
+            "verbs/send.rs",
+        ];
+        wanted.extend(named_in(&files, in_code)?);
+        for service in ["RC", "UC", "UD"]
+            .into_iter()
+            .chain(connectx.then_some("XRC"))
+        {
+            let transitions =
+                &TRANSITIONS[..TRANSITIONS.len() - usize::from(service.ends_with("RC"))];
+            wanted.extend(
+                transitions
+                    .iter()
+                    .map(|opcode| format!("{service} {opcode}")),
+            );
+        }
+        wanted
+            .extend(["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"].map(|name| format!("MLX {name}")));
+    }
+
+    let kinds = transcript
+        .records()
+        .flat_map(|record| record.kind.split([' ', '/']));
+    let sent = BTreeSet::from_iter(kinds.chain(transcript.transitions.iter().map(String::as_str)));
+    let not_for = not_for(card);
+    let is_sent = |name: &str| {
+        let opcode = Opcode::ALL
+            .iter()
+            .find(|opcode| opcode.name() == Some(name));
+        let alias = opcode.and_then(|opcode| opcode.connectx_name());
+        sent.contains(name) || alias.is_some_and(|alias| sent.contains(alias))
+    };
+    wanted.retain(|name| !is_sent(name) && !not_for.contains(&&**name));
+    Ok(Vec::from_iter(wanted.iter().map(|name| {
+        format!("{name}: the driver can send it, and no work made it do so")
+    })))
+}

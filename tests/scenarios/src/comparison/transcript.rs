@@ -1,0 +1,322 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One card's records, step by step, sorted into kinds.
+//!
+//! A transcript has the line `card NAME`, and for each step `step NAME` and the model's records
+//! without their first word.
+
+use super::normalise::Normaliser;
+use anyhow::{bail, Context, Result};
+use prm::{checked::Format, cmd::Opcode, mad::MadHeader, mlx5, regs, Layout};
+
+/// In these steps only the kernel posts and polls. In others a process's library may, or a subnet
+/// manager may send packets at any time, so there the queues' records are left out.
+const QUIET_STEPS: [&str; 4] = ["probe", "remove", "special", "requests"];
+
+/// How many of these a driver sends follows from the sizes that it chooses, from what it caches or
+/// from timing. So they cannot be paired.
+const UNPAIRED: [&str; 14] = [
+    "MAP_FA",
+    "MAP_ICM_AUX",
+    "MAP_ICM",
+    "UNMAP_ICM",
+    "MANAGE_PAGES",
+    "WRITE_MTT",
+    "SW2HW_EQ",
+    "HW2SW_EQ",
+    "MAP_EQ",
+    "MAD_IFC",
+    "QUERY_",
+    "READ_",
+    "ACCESS_REG",
+    "DIAG_RPRT",
+];
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Record {
+    /// What messages and the allowed differences call it, such as `INIT_HCA's mailbox`.
+    pub kind: String,
+    pub bytes: Vec<u8>,
+    /// Both drivers send as many in each step.
+    pub pairs: bool,
+    /// It has a place in the order of a probe or a removal.
+    pub is_command: bool,
+}
+
+impl Record {
+    /// The big-endian word at `offset`. Past the end there are zeros.
+    pub fn word(&self, offset: usize) -> u32 {
+        u32::from_be_bytes(std::array::from_fn(|byte| {
+            *self.bytes.get(offset + byte).unwrap_or(&0)
+        }))
+    }
+}
+
+pub struct Step {
+    pub name: String,
+    pub records: Vec<Record>,
+}
+
+pub struct Transcript {
+    pub card: String,
+    pub steps: Vec<Step>,
+    /// Each QP transition that was sent, as `SERVICE COMMAND`.
+    pub transitions: Vec<String>,
+}
+
+/// A line of the model's.
+struct Line<'a> {
+    class: &'a str,
+    name: &'a str,
+    bytes: Vec<u8>,
+}
+
+pub fn format(card: &str) -> Format {
+    match card {
+        "arbel" | "sinai" => Format::MemFree,
+        _ if card.starts_with("connectx") => Format::ConnectX,
+        _ => Format::Tavor,
+    }
+}
+
+impl Transcript {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut parts = text.split("step ");
+        let card = parts
+            .next()
+            .and_then(|first| first.trim().strip_prefix("card "));
+        let card = card.context("a transcript starts with its card")?;
+        let mut reader = Reader {
+            normaliser: Normaliser::new(format(card)),
+            is_mlx5: card == "connectx5",
+            step: "",
+            records: Vec::new(),
+            transitions: Vec::new(),
+        };
+        let steps = parts.map(|part| reader.step(part)).collect::<Result<_>>()?;
+        Ok(Self {
+            card: card.into(),
+            steps,
+            transitions: reader.transitions,
+        })
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.steps.iter().flat_map(|step| &step.records)
+    }
+}
+
+struct Reader<'a> {
+    normaliser: Normaliser,
+    is_mlx5: bool,
+    step: &'a str,
+    records: Vec<Record>,
+    transitions: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    fn step(&mut self, text: &'a str) -> Result<Step> {
+        let mut lines = text.lines();
+        self.step = lines.next().unwrap_or_default();
+        self.normaliser.start_step();
+        let lines = lines.map(|line| match Vec::from_iter(line.split(' '))[..] {
+            [class, name, bytes] => Ok(Line {
+                class,
+                name,
+                bytes: hex::decode(bytes)?,
+            }),
+            _ => bail!("this is no record: {line}"),
+        });
+        let mut lines = lines.collect::<Result<Vec<_>>>()?.into_iter().peekable();
+        let mut after_init_hca = false;
+        while let Some(line) = lines.next() {
+            if line.class != "icm" {
+                after_init_hca = line.name == "INIT_HCA";
+            }
+            match line.class {
+                "command" => {
+                    let [mailbox, rest] = ["mailbox", "rest"].map(|class| {
+                        lines
+                            .next_if(|next| next.class == class)
+                            .map(|next| next.bytes)
+                    });
+                    self.command(line, mailbox, rest.unwrap_or_default());
+                }
+                "entry" => {
+                    let message = lines.next().context("an entry has its message")?;
+                    self.message(line, message.bytes);
+                }
+                "config" => {
+                    let kind = format!(
+                        "write of {} bytes at {} in configuration space",
+                        line.bytes.len(),
+                        line.name
+                    );
+                    self.add(kind, line.bytes.into_iter().rev().collect(), false);
+                }
+                "mpt" => {
+                    for bytes in self.normaliser.mailbox(Opcode::SW2HW_MPT, line.bytes) {
+                        self.add("SW2HW_MPT's mailbox".into(), bytes, true);
+                    }
+                }
+                "write" => self.write(line)?,
+                "icm" => self.icm(line, after_init_hca),
+                _ => self.queue_record(line)?,
+            }
+        }
+        Ok(Step {
+            name: self.step.into(),
+            records: std::mem::take(&mut self.records),
+        })
+    }
+
+    fn is_quiet(&self) -> bool {
+        QUIET_STEPS.iter().any(|quiet| self.step.starts_with(quiet))
+    }
+
+    fn add(&mut self, kind: String, bytes: Vec<u8>, pairs: bool) {
+        self.records.push(Record {
+            kind,
+            bytes,
+            pairs,
+            is_command: false,
+        });
+    }
+
+    fn add_command(&mut self, kind: &str, bytes: Vec<u8>) -> bool {
+        let pairs = !UNPAIRED.iter().any(|start| kind.starts_with(start));
+        self.records.push(Record {
+            kind: kind.into(),
+            bytes,
+            pairs,
+            is_command: true,
+        });
+        pairs
+    }
+
+    fn command(&mut self, mut line: Line<'_>, mailbox: Option<Vec<u8>>, rest: Vec<u8>) {
+        let name = line.name;
+        let opcode = self.normaliser.command(&mut line.bytes, mailbox.is_some());
+        let pairs = self.add_command(name, line.bytes);
+        let Some(mut mailbox) = mailbox else {
+            return;
+        };
+        if name.ends_with("_QP") {
+            let context = prm::connectx::QpContext::decode(&mailbox[prm::qp::QP_CONTEXT_OFFSET..]);
+            self.transitions.push(format!("{} {name}", context.service));
+        }
+        // `mlx4_core` clears a whole mailbox. `ib_mthca` leaves old bytes after the structure.
+        if self.normaliser.format == Format::ConnectX {
+            mailbox.extend(rest);
+        }
+        let kind = match MadHeader::decode(&mailbox) {
+            mad if name == "MAD_IFC" && mad.transaction != 0 => "MAD_IFC's source".into(),
+            mad if name == "MAD_IFC" => format!(
+                "MAD_IFC's {} {} of {:#06x}",
+                mad.class, mad.method, mad.attribute
+            ),
+            _ => format!("{name}'s mailbox"),
+        };
+        for bytes in self.normaliser.mailbox(opcode, mailbox) {
+            self.add(kind.clone(), bytes, pairs);
+        }
+    }
+
+    /// An mlx5 command. Those that do several jobs are a kind for each.
+    fn message(&mut self, mut entry: Line<'_>, message: Vec<u8>) {
+        let header = mlx5::CommandHeader::decode(&message);
+        let register = mlx5::AccessRegister::decode(&message[mlx5::CommandHeader::SIZE..]).register;
+        let kind = match header.opcode {
+            mlx5::Opcode::ACCESS_REG => format!("ACCESS_REG {register}"),
+            mlx5::Opcode::MANAGE_PAGES
+            | mlx5::Opcode::QUERY_PAGES
+            | mlx5::Opcode::QUERY_HCA_CAP => format!("{} {}", entry.name, header.modifier),
+            _ => entry.name.into(),
+        };
+        super::normalise::mlx5_entry(header.opcode, &mut entry.bytes);
+        let pairs = self.add_command(&kind, entry.bytes);
+        for bytes in super::normalise::mlx5_message(header.opcode, message) {
+            self.add(format!("{kind}'s input"), bytes, pairs);
+        }
+    }
+
+    fn write(&mut self, mut line: Line<'_>) -> Result<()> {
+        let (bar, offset) = line
+            .name
+            .split_once("/0x")
+            .context("a write has a BAR and an offset")?;
+        let (width, mut offset) = (line.bytes.len(), usize::from_str_radix(offset, 16)?);
+        let place = match bar {
+            "0" if self.is_mlx5 => {
+                super::normalise::mlx5_register(offset, &mut line.bytes);
+                format!("at {offset:#x} in BAR 0")
+            }
+            "0" if offset == regs::RESET => {
+                self.add_command("reset", line.bytes);
+                return Ok(());
+            }
+            "0" => {
+                self.normaliser.register(offset, &mut line.bytes);
+                format!("at {offset:#x} in BAR 0")
+            }
+            "2" if !self.is_quiet() => return Ok(()),
+            "2" => {
+                self.normaliser.doorbell(&mut offset, &mut line.bytes);
+                format!("at {offset:#x} in a UAR")
+            }
+            _ => {
+                super::normalise::mtt_entry(&mut line.bytes);
+                "to attached memory".into()
+            }
+        };
+        self.add(format!("write of {width} bytes {place}"), line.bytes, false);
+        Ok(())
+    }
+
+    /// At INIT_HCA the pages must be as many. Later, a table must stay whole if the C driver's does.
+    fn icm(&mut self, line: Line<'_>, at_init_hca: bool) {
+        let (mapped, all) = line.bytes.split_at(4);
+        let whole = u32::from(mapped == all).to_be_bytes();
+        self.add(
+            format!("whether all ICM of {} is mapped", line.name),
+            whole.into(),
+            false,
+        );
+        if at_init_hca {
+            self.add(
+                format!("pages of ICM of {} at INIT_HCA", line.name),
+                line.bytes,
+                true,
+            );
+        }
+    }
+
+    fn queue_record(
+        &mut self,
+        Line {
+            class,
+            name,
+            mut bytes,
+        }: Line<'_>,
+    ) -> Result<()> {
+        // QP0 and QP1 have a step of their own, before there is a subnet manager.
+        let is_special = class == "packet" || name.starts_with("MLX/");
+        if class != "mtt" && (!self.is_quiet() || (is_special && self.step != "special")) {
+            return Ok(());
+        }
+        self.normaliser.queue_record(class, name, &mut bytes);
+        let (kind, pairs) = match class {
+            "send" => (format!("{name} WQE"), true),
+            "receive" => (format!("{name} WQE"), true),
+            "link" => (format!("link to a {name} WQE"), true),
+            "packet" => (format!("packet of an MLX/{name} WQE"), true),
+            "av" => ("address vector".into(), true),
+            "completion" => ("work completion".into(), true),
+            "record" => (format!("{name} doorbell record"), false),
+            "mtt" => (format!("MTT {name}"), false),
+            _ => bail!("no record has the class {class}"),
+        };
+        self.add(kind, bytes, pairs);
+        Ok(())
+    }
+}
