@@ -22,7 +22,11 @@ pub(super) fn dispatch(hca: &Hca, eqe: &Eqe) -> Result {
     };
     match PortManagement(eqe.subtype) {
         PortManagement::PORT_INFO => {
-            let had_manager = port.has_manager.xchg(info.sm_lid != 0, Relaxed);
+            let had_manager = port.has_manager.load(Relaxed);
+            // mlx4 believes the LID only with this flag.
+            if info.sm_lid_changed {
+                port.has_manager.store(info.sm_lid != 0, Relaxed);
+            }
             if info.client_reregister {
                 hca.doubt_lanes(info.port);
             }
