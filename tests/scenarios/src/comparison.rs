@@ -71,13 +71,9 @@ fn differences(c: &Transcript, rust: &Transcript, allowed: &Allowed) -> Vec<Stri
         }
     }
     let sent = by_kind(rust.records());
-    for record in c.records().filter(|record| record.is_command) {
-        if !sent.contains_key(&*record.kind) && !allowed.has(Allowance::Absent, "", &record.kind) {
-            comparison.fault(
-                &record.kind,
-                0,
-                "the C driver sends it, and ours never does".into(),
-            );
+    for kind in by_kind(c.records()).into_keys() {
+        if !sent.contains_key(kind) && !allowed.has(Allowance::Absent, "", kind) {
+            comparison.fault(kind, 0, "the C driver sends it, and ours never does".into());
         }
     }
     comparison.faults.into_values().collect()
@@ -100,7 +96,8 @@ impl Comparison<'_> {
                 }
                 continue;
             }
-            if pairs && !self.allowed.has(Allowance::Count, step, kind) {
+            let is_absent = rust.is_empty() && self.allowed.has(Allowance::Absent, step, kind);
+            if pairs && !is_absent && !self.allowed.has(Allowance::Count, step, kind) {
                 let text = format!(
                     "{step} has {} of ours, and {} of the C driver's",
                     rust.len(),
@@ -109,7 +106,18 @@ impl Comparison<'_> {
                 self.fault(kind, usize::MAX, text);
             }
             for record in BTreeSet::from_iter(rust) {
-                self.unpaired(step, record);
+                // With too many or too few, each must still be like one of the step's.
+                let unlike = |c: &&&Record| {
+                    c.bytes
+                        .iter()
+                        .zip(&record.bytes)
+                        .filter(|(c, ours)| c != ours)
+                        .count()
+                };
+                match c.iter().filter(|_| pairs).min_by_key(unlike) {
+                    Some(c) => self.pair(&format!("the most alike of {step}"), step, c, record),
+                    None => self.unpaired(step, record),
+                }
             }
         }
     }

@@ -5,6 +5,7 @@
 //! The addresses and keys in a request are not checked. A wrong one lets the card write anywhere.
 
 use core::{
+    marker::PhantomData,
     mem::zeroed,
     ptr::{null, null_mut},
 };
@@ -101,8 +102,7 @@ impl Domain {
     }
 
     pub(crate) fn pd(&self) -> Pd<'_> {
-        // SAFETY: By the invariants.
-        Pd(unsafe { &*self.pd })
+        Pd(self.pd, PhantomData)
     }
 
     pub(crate) fn has_masked_atomics(&self) -> bool {
@@ -131,7 +131,7 @@ impl Domain {
         c::ib_sge {
             addr: self.address + offset,
             length,
-            lkey: self.pd().0.local_dma_lkey,
+            lkey: self.pd().lkey(),
         }
     }
 
@@ -198,8 +198,16 @@ impl Drop for Domain {
     }
 }
 
+/// A PD that is alive for `'a`.
 #[derive(Clone, Copy)]
-pub(crate) struct Pd<'a>(&'a c::ib_pd);
+pub(crate) struct Pd<'a>(*mut c::ib_pd, PhantomData<&'a ()>);
+
+impl Pd<'_> {
+    fn lkey(self) -> u32 {
+        // SAFETY: It is alive, and its key does not change.
+        unsafe { (*self.0).local_dma_lkey }
+    }
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -293,8 +301,13 @@ impl<'a> Cq<'a> {
         let poll = self.1.ops().poll_cq.ok_or(EINVAL)?;
         // SAFETY: It holds only numbers and pointers.
         let mut wc: c::ib_wc = unsafe { zeroed() };
-        // SAFETY: The CQ is alive, and there is room for one completion.
-        wait_until(|| unsafe { poll(self.0, 1, &mut wc) } != 0)?;
+        let mut polled = 0;
+        wait_until(|| {
+            // SAFETY: The CQ is alive, and there is room for one completion.
+            polled = unsafe { poll(self.0, 1, &mut wc) };
+            polled != 0
+        })?;
+        to_result(polled)?;
         if wc.status != c::IB_WC_SUCCESS {
             pr_err!("a request ended with status {}\n", wc.status);
             return Err(EIO);
@@ -343,7 +356,7 @@ impl Drop for Cq<'_> {
     }
 }
 
-pub(crate) struct Srq<'a>(*mut c::ib_srq, core::marker::PhantomData<&'a Domain>);
+pub(crate) struct Srq<'a>(*mut c::ib_srq, PhantomData<&'a Domain>);
 
 impl<'a> Srq<'a> {
     pub(crate) fn new(domain: &'a Domain) -> Result<Self> {
@@ -486,16 +499,13 @@ impl Drop for Qp<'_> {
     }
 }
 
-pub(crate) struct Ah<'a>(*mut c::ib_ah, core::marker::PhantomData<Pd<'a>>);
+pub(crate) struct Ah<'a>(*mut c::ib_ah, PhantomData<Pd<'a>>);
 
 impl<'a> Ah<'a> {
     pub(crate) fn new(domain: &Domain, pd: Pd<'a>, dlid: u16, global: bool) -> Result<Self> {
-        let (pd, mut path) = (
-            core::ptr::from_ref(pd.0).cast_mut(),
-            domain.path(dlid, global)?,
-        );
+        let mut path = domain.path(dlid, global)?;
         // SAFETY: The PD is alive.
-        from_err_ptr(unsafe { c::rdma_create_ah(pd, &mut path, c::RDMA_CREATE_AH_SLEEPABLE) })
+        from_err_ptr(unsafe { c::rdma_create_ah(pd.0, &mut path, c::RDMA_CREATE_AH_SLEEPABLE) })
             .map(|ah| Self(ah, Default::default()))
     }
 }
@@ -583,11 +593,11 @@ impl<'a> MadAgent<'a> {
 
     pub(crate) fn pd(&self) -> Pd<'_> {
         // SAFETY: The agent is alive, and so are its QP and that QP's PD.
-        Pd(unsafe { &*(*(*self.0).qp).pd })
+        Pd(unsafe { (*(*self.0).qp).pd }, PhantomData)
     }
 
     pub(crate) fn lkey(&self) -> u32 {
-        self.pd().0.local_dma_lkey
+        self.pd().lkey()
     }
 
     /// Posts past the MAD layer, which has no way to set every flag, and waits for the completion.

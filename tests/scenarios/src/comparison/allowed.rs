@@ -15,11 +15,11 @@ pub const TABLE: &str = include_str!("../../allowed.toml");
 pub enum Allowance {
     /// In some bits of a word.
     Bits,
-    /// There are more or fewer, so they are compared as unpaired ones.
+    /// There are more or fewer, so each is compared with the most alike of its step.
     Count,
     /// Only our driver sends it.
     Extra,
-    /// Only the C driver sends this command.
+    /// Only the C driver sends it.
     Absent,
     /// In a probe or a removal. The kind is `EARLIER before LATER`, as our driver sends them.
     Order,

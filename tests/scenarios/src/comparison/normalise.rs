@@ -5,14 +5,18 @@
 //! - An address becomes 1, unless it is 0. One in a work request keeps its offset in its page.
 //! - A key becomes 1, unless it is 0 or the one that ends a list.
 //! - A CQ's or SRQ's number in a context becomes its place among those that the step has made.
-//! - Other objects' numbers, queues' sizes and counters become 0.
+//! - An EQ's number becomes its job: asynchronous events, commands alone, or completions.
+//! - Other objects' numbers and the sizes that a driver chooses become 0. So do counters, unless the
+//!   step fixes their values.
 //!
 //! All other bits stay, whether or not a layout names them.
 
 use prm::{
     checked::Format,
     cmd::{self, Control, Hcr, MadSource, MapEntry, Mgm, MgmMember, Opcode, WriteMtt},
-    connectx, infinihost,
+    connectx,
+    event::EventType,
+    infinihost,
     layout::Place,
     mad::{MadHeader, MAD_SIZE},
     mlx5,
@@ -21,6 +25,7 @@ use prm::{
     wqe::{self, DataSegment, DatagramSegment, InlineSegment, RemoteSegment},
     Layout,
 };
+use std::collections::BTreeMap;
 
 const PAGE_MASK: u64 = (1 << cmd::ICM_PAGE_SHIFT) - 1;
 /// The C drivers map blocks of any size up to 256 KiB, as they get them.
@@ -75,6 +80,10 @@ pub struct Normaliser {
     /// The numbers of the CQs and SRQs that the step has made.
     cqs: Vec<u64>,
     srqs: Vec<u64>,
+    /// The events that MAP_EQ has given each EQ since INIT_HCA.
+    events: BTreeMap<u64, u64>,
+    /// The step waits for each completion, so all but a CQ's consumer record have fixed counters.
+    keeps_counters: bool,
 }
 
 fn serial(made: &[u64]) -> impl Fn(u64) -> u64 + '_ {
@@ -91,15 +100,30 @@ impl Normaliser {
             format,
             cqs: Vec::new(),
             srqs: Vec::new(),
+            events: BTreeMap::new(),
+            keeps_counters: false,
         }
     }
 
-    pub fn start_step(&mut self) {
-        *self = Self::new(self.format);
+    pub fn start_step(&mut self, keeps_counters: bool) {
+        (self.cqs, self.srqs, self.keeps_counters) = (Vec::new(), Vec::new(), keeps_counters);
+    }
+
+    fn eq_job(&self, eqn: u64) -> u64 {
+        match self.events.get(&eqn) {
+            None => 1,
+            Some(&events) if events == 1 << EventType::COMMAND.0 => 2,
+            Some(_) => 3,
+        }
+    }
+
+    fn counter(&self, value: u64) -> u64 {
+        value * u64::from(self.keeps_counters)
     }
 
     pub fn command(&mut self, bytes: &mut [u8], has_mailbox: bool) -> Opcode {
         let Hcr {
+            in_param,
             in_modifier,
             control: Control { opcode, .. },
             ..
@@ -107,6 +131,7 @@ impl Normaliser {
         match opcode {
             Opcode::SW2HW_CQ => self.cqs.push(in_modifier.into()),
             Opcode::SW2HW_SRQ => self.srqs.push(in_modifier.into()),
+            Opcode::INIT_HCA => self.events.clear(),
             _ => {}
         }
         let name = opcode.to_string();
@@ -115,6 +140,12 @@ impl Normaliser {
         ];
         if opcode == Opcode::CONF_SPECIAL_QP {
             apply::<Hcr>(bytes, "in_modifier", address);
+        } else if opcode == Opcode::MAP_EQ {
+            let eqn = (in_modifier & !cmd::MAP_EQ_UNMAP).into();
+            apply::<Hcr>(bytes, "in_modifier", |modifier| {
+                (modifier ^ eqn) | self.eq_job(eqn)
+            });
+            self.events.entry(eqn).or_insert(in_param);
         } else if numbered.iter().any(|part| name.contains(part)) {
             // The top bits are flags.
             apply::<Hcr>(bytes, "in_modifier", |modifier| modifier & 0xff00_0000);
@@ -192,7 +223,8 @@ impl Normaliser {
                 ring(inside::<EqContext>(bytes, "ring"));
             }
             Opcode::SW2HW_CQ | Opcode::RESIZE_CQ => {
-                apply::<CqContext>(bytes, "uar eqn record", address);
+                apply::<CqContext>(bytes, "uar record", address);
+                apply::<CqContext>(bytes, "eqn", |eqn| self.eq_job(eqn));
                 ring(inside::<CqContext>(bytes, "ring"));
             }
             Opcode::SW2HW_SRQ => {
@@ -242,14 +274,15 @@ impl Normaliser {
                 apply::<EqContext>(bytes, "uar tavor_pd memfree_pd lkey", address);
             }
             Opcode::SW2HW_CQ | Opcode::RESIZE_CQ => {
-                apply::<CqContext>(bytes, "uar error_eqn eqn pd lkey cqn", address);
+                apply::<CqContext>(bytes, "uar pd lkey cqn", address);
+                apply::<CqContext>(bytes, "error_eqn eqn", |eqn| self.eq_job(eqn));
                 apply::<CqContext>(bytes, "ci_record arm_record", any);
             }
             Opcode::SW2HW_SRQ if self.format == Format::Tavor => {
                 apply::<TavorSrqContext>(bytes, "pd lkey uar", address);
             }
             Opcode::SW2HW_SRQ => {
-                apply::<MemfreeSrqContext>(bytes, "srqn lkey record uar eqn pd", address);
+                apply::<MemfreeSrqContext>(bytes, "srqn lkey record uar pd", address);
             }
             _ if opcode.to_string().ends_with("_QP") => {
                 let bytes = &mut bytes[QP_CONTEXT_OFFSET..];
@@ -285,17 +318,10 @@ impl Normaliser {
         match (self.format, *offset) {
             // Part of a command.
             (Format::MemFree, _) if bytes.len() == 4 => bytes.fill(0),
-            (Format::Tavor, CQ_DOORBELL) => {
+            (_, CQ_DOORBELL) => {
                 apply::<CqDoorbell>(bytes, "cqn", any);
-                apply::<CqDoorbell>(bytes, "param", |param| {
-                    if param == u64::from(u32::MAX) {
-                        param
-                    } else {
-                        0
-                    }
-                });
+                apply::<CqDoorbell>(bytes, "param", |param| self.counter(param));
             }
-            (_, CQ_DOORBELL) => apply::<CqDoorbell>(bytes, "cqn param", any),
             (Format::Tavor, SEND_DOORBELL) => apply::<TavorSendDoorbell>(bytes, "qpn", any),
             (Format::MemFree, SEND_DOORBELL) => apply::<MemfreeSendDoorbell>(bytes, "qpn", any),
             (Format::Tavor, RECEIVE_DOORBELL) => {
@@ -322,12 +348,19 @@ impl Normaliser {
             "av" => apply::<AddressVector>(bytes, "pd", address),
             "mtt" => mtt_entry(bytes),
             "record" if !connectx => {
-                apply::<infinihost::DoorbellRecord>(bytes, "counter number", any)
+                let is_fixed = u64::from(name != "CQ_SET_CI");
+                apply::<infinihost::DoorbellRecord>(bytes, "number", any);
+                apply::<infinihost::DoorbellRecord>(bytes, "counter", |count| {
+                    is_fixed * self.counter(count)
+                });
             }
             "record" if name == "CQ" => {
-                apply::<connectx::CqRecord>(bytes, "consumer_index arm_index", any)
+                apply::<connectx::CqRecord>(bytes, "consumer_index", any);
+                apply::<connectx::CqRecord>(bytes, "arm_index", |index| self.counter(index));
             }
-            "record" => apply::<connectx::ReceiveRecord>(bytes, "counter", any),
+            "record" => {
+                apply::<connectx::ReceiveRecord>(bytes, "counter", |count| self.counter(count))
+            }
             _ => {}
         }
     }

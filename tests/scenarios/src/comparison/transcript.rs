@@ -15,7 +15,7 @@ const QUIET_STEPS: [&str; 4] = ["probe", "remove", "special", "requests"];
 
 /// How many of these a driver sends follows from the sizes that it chooses, from what it caches or
 /// from timing. So they cannot be paired.
-const UNPAIRED: [&str; 14] = [
+const UNPAIRED: [&str; 13] = [
     "MAP_FA",
     "MAP_ICM_AUX",
     "MAP_ICM",
@@ -24,7 +24,6 @@ const UNPAIRED: [&str; 14] = [
     "WRITE_MTT",
     "SW2HW_EQ",
     "HW2SW_EQ",
-    "MAP_EQ",
     "MAD_IFC",
     "QUERY_",
     "READ_",
@@ -118,7 +117,7 @@ impl<'a> Reader<'a> {
     fn step(&mut self, text: &'a str) -> Result<Step> {
         let mut lines = text.lines();
         self.step = lines.next().unwrap_or_default();
-        self.normaliser.start_step();
+        self.normaliser.start_step(self.step == "requests");
         let lines = lines.map(|line| match Vec::from_iter(line.split(' '))[..] {
             [class, name, bytes] => Ok(Line {
                 class,
@@ -140,8 +139,12 @@ impl<'a> Reader<'a> {
                             .next_if(|next| next.class == class)
                             .map(|next| next.bytes)
                     });
-                    self.command(line, mailbox, rest.unwrap_or_default());
+                    if mailbox.is_some() || line.name != "MAD_IFC" {
+                        self.command(line, mailbox, rest.unwrap_or_default());
+                    }
                 }
+                // A MAD can come at any time, so a step can end between its command and its mailbox.
+                "mailbox" | "rest" if line.name == "MAD_IFC" => {}
                 "entry" => {
                     let message = lines.next().context("an entry has its message")?;
                     self.message(line, message.bytes);
