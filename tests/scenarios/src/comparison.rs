@@ -28,12 +28,32 @@ pub fn judge(c: &str, rust: &str) -> Result<()> {
     let mut faults = differences(&c, &rust, &allowed);
     faults.extend(allowed.unused());
     faults.extend(coverage::gaps(&rust)?);
+    report(&rust.card, faults)
+}
+
+/// For work that went wrong: fails if one of the pairs that there are is not alike.
+pub fn judge_so_far(c: &str, rust: &str) -> Result<()> {
+    let (c, rust) = (Transcript::parse(c)?, Transcript::parse(rust)?);
+    let allowed = Allowed::on(&rust.card, allowed::TABLE)?;
+    let mut comparison = Comparison::new(&c, &allowed);
+    let steps = c.steps.iter().zip(&rust.steps);
+    for (c, rust) in steps.take_while(|(c, rust)| c.name == rust.name) {
+        let (step, c) = (&rust.name, by_kind(&c.records));
+        for (kind, rust) in by_kind(rust.records.iter().filter(|record| record.pairs)) {
+            if let (Some(c), false) = (c.get(kind), allowed.has(Allowance::Count, step, kind)) {
+                comparison.pairs(step, c, &rust);
+            }
+        }
+    }
+    report(&rust.card, comparison.faults.into_values().collect())
+}
+
+fn report(card: &str, mut faults: Vec<String>) -> Result<()> {
     let count = faults.len();
     faults.truncate(SHOWN);
     ensure!(
         count == 0,
-        "{count} differences on {}; the records are in build/records\n{}",
-        rust.card,
+        "{count} differences on {card}; the records are in build/records\n{}",
         faults.join("\n")
     );
     Ok(())
@@ -59,11 +79,7 @@ struct Comparison<'a> {
 }
 
 fn differences(c: &Transcript, rust: &Transcript, allowed: &Allowed) -> Vec<String> {
-    let mut comparison = Comparison {
-        allowed,
-        c: by_kind(BTreeSet::from_iter(c.records())),
-        faults: BTreeMap::new(),
-    };
+    let mut comparison = Comparison::new(c, allowed);
     for (c, rust) in c.steps.iter().zip(&rust.steps) {
         comparison.step(&rust.name, &c.records, &rust.records);
         if rust.name.starts_with("probe") || rust.name.starts_with("remove") {
@@ -79,7 +95,15 @@ fn differences(c: &Transcript, rust: &Transcript, allowed: &Allowed) -> Vec<Stri
     comparison.faults.into_values().collect()
 }
 
-impl Comparison<'_> {
+impl<'a> Comparison<'a> {
+    fn new(c: &'a Transcript, allowed: &'a Allowed) -> Self {
+        Self {
+            allowed,
+            c: by_kind(BTreeSet::from_iter(c.records())),
+            faults: BTreeMap::new(),
+        }
+    }
+
     fn fault(&mut self, kind: &str, offset: usize, text: String) {
         let place = self.faults.entry((kind.into(), offset));
         place.or_insert_with(|| format!("{kind}: {text}"));
@@ -91,9 +115,7 @@ impl Comparison<'_> {
             let [c, rust] = [&c, &rust].map(|kinds| kinds.get(kind).map_or(&[][..], Vec::as_slice));
             let pairs = c.iter().chain(rust).all(|record| record.pairs);
             if pairs && c.len() == rust.len() {
-                for (number, (c, rust)) in c.iter().zip(rust).enumerate() {
-                    self.pair(&format!("number {} of {step}", number + 1), step, c, rust);
-                }
+                self.pairs(step, c, rust);
                 continue;
             }
             let is_absent = rust.is_empty() && self.allowed.has(Allowance::Absent, step, kind);
@@ -119,6 +141,12 @@ impl Comparison<'_> {
                     None => self.unpaired(step, record),
                 }
             }
+        }
+    }
+
+    fn pairs(&mut self, step: &str, c: &[&Record], rust: &[&Record]) {
+        for (number, (c, rust)) in (1..).zip(c.iter().zip(rust)) {
+            self.pair(&format!("number {number} of {step}"), step, c, rust);
         }
     }
 

@@ -140,7 +140,9 @@ impl Card {
         let mut out_param = 0;
         let outcome = struck(effect).and_then(|()| self.execute(&command, &mut out_param));
         let status = Status(self.judge(&name, outcome));
-        self.record_icm(control.opcode);
+        if [Opcode::MAP_ICM, Opcode::UNMAP_ICM].contains(&control.opcode) {
+            self.tables.record_icm(&self.tables.placement);
+        }
         if effect == Some(Effect::Garbage) {
             self.corrupt_hcr(&command, &mut out_param);
         }

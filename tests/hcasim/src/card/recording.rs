@@ -2,7 +2,11 @@
 
 //! The records that take more than writing down bytes that the card has at hand.
 
-use super::{tables::PAGE, Card};
+use super::{
+    placement::Placement,
+    tables::{Tables, PAGE},
+    Card,
+};
 use crate::profile::Chip;
 use prm::{
     cmd::{Hcr, Opcode, MAILBOX_SIZE},
@@ -45,32 +49,27 @@ impl Card {
             }
         }
     }
+}
 
-    /// After a command that changes it, records how many pages of each table are mapped from its
-    /// start on, and how many it has. INIT_HCA does not give the MTT's size, so that is 0.
-    pub(super) fn record_icm(&self, opcode: Opcode) {
-        let (tables, placement) = (&self.tables, &self.tables.placement);
-        let changes = [Opcode::INIT_HCA, Opcode::MAP_ICM, Opcode::UNMAP_ICM].contains(&opcode);
-        if !tables.recorder.is_on()
-            || !changes
-            || tables.chip == Chip::Tavor
-            || placement.tables.is_empty()
-        {
+impl Tables {
+    /// Records how many pages of each table are mapped from its start on, and how many it has.
+    /// INIT_HCA does not give the MTT's size, so that is 0.
+    pub fn record_icm(&self, placement: &Placement) {
+        if !self.recorder.is_on() || self.chip == Chip::Tavor || placement.tables.is_empty() {
             return;
         }
         let note = |name: &str, base: u64, pages: Option<u64>| {
             let is_mapped = |page: &u64| {
                 let address = base.wrapping_add(page * PAGE);
-                tables.read_context(address, &mut [0]).is_ok()
+                self.read_context(address, &mut [0]).is_ok()
             };
             let mapped = (0..pages.unwrap_or(u64::MAX)).take_while(is_mapped).count();
             let words = [mapped as u32, pages.unwrap_or(0) as u32].map(u32::to_be_bytes);
-            tables
-                .recorder
+            self.recorder
                 .note("icm", name.replace(' ', "-"), &words.concat());
         };
         for table in &placement.tables {
-            let count = u64::from(placement.index(table.kind, u32::MAX)) + 1;
+            let count = u64::from(placement.count(table.kind));
             let name = format!("{:?}/{}", table.kind, table.name);
             note(
                 &name,

@@ -191,6 +191,7 @@ impl Tables {
     /// Takes INIT_HCA's tables. The contexts that firmware keeps must have memory by now. So must
     /// the whole multicast table, which firmware clears.
     pub fn place(&mut self, placement: Placement) -> Outcome {
+        self.record_icm(&placement);
         for table in &placement.tables {
             let entries = match table.name {
                 "QP" | "CQ" | "EQ" | "MPT" => placement.reserved(table.kind).max(1),

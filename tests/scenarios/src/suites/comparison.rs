@@ -6,11 +6,11 @@ use super::{client, verbs::cases};
 use crate::comparison;
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, RECORDS};
-use anyhow::Result;
+use anyhow::{anyhow, Result};
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use vm::{Family, KernelChoice};
+use vm::{Driver, Family, KernelChoice};
 
 const CARDS: [&str; 8] = [
     "tavor",
@@ -48,7 +48,7 @@ impl Transcript {
         name: &str,
         work: impl FnOnce(&mut Session<'_>) -> Result<()>,
     ) -> Result<()> {
-        work(t)?;
+        let worked = work(t);
         let mut new = String::new();
         self.records.read_to_string(&mut new)?;
         // The model may be in the middle of a line.
@@ -61,7 +61,7 @@ impl Transcript {
         for line in new.lines().filter_map(|line| line.strip_prefix(&prefix)) {
             writeln!(self.text, "{line}")?;
         }
-        Ok(())
+        worked
     }
 
     /// Runs the module that posts the kernel's requests, and adds the completions that it logs.
@@ -128,8 +128,29 @@ fn traffic(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Resu
     transcript.kernel_step(t, "requests", &module, "")
 }
 
+fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<()> {
+    let (driver, card) = (t.driver, transcript.card);
+    let worked = (|| {
+        transcript.step(t, "probe", |t| t.bind(driver, card, ""))?;
+        if t.family(card) != Family::Mlx5 {
+            traffic(t, transcript, name)?;
+        }
+        transcript.step(t, "queries", |t| queries(t, card))
+    })();
+    let unloaded = transcript.step(t, "remove", |t| t.unload(driver, card));
+    worked.and(unloaded)?;
+
+    let parameters = match name {
+        "tavor" => "msi_x=0 tune_pci=1",
+        "sinai" => "msi_x=0 tune_pci=1 fw_cmd_doorbell=1",
+        "connectx2" => "msi_x=0 enable_64b_cqe_eqe=0",
+        _ => return Ok(()),
+    };
+    transcript.step(t, "probe-intx", |t| t.bind(driver, card, parameters))?;
+    transcript.step(t, "remove-intx", |t| t.unload(driver, card))
+}
+
 fn record(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
-    let (driver, family) = (t.driver, t.family(card));
     let mut records = File::open(t.guest.model.dir.path().join(RECORDS))?;
     records.seek(SeekFrom::End(0))?;
     let text = format!("card {name}\n");
@@ -138,35 +159,22 @@ fn record(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
         records,
         text,
     };
-
-    let worked = (|| {
-        transcript.step(t, "probe", |t| t.bind(driver, card, ""))?;
-        if family != Family::Mlx5 {
-            traffic(t, &mut transcript, name)?;
-        }
-        transcript.step(t, "queries", |t| queries(t, card))
-    })();
-    let unloaded = transcript.step(t, "remove", |t| t.unload(driver, card));
-    worked.and(unloaded)?;
-
-    let parameters = match name {
-        "tavor" => Some("msi_x=0 tune_pci=1"),
-        "sinai" => Some("msi_x=0 tune_pci=1 fw_cmd_doorbell=1"),
-        "connectx2" => Some("msi_x=0 enable_64b_cqe_eqe=0"),
-        _ => None,
-    };
-    if let Some(parameters) = parameters {
-        transcript.step(t, "probe-intx", |t| t.bind(driver, card, parameters))?;
-        transcript.step(t, "remove-intx", |t| t.unload(driver, card))?;
-    }
+    let worked = work(t, &mut transcript, name);
 
     let folder = vm::top().join("build/records");
+    let file = |driver: Driver| folder.join(format!("{name}-{driver:?}").to_lowercase());
     fs::create_dir_all(&folder)?;
-    fs::write(
-        folder.join(format!("{name}-{driver:?}").to_lowercase()),
-        &transcript.text,
-    )?;
-    Ok(transcript.text)
+    fs::write(file(t.driver), &transcript.text)?;
+    // A wrong bit often stops the work or breaks a rule of the model's, and then there is no judging.
+    if t.driver == Driver::Rust && (worked.is_err() || !t.stats(card)?.violations.is_empty()) {
+        comparison::judge_so_far(&fs::read_to_string(file(Driver::C))?, &transcript.text).map_err(
+            |wrong| match &worked {
+                Ok(()) => wrong,
+                Err(error) => anyhow!("{wrong}\n{error:#}"),
+            },
+        )?;
+    }
+    worked.map(|()| transcript.text)
 }
 
 pub fn suite() -> Suite {
