@@ -14,6 +14,7 @@ mod cq;
 mod diagnostics;
 mod eq;
 mod firmware;
+mod kernel_queues;
 mod limits;
 mod mlx5;
 mod multicast;
@@ -25,6 +26,7 @@ mod qp;
 mod receive_queue;
 mod recording;
 mod registers;
+pub(crate) mod reserved;
 mod secure_host;
 mod send_queue;
 mod srq;
@@ -93,6 +95,8 @@ struct State {
     qps: FxHashMap<u32, Box<qp::Qp>>,
     /// The numbers of port 1's QP0 and QP1. Port 2's follow them.
     special_qps: [u32; 2],
+    /// The UAR of QP0 and QP1, which no process has.
+    kernel_uar: Option<u32>,
     groups: multicast::Groups,
     /// The QPs that have work.
     runnable: VecDeque<u32>,

@@ -36,6 +36,8 @@ pub enum Rule {
     Parameter,
     /// A reserved bit was set.
     ReservedField,
+    /// One of the kernel's WQEs was malformed, or its queue lacked stamps or headroom.
+    Wqe,
     /// A context lies in memory that the card does not have.
     UnmappedIcm,
     /// Memory was taken back while a live context lay in it.

@@ -12,6 +12,7 @@ mod placement;
 mod profiles;
 mod queues;
 mod stored;
+mod strictness;
 mod subnet;
 mod transport;
 mod wire;

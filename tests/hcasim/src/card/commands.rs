@@ -3,7 +3,7 @@
 //! What befalls a command however it was posted: it is counted, waits its time or meets a fault,
 //! runs, and is judged.
 
-use super::{mlx5, Card};
+use super::{mlx5, reserved, Card};
 use crate::{fault::Effect, memory::Denied, stats::Rule};
 use prm::{
     cmd::{Hcr, Status},
@@ -237,7 +237,7 @@ impl Card {
     pub(super) fn blame(&mut self, rule: Rule, name: &str, detail: String) {
         let consequence = matches!(
             rule,
-            Rule::Leak | Rule::Order | Rule::ObjectState | Rule::IcmInUse
+            Rule::Leak | Rule::Order | Rule::ObjectState | Rule::IcmInUse | Rule::Wqe
         );
         if consequence && self.state.commands.faulted {
             log!(
@@ -249,13 +249,15 @@ impl Card {
         }
     }
 
-    /// Decodes a structure that the driver wrote, in which no reserved bit may be set.
+    /// Decodes a structure that the driver wrote, in which no bit may be set that is reserved on this
+    /// chip.
     pub(super) fn parse<L: Layout>(&self, bytes: &[u8]) -> Outcome<L> {
         let value = L::decode(bytes);
         if self.log_commands {
             log!("card{}:   in {value:x?}", self.index);
         }
-        check_reserved(bytes, value.encode().as_ref())?;
+        let known = reserved::encode_for(self.profile.chip, &value);
+        check_reserved(bytes, known.as_ref())?;
         Ok(value)
     }
 

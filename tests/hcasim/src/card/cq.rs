@@ -306,6 +306,7 @@ impl Card {
                 self.tables
                     .record_address(context.uar, context.arm_record)?;
                 record = self.tables.record_address(context.uar, context.ci_record)?;
+                self.check_record_gap(context.uar, context.arm_record, context.ci_record)?;
             }
             cq!(
                 context,

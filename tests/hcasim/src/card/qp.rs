@@ -130,6 +130,10 @@ impl Card {
         if service == Service::MLX {
             attributes.primary.port = (qpn & 1) as u8 + 1;
         }
+        self.note_kernel_uar(qpn, attributes.uar);
+        if let Context::Infinihost(qp) = &context {
+            self.check_record_gap(qp.uar, qp.send_record, qp.receive_record)?;
+        }
         let (sends, receives) = context.queues(&self.tables, qpn)?;
         let [sq, rq] = context.shapes();
         self.check_qp(&attributes, sq, receives.is_some().then_some(rq))?;

@@ -72,6 +72,8 @@ pub struct Request {
     pub fence: bool,
     /// An InfiniHost's are put in ConnectX's terms.
     pub flags: SendFlags,
+    /// The word that they came from.
+    pub flags_word: [u8; 4],
     pub immediate: u32,
     pub work: Work,
     pub data: Vec<Piece>,
@@ -95,7 +97,7 @@ pub struct SendQueue {
     /// Where the queue starts in its buffer.
     base: u32,
     log_size: u8,
-    stride: u32,
+    pub stride: u32,
     /// Mem-free: where its doorbell record is.
     record: u64,
     chains: VecDeque<Chain>,
@@ -240,6 +242,24 @@ impl SendQueue {
             .wrapping_add((counter & ((1 << self.log_size) - 1)) * self.stride)
     }
 
+    /// How many WQEs it has.
+    pub fn size(&self) -> u32 {
+        1 << self.log_size
+    }
+
+    /// The word at `offset` in the WQE that `counter` stands at.
+    pub fn word(&self, tables: &Tables, counter: u32, offset: u32) -> Result<[u8; 4], Denied> {
+        let (mut word, at) = ([0; 4], self.offset(counter).wrapping_add(offset));
+        tables.read_queue(self.buffer, at.into(), &mut word)?;
+        Ok(word)
+    }
+
+    /// ConnectX: whether the owner bit says that request `counter` is there.
+    pub fn is_posted(&self, tables: &Tables, counter: u32) -> Result<bool, Denied> {
+        let owner = ControlSegment::decode(&self.word(tables, counter, 0)?).owner;
+        Ok(owner == (counter & self.size() != 0))
+    }
+
     /// Forgets the doorbells so far.
     pub fn abandon(&mut self) {
         self.chains.clear();
@@ -258,6 +278,7 @@ impl SendQueue {
             _ => self.take_linked(tables, owner.qpn)?,
         };
         Ok(taken.map(|(mut request, bytes)| {
+            request.flags_word = std::array::from_fn(|i| bytes[SIZE_UNIT - MlxFlags::SIZE + i]);
             let (recorder, opcode) = (&tables.recorder, request.opcode);
             recorder.note("send", format_args!("{service}/{opcode}"), &bytes);
             if let Err(syndrome) = request.parse(tables, service, owner, &bytes) {
@@ -271,11 +292,7 @@ impl SendQueue {
     fn take_owned(&mut self, tables: &Tables) -> Result<Option<(Request, Vec<u8>)>, Denied> {
         let mut first = [0; ControlSegment::SIZE];
         let offset = self.offset(self.consumed).into();
-        if self.rung {
-            tables.read_queue(self.buffer, offset, &mut first[..4])?;
-            self.rung =
-                ControlSegment::decode(&first).owner == ((self.consumed >> self.log_size) & 1 != 0);
-        }
+        self.rung = self.rung && self.is_posted(tables, self.consumed)?;
         if !self.rung {
             return Ok(None);
         }

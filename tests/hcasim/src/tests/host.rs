@@ -3,7 +3,7 @@
 //! The host: memory, and a driver that brings cards up by polled commands.
 
 use crate::{
-    card::Card,
+    card::{reserved::encode_for, Card},
     fabric::{Fabric, Next, Options},
     memory::Memory,
     profile::{Chip, Profile},
@@ -298,12 +298,12 @@ impl Host {
         let slot = |n| base + n * SLOT;
         macro_rules! init {
             ($family:ident, $($member:ident: $value:expr),*) => {
-                $family::InitHca {
+                encode_for(self.chip(), &$family::InitHca {
                     qpc_base: slot(0) >> 8, log_qps: 8, cqc_base: slot(1) >> 8, log_cqs: 8,
                     srqc_base: slot(2) >> 8, log_srqs: 8, eqc_base: slot(3) >> 8, log_eqs: 5,
                     mpt_base: slot(4), log_mpts: 9, mc_base: slot(5), log_mc_entry_size: 8, log_mc_table_size: 4,
                     mtt_base: base + MTT - KEPT_MTT, check_av_port: true, $($member: $value,)* ..Default::default()
-                }.encode().to_vec()
+                }).to_vec()
             };
         }
         match self.chip() {
@@ -390,17 +390,19 @@ impl Host {
                 ..Default::default()
             }
             .encode(),
-            _ => infinihost::EqContext {
-                start,
-                log_size,
-                uar: UAR,
-                intr: 63,
-                tavor_pd: PD,
-                memfree_pd: PD,
-                lkey,
-                ..Default::default()
-            }
-            .encode(),
+            chip => encode_for(
+                chip,
+                &infinihost::EqContext {
+                    start,
+                    log_size,
+                    uar: UAR,
+                    intr: 63,
+                    tavor_pd: PD,
+                    memfree_pd: PD,
+                    lkey,
+                    ..Default::default()
+                },
+            ),
         };
         self.drivers[self.at].eq = start;
         self.must(Opcode::SW2HW_EQ, EQN, &context);

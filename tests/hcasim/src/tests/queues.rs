@@ -3,7 +3,7 @@
 //! The test driver's queues, in the three formats.
 
 use super::host::{pages, Host, EQN, PD, REGION, UAR};
-use crate::{fabric::Options, profile::Chip};
+use crate::{card::reserved::encode_for, fabric::Options, profile::Chip};
 use prm::{
     cmd::Opcode,
     connectx,
@@ -89,23 +89,25 @@ impl End {
                 ..Default::default()
             }
             .encode(),
-            _ => infinihost::CqContext {
-                start: cq,
-                log_size,
-                uar: UAR,
-                eqn,
-                pd: PD,
-                lkey: key,
-                arm_record: 1,
-                ..Default::default()
-            }
-            .encode(),
+            chip => encode_for(
+                chip,
+                &infinihost::CqContext {
+                    start: cq,
+                    log_size,
+                    uar: UAR,
+                    eqn,
+                    pd: PD,
+                    lkey: key,
+                    arm_record: 1,
+                    ..Default::default()
+                },
+            ),
         };
         host.must(Opcode::SW2HW_CQ, CQN, &context);
 
         macro_rules! context {
             ($family:ident, {$($path:tt)*}, $($member:ident: $value:expr),*) => {
-                $family::QpContext {
+                encode_for(host.chip(), &$family::QpContext {
                     service: setup.service, migration: prm::qp::Migration::MIGRATED, mtu: 1, log_max_message: 30,
                     log_rq_size: LOG_DEPTH, log_rq_stride: LOG_STRIDE, log_sq_size: LOG_DEPTH, log_sq_stride: LOG_STRIDE,
                     uar: UAR, qpn: QPN, remote_qpn: QPN, pd: PD, log_max_requester: 2, retry_count: 7, min_rnr_timer: 12,
@@ -113,7 +115,7 @@ impl End {
                     remote_read: true, remote_write: true, remote_atomic: true, qkey: 0x1234,
                     primary: $family::QpPath { dlid: 2 - host.at as u16, ack_timeout: 12, $($path)* ..Default::default() },
                     $($member: $value,)* ..Default::default()
-                }.encode().to_vec()
+                }).to_vec()
             };
         }
         let context = match host.chip() {
@@ -166,6 +168,7 @@ impl End {
             1 + segments.len().div_ceil(16) as u8,
             infinihost::SendFlags {
                 signaled: true,
+                always1: true,
                 ..Default::default()
             },
         );

@@ -100,6 +100,7 @@ pub struct Attributes {
     pub signal_all_sends: bool,
     pub reserved_lkey: bool,
     pub fast_register: bool,
+    pub no_prefetch: bool,
 }
 
 impl Attributes {
@@ -169,7 +170,7 @@ impl Context {
             }
             Self::Connectx(from) => {
                 copy!(to, from, context);
-                copy!(to, from, [xrcd, reserved_lkey, fast_register]);
+                copy!(to, from, [xrcd, reserved_lkey, fast_register, no_prefetch]);
                 for (to, path) in [
                     (&mut to.primary, from.primary),
                     (&mut to.alternate, from.alternate),
@@ -325,6 +326,13 @@ impl Card {
             Parameter,
             BAD_PARAM,
             "the context is for QP {qpn:#x}"
+        );
+        let migration = context.attributes().migration;
+        require!(
+            migration.name().is_some(),
+            Parameter,
+            BAD_PARAM,
+            "path migration state {migration}"
         );
         Ok((self.parse(options)?, context))
     }

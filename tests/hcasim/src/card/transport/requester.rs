@@ -156,7 +156,9 @@ impl Card {
             queue.abandon();
             self.fail_qp(qp, Some(EventType::WQ_CATASTROPHIC));
         }
-        Some(self.limit_request(taken.ok()??))
+        let request = taken.ok()??;
+        self.judge_send(qp, &request);
+        Some(self.limit_request(request))
     }
 
     /// Gives a new request its PSNs.

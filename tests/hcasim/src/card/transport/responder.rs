@@ -291,6 +291,7 @@ impl Card {
             };
             let taken = taken.map_err(|Denied| Refusal::Broken)?;
             let mut receive = taken.ok_or(Refusal::NotReady)?;
+            self.judge_receive(qp, &receive);
             receive.scatter.truncate(self.max_scatter());
             qp.responder.receive = Some((receive, target));
         }

@@ -1,0 +1,151 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The rules for queues that only a driver can write, which are those on the UAR of QP0 and QP1.
+
+use super::{
+    commands::{require, Outcome},
+    qp::Qp,
+    receive_queue::Receive,
+    reserved::encode_for,
+    send_queue::{Request, SendQueue},
+    tables::PAGE,
+    Card,
+};
+use crate::{memory::Denied, profile::Chip, stats::Rule};
+use prm::{
+    connectx::{self, INLINE_ALIGN, STAMP},
+    infinihost::{self, DoorbellRecord, RecordType},
+    qp::Service,
+    Layout,
+};
+
+/// How far past a WQE a ConnectX may read.
+const PREFETCH: u32 = 2048;
+/// `mlx4_ib` stamps no WQE of this size, as the size does not fit the field that it goes by.
+const UNSTAMPED_STRIDE: u32 = 1024;
+
+/// The bits of `word` that a driver may not set as they are, if it has the layout `L`.
+fn undefined<L: Layout>(chip: Chip, word: [u8; 4]) -> u32 {
+    let known = encode_for(chip, &L::decode(&word));
+    u32::from_be_bytes(std::array::from_fn(|i| word[i] ^ known.as_ref()[i]))
+}
+
+fn flags_flaw(chip: Chip, service: Service, word: [u8; 4]) -> Option<String> {
+    let is_mlx = service == Service::MLX;
+    let bits = match (chip, is_mlx) {
+        (Chip::Connectx, true) => undefined::<connectx::MlxFlags>(chip, word),
+        (Chip::Connectx, false) => undefined::<connectx::SendFlags>(chip, word),
+        (_, true) => undefined::<infinihost::MlxFlags>(chip, word),
+        _ if !infinihost::SendFlags::decode(&word).always1 => {
+            return Some("bit 0 of the flags is clear".into())
+        }
+        _ => undefined::<infinihost::SendFlags>(chip, word),
+    };
+    (bits != 0).then(|| {
+        format!("bits {bits:#010x} of the word at 0x8 are reserved, or half of a two-bit field")
+    })
+}
+
+impl Card {
+    fn is_kernel_uar(&self, uar: u32) -> bool {
+        self.state.kernel_uar == Some(uar)
+    }
+
+    /// Learns the kernel's UAR from a new QP, if that is QP0 or QP1.
+    pub(super) fn note_kernel_uar(&mut self, qpn: u32, uar: u32) {
+        if qpn > 1 && self.state.special_qps.contains(&(qpn & !1)) {
+            self.state.kernel_uar = Some(uar);
+        }
+    }
+
+    /// A mem-free card scans a UAR's records for doorbells that it has missed. Those that go with a
+    /// doorbell, such as `low`, must end at a separator or an unmapped page, before any such as `high`.
+    pub(super) fn check_record_gap(&self, uar: u32, low: u32, high: u32) -> Outcome {
+        if self.profile.chip != Chip::Memfree || !self.is_kernel_uar(uar) {
+            return Ok(());
+        }
+        let tables = &self.tables;
+        let between = tables.record_address(uar, low)?..tables.record_address(uar, high)?;
+        let ends_group = |address| {
+            let mut bytes = [0; DoorbellRecord::SIZE];
+            tables.read_context(address, &mut bytes).is_err()
+                || DoorbellRecord::decode(&bytes).kind == RecordType::GROUP_SEPARATOR
+        };
+        let by = |step| between.clone().step_by(step).any(ends_group);
+        require!(
+            by(PAGE as usize) || by(DoorbellRecord::SIZE),
+            Parameter,
+            BAD_PARAM,
+            "no gap or separator lies between doorbell records {low} and {high}"
+        );
+        Ok(())
+    }
+
+    /// Judges a send that has just been fetched.
+    pub(super) fn judge_send(&mut self, qp: &Qp, request: &Request) {
+        let (chip, attributes) = (self.profile.chip, &qp.attributes);
+        let Some(queue) = qp
+            .sends
+            .as_ref()
+            .filter(|_| self.is_kernel_uar(attributes.uar))
+        else {
+            return;
+        };
+        let mut flaw = flags_flaw(chip, attributes.service, request.flags_word);
+        if flaw.is_none() && chip == Chip::Connectx && !attributes.no_prefetch {
+            // iPXE, which asks for no reserved L_Key, stamps its queues only when it makes them.
+            let stamps = attributes.reserved_lkey && queue.stride < UNSTAMPED_STRIDE;
+            flaw = self
+                .prefetch_flaw(queue, request.id, stamps)
+                .unwrap_or(None);
+        }
+        if let Some(flaw) = flaw {
+            let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
+            self.blame(Rule::Wqe, "", detail);
+        }
+    }
+
+    /// What a card that reads ahead from WQE `counter` could take for a request.
+    fn prefetch_flaw(
+        &self,
+        queue: &SendQueue,
+        counter: u32,
+        stamps: bool,
+    ) -> Result<Option<String>, Denied> {
+        let ahead = PREFETCH.div_ceil(queue.stride);
+        let is_posted = |counter| queue.is_posted(&self.tables, counter);
+        let room = queue.size().saturating_sub(ahead + 1);
+        if is_posted(counter.wrapping_add(room))? {
+            return Ok(Some(format!(
+                "fewer than {} WQEs are kept free as headroom",
+                ahead + 1
+            )));
+        }
+        let last = counter.wrapping_add(ahead);
+        let mut flaw = is_posted(last)?.then(|| format!("WQE {last} is the card's already"));
+        let lines = (0..queue.stride).step_by(INLINE_ALIGN).skip(1);
+        for offset in lines.filter(|_| stamps) {
+            if queue.word(&self.tables, last, offset)? != STAMP.to_be_bytes() {
+                flaw = Some(format!("WQE {last} has no stamp at {offset:#x}"));
+            }
+        }
+        // The driver may be writing it once it has posted the one before, so that is read last.
+        let may_be_written = is_posted(last.wrapping_sub(1))?;
+        Ok(flaw.filter(|_| !may_be_written))
+    }
+
+    /// Judges a receive that has just been fetched. An XRC target takes those of processes.
+    pub(super) fn judge_receive(&mut self, qp: &Qp, receive: &Receive) {
+        if !self.is_kernel_uar(qp.attributes.uar) || qp.attributes.service == Service::XRC {
+            return;
+        }
+        let mut entries = receive.scatter.iter();
+        if let Some(entry) = entries.find(|entry| (entry.byte_count, entry.address) == (0, 0)) {
+            let detail = format!(
+                "QP {:#x}, receive: key {:#x} does not end a scatter list",
+                qp.qpn, entry.lkey
+            );
+            self.blame(Rule::Wqe, "", detail);
+        }
+    }
+}
