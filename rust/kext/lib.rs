@@ -10,6 +10,7 @@ pub mod irq;
 pub mod param;
 pub mod pci;
 pub mod semaphore;
+pub mod shelf;
 pub mod sleep;
 pub mod system;
 pub mod task;

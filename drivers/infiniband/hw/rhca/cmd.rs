@@ -14,6 +14,7 @@ mod queue;
 mod slots;
 
 pub(crate) use failure::{Cause, Failure, Opcode};
+pub(crate) use journal::Raw;
 pub(crate) use mailbox::{Done, Inbox, Reply};
 
 use crate::{board::Board, card::Card, params};

@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A running card's folder in debugfs. Only the format of `dump` is stable.
+//! A card's folder in debugfs. Only the format of `dump` is stable.
 
 use crate::{
-    board::{MEMORY_BAR, REGISTER_BAR, UAR_BAR},
+    board::{Chip, MEMORY_BAR, REGISTER_BAR, UAR_BAR},
     card::Card,
+    cmd::Raw,
     hca::Hca,
 };
 use core::fmt::{self, Display, Formatter};
 use kernel::{debugfs::Scope, prelude::*, str::CString, sync::Arc};
+use kext::shelf::Shelf;
 use prm::{
     checked::Format,
     mad::{PortInfo, SubnetAttribute},
@@ -70,24 +72,78 @@ fn line(f: &mut Formatter<'_>, name: &dyn Display, modifier: u32, bytes: &[u8]) 
     writeln!(f)
 }
 
+/// What a dump says of the PCI function.
+struct PciIdentity {
+    device: u16,
+    revision: u8,
+    bar_sizes: [(u32, u64); 3],
+}
+
+impl PciIdentity {
+    fn of(card: &Card) -> Self {
+        let function = &card.function;
+        Self {
+            device: function.pci().device_id(),
+            revision: function.pci().revision_id(),
+            bar_sizes: [REGISTER_BAR, UAR_BAR, MEMORY_BAR].map(|bar| (bar, function.bar(bar).size)),
+        }
+    }
+}
+
+/// The part of a dump that needs no running card.
+fn start_dump(pci: &PciIdentity, replies: &[Raw], f: &mut Formatter<'_>) -> fmt::Result {
+    writeln!(f, "rhca-dump 1")?;
+    line(f, &"PCI_DEVICE", 0, &pci.device.to_be_bytes())?;
+    line(f, &"PCI_REVISION", 0, &[pci.revision])?;
+    for (bar, size) in pci.bar_sizes {
+        line(f, &"BAR_SIZE", bar, &size.to_be_bytes())?;
+    }
+    replies
+        .iter()
+        .try_for_each(|raw| line(f, &raw.opcode, raw.modifier, &raw.bytes))
+}
+
+/// What a card had said when its start failed.
+type Refused = (PciIdentity, KVec<Raw>);
+
+/// The folder of the last such card. It outlives the binding.
+static REFUSED: Shelf<Scope<Refused>> = Shelf::empty();
+
+/// Keeps the dump of a card that could not be started, in place of the last one.
+pub(crate) fn show_refused(card: &Card) -> Result {
+    if card.chip == Chip::Mlx5 {
+        return Ok(());
+    }
+    // The old folder may have the same name.
+    REFUSED.set(None);
+    let name = CString::try_from_fmt(fmt!("rhca-refused-{}", card.function.device().name()))?;
+    let replies = core::mem::take(&mut card.engine.journal.lock().replies);
+    let folder = Scope::dir((PciIdentity::of(card), replies), &name, |data, folder| {
+        folder.read_callback_file(c"dump", data, &|(pci, replies): &Refused, f| {
+            start_dump(pci, replies, f)
+        });
+    });
+    REFUSED.set(Some(KBox::pin_init(folder, GFP_KERNEL)?));
+    Ok(())
+}
+
+/// Removes the folder of [`show_refused`] when dropped.
+pub(crate) struct RefusedFolder;
+
+impl Drop for RefusedFolder {
+    fn drop(&mut self) {
+        REFUSED.set(None);
+    }
+}
+
 /// The card's replies, for `hcasim import`.
 fn dump(hca: &Arc<Hca>, f: &mut Formatter<'_>) -> fmt::Result {
-    let function = &hca.card.function;
-    writeln!(f, "rhca-dump 1")?;
-    let pci = function.pci();
-    line(f, &"PCI_DEVICE", 0, &pci.device_id().to_be_bytes())?;
-    line(f, &"PCI_REVISION", 0, &[pci.revision_id()])?;
-    for index in [REGISTER_BAR, UAR_BAR, MEMORY_BAR] {
-        line(
-            f,
-            &"BAR_SIZE",
-            index,
-            &function.bar(index).size.to_be_bytes(),
-        )?;
-    }
-    for raw in &hca.card.engine.journal.lock().replies {
-        line(f, &raw.opcode, raw.modifier, &raw.bytes)?;
-    }
+    let card = &hca.card;
+    start_dump(
+        &PciIdentity::of(card),
+        &card.engine.journal.lock().replies,
+        f,
+    )?;
     let attributes = [
         (SubnetAttribute::NODE_INFO, 0),
         (SubnetAttribute::PORT_INFO, 1),

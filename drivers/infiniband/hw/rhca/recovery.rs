@@ -149,7 +149,10 @@ impl State {
             self.ownership = Some(Ownership::take(board)?);
         }
         let watchdog = Watchdog::new(board)?;
-        let service = Service::new(&watchdog, &mut self.place)?;
+        let service = Service::new(&watchdog, &mut self.place).inspect_err(|_| {
+            // With no memory for it there is no dump.
+            let _ = debugfs::show_refused(watchdog.card());
+        })?;
         self.running = Some(Running {
             _folder: debugfs::show(watchdog.card(), service.hca())?,
             service,

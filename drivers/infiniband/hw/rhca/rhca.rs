@@ -154,11 +154,13 @@ struct DriverModule {
     _connectx: Registration<Adapter<Driver<true>>>,
     #[pin]
     _client: Client,
+    _refused: debugfs::RefusedFolder,
 }
 
 impl kernel::InPlaceModule for DriverModule {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         try_pin_init!(Self {
+            _refused: debugfs::RefusedFolder,
             _client <- Client::register(c"ib_rhca"),
             // The order decides the numbers of uverbsN, umadN and ibN. It is that of the C drivers.
             _infinihost <- Registration::new(c"ib_rhca", module),
