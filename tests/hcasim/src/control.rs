@@ -3,9 +3,12 @@
 //! The control protocol: one JSON request a line, answered by one JSON line.
 
 use crate::{fabric::Fabric, stats::Stats};
-use anyhow::{bail, Context, Result};
+use anyhow::{bail, ensure, Context, Result};
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Read, Write};
+
+/// The longest line that the model takes as one request.
+pub const MAX_REQUEST: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", tag = "op")]
@@ -54,7 +57,13 @@ pub fn answer(fabric: &mut Fabric, line: &[u8]) -> Reply {
 /// Sends a request and waits for its reply.
 pub fn call(mut channel: impl Read + Write, action: Action) -> Result<Reply> {
     let id = fastrand::u32(1..).into();
-    channel.write_all((serde_json::to_string(&Request { id, action })? + "\n").as_bytes())?;
+    let request = serde_json::to_string(&Request { id, action })? + "\n";
+    ensure!(
+        request.len() <= MAX_REQUEST,
+        "the request is too long: {} bytes, and the model takes {MAX_REQUEST}",
+        request.len()
+    );
+    channel.write_all(request.as_bytes())?;
     for line in BufReader::new(channel).split(b'\n') {
         match serde_json::from_slice::<Reply>(&line?) {
             Ok(reply) if reply.id == id => match reply.error {

@@ -27,8 +27,6 @@ use std::{
 use vfio_bindings::bindings::vfio::*;
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
 
-const MAX_REQUEST: u64 = 4096;
-
 struct Shared {
     fabric: Mutex<Fabric>,
     work: Condvar,
@@ -67,7 +65,7 @@ impl Shared {
         loop {
             let mut line = Vec::new();
             if (&mut requests)
-                .take(MAX_REQUEST)
+                .take(control::MAX_REQUEST as u64)
                 .read_until(b'\n', &mut line)?
                 == 0
             {
@@ -233,9 +231,24 @@ pub fn socket(dir: &Path, index: usize) -> PathBuf {
     dir.join(format!("card{index}.sock"))
 }
 
+fn control_socket(dir: &Path) -> PathBuf {
+    dir.join("control.sock")
+}
+
+/// Removes the sockets that [`start`] made for so many `cards`.
+pub fn remove_sockets(dir: &Path, cards: usize) {
+    for path in (0..cards)
+        .map(|index| socket(dir, index))
+        .chain([control_socket(dir)])
+    {
+        // Whoever started the model may have removed it.
+        let _ = fs::remove_file(path);
+    }
+}
+
 /// Starts the threads that serve `fabric`, which was made from `profiles`, on sockets in `dir`.
 pub fn start(fabric: Fabric, profiles: &[Profile], dir: &Path) -> Result<()> {
-    let control = dir.join("control.sock");
+    let control = control_socket(dir);
     anyhow::ensure!(
         UnixStream::connect(&control).is_err(),
         "another hcasim serves {}",

@@ -2,7 +2,7 @@
 
 //! Talks to the card model, outside the cards' own interface.
 
-use anyhow::{anyhow, Context, Result};
+use anyhow::{anyhow, ensure, Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
 use hcasim::control::{call, Action, Reply};
 use std::{
@@ -97,6 +97,12 @@ fn run(
     let reply = result
         .recv_timeout(TIMEOUT)
         .map_err(|_| anyhow!("the model did not answer in {TIMEOUT:?}"))??;
+    if let (Command::Stats { .. }, Some(last)) = (&command, reply.stats.len().checked_sub(1)) {
+        ensure!(
+            card <= last,
+            "there is no card {card}: the cards are 0 to {last}"
+        );
+    }
     let text = match command {
         Command::Stats { json: true } => serde_json::to_string(&reply.stats)?,
         Command::Stats { json: false } => serde_json::to_string_pretty(&reply.stats)?,

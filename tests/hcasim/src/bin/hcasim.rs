@@ -11,6 +11,10 @@ use hcasim::{
     server,
 };
 use serde_json::json;
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGTERM},
+    iterator::Signals,
+};
 use std::{
     fs,
     io::{self, Write},
@@ -135,6 +139,36 @@ fn serve(cards: &Cards, faults: &[String], options: &Options) -> Result<String> 
     Ok(json!({ "cards": Vec::from_iter(cards) }).to_string() + "\n")
 }
 
+/// Serves until a signal comes or, with `until_eof`, the input ends. It leaves no socket.
+fn serve_until_ended(
+    cards: &Cards,
+    faults: &[String],
+    options: &Options,
+    until_eof: bool,
+) -> Result<()> {
+    // Under nohup or in a script's background, some of these are to be ignored.
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = u64::from_str_radix(ignored.unwrap_or_default().trim(), 16).unwrap_or(0);
+    let ending = [SIGHUP, SIGINT, SIGTERM].into_iter();
+    let mut signals = Signals::new(ending.filter(|signal| ignored & (1 << (signal - 1)) == 0))?;
+
+    io::stdout().write_all(serve(cards, faults, options)?.as_bytes())?;
+    if until_eof {
+        let handle = signals.handle();
+        std::thread::spawn(move || {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            handle.close();
+        });
+    }
+    let signal = signals.forever().next();
+    server::remove_sockets(&cards.dir, cards.card.len());
+    signal
+        .map(signal_hook::low_level::emulate_default_handler)
+        .transpose()?;
+    Ok(())
+}
+
 fn columns<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     let lines = rows.map(|(name, text)| format!("{name:26}{text}"));
     Vec::from_iter(lines).join("\n") + "\n"
@@ -160,21 +194,11 @@ fn run(args: Args) -> Result<()> {
         Args::Serve {
             cards,
             fault,
+            until_eof,
             options,
-            ..
-        } => serve(cards, fault, options)?,
+        } => return serve_until_ended(cards, fault, options, *until_eof),
     };
-    io::stdout().write_all(text.as_bytes())?;
-    match args {
-        Args::Serve {
-            until_eof: true, ..
-        } => _ = io::copy(&mut io::stdin(), &mut io::sink())?,
-        Args::Serve { .. } => loop {
-            std::thread::park();
-        },
-        _ => {}
-    }
-    Ok(())
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn main() -> ExitCode {

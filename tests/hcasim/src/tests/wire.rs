@@ -55,15 +55,38 @@ proptest! {
     }
 }
 
+/// The RDMA write with which the InfiniBand specification explains the ICRC, and that ICRC.
+const SPECIFIED: &str = "7012375c000e17d20a2024870087b1b3000dec2a01710a1c015d400238f27a050000000e\
+    bb884d85fd5cfba4728bc0690ed400009625b75a";
+
 #[test]
-fn the_icrc_ignores_the_virtual_lane_and_nothing_else() {
-    let packet = Packet::management(1, 1, 2, b"data");
-    let icrc = |packet: &Packet| packet.to_bytes().last_chunk::<4>().copied();
-    let mut changed = packet.clone();
-    changed.lrh.vl = 3;
-    assert_eq!(icrc(&changed), icrc(&packet));
-    changed.lrh.sl = 3;
-    assert_ne!(icrc(&changed), icrc(&packet));
+fn the_icrc_is_the_specifications() {
+    let bytes = hex::decode(SPECIFIED).unwrap();
+    assert_eq!(Packet::parse(&bytes).unwrap().to_bytes(), bytes);
+}
+
+#[test]
+fn the_icrc_covers_every_bit_but_the_virtual_lane_and_a_reserved_byte() {
+    let original = hex::decode(SPECIFIED).unwrap();
+    let (end, mut tried) = (original.len() - 4, 0);
+    for (at, bit) in (0..end).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+        let mut bytes = original.clone();
+        bytes[at] ^= 1 << bit;
+        // A packet does not keep its reserved bits or its padding, and some bits change its form.
+        let sent = Packet::parse(&bytes).map(|packet| packet.to_bytes());
+        if let Some(sent) =
+            sent.filter(|sent| sent.len() == bytes.len() && sent[..end] == bytes[..end])
+        {
+            let variant = (at == 0 && bit >= 4) || at == 12;
+            assert_eq!(
+                sent[end..] == original[end..],
+                variant,
+                "byte {at}, bit {bit}"
+            );
+            tried += 1;
+        }
+    }
+    assert!(tried > 7 * end, "only {tried} bits were tried");
 }
 
 #[test]
