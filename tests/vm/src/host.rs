@@ -7,8 +7,9 @@ use rustix::fs::{flock, FlockOperation};
 use rustix::process::{kill_process, Pid, Signal};
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -97,6 +98,23 @@ impl Drop for Process {
 pub struct RunDir {
     path: PathBuf,
     handle: File,
+    janitor: Child,
+}
+
+/// Starts a process that removes all but the logs from `folder` when its input ends. That happens
+/// however this process ends, and in a group of its own it is spared the terminal's signals.
+fn start_janitor(folder: &Path) -> Result<Child> {
+    let script =
+        r#"read -r _; exec find "$0" -mindepth 1 -maxdepth 1 ! -name '*.log' -exec rm -rf {} +"#;
+    Command::new("sh")
+        .args(["-c", script])
+        .arg(folder)
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot run sh")
 }
 
 impl RunDir {
@@ -125,7 +143,12 @@ impl RunDir {
                 let _ = fs::remove_dir_all(run);
             }
         }
-        Ok(Self { path, handle })
+        let janitor = start_janitor(&path)?;
+        Ok(Self {
+            path,
+            handle,
+            janitor,
+        })
     }
 
     /// The folder.
@@ -151,16 +174,7 @@ impl RunDir {
 
 impl Drop for RunDir {
     fn drop(&mut self) {
-        // Only the logs are of use afterwards; what cannot be removed goes when the run is old.
-        for path in fs::read_dir(&self.path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|e| e.path())
-        {
-            if path.extension().is_none_or(|extension| extension != "log") {
-                let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
-            }
-        }
+        // This closes its input first. What it cannot remove goes when the run is old.
+        let _ = self.janitor.wait();
     }
 }
