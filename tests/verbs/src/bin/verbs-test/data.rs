@@ -223,7 +223,10 @@ pub fn unreliable(options: &Options) -> Result<()> {
 pub fn datagrams(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let (a, b) = (rig.a.datagram_qp()?, rig.b.datagram_qp()?);
-    let gids = [rig.a.context.gid(PORT, 0)?, rig.b.context.gid(PORT, 0)?];
+    let gids = [
+        rig.a.context.gid(options.port, 0)?,
+        rig.b.context.gid(options.port, 0)?,
+    ];
     let handles = [
         Ah::new(&rig.a.pd, rig.b.path())?,
         Ah::new(&rig.a.pd, global(rig.b.path(), gids[1]))?,

@@ -11,7 +11,9 @@ use crate::Options;
 use anyhow::{ensure, Context, Result};
 use honest::{Call, Kind, Objects, Verb, ARENA};
 use rustix::mm::{mmap_anonymous, munmap, MapFlags, MprotectFlags, ProtFlags};
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 use verbs::uverbs::{device_node, Dialect, Plain, Uverbs};
 use verbs::PAGE;
@@ -210,16 +212,22 @@ pub const FAIL_NTH: &str = "/proc/thread-self/fail-nth";
 pub fn every_verb(options: &Options) -> Result<()> {
     map_arena()?;
     let node = device_node(&options.device)?;
-    options
-        .fail_nth
-        .map(|nth| std::fs::write(FAIL_NTH, nth.to_string()))
-        .transpose()?;
+    // The file stays open, as opening it again would allocate.
+    let arm = |nth: u32| -> io::Result<File> {
+        let file = File::options().read(true).write(true).open(FAIL_NTH)?;
+        file.write_all_at(nth.to_string().as_bytes(), 0)?;
+        Ok(file)
+    };
+    let counter = options.fail_nth.map(arm).transpose()?;
     let result = Uverbs::open(&node).map(User::from).and_then(|user| {
         let mut verbs = Verb::all(user.device.dialect).into_iter();
         verbs.try_for_each(|verb| user.honestly(verb))
     });
-    if options.fail_nth.is_some() {
-        print!("{}", std::fs::read_to_string(FAIL_NTH)?);
+    if let Some(counter) = counter {
+        let mut left = [0; 16];
+        let length = counter.read_at(&mut left, 0)?;
+        counter.write_all_at(b"0", 0)?;
+        print!("{}", String::from_utf8_lossy(&left[..length]));
     }
     result
 }

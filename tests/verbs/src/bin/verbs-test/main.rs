@@ -22,7 +22,7 @@ mod states;
 use anyhow::{Context, Result};
 use std::process::ExitCode;
 
-/// Runs one check between the first ports of two RDMA devices.
+/// Runs one check between two RDMA devices.
 #[derive(clap::Parser)]
 #[command(name = "verbs-test")]
 pub struct Options {
@@ -34,6 +34,9 @@ pub struct Options {
     /// The device that answers them [default: the same]
     #[arg(long, value_name = "NAME")]
     peer: Option<String>,
+    /// The port of both devices, for the data and queue cases
+    #[arg(long, default_value = "1")]
+    port: u8,
     /// The seed of all random choices
     #[arg(long, default_value = "1")]
     seed: u64,

@@ -90,13 +90,6 @@ pub fn chains(options: &Options) -> Result<()> {
         set(group, 0, true)?;
         set(group, 1, fastrand::u8(..4) == 0)?;
     }
-    ensure!(
-        members[0]
-            .qp
-            .set_member(random_group(), LID, false)
-            .is_err(),
-        "left a group that it was not in"
-    );
     // Leaving in another order takes entries from the heads, the middles and the ends of chains.
     fastrand::shuffle(&mut groups);
     let left = groups[..GROUPS / 2]

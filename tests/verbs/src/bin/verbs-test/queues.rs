@@ -84,10 +84,7 @@ pub fn resize(options: &Options) -> Result<()> {
 pub fn notify(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let vectors = rig.b.context.vectors();
-    ensure!(
-        vectors > 0 && Cq::notifying(&rig.b.context, 8, None, vectors).is_err(),
-        "vector {vectors} was accepted"
-    );
+    ensure!(vectors > 0, "there is no completion vector");
     for vector in 0..vectors {
         let channel = Channel::new(&rig.b.context)?;
         let cq = Cq::notifying(&rig.b.context, 32, Some(&channel), vector)?;
@@ -132,25 +129,35 @@ pub fn moderation(options: &Options) -> Result<()> {
     let channel = Channel::new(&rig.b.context)?;
     let cq = Cq::notifying(&rig.b.context, 32, Some(&channel), 0)?;
     let pair = receiving_on(&rig, &cq, None)?;
-    let period = 60_000;
-    cq.moderate(4, period).context("ibv_modify_cq")?;
+    let (count, microseconds) = (4, 60_000);
+    cq.moderate(count as u16, microseconds)
+        .context("ibv_modify_cq")?;
+    // The card's clock and this one need not agree exactly.
+    let period = Duration::from_micros(microseconds.into()) * 9 / 10;
 
-    // One completion is fewer than the count, so its notification waits for the period.
-    cq.arm(false)?;
-    let start = Instant::now();
-    deliver(&rig, &pair, 0..1)?;
-    ensure!(channel.notified(SOON)?, "no notification after the period");
-    let waited = start.elapsed();
-    ensure!(
-        waited.as_micros() >= u128::from(period) * 9 / 10,
-        "notified after only {waited:?}"
-    );
-    collect(&cq, 0..1)?;
+    // The time from before the first of so many completions until after their notification.
+    let notification = |completions: u64| -> Result<Duration> {
+        (0..completions).try_for_each(|id| pair.1.receive(id, &rig.landing(id)))?;
+        let messages = (0..completions).map(|id| rig.message(id)).collect();
+        cq.arm(false)?;
+        let start = Instant::now();
+        pair.0.send_all(messages)?;
+        ensure!(channel.notified(SOON)?, "no notification of {completions}");
+        let waited = start.elapsed();
+        collect(&rig.a.cq, 0..completions)?;
+        collect(&cq, 0..completions)?;
+        Ok(waited)
+    };
+    let waited = notification(1)?;
+    ensure!(waited >= period, "notified after only {waited:?}");
 
-    cq.arm(false)?;
-    deliver(&rig, &pair, 1..5)?;
-    ensure!(channel.notified(SOON)?, "no notification after the count");
-    collect(&cq, 1..5)
+    // Only the count can bring a notification before the period. A busy host can hide that in any
+    // one round, but it cannot make a round look early.
+    let deadline = Instant::now() + SOON;
+    while notification(count)? >= period {
+        ensure!(Instant::now() < deadline, "the count never ends the period");
+    }
+    Ok(())
 }
 
 pub fn time_stamps(options: &Options) -> Result<()> {

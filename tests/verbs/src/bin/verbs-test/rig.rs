@@ -118,13 +118,18 @@ pub struct End {
     pub cq: Cq,
     pub arena: Arena,
     pub mr: Mr,
+    pub port_number: u8,
     pub port: ibv_port_attr,
 }
 
 impl End {
     pub fn open(device: &str) -> Result<Self> {
+        Self::on_port(device, PORT)
+    }
+
+    fn on_port(device: &str, port_number: u8) -> Result<Self> {
         let context = Context::open(Some(device))?;
-        let port = context.port(PORT)?;
+        let port = context.port(port_number)?;
         ensure!(
             port.state == IBV_PORT_ACTIVE,
             "{device} is not Active; is a subnet manager running?"
@@ -139,6 +144,7 @@ impl End {
             cq,
             arena,
             mr,
+            port_number,
             port,
         })
     }
@@ -168,7 +174,7 @@ impl End {
     pub fn datagram_qp(&self) -> Result<Qp> {
         let qp = self.qp(IBV_QPT_UD)?;
         let attributes = ibv_qp_attr {
-            port_num: PORT,
+            port_num: self.port_number,
             qkey: QKEY,
             sq_psn: fastrand::u32(..1 << 24),
             ..Default::default()
@@ -194,7 +200,7 @@ impl End {
     pub fn path(&self) -> ibv_ah_attr {
         ibv_ah_attr {
             dlid: self.port.lid,
-            port_num: PORT,
+            port_num: self.port_number,
             ..Default::default()
         }
     }
@@ -245,8 +251,8 @@ impl Rig {
     pub fn open(options: &Options) -> Result<Self> {
         let peer = options.peer.as_ref().unwrap_or(&options.device);
         Ok(Self {
-            a: End::open(&options.device)?,
-            b: End::open(peer)?,
+            a: End::on_port(&options.device, options.port)?,
+            b: End::on_port(peer, options.port)?,
         })
     }
 
@@ -255,7 +261,7 @@ impl Rig {
         // The sequence numbers wrap early in the run.
         let psn = (1 << 24) - 20;
         ibv_qp_attr {
-            port_num: PORT,
+            port_num: end.port_number,
             qp_access_flags: REMOTE_ACCESS,
             path_mtu: IBV_MTU_1024,
             ah_attr: end.path(),

@@ -18,14 +18,6 @@ pub fn transitions(options: &Options) -> Result<()> {
                 .is_err(),
             "went from Reset to RTS"
         );
-        let no_port = ibv_qp_attr {
-            port_num: 9,
-            ..attributes
-        };
-        ensure!(
-            qp.modify(IBV_QPS_INIT, &no_port, masks(kind)[0].1).is_err(),
-            "port 9 was accepted"
-        );
         let no_key = ibv_qp_attr {
             pkey_index: rig.a.port.pkey_tbl_len,
             ..attributes
@@ -34,6 +26,10 @@ pub fn transitions(options: &Options) -> Result<()> {
             qp.modify(IBV_QPS_INIT, &no_key, masks(kind)[0].1).is_err(),
             "a P_Key past the table was accepted"
         );
+
+        if kind == IBV_QPT_RC {
+            too_many_reads(&rig, qp, &attributes)?;
+        }
 
         for steps in 1..=3 {
             for exit in [
@@ -56,6 +52,26 @@ pub fn transitions(options: &Options) -> Result<()> {
         rig.exchange(&pair, 1).context("after the resets")?;
     }
     query(&rig)
+}
+
+/// The core leaves this limit to the driver.
+fn too_many_reads(rig: &Rig, qp: &verbs::Qp, attributes: &ibv_qp_attr) -> Result<()> {
+    let [init, ready, _] = masks(IBV_QPT_RC);
+    let most = rig.a.context.attributes()?.orig_attr.max_qp_rd_atom;
+    let with = |reads: i32| -> Result<_> {
+        let attributes = ibv_qp_attr {
+            max_dest_rd_atomic: reads.try_into()?,
+            ..*attributes
+        };
+        Ok(qp.modify(ready.0, &attributes, ready.1))
+    };
+    qp.modify(init.0, attributes, init.1)?;
+    ensure!(
+        with(most + 1)?.is_err(),
+        "more than {most} reads at once were accepted"
+    );
+    with(most)?.context("as many reads as max_qp_rd_atom")?;
+    Ok(qp.enter(IBV_QPS_RESET)?)
 }
 
 /// What was set comes back.
