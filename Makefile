@@ -6,13 +6,13 @@
 .PHONY: install uninstall deb test-deb doc rust-analyzer stock-module programs
 
 # The user's text reaches the scripts unexpanded, through the environment.
-$(foreach name,KDIR KERNEL_SRC DESTDIR ONLY SEED JOBS FILTER,$(eval override export $(name) := $$(value $(name))))
+$(foreach name,KDIR KERNEL_SRC DESTDIR ONLY SEED JOBS FILTER BUDGET,$(eval override export $(name) := $$(value $(name))))
 
 define HELP
 make run          Boot a guest with modelled cards, and show the driver working
-make test         Run all that CI runs
+make test         Run what CI runs: the core tests, and a sample of the rest
 make test-quick   The same, without what needs the debug kernel
-make soak         Run the long sweeps
+make soak         Run all the rest; BUDGET=minutes stops then, and goes on next time
                     ONLY=regex picks scenarios, LIST=1 names them,
                     SEED=n repeats a run, JOBS=n sets how many guests run at once
 make kunit        Run the KUnit suites; FILTER=glob picks cases
@@ -25,8 +25,8 @@ make module       Build only ib_rhca.ko, for the guests' stock kernel
 make KDIR=DIR     The same, against the kernel built in DIR
 make install      Install it for the running kernel, or for KDIR=DIR
 make uninstall    Remove that again
-make deb          Build the Debian packages rhca-dkms and hcasim in build/deb
-make test-deb     Install them in a clean Debian, and boot it
+make deb          Build the Debian packages rhca-dkms, rhca-check and hcasim in build/deb
+make test-deb     Install the driver and the model in a clean Debian, and boot it
 make clean        Remove the build
 make distclean    Remove the cache too; RHCA_CACHE says where it is
 scripts/vm        Boot a guest; see scripts/vm --help
@@ -62,7 +62,8 @@ programs:
 
 test test-quick soak kunit bench:
 	@scripts/program scenarios $@ $${ONLY:+"--only=$$ONLY"} $${SEED:+"--seed=$$SEED"} \
-		$${JOBS:+"--jobs=$$JOBS"} $${FILTER:+"--filter=$$FILTER"} $(if $(LIST),--list)
+		$${JOBS:+"--jobs=$$JOBS"} $${FILTER:+"--filter=$$FILTER"} \
+		$${BUDGET:+"--budget=$$BUDGET"} $(if $(LIST),--list)
 
 lint:
 	@scripts/lint

@@ -3,6 +3,7 @@
 //! Hands suites to workers, boots their guests and reports each scenario.
 
 use crate::session::Session;
+use crate::soak::{Progress, Soak};
 use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES, RECORDS};
 use crate::Options;
 use anyhow::{anyhow, Context, Result};
@@ -125,6 +126,7 @@ struct Worker<'a> {
     options: &'a Options,
     builds: &'a Builds,
     suite: &'a Suite,
+    progress: &'a Progress<'a>,
     guests: Option<(Driver, Vec<Guest>)>,
     /// The driver whose guest did not boot, so that it is not tried for every scenario.
     unbootable: Option<Driver>,
@@ -143,6 +145,7 @@ impl<'a> Worker<'a> {
                 return Err(anyhow!("its guest did not boot"))
             }
             None => {
+                self.progress.settle(false)?;
                 let machine = self
                     .suite
                     .machine
@@ -157,7 +160,8 @@ impl<'a> Worker<'a> {
     }
 
     fn run(&mut self, scenario: &'a Scenario, driver: Driver) -> Result<()> {
-        let options = self.options;
+        let (options, progress) = (self.options, self.progress);
+        let name = self.suite.name_of(scenario, driver);
         let (body, judge) = match &scenario.body {
             Body::Host(body) => return body(options),
             Body::Guest(body, judge) => (body, judge),
@@ -165,6 +169,7 @@ impl<'a> Worker<'a> {
         let guests = self.guests(driver)?;
         let model = guests[0].model.clone();
         let result = Session::new(guests, options, scenario, driver).and_then(|mut session| {
+            session.progress = Some((progress, name));
             let result = body(&mut session);
             session.finish(result)
         });
@@ -181,6 +186,26 @@ impl<'a> Worker<'a> {
                 Ok(())
             }
         }
+    }
+
+    /// Runs a scenario if there is time for it, and reports it.
+    fn attend(&mut self, scenario: &'a Scenario, driver: Driver, tally: &Mutex<Vec<Outcome>>) {
+        let progress = self.progress;
+        if progress.is_out_of_time() && !(scenario.checks_leaks && self.guests.is_some()) {
+            return;
+        }
+        let (name, start) = (self.suite.name_of(scenario, driver), Instant::now());
+        let mut result = self.run(scenario, driver);
+        let seconds = start.elapsed().as_secs_f64();
+        if progress.cut_short.take() && result.is_ok() {
+            return println!("part {name} ({seconds:.1} s)");
+        }
+        let passed = result.is_ok();
+        result = result.and(progress.note(&name, passed));
+        if scenario.checks_leaks {
+            result = result.and(progress.settle(passed));
+        }
+        report(tally, name, seconds, result);
     }
 }
 
@@ -202,7 +227,11 @@ fn report(tally: &Mutex<Vec<Outcome>>, name: String, seconds: f64, result: Resul
 }
 
 /// Runs the plans in order, as many at once as `options` allow.
-pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Vec<Outcome>> {
+pub fn run(
+    options: &Options,
+    plans: &[(&Suite, Plan<'_>)],
+    soak: Option<&Soak>,
+) -> Result<Vec<Outcome>> {
     let mut builds = Builds::default();
     for (suite, plan) in plans {
         if let Some(machine) = &suite.machine {
@@ -217,23 +246,18 @@ pub fn run(options: &Options, plans: &[(&Suite, Plan<'_>)]) -> Result<Vec<Outcom
     let next = || queue.lock().expect("no holder panics").next();
     let work = || {
         while let Some((suite, plan)) = next() {
+            let has_leak_check = plan.iter().any(|(_, scenario)| scenario.checks_leaks);
             let mut worker = Worker {
                 options,
                 builds: &builds,
                 suite,
+                progress: &Progress::new(soak, has_leak_check),
                 guests: None,
                 unbootable: None,
                 c_results: BTreeMap::new(),
             };
             for &(driver, scenario) in plan {
-                let start = Instant::now();
-                let result = worker.run(scenario, driver);
-                report(
-                    &tally,
-                    suite.name_of(scenario, driver),
-                    start.elapsed().as_secs_f64(),
-                    result,
-                );
+                worker.attend(scenario, driver, &tally);
             }
         }
     };

@@ -3,6 +3,7 @@
 //! What a scenario can do in its guest.
 
 use crate::check::{find, last_lines};
+use crate::soak::Progress;
 use crate::suite::Scenario;
 use crate::Options;
 use anyhow::{anyhow, ensure, Context, Result};
@@ -18,6 +19,8 @@ pub struct Session<'a> {
     pub options: &'a Options,
     pub driver: Driver,
     pub seed: u64,
+    /// Where its parts are recorded, and the scenario's name there.
+    pub progress: Option<(&'a Progress<'a>, String)>,
     peer: Option<Box<Self>>,
     patience: Duration,
     log_start: usize,
@@ -40,6 +43,7 @@ impl<'a> Session<'a> {
             options,
             driver,
             seed: scenario.seed(options.seed),
+            progress: None,
             patience: scenario.patience,
             log_start: guest.log_position()?,
             jobs: Vec::new(),
@@ -64,6 +68,22 @@ impl<'a> Session<'a> {
             }
             (result, checked) => checked.and(result),
         }
+    }
+
+    /// Runs one part of a long scenario, with a seed of its own. A soak with a budget leaves out
+    /// those that have passed before, and those for which it has no time.
+    pub fn part(&mut self, number: u64, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (progress, scenario) = self.progress.clone().context("a peer has no parts")?;
+        let name = format!("{scenario} {number}");
+        if !progress.wants_part(&name) {
+            return Ok(());
+        }
+        let seed = self.seed;
+        self.seed = fastrand::Rng::with_seed(seed ^ number).u64(..);
+        let result = body(self).and_then(|()| self.guest.check());
+        self.seed = seed;
+        result.with_context(|| format!("in part {number}"))?;
+        progress.note(&name, true)
     }
 
     /// The second guest.
@@ -164,7 +184,8 @@ impl<'a> Session<'a> {
         self.join(&job, script)
     }
 
-    /// Runs `server`, and `client` once that listens on TCP `port`. Returns the client's output.
+    /// Runs `server`, and `client` once that listens on TCP `port`. Returns the client's output,
+    /// and after it the server's.
     pub fn serve(&mut self, port: u16, server: &str, client: &str) -> Result<String> {
         let job = self.spawn(server);
         let listening = format!("[[ $(</proc/net/tcp) =~ :{port:04X}\\ 0+:0000\\ 0A ]] || grep -qsE ':{port:04X} 0+:0000 0A' /proc/net/tcp6");
@@ -176,7 +197,7 @@ impl<'a> Session<'a> {
         }
         match (succeeded(client, output), self.join(&job, server)) {
             (Err(client), Err(server)) => Err(anyhow!("{client}\n{server}")),
-            (client, server) => server.and(client),
+            (client, server) => server.and_then(|server| Ok(client? + &server)),
         }
     }
 

@@ -42,6 +42,8 @@ pub struct Scenario {
     pub name: String,
     pub tier: Tier,
     pub rust_only: bool,
+    /// It judges all that ran in its guest before it.
+    pub checks_leaks: bool,
     /// The longest that one of its commands may take.
     pub patience: Duration,
     pub body: Body,
@@ -57,6 +59,12 @@ impl Scenario {
     pub fn rust_only(&mut self) -> &mut Self {
         self.rust_only = true;
         self
+    }
+
+    /// For the last of a suite, which looks for what the others have left. A soak never omits it.
+    pub fn checks_leaks(&mut self) -> &mut Self {
+        self.checks_leaks = true;
+        self.rust_only()
     }
 
     pub fn minutes(&mut self, minutes: u64) -> &mut Self {
@@ -191,6 +199,7 @@ impl Suite {
             name,
             tier: Tier::Always,
             rust_only: false,
+            checks_leaks: false,
             patience,
             body,
         });
@@ -264,6 +273,17 @@ impl Suite {
         }
         plan.sort_by_key(|&(driver, _)| driver);
         plan
+    }
+
+    /// Ends a `plan` that runs anything on the Rust driver with the suite's leak check.
+    pub fn add_leak_check<'a>(&'a self, plan: &mut Plan<'a>) {
+        if matches!(plan.last(), Some((Driver::Rust, last)) if !last.checks_leaks) {
+            let checks = self
+                .scenarios
+                .iter()
+                .filter(|scenario| scenario.checks_leaks);
+            plan.extend(checks.map(|scenario| (Driver::Rust, scenario)));
+        }
     }
 }
 

@@ -19,6 +19,7 @@ mod messages;
 mod mlx5;
 mod monitors;
 mod oddities;
+mod owner;
 mod profiles;
 mod query;
 mod quirks;
@@ -34,6 +35,8 @@ mod vm;
 mod workloads;
 
 use crate::suite::Suite;
+#[cfg(test)]
+pub use host::scratch;
 
 /// The six cards.
 const CARDS: [&str; 6] = [
@@ -78,6 +81,7 @@ pub fn all() -> Vec<Suite> {
         monitors::exporter(),
         inside::suite(),
         inside::dumps(),
+        owner::suite(),
         bring_up::commands(),
         bring_up::variants(),
         engine::suite(),

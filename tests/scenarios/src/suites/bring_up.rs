@@ -237,10 +237,7 @@ const VARIANTS: [(&str, Variant); 8] = [
         )
     }),
     ("arbel-lam", |t, card| {
-        let counts = cycle(t, card, "")?;
-        counts
-            .expect(&["ENABLE_LAM", "SYS_DIS"], &[])
-            .or_else(|_| counts.expect(&["ENABLE_LAM", "DISABLE_LAM"], &[]))
+        cycle(t, card, "")?.expect(&["ENABLE_LAM", "SYS_DIS"], &["DISABLE_LAM"])
     }),
     ("sinai-split-doorbell", |t, card| {
         cycle(t, card, "fw_cmd_doorbell=1")?.expect(&["hcr", "event"], &["doorbell"])?;

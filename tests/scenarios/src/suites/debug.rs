@@ -3,7 +3,7 @@
 //! What needs the debug kernel: KUnit, and runs under KASAN, lockdep, DMA debugging and kmemleak.
 
 use super::{verbs, FORMATS};
-use crate::check::has;
+use crate::check::{has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
@@ -111,6 +111,20 @@ pub fn cycles(name: &'static str) -> Suite {
     suite
 }
 
+/// Tavor flushes a run of WQEs with one CQE, of which the driver must make a completion for each.
+/// IPoIB unmaps a buffer when it gets that, and says so if it has to give up waiting.
+fn kernel_flush(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let (pci, address) = (t.pci(card), t.guest.pci_address(card));
+    let returned = t.busybox(&format!(
+        "modprobe ib_ipoib recv_queue_size=16; cd {pci}/net; set -- *
+        mapped() {{ grep -c '{address} .*DMA_FROM_DEVICE' /sys/kernel/debug/dma-api/dump || true; }}
+        ip link set $1 up; before=$(mapped); ip link set $1 down; echo $((before - $(mapped)))
+        cd /; rmmod ib_ipoib"
+    ))?;
+    lacks(&t.log()?, "not completed|dropped a completion")?;
+    has(&returned, &["^16$"])
+}
+
 /// Traffic, errors and hostile commands, with the cards in a ring.
 pub fn traffic() -> Suite {
     let mut suite = Suite::in_guest("debug", debug_machine(&FORMATS, Stage::Subnet));
@@ -141,6 +155,9 @@ pub fn traffic() -> Suite {
             })
             .rust_only();
     }
+    suite
+        .add("kernel-flush/tavor", |t| kernel_flush(t, 0))
+        .rust_only();
     // It takes the guest's subnet and driver away, so it comes last.
     suite
         .add("unload", |t| {
@@ -148,7 +165,7 @@ pub fn traffic() -> Suite {
             t.unload(t.driver, 0)?;
             no_leaks(t)
         })
-        .rust_only();
+        .checks_leaks();
     suite
 }
 

@@ -8,6 +8,7 @@ use crate::check::{find, has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
+use std::time::{Duration, Instant};
 use vm::Family;
 
 /// Sends one MAD_IFC.
@@ -32,11 +33,12 @@ fn late_command(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 fn killed_caller(t: &mut Session<'_>, card: usize) -> Result<()> {
     t.with_card(card, "", |t| {
-        let sent = |t: &Session<'_>| t.stats(card).map(|stats| stats.commands["MAD_IFC"]);
-        let before = sent(t)?;
+        let before = t.stats(card)?.faults_injected;
+        let deadline = Instant::now() + Duration::from_secs(60);
         t.guest.model.fault(card, "late:MAD_IFC=3000")?;
         let query = t.spawn(&format!("echo $$ >/tmp/caller; exec {QUERY}"));
-        while sent(t)? == before {
+        while t.stats(card)?.faults_injected == before {
+            ensure!(Instant::now() < deadline, "the query sent no MAD_IFC");
             t.sh("sleep 0.1")?;
         }
         t.sh("kill -KILL $(</tmp/caller) || true; while [[ -e /proc/$(</tmp/caller) ]]; do sleep 0.1; done")?;

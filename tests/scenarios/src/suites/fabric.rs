@@ -4,7 +4,8 @@
 //! is on the C driver.
 
 use super::host::{command, ends_with};
-use crate::check::{find, has};
+use super::tools::BAD_DATA;
+use crate::check::{find, has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
 use anyhow::{ensure, Result};
@@ -60,14 +61,21 @@ fn ipoib(t: &mut Session<'_>, mode: &str, mtu: u32) -> Result<()> {
             &["type RC state RTS.*ib_ipoib"],
         )?;
     }
-    for direction in ["", "--reverse"] {
-        let client = format!(
-            "iperf3 --client {PEER} --bytes 8M --json {direction} | jq .end.sum_received.bytes"
-        );
-        let text = across(t, "iperf3 --server --one-off", &tcp_listener(5201), &client)?;
-        // The sender stops the test when it has written all, though some is still on its way.
-        ensure!(number(&text, r"^\d+$")? > 1 << 20, "{text}");
-    }
+    // Each end prints the checksum and the length of what went to the server, and of what came back.
+    let send = "head -c 8M /dev/urandom | tee /tmp/sent >&3; cksum </tmp/sent";
+    let server = format!(
+        "python3 -c \"import socket, subprocess
+link = socket.create_server(('', 5202)).accept()[0]
+subprocess.run('exec 3<&0; head -c 8M | cksum; {send}', shell=True, stdin=link, check=True)\""
+    );
+    let client = format!("exec 3<>/dev/tcp/{PEER}/5202; {send}; cksum <&3");
+    let text = across(t, &server, &tcp_listener(5202), &client)?;
+    has(&text, &[r"\A(.* 8388608\n){4}\z"])?;
+    let sums = Vec::from_iter(text.lines());
+    ensure!(
+        sums[..2] == sums[2..],
+        "the data changed on its way:\n{text}"
+    );
     Ok(())
 }
 
@@ -155,12 +163,11 @@ fn diagnostics(t: &mut Session<'_>) -> Result<()> {
 fn counters(t: &mut Session<'_>) -> Result<()> {
     const BYTES: u64 = 20 * 65536;
     t.sh("perfquery -x --Reset_only; perfquery --Reset_only")?;
-    let program = "ibv_rc_pingpong -n 20 -s 65536 -e";
-    across(
-        t,
-        program,
-        &tcp_listener(18515),
-        &format!("{program} {PEER}"),
+    let program = "ibv_rc_pingpong -n 20 -s 65536 -e -c";
+    let client = format!("{program} {PEER}");
+    lacks(
+        &across(t, program, &tcp_listener(18515), &client)?,
+        BAD_DATA,
     )?;
     let text = t.sh(&format!("cd {PORT}/counters; grep . port_{{xmit,rcv}}_data; perfquery -x; grep . port_{{xmit,rcv}}_data | sed 's/^/later /'"))?;
     for (agent, file) in [

@@ -11,6 +11,8 @@ use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use std::time::Instant;
 
+/// The status of a program that SIGKILL has ended.
+const KILLED: u8 = 128 + 9;
 const QUICK: &str = "cmd_timeout_ms=1500";
 
 pub fn works(t: &mut Session<'_>) -> Result<()> {
@@ -43,14 +45,17 @@ fn fragmented(t: &mut Session<'_>, card: usize) -> Result<()> {
         t.sysfs_command(t.driver, card, "bind"),
         "/sys/kernel/debug/fail_page_alloc",
     );
-    t.sh(&format!(
+    // Each failure takes one from `times`.
+    let failed = t.sh(&format!(
         "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca; cd {rule}
-        echo 0 >verbose; echo N >ignore-gfp-wait; echo Y >task-filter; echo 4 >min-order; echo -1 >times
+        echo 0 >verbose; echo N >ignore-gfp-wait; echo Y >task-filter; echo 4 >min-order; echo 1000000 >times
         echo 100 >probability; trap 'echo 0 >probability' EXIT
-        echo 1 >/proc/self/make-it-fail; {bind}"
+        echo 1 >/proc/self/make-it-fail; {bind}; echo 0 >/proc/self/make-it-fail
+        echo failed: $((1000000 - $(<times)))"
     ))?;
     verbs_test(t, "every-verb", card, card)?;
-    t.unload(t.driver, card)
+    t.unload(t.driver, card)?;
+    has(&failed, &["^failed: [1-9]"])
 }
 
 fn few_translations(t: &mut Session<'_>, card: usize) -> Result<()> {
@@ -101,11 +106,14 @@ fn fuzz(t: &mut Session<'_>, card: usize, calls: u32) -> Result<()> {
 /// The card invents events and completions while objects come and go.
 fn nonsense(t: &mut Session<'_>, card: usize, events: u32) -> Result<()> {
     t.with_card(card, "", |t| {
-        let device = t.device(card)?;
+        let (device, idle) = (t.device(card)?, t.stats(card)?.objects["cq"]);
         let user = t.spawn(&format!(
             "exec verbs-test fuzz --rounds 1000000 --device {device} --seed {}",
             t.seed
         ));
+        t.until(&format!(
+            "hcactl stats --json | jq -e '.[{card}].objects.cq > {idle}'"
+        ))?;
         t.guest
             .model
             .fault(card, &format!("random-events={events}"))?;
@@ -116,7 +124,8 @@ fn nonsense(t: &mut Session<'_>, card: usize, events: u32) -> Result<()> {
             "hcactl stats --json | jq -e '.[{card}].noise_left == 0'"
         ))?;
         user.kill();
-        t.guest.wait(&user)?;
+        let ended = t.guest.wait(&user)?;
+        ensure!(ended.status == KILLED, "the fuzzer did not last: {ended:?}");
         has(&t.log()?, &["event 0x"])
     })
 }
@@ -164,14 +173,16 @@ pub fn suite() -> Suite {
         add("fragmented", rare, fragmented);
         add("few-translations", rare, few_translations);
         add("fuzz-sample", Tier::OneIn(3), |t, card| fuzz(t, card, 2000));
-        add("fuzz-all", Tier::Soak, |t, card| fuzz(t, card, 200_000));
+        add("fuzz-all", Tier::Soak, |t, card| {
+            (1..=20).try_for_each(|part| t.part(part, |t| fuzz(t, card, 10_000)))
+        });
         add("nonsense-sample", Tier::OneIn(3), |t, card| {
             nonsense(t, card, 3000)
         });
         add("nonsense-all", Tier::Soak, |t, card| {
-            nonsense(t, card, 100_000)
+            (1..=10).try_for_each(|part| t.part(part, |t| nonsense(t, card, 10_000)))
         });
     }
-    suite.add("leaks", no_leaks).rust_only();
+    suite.add("leaks", no_leaks).checks_leaks();
     suite
 }

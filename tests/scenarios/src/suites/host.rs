@@ -6,6 +6,8 @@ use crate::check::has;
 use crate::suite::{Suite, Tier};
 use anyhow::{ensure, Context, Result};
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use vm::{Kernel, KernelChoice, Output};
@@ -25,6 +27,7 @@ pub fn command(argv: &[&str]) -> Command {
         "JOBS",
         "LIST",
         "FILTER",
+        "BUDGET",
     ] {
         command.env_remove(name);
     }
@@ -57,6 +60,12 @@ pub fn scratch(name: &str) -> Result<PathBuf> {
     }
     fs::create_dir_all(&dir)?;
     Ok(dir)
+}
+
+/// Where the workspace's programs are built.
+pub fn programs() -> Result<PathBuf> {
+    let target = std::env::var_os("CARGO_TARGET_DIR").context("use scripts/env")?;
+    Ok(PathBuf::from(target).join("debug"))
 }
 
 fn cargo_test() -> Result<()> {
@@ -148,16 +157,71 @@ fn mistakes() -> Result<()> {
         &ends_with(2, &mut command(&["make", "KDIR=/nowhere"]))?.stderr,
         &["/nowhere.*has no .config"],
     )?;
+    for (target, budget, pattern) in [
+        ("soak", "BUDGET=2h", "'2h'.*BUDGET is a number of minutes"),
+        ("test", "BUDGET=5", "BUDGET is only for make soak"),
+    ] {
+        let mut make = command(&["make", target, budget, "LIST=1"]);
+        has(&ends_with(2, &mut make)?.stderr, &[pattern])?;
+    }
     has(
         &ends_with(2, &mut command(&["make", "test", "ONLY=no such scenario"]))?.stderr,
         &["no scenario matches"],
     )
 }
 
+/// `hcactl` refuses what the model could not do, and an interrupted model leaves no socket.
+fn model_by_hand() -> Result<()> {
+    let (dir, programs) = (scratch("by-hand")?, programs()?);
+    // A socket's address is short, so both run in the folder.
+    let mut model = Command::new("env")
+        .arg("--default-signal=INT")
+        .arg(programs.join("hcasim"))
+        .args([
+            "serve",
+            "--until-eof",
+            "--dir=.",
+            "--card=sinai",
+            "--card=sinai",
+        ])
+        .current_dir(&dir)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let _input = model.stdin.take();
+    BufReader::new(model.stdout.take().context("no pipe")?).read_line(&mut String::new())?;
+    let hcactl = |status, arguments: &[&str]| {
+        let mut hcactl = Command::new(programs.join("hcactl"));
+        ends_with(
+            status,
+            hcactl
+                .arg("--control=control.sock")
+                .args(arguments)
+                .current_dir(&dir),
+        )
+    };
+    let long = format!("fail:{}", "x".repeat(5000));
+    has(
+        &hcactl(2, &["--card=2", "stats"])?.stderr,
+        &["no card 2: the cards are 0 to 1"],
+    )?;
+    has(&hcactl(2, &["fault", &long])?.stderr, &["too long"])?;
+    has(&hcactl(0, &["--card=1", "stats"])?.stdout, &["sinai"])?;
+
+    ends_with(0, &mut command(&["kill", "-INT", &model.id().to_string()]))?;
+    let (status, left) = (model.wait()?, Vec::from_iter(fs::read_dir(&dir)?));
+    ensure!(
+        status.signal() == Some(2) && left.is_empty(),
+        "it ended with {status}, and left {left:?}"
+    );
+    Ok(())
+}
+
 pub fn quick() -> Suite {
     let mut suite = Suite::on_host("host");
     suite.host("cargo-test", |_| cargo_test());
     suite.host("mistakes", |_| mistakes());
+    suite.host("model-by-hand", |_| model_by_hand());
     suite
 }
 

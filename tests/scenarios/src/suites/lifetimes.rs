@@ -63,7 +63,7 @@ fn leave_without_memory(t: &mut Session<'_>, card: usize) -> Result<()> {
 pub fn checked(name: &'static str) -> Suite {
     let mut suite = Suite::in_guest("lifetimes", debug_machine(&[name], Stage::Loaded));
     type Case = fn(&mut Session<'_>, usize) -> Result<()>;
-    let cases: [(&str, Case); 6] = [
+    let cases: [(&str, Case); 5] = [
         ("leave-without-memory", leave_without_memory),
         ("half-made-cq", stopping::half_made_cq),
         ("drain", |t, card| {
@@ -71,13 +71,13 @@ pub fn checked(name: &'static str) -> Suite {
         }),
         ("namespace", namespace),
         ("freed-cq", stopping::stop_while_freeing_a_cq),
-        ("leaks", |t, _| no_leaks(t)),
     ];
     for (case, body) in cases {
         suite
             .add(format!("{case}/{name}"), move |t| body(t, 0))
             .rust_only();
     }
+    suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
     suite.sampled(1, if name == "tavor" { 8 } else { 1 })
 }
 

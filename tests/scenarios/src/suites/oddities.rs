@@ -2,7 +2,7 @@
 
 //! Cards, links and machines that are unusual, but not broken.
 
-use super::debug::debug_machine;
+use super::debug::{debug_machine, no_leaks};
 use super::faults::works;
 use super::verbs::verbs_test;
 use crate::check::{find, has};
@@ -60,6 +60,7 @@ fn cards() -> Suite {
         let name = find(file, r"([\w-]+)\.toml").expect("a profile's path");
         suite.add(name, move |t| body(t, card)).rust_only();
     }
+    suite.add("leaks", no_leaks).checks_leaks();
     suite
 }
 

@@ -9,7 +9,7 @@ use super::verbs::{start_traffic, verbs_test};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
-use anyhow::{ensure, Context, Result};
+use anyhow::{ensure, Result};
 
 /// The size of IPoIB's receive queues. In connected mode a buffer has 16 pages, which the sanitizers
 /// track one by one.
@@ -118,7 +118,18 @@ fn time_out(t: &mut Session<'_>) -> Result<()> {
 /// Tavor flushes a run of requests with one entry. IPoIB complains if it does not get all back.
 fn kernel_flush(t: &mut Session<'_>) -> Result<()> {
     connect(t)?;
+    // In connected mode IPoIB counts a send when it completes, even with an error.
+    let completed = |t: &mut Session<'_>| -> Result<u64> {
+        Ok(
+            t.sh("cat /sys/class/net/$(</tmp/link)/statistics/tx_bytes")?
+                .trim()
+                .parse()?,
+        )
+    };
+    // Otherwise the pings might wait for their neighbour, and never be posted.
+    t.sh("ip neighbour change 10.0.0.2 dev $(</tmp/link) nud permanent")?;
     t.sh("hcactl --card 1 link 1 down")?;
+    let before = completed(t)?;
     t.attempt(&format!("{PING} -c 20 -l 20 -W 1"))?;
     t.sh("link=$(</tmp/link); ip link set $link down; ip link set $link up; hcactl --card 1 link 1 up")?;
     // The subnet manager does not notice that its own link is back.
@@ -127,6 +138,11 @@ fn kernel_flush(t: &mut Session<'_>) -> Result<()> {
     ensure!(
         !log.contains("not completed") && !log.contains("dropped a completion"),
         "requests were lost"
+    );
+    let bytes = completed(t)? - before;
+    ensure!(
+        bytes > 2 * 3000,
+        "no run of sends was flushed, but {bytes} bytes"
     );
     Ok(())
 }
@@ -245,12 +261,7 @@ print(os.strerror(struct.unpack_from('4xI', os.read(umad, 1024))[0]))";
 }
 
 fn fifty(t: &mut Session<'_>) -> Result<()> {
-    (1..=50).try_for_each(|round| {
-        catastrophe(t)
-            .and_then(|()| unbind(t))
-            .and_then(|()| t.guest.check())
-            .with_context(|| format!("in round {round}"))
-    })
+    (1..=50).try_for_each(|round| t.part(round, |t| catastrophe(t).and_then(|()| unbind(t))))
 }
 
 type Case = fn(&mut Session<'_>) -> Result<()>;
@@ -301,6 +312,6 @@ pub fn suite(name: &'static str) -> Suite {
             .tier(tier)
             .rust_only();
     }
-    suite.add(format!("leaks/{name}"), no_leaks).rust_only();
+    suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
     suite.sampled(1, if name == "connectx3" { 1 } else { 6 })
 }

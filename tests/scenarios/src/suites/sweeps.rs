@@ -2,14 +2,14 @@
 
 //! Each command and each allocation of a probe, of the verbs and of a removal goes wrong in turn.
 //!
-//! Whether the step then succeeds is the driver's choice. It must leave the kernel and the card
-//! clean, and the next probe must work.
+//! Whether the step then succeeds is the driver's choice. The fault must have struck, the kernel and
+//! the card must be left clean, and the next probe must work.
 
 use super::debug::{debug_machine, no_leaks};
-use crate::check::has;
+use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
-use anyhow::{ensure, Context, Result};
+use anyhow::{bail, ensure, Context, Result};
 
 /// How long a hung command is waited for.
 const PARAMETERS: &str = "cmd_timeout_ms=1500";
@@ -40,40 +40,65 @@ fn offer(t: &Session<'_>, card: usize, file: &str) -> String {
 /// More than any phase has of commands or allocations.
 const NEVER: u64 = 1_000_000;
 
-/// Runs `phase` with its `nth` command or allocation going wrong. Gives how many it had, up to that.
-fn run(t: &mut Session<'_>, card: usize, phase: Phase, mishap: Mishap, nth: u64) -> Result<u64> {
+/// What became of a fault.
+#[derive(Debug)]
+enum Outcome {
+    /// The model or the kernel has counted it, and the step failed or did not.
+    Struck { failed: bool },
+    /// The phase succeeded, and had only so many commands or allocations.
+    Beyond(u64),
+}
+
+/// Runs `phase` with its `nth` command or allocation going wrong.
+fn run(
+    t: &mut Session<'_>,
+    card: usize,
+    phase: Phase,
+    mishap: Mishap,
+    nth: u64,
+) -> Result<Outcome> {
     if phase != Phase::Probe {
         t.busybox(&offer(t, card, "bind"))?;
     }
-    let before = commands(t, card)?;
+    let (before, injected) = (commands(t, card)?, t.stats(card)?.faults_injected);
     let mut failing = 0;
     match mishap {
         Mishap::Command(kind) => t.guest.model.fault(card, &format!("{kind}:any#{nth}"))?,
         Mishap::Allocation => failing = nth,
     }
-    // The run that counts the places must get to the end, or the sweep would miss the last ones.
-    let excused = nth != NEVER;
     // The shell's own commands count its allocations; verbs-test counts its own.
     let counted = |step| {
-        format!("echo {failing} >/proc/self/fail-nth; {step} || {excused}; read -r left </proc/self/fail-nth; echo $left")
+        format!("echo {failing} >/proc/self/fail-nth; {step} || failed=failed; read -r left </proc/self/fail-nth; echo $left $failed")
     };
     let script = match phase {
         Phase::Probe => counted(offer(t, card, "bind")),
         Phase::Verbs => format!(
-            "verbs-test every-verb --device {} --fail-nth {failing} || {excused}",
+            "verbs-test every-verb --device {} --fail-nth {failing} || echo failed",
             t.device(card)?
         ),
         Phase::Removal => counted(offer(t, card, "unbind")),
     };
     let output = t.busybox(&script)?;
-    let had = match mishap {
-        Mishap::Command(_) => commands(t, card)? - before,
-        Mishap::Allocation => nth - output.trim().parse().unwrap_or(0),
+    let failed = output.contains("failed");
+    let (struck, had) = match mishap {
+        Mishap::Command(_) => (
+            t.stats(card)?.faults_injected > injected,
+            commands(t, card)? - before,
+        ),
+        Mishap::Allocation => {
+            let left: u64 = find(&output, r"^\d+")?.parse()?;
+            (left == 0, nth - left)
+        }
     };
     t.guest.model.fault(card, "clear")?;
     t.unbind(card)?;
     t.guest.check()?;
-    Ok(had)
+    if struck {
+        return Ok(Outcome::Struck { failed });
+    }
+    ensure!(had < nth, "the fault did not strike in {had} places");
+    ensure!(!failed, "the step failed with no fault");
+    Ok(Outcome::Beyond(had))
 }
 
 /// Says which allocations count.
@@ -120,22 +145,34 @@ fn sweep(
     if mishap == Mishap::Allocation {
         choose_allocations(t, phase)?;
     }
-    let count = run(t, card, phase, mishap, NEVER)?;
-    ensure!(
-        (1..NEVER).contains(&count),
-        "the phase has {count} places to fail"
-    );
-    let mut random = fastrand::Rng::with_seed(t.seed);
-    let places = match sample {
-        // The late places have most to undo, so they come first.
-        None => Vec::from_iter((1..=count).rev()),
-        Some(size) => Vec::from_iter((0..size).map(|_| random.u64(1..=count))),
+    let count = match run(t, card, phase, mishap, NEVER)? {
+        Outcome::Beyond(count @ 1..) => count,
+        outcome => bail!("the phase has no places to fail, or no end: {outcome:?}"),
     };
-    for &nth in &places {
-        run(t, card, phase, mishap, nth)
-            .map_err(|error| error.context(format!("at place {nth} of {count}")))?;
-    }
-    println!("     tried {} of {count} places", places.len());
+    let (mut struck, mut failures) = (0, 0);
+    // A phase is shorter when the kernel's caches are warm, so a late place may be gone. The last
+    // one that is left takes its turn.
+    let mut strike = |t: &mut Session<'_>, mut nth: u64| loop {
+        match run(t, card, phase, mishap, nth)
+            .with_context(|| format!("at place {nth} of {count}"))?
+        {
+            Outcome::Struck { failed } => {
+                (struck, failures) = (struck + 1, failures + u32::from(failed));
+                return Ok(());
+            }
+            Outcome::Beyond(had) if had > count / 2 => nth = had,
+            Outcome::Beyond(had) => bail!("the phase had {count} places, and now has {had}"),
+        }
+    };
+    let mut random = fastrand::Rng::with_seed(t.seed);
+    match sample {
+        // The late places have most to undo, so they come first.
+        None => (1..=count)
+            .rev()
+            .try_for_each(|nth| t.part(nth, |t| strike(t, nth))),
+        Some(size) => (0..size).try_for_each(|_| strike(t, random.u64(1..=count))),
+    }?;
+    println!("     {struck} faults struck among {count} places, and {failures} failed the step");
     still_works(t, card)
 }
 
@@ -146,30 +183,42 @@ fn still_works(t: &mut Session<'_>, card: usize) -> Result<()> {
 }
 
 /// Each of the `probes` gets one reply that is corrupt.
-fn garbage(t: &mut Session<'_>, card: usize, probes: u32) -> Result<()> {
+fn garbage(t: &mut Session<'_>, card: usize, probes: u64) -> Result<()> {
     let mut queries = Vec::new();
     let before = t.stats(card)?.commands;
-    still_works(t, card)?;
-    for (name, count) in t.stats(card)?.commands {
+    t.bind(t.driver, card, PARAMETERS)?;
+    t.busybox("ibv_devinfo -v")?;
+    let after = t.stats(card)?.commands;
+    t.unbind(card)?;
+    for (name, count) in after {
         let count = count - before.get(&name).unwrap_or(&0);
         let answers = name.starts_with("QUERY_") || ["MAD_IFC", "SET_ICM_SIZE"].contains(&&*name);
         queries.extend((answers && count > 0).then_some((name, count)));
     }
-    let (mut random, mut refused) = (fastrand::Rng::with_seed(t.seed), 0);
-    for _ in 0..probes {
+    let (mut tried, mut refused) = (0, 0);
+    let mut probe = |t: &mut Session<'_>| {
+        let mut random = fastrand::Rng::with_seed(t.seed);
         let (name, count) = &queries[random.usize(..queries.len())];
         let spec = format!("garbage:{name}#{}", random.u64(1..=*count));
+        let injected = t.stats(card)?.faults_injected;
         t.guest.model.fault(card, &spec)?;
         match t.busybox(&offer(t, card, "bind")) {
             Ok(_) => drop(t.busybox("ibv_devinfo -v || true")?),
             Err(_) => refused += 1,
         }
+        tried += 1;
         t.guest.model.fault(card, "clear")?;
         t.unbind(card)
             .and_then(|()| t.guest.check())
-            .context(spec)?;
-    }
-    println!("     {refused} of {probes} probes refused the card");
+            .context(spec.clone())?;
+        ensure!(
+            t.stats(card)?.faults_injected > injected,
+            "{spec} did not strike"
+        );
+        Ok(())
+    };
+    (1..=probes).try_for_each(|number| t.part(number, &mut probe))?;
+    println!("     {refused} of {tried} probes refused the card");
     still_works(t, card)
 }
 
@@ -219,6 +268,6 @@ pub fn suite(cards: &[&'static str]) -> Suite {
             .tier(tier)
             .rust_only();
     }
-    suite.add(format!("leaks/{name}"), no_leaks).rust_only();
+    suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
     suite.sampled(1, 6)
 }

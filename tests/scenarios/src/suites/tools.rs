@@ -2,7 +2,7 @@
 
 //! Unmodified programs from rdma-core and perftest.
 
-use crate::check::{find, has};
+use crate::check::{find, has, lacks};
 use crate::session::Session;
 use crate::suite::{Suite, Tier};
 use anyhow::{ensure, Result};
@@ -20,12 +20,40 @@ pub fn on_devices(
     program: &str,
     [client, server]: &[String; 2],
 ) -> Result<String> {
+    let (client, server) = (
+        format!("{program} -d {client}"),
+        format!("{program} -d {server}"),
+    );
+    connect(t, &client, &server)
+}
+
+/// Runs two commands against each other, and gives the output of both.
+fn connect(t: &mut Session<'_>, client: &str, server: &str) -> Result<String> {
     // A port that was just used may still be in TIME_WAIT.
     static NEXT_PORT: AtomicU16 = AtomicU16::new(18000);
     let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
-    let server = format!("{program} -p {port} -d {server}");
-    let client = format!("{program} -p {port} -d {client} 127.0.0.1");
-    t.serve(port, &server, &client)
+    t.serve(
+        port,
+        &format!("{server} -p {port}"),
+        &format!("{client} -p {port} 127.0.0.1"),
+    )
+}
+
+/// With `-c` a client marks each page of its message. The server prints this for a page that lacks
+/// the mark, and still succeeds.
+pub const BAD_DATA: &str = "invalid data";
+
+/// A client without `-c` sends no marks, which must be noticed.
+fn pingpong_notices(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let device = t.device(card)?;
+    for kind in ["rc", "uc", "ud", "srq"] {
+        let program = format!("ibv_{kind}_pingpong -e -n 30 -d {device}");
+        has(
+            &connect(t, &program, &format!("{program} -c"))?,
+            &[BAD_DATA],
+        )?;
+    }
+    Ok(())
 }
 
 pub fn pingpong(
@@ -35,8 +63,12 @@ pub fn pingpong(
     card: usize,
     peer: usize,
 ) -> Result<String> {
-    // To ibv_xsrq_pingpong, -c is the number of clients; to the others it means to check the data.
-    let check = if kind == "xsrq" { "" } else { "-c" };
+    let check = match kind {
+        // It cannot check its data, and takes -c for the number of clients.
+        "xsrq" => "",
+        "ud" => "-c",
+        _ => "-c -s 12288",
+    };
     let text = both_ends(
         t,
         &format!("ibv_{kind}_pingpong -n 30 {check} {options}"),
@@ -51,7 +83,7 @@ pub fn pingpong(
             "^30 iters in"
         }],
     )?;
-    ensure!(!text.contains("invalid data"), "{text}");
+    lacks(&text, BAD_DATA)?;
     Ok(text)
 }
 
@@ -143,6 +175,11 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
         suite.add("pingpong-stamps/connectx3", move |t| {
             stamped_pingpong(t, card)
         });
+        suite
+            .add("pingpong-notices/connectx3", move |t| {
+                pingpong_notices(t, card)
+            })
+            .rust_only();
     }
 
     for program in [

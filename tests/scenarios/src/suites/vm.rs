@@ -8,6 +8,7 @@ use crate::suite::{Suite, Tier};
 use anyhow::{ensure, Context, Result};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -15,16 +16,16 @@ use std::time::{Duration, Instant};
 use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir, FAILED};
 
 fn vm(options: &[&str], script: &str) -> Command {
-    let mut vm = command(&["scripts/vm", "--card", "sinai", "--driver", "c"]);
+    let mut vm = command(&["--default-signal=INT", "scripts/vm"]);
+    vm.args(["--card", "sinai", "--driver", "c"]);
     vm.args(options).args(["--", "bash", "-c", script]);
     vm
 }
 
-fn streams() -> Result<()> {
+fn streams(seed: u32) -> Result<()> {
     let share = scratch("a folder, with 'odd' characters")?;
-    let input: Vec<_> = std::iter::repeat_with(|| fastrand::u8(..))
-        .take(300_000)
-        .collect();
+    let mut input = vec![0; 300_000];
+    fastrand::Rng::with_seed(seed.into()).fill(&mut input);
     fs::write(share.join("input"), &input)?;
     let script = r#"tee /share/copy; printf '[%s]' "$0" "$@" >&2; cat /sys/module/ib_mthca/parameters/msi_x >&2; sleep 1000 & exit 7"#;
     let mut vm = vm(
@@ -156,7 +157,7 @@ fn oops() -> Result<()> {
     has(&format!("{error:#}"), &["index out of bounds", &frame])
 }
 
-/// A running `scripts/vm`, and the model and QEMU that it started.
+/// A running `scripts/vm`, and the model, QEMU and the janitor that it started.
 struct Running {
     vm: Child,
     children: Vec<(String, String)>,
@@ -165,6 +166,7 @@ struct Running {
 impl Running {
     fn start(options: &[&str]) -> Result<Self> {
         let mut vm = vm(options, "echo up; sleep 300")
+            .process_group(0)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
@@ -181,14 +183,26 @@ impl Running {
             vm,
         };
         ensure!(
-            line == "up\n" && running.children.len() == 2,
+            line == "up\n" && running.children.len() == 3,
             "it printed {line:?} and started {:?}",
             running.children
         );
         Ok(running)
     }
 
-    /// Waits for it and its children to end, and returns its standard error.
+    /// The names in its folder under `build/vm`.
+    fn files(&self) -> Result<Vec<String>> {
+        let name = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        let runs = fs::read_dir(vm::top().join("build/vm"))?.flatten();
+        let own = runs.filter(|run| name(run).contains(&format!("-{}-", self.vm.id())));
+        let folder = own.max_by_key(name).context("the run has no folder")?;
+        Ok(fs::read_dir(folder.path())?
+            .flatten()
+            .map(|file| name(&file))
+            .collect())
+    }
+
+    /// Waits for it and its children to end and leave only logs. Returns its standard error.
     fn finish(&mut self) -> Result<String> {
         let mut stderr = String::new();
         self.vm
@@ -205,6 +219,11 @@ impl Running {
             ensure!(Instant::now() < deadline, "{left:?} was left behind");
             std::thread::sleep(Duration::from_millis(50));
         }
+        let files = self.files()?;
+        ensure!(
+            files.iter().all(|name| name.ends_with(".log")),
+            "it left {files:?}"
+        );
         Ok(stderr)
     }
 }
@@ -228,7 +247,16 @@ fn model_dies() -> Result<()> {
     has(&running.finish()?, &["the model died"])
 }
 
-/// gdb attaches as the message says; and SIGKILL, which allows no tidying, leaves no process.
+/// A terminal sends Ctrl-C to the whole process group.
+fn interrupted() -> Result<()> {
+    let mut running = Running::start(&[])?;
+    has(&running.files()?.join("\n"), &["^control.sock$"])?;
+    let group = format!("-{}", running.vm.id());
+    ends_with(0, &mut command(&["kill", "-INT", "--", &group]))?;
+    running.finish().map(drop)
+}
+
+/// gdb attaches as the message says; and SIGKILL, which cannot be caught, leaves nothing.
 fn gdb_then_killed() -> Result<()> {
     let mut running = Running::start(&["--gdb"])?;
     let stderr = BufReader::new(running.vm.stderr.as_mut().context("no pipe")?);
@@ -263,7 +291,7 @@ fn shell() -> Result<()> {
 
 pub fn suite() -> Suite {
     let mut suite = Suite::on_host("vm");
-    suite.host("streams", |_| streams());
+    suite.host("streams", |options| streams(options.seed));
     suite.host("reports", |_| reports());
     suite.host("software", |_| software());
     suite
@@ -272,6 +300,9 @@ pub fn suite() -> Suite {
     suite.host("oops", |_| oops());
     suite.host("gdb-then-killed", |_| gdb_then_killed());
     suite.host("model-dies", |_| model_dies());
+    suite
+        .host("interrupted", |_| interrupted())
+        .tier(Tier::OneIn(3));
     suite.host("shell", |_| shell());
     suite.host("timeout", |_| timeout()).tier(Tier::OneIn(3));
     suite
