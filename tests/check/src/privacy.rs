@@ -93,16 +93,15 @@ impl Privacy {
         };
         text = regex(LONG_NUMBER).replace_all(&text, long).into_owned();
 
-        // One pass, so that no word is looked for in the mark that another has left.
-        let mut words = Vec::from_iter(&self.words);
-        words.sort_by_key(|word| std::cmp::Reverse(word.len()));
-        let words = words
-            .iter()
-            .map(|word| format!(r"\b{}\b", regex_lite::escape(word)));
+        // One pass, so that no word is looked for in the mark that another has left. One number may
+        // be the start of another, so the longest are tried first.
+        let word = |word: &String| format!(r"\b{}\b", regex_lite::escape(word));
         let spread =
             |digits: &String| Vec::from_iter(digits.chars().map(String::from)).join("[-:._ ]?");
-        let known = self.numbers.iter().map(spread).chain(words);
-        let known = Vec::from_iter([regex_lite::escape(REMOVED)].into_iter().chain(known));
+        let numbers = self.numbers.iter().map(spread);
+        let mut known = Vec::from_iter(numbers.chain(self.words.iter().map(word)));
+        known.sort_by_key(|pattern| std::cmp::Reverse(pattern.len()));
+        known.insert(0, regex_lite::escape(REMOVED));
         regex(&known.join("|"))
             .replace_all(&text, REMOVED)
             .into_owned()
@@ -138,6 +137,7 @@ mod tests {
     fn known_numbers_and_names_are_removed_in_any_spelling() {
         let mut privacy = Privacy::default();
         privacy.learn_address("00:02:c9:a1:b2:c3");
+        privacy.learn_address("00:02:c9:a1:b2:00");
         privacy.learn_host("node-7.example.org");
         for (text, scrubbed) in [
             ("mac 0x2c9a1b2c3", "mac 0x[removed]"),

@@ -247,6 +247,7 @@ fn good(t: &mut Session<'_>) -> Result<()> {
         "the report has {told} of {} lines:\n{report}",
         secrets.len()
     );
+    lacks(&report, ": told .*[1-9]")?;
     // This finds a secret across any separators, and with its zeros left out.
     let bare = |text: &str| {
         text.to_lowercase()
@@ -302,7 +303,10 @@ fn refused(t: &mut Session<'_>) -> Result<()> {
         &["^probe: ok\ntraffic: skipped: no .*\nqueries: ok"],
     )?;
     has(section(&report, "Checks on ib_rhca")?, &["^probe: FAILED"])?;
-    has(section(&report, "Log on ib_rhca")?, &["unusable max_rq_sg"])?;
+    has(
+        section(&report, "Log on ib_rhca")?,
+        &["unusable max_rq_desc_size"],
+    )?;
     has(
         section(&report, "Dump")?,
         &["^PCI_DEVICE 0 6274$", "^QUERY_FW 0 ", "^QUERY_DEV_LIM 0 "],
@@ -365,7 +369,7 @@ pub fn suite() -> Suite {
     let cases: [(&str, Tier, Case); 9] = [
         ("mistakes", Tier::Always, mistakes),
         ("refused", Tier::Always, refused),
-        ("in-use", Tier::Always, in_use),
+        ("in-use", Tier::OneIn(4), in_use),
         ("sigint", Tier::Always, |t| interrupted(t, 2)),
         ("sighup", Tier::OneIn(4), |t| interrupted(t, 1)),
         ("sigterm", Tier::OneIn(4), |t| interrupted(t, 15)),

@@ -46,7 +46,7 @@ pub const BAD_DATA: &str = "invalid data";
 /// A client without `-c` sends no marks, which must be noticed.
 fn pingpong_notices(t: &mut Session<'_>, card: usize) -> Result<()> {
     let device = t.device(card)?;
-    for kind in ["rc", "uc", "ud", "srq"] {
+    for kind in ["rc", "uc", "ud"] {
         let program = format!("ibv_{kind}_pingpong -e -n 30 -d {device}");
         has(
             &connect(t, &program, &format!("{program} -c"))?,
@@ -64,8 +64,9 @@ pub fn pingpong(
     peer: usize,
 ) -> Result<String> {
     let check = match kind {
-        // It cannot check its data, and takes -c for the number of clients.
-        "xsrq" => "",
+        // The first's check passes with no mark, and to the second -c is the number of clients.
+        // verbs-test checks the data of an SRQ.
+        "srq" | "xsrq" => "",
         "ud" => "-c",
         _ => "-c -s 12288",
     };
