@@ -8,6 +8,7 @@ mod host;
 mod hostile;
 mod limits;
 mod mlx5;
+mod multicast;
 mod placement;
 mod profiles;
 mod queues;

@@ -91,7 +91,34 @@ impl Card {
             "entry {index:#x} links to {next:#x}, outside {overflow:x?}"
         );
         self.check_members(self.members_of(&entry).count())?;
+        self.check_links(index, &entry)?;
         self.state.groups.0.insert(index, entry);
+        Ok(())
+    }
+
+    /// A card follows the chains between any two commands. So an entry must be written before it is
+    /// linked, and unlinked before it stops being its group's.
+    fn check_links(&self, index: u32, entry: &[u8]) -> Outcome {
+        let (entries, new) = (&self.state.groups.0, Mgm::decode(entry));
+        let next = new.next_index;
+        let has_members = |entry: &Vec<u8>| self.members_of(entry).next().is_some();
+        require!(
+            next == 0 || entries.get(&next).is_some_and(has_members),
+            Order,
+            BAD_PARAM,
+            "entry {index:#x} links to {next:#x}, which holds no group yet"
+        );
+        if let Some(old) = entries.get(&index).map(|old| Mgm::decode(old).gid) {
+            let mut links = self
+                .chain(self.hash(&old))
+                .map(|entry| Mgm::decode(entry).next_index);
+            require!(
+                old == new.gid || index == 0 || !links.any(|link| link == index),
+                Order,
+                BAD_PARAM,
+                "entry {index:#x} loses its group while it is linked"
+            );
+        }
         Ok(())
     }
 }

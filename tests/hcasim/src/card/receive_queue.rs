@@ -18,6 +18,8 @@ pub const ADDRESS_UNIT: u32 = 64;
 pub const SIZE_UNIT: usize = 16;
 /// The most doorbells that a queue remembers. No queue holds more requests.
 pub const MAX_CHAINS: usize = 1 << 16;
+/// What a scatter entry's byte count of 0 stands for.
+const LONGEST_ENTRY: u32 = 1 << 31;
 
 /// A receive request.
 #[derive(Clone, Debug)]
@@ -201,6 +203,13 @@ impl ReceiveQueue {
         let scatter = entries
             .take_while(|entry| !last_keys.contains(&entry.lkey))
             .filter(|entry| !entry.inline)
+            .map(|entry| match entry.byte_count {
+                0 => DataSegment {
+                    byte_count: LONGEST_ENTRY,
+                    ..entry
+                },
+                _ => entry,
+            })
             .collect();
         Ok(Some(Receive { id, scatter }))
     }
