@@ -80,7 +80,7 @@ impl Drop for TestClient {
 struct Objects {
     pd: *mut c::ib_pd,
     srq: *mut c::ib_srq,
-    /// It is armed, and nothing is outstanding on it.
+    /// It is armed, and nothing is outstanding on it until `qp` is given a send.
     idle_cq: *mut c::ib_cq,
     /// It is armed, and `qp` has a receive outstanding on it.
     busy_cq: *mut c::ib_cq,
@@ -130,15 +130,15 @@ unsafe fn make_cq(
 /// The objects are alive, but that `srq` may be null.
 unsafe fn make_qp(
     pd: *mut c::ib_pd,
-    cq: *mut c::ib_cq,
+    [send_cq, recv_cq]: [*mut c::ib_cq; 2],
     srq: *mut c::ib_srq,
 ) -> Result<*mut c::ib_qp> {
     // SAFETY: By the safety requirement. Zeros are valid attributes.
     unsafe {
         let mut init = c::ib_qp_init_attr {
             event_handler: Some(qp_event),
-            send_cq: cq,
-            recv_cq: cq,
+            send_cq,
+            recv_cq,
             srq,
             qp_type: c::IB_QPT_RC,
             ..zeroed()
@@ -186,8 +186,8 @@ impl Objects {
                 make_cq(device, &BUSY_NOTIFIED)?,
             );
             let (qp, srq_qp) = (
-                make_qp(pd, busy_cq, null_mut())?,
-                make_qp(pd, idle_cq, srq)?,
+                make_qp(pd, [idle_cq, busy_cq], null_mut())?,
+                make_qp(pd, [idle_cq; 2], srq)?,
             );
             Self {
                 pd,
@@ -215,6 +215,18 @@ impl Objects {
         to_result(unsafe { post(self.qp, &zeroed(), &mut core::ptr::null()) })
     }
 
+    fn send(&self) -> Result {
+        let post = self.ops().post_send.ok_or(EINVAL)?;
+        // SAFETY: The QP is alive, and the zeros make it a send of no bytes.
+        to_result(unsafe {
+            let request = c::ib_send_wr {
+                opcode: c::IB_WR_SEND,
+                ..zeroed()
+            };
+            post(self.qp, &request, &mut core::ptr::null())
+        })
+    }
+
     /// `cq` is one of the two.
     fn arm(&self, cq: *mut c::ib_cq) -> Result {
         let arm = self.ops().req_notify_cq.ok_or(EINVAL)?;
@@ -222,11 +234,11 @@ impl Objects {
         to_result(unsafe { arm(cq, c::IB_CQ_NEXT_COMP) })
     }
 
-    /// Gives the number of completions in `busy_cq`.
-    fn poll(&self) -> Result<c_int> {
+    /// Gives the number of completions in `cq`, which is one of the two.
+    fn poll(&self, cq: *mut c::ib_cq) -> Result<c_int> {
         let poll = self.ops().poll_cq.ok_or(EINVAL)?;
         // SAFETY: The CQ is alive, and there is room for four completions.
-        Ok(unsafe { poll(self.busy_cq, 4, zeroed::<[c::ib_wc; 4]>().as_mut_ptr()) })
+        Ok(unsafe { poll(cq, 4, zeroed::<[c::ib_wc; 4]>().as_mut_ptr()) })
     }
 
     /// Drains the QPs of a card that has been stopped.
@@ -235,12 +247,12 @@ impl Objects {
             fsleep(SETTLE);
             BUSY_NOTIFIED.xchg(0, Relaxed)
         };
-        let (at_stop, flushed) = (notifications(), self.poll()?);
+        let (at_stop, flushed) = (notifications(), self.poll(self.busy_cq)?);
         pr_info!("at the stop: {at_stop} notified, {flushed} flushed\n");
         self.receive()?;
         pr_info!("after a post: {} notified\n", notifications());
         self.arm(self.busy_cq)?;
-        let (armed, flushed) = (notifications(), self.poll()?);
+        let (armed, flushed) = (notifications(), self.poll(self.busy_cq)?);
         pr_info!("after arming: {armed} notified, {flushed} flushed\n");
 
         // SAFETY: The QP is alive.
@@ -252,6 +264,10 @@ impl Objects {
             _ => pr_info!("last WQE from elsewhere\n"),
         }
         pr_info!("the idle CQ: {} notified\n", IDLE_NOTIFIED.load(Relaxed));
+
+        self.send()?;
+        let (elsewhere, own) = (self.poll(self.busy_cq)?, self.poll(self.idle_cq)?);
+        pr_info!("a send: {own} flushed to its CQ, {elsewhere} to the other\n");
         Ok(())
     }
 }

@@ -5,6 +5,8 @@
 //! It does all its work while it is loaded, on the only device, and fails to load if a request
 //! fails. It waits for each completion, so the card fetches the same WQEs in every run.
 
+#[path = "test_requests/edges.rs"]
+mod edges;
 #[path = "test_requests/objects.rs"]
 mod objects;
 
@@ -28,6 +30,14 @@ module! {
             default: false,
             description: "Post on QP0 and QP1, which needs no subnet manager, and on no other QP",
         },
+        edges: u16 {
+            default: 0,
+            description: "Check the edge cases instead, on the device that has this LID",
+        },
+        empty_entries: bool {
+            default: false,
+            description: "Among those, scatter and gather entries of no bytes",
+        },
     },
 }
 
@@ -46,8 +56,9 @@ const PERMISSIVE_LID: u16 = 0xffff;
 /// Enough sends to go round a queue twice.
 const TWO_LAPS: usize = 150;
 
-/// The work's errno, or 1 before there has been a device.
-static OUTCOME: Atomic<i32> = Atomic::new(1);
+const NO_DEVICE: i32 = 1;
+/// The work's errno, once there has been a device to work on.
+static OUTCOME: Atomic<i32> = Atomic::new(NO_DEVICE);
 
 struct Client(Opaque<c::ib_client>);
 
@@ -72,7 +83,7 @@ impl kernel::Module for TestRequests {
         }
         match OUTCOME.load(Relaxed) {
             0 => Ok(Self),
-            1 => Err(ENODEV),
+            NO_DEVICE => Err(ENODEV),
             errno => Err(Error::from_errno(errno)),
         }
     }
@@ -85,13 +96,17 @@ unsafe extern "C" fn add(device: *mut c::ib_device) -> c_int {
     let outcome = from_result(|| {
         // SAFETY: The device is alive during this call, and the domain does not outlast that.
         let domain = unsafe { Domain::new(device) }?;
-        match module_parameters::special.value() {
-            true => special(&domain),
-            false => ordinary(&domain),
+        match module_parameters::edges.value() {
+            0 if module_parameters::special.value() => special(&domain),
+            0 => ordinary(&domain),
+            lid if lid == domain.lid()? => edges::check(&domain),
+            _ => return Ok(NO_DEVICE),
         }
         .map(|()| 0)
     });
-    OUTCOME.store(outcome, Relaxed);
+    if outcome != NO_DEVICE {
+        OUTCOME.store(outcome, Relaxed);
+    }
     0
 }
 
@@ -130,7 +145,7 @@ impl<'a> Pair<'a> {
     fn run(&self, requests: &mut [Request], receives: usize, scatter: usize) -> Result {
         let entries = [0, 1, 2].map(|entry| self.domain.entry(TARGET + 0x400 * entry, 0x300));
         self.receiver
-            .receive(entries.get(..scatter).ok_or(EINVAL)?, receives)?;
+            .receive(entries.get(..scatter).ok_or(EINVAL)?, receives, 0)?;
         self.sender.send(requests)?;
         self.cqs[0].expect_success()?;
         (0..receives).try_for_each(|_| self.cqs[1].expect_success())
@@ -188,7 +203,7 @@ impl<'a> Pair<'a> {
 
     /// Registers a region with each right, and invalidates it from either end.
     fn registrations(&self) -> Result {
-        let region = FastRegion::new(self.domain)?;
+        let region = FastRegion::new(self.domain, 4)?;
         let local = c::IB_ACCESS_LOCAL_WRITE;
         let rights = [
             0,

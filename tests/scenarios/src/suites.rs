@@ -29,6 +29,7 @@ mod sleep;
 mod stopping;
 mod subnet;
 mod sweeps;
+mod tables;
 mod tools;
 mod verbs;
 mod vm;

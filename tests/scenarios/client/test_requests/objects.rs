@@ -32,16 +32,15 @@ const ALL_RIGHTS: u32 = c::IB_ACCESS_LOCAL_WRITE
 /// Counts CQs' notifications, and completions on QP0 and QP1.
 static CALLS: Atomic<u32> = Atomic::new(0);
 
-fn wait_until(mut done: impl FnMut() -> bool) -> Result {
-    let (pause, limit) = (Delta::from_micros(200), Delta::from_secs(30));
-    read_poll_timeout(|| Ok(done()), |&done| done, pause, limit).map(drop)
-}
+const PAUSE: Delta = Delta::from_micros(200);
+const PATIENCE: Delta = Delta::from_secs(30);
 
 /// Runs `cause`, and waits for the call that it must bring.
 fn until_called(cause: impl FnOnce() -> Result) -> Result {
     let before = CALLS.load(Relaxed);
     cause()?;
-    wait_until(|| CALLS.load(Relaxed) != before)
+    let calls = || Ok(CALLS.load(Relaxed));
+    read_poll_timeout(calls, |&calls| calls != before, PAUSE, PATIENCE).map(drop)
 }
 
 /// A PD with some memory, and a region that gives all rights to that.
@@ -242,6 +241,11 @@ impl Request {
         self
     }
 
+    pub(crate) fn with_id(mut self, id: u64) -> Self {
+        self.wr.plain.__bindgen_anon_1.wr_id = id;
+        self
+    }
+
     pub(crate) fn at(mut self, (address, key): (u64, u32)) -> Self {
         (self.wr.rdma.remote_addr, self.wr.rdma.rkey) = (address, key);
         self
@@ -296,18 +300,22 @@ impl<'a> Cq<'a> {
         .map(|cq| Self(cq, domain))
     }
 
-    /// Waits for a completion, and logs the members that its kind has.
-    pub(crate) fn expect_success(&self) -> Result {
+    pub(crate) fn poll(&self) -> Result<Option<c::ib_wc>> {
         let poll = self.1.ops().poll_cq.ok_or(EINVAL)?;
         // SAFETY: It holds only numbers and pointers.
         let mut wc: c::ib_wc = unsafe { zeroed() };
-        let mut polled = 0;
-        wait_until(|| {
-            // SAFETY: The CQ is alive, and there is room for one completion.
-            polled = unsafe { poll(self.0, 1, &mut wc) };
-            polled != 0
-        })?;
-        to_result(polled)?;
+        // SAFETY: The CQ is alive, and there is room for one completion.
+        let count = unsafe { poll(self.0, 1, &mut wc) };
+        to_result(count).map(|()| (count > 0).then_some(wc))
+    }
+
+    pub(crate) fn wait(&self) -> Result<c::ib_wc> {
+        read_poll_timeout(|| self.poll(), Option::is_some, PAUSE, PATIENCE)?.ok_or(EIO)
+    }
+
+    /// Waits for a completion, and logs the members that its kind has.
+    pub(crate) fn expect_success(&self) -> Result {
+        let wc = self.wait()?;
         if wc.status != c::IB_WC_SUCCESS {
             pr_err!("a request ended with status {}\n", wc.status);
             return Err(EIO);
@@ -465,17 +473,18 @@ impl<'a> Qp<'a> {
         unsafe { self.1.post(self.0, requests) }
     }
 
-    /// Posts a list of `count` receives, to its SRQ if it has one.
-    pub(crate) fn receive(&self, scatter: &[c::ib_sge], count: usize) -> Result {
+    /// Posts a list of `count` receives with this `id`, to its SRQ if it has one.
+    pub(crate) fn receive(&self, scatter: &[c::ib_sge], count: usize, id: u64) -> Result {
         if count == 0 {
             return Ok(());
         }
-        let request = c::ib_recv_wr {
+        let mut request = c::ib_recv_wr {
             sg_list: scatter.as_ptr().cast_mut(),
             num_sge: scatter.len().try_into()?,
             // SAFETY: It holds only numbers and pointers.
             ..unsafe { zeroed() }
         };
+        request.__bindgen_anon_1.wr_id = id;
         let (mut list, mut next) = (KVec::from_elem(request, count, GFP_KERNEL)?, null_mut());
         for request in list.iter_mut().rev() {
             request.next = next;
@@ -520,10 +529,16 @@ impl Drop for Ah<'_> {
 pub(crate) struct FastRegion<'a>(*mut c::ib_mr, &'a Domain);
 
 impl<'a> FastRegion<'a> {
-    pub(crate) fn new(domain: &'a Domain) -> Result<Self> {
+    pub(crate) fn new(domain: &'a Domain, pages: u32) -> Result<Self> {
         // SAFETY: The PD is alive.
-        from_err_ptr(unsafe { c::ib_alloc_mr(domain.pd, c::IB_MR_TYPE_MEM_REG, 4) })
+        from_err_ptr(unsafe { c::ib_alloc_mr(domain.pd, c::IB_MR_TYPE_MEM_REG, pages) })
             .map(|mr| Self(mr, domain))
+    }
+
+    /// How much of the last registration it had room for.
+    pub(crate) fn length(&self) -> u64 {
+        // SAFETY: It is alive.
+        unsafe { (*self.0).length }
     }
 
     /// The request that registers part of the domain's memory, and the key that it then has.

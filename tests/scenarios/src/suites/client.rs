@@ -6,7 +6,7 @@ use crate::session::Session;
 use anyhow::{bail, Context, Result};
 use std::path::Path;
 use std::process::Command;
-use vm::{protocol::Event, Kernel, KernelChoice};
+use vm::{protocol::Event, Driver, Kernel, KernelChoice};
 
 /// Builds the module, and gives it without its debugging information.
 pub fn build(choice: &KernelChoice, name: &str) -> Result<Vec<u8>> {
@@ -33,6 +33,21 @@ pub fn build(choice: &KernelChoice, name: &str) -> Result<Vec<u8>> {
 /// Loads `test_client` with `parameters`, into a guest of this `kernel`.
 pub fn load(t: &mut Session<'_>, kernel: &KernelChoice, parameters: &str) -> Result<()> {
     insert(t, &build(kernel, "test_client")?, parameters)
+}
+
+/// Has `test_requests` check the edge cases of the kernel's verbs on `card`, whose port is Active.
+pub fn edges(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let device = t.device(card)?;
+    let lid = t.busybox(&format!("cat /sys/class/infiniband/{device}/ports/1/lid"))?;
+    // The C drivers pass an entry of no bytes on, and a card takes that for 2 GiB.
+    let empty_entries = u8::from(t.driver == Driver::Rust);
+    let parameters = format!("edges={} empty_entries={empty_entries}", lid.trim());
+    insert(
+        t,
+        &build(&KernelChoice::Stock, "test_requests")?,
+        &parameters,
+    )?;
+    t.busybox("rmmod test_requests").map(drop)
 }
 
 /// Loads a `module` that [`build`] gave.

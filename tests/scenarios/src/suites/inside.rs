@@ -4,7 +4,7 @@
 
 use super::host::{command, ends_with, scratch};
 use super::verbs::start_traffic;
-use super::FORMATS;
+use super::{tables, FORMATS};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -84,6 +84,13 @@ pub fn suite() -> Suite {
         suite.add(format!("tracepoints/{name}"), trace).rust_only();
         let files = move |t: &mut Session<'_>| debugfs(t, card);
         suite.add(format!("debugfs/{name}"), files).rust_only();
+        let entries = move |t: &mut Session<'_>| tables::entries(t, card);
+        suite.add(format!("entries/{name}"), entries).rust_only();
+        // Tavor has no ICM, and on ConnectX the region's 256 MiB would have to be cleared.
+        if name == "sinai" {
+            let chunks = move |t: &mut Session<'_>| tables::chunks(t, card);
+            suite.add(format!("chunks/{name}"), chunks).rust_only();
+        }
     }
     suite.add("modinfo", parameters).rust_only();
     suite

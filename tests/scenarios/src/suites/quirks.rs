@@ -92,6 +92,15 @@ fn srq_keys(t: &mut Session<'_>) -> Result<()> {
     }
 }
 
+fn fresh_qpns(t: &mut Session<'_>) -> Result<()> {
+    let numbers = verbs_test(t, "fresh-qpns", SINAI, TAVOR)?;
+    // The table has 2^16 QPs. `ib_mthca` sets bits above that only when it has been through all.
+    match t.driver {
+        Driver::C => Ok(()),
+        _ => has(&numbers, &["^0x([^0].|.[^0])....$"]),
+    }
+}
+
 /// The driver chooses the VL of QP1's packets, and refuses an SL that the table drops.
 fn sl_to_vl(t: &mut Session<'_>) -> Result<()> {
     let manager = t.device(DUAL)?;
@@ -119,11 +128,10 @@ fn sl_to_vl(t: &mut Session<'_>) -> Result<()> {
 
 type Body = fn(&mut Session<'_>) -> Result<()>;
 
-const ON_A_SUBNET: [(&str, Body); 7] = [
+const ON_A_SUBNET: [(&str, Body); 8] = [
     ("srq-keys", srq_keys),
-    ("fresh-qpns", |t| {
-        verbs_test(t, "fresh-qpns", SINAI, TAVOR).map(drop)
-    }),
+    ("fresh-qpns", fresh_qpns),
+    ("bounds", |t| verbs_test(t, "bounds", DUAL, DUAL).map(drop)),
     ("gid-index", |t| {
         verbs_test(t, "gid-index", TAVOR, SINAI).map(drop)
     }),

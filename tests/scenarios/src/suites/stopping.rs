@@ -99,6 +99,7 @@ pub fn drain(t: &mut Session<'_>, card: usize, kernel: &KernelChoice) -> Result<
         "after arming: 1 notified, 1 flushed",
         "last WQE from elsewhere",
         "the idle CQ: 0 notified",
+        "a send: 1 flushed to its CQ, 0 to the other",
     ];
     has(&t.log()?, &lines)
 }
@@ -247,7 +248,7 @@ pub fn suite() -> Suite {
         ("doorbells", "", Tier::Always, doorbells),
         ("kept-memory", STAY_STOPPED, Tier::Always, kept_memory),
         ("half-made-cq", "", rare, half_made_cq),
-        ("drain", "", rare, |t, card| {
+        ("drain", "", Tier::Always, |t, card| {
             drain(t, card, &KernelChoice::Stock)
         }),
         ("first-cause", "", rare, first_cause),

@@ -82,6 +82,17 @@ fn new_manager(t: &mut Session<'_>, card: usize) -> Result<()> {
     seen(t, card, change, &["SM_CHANGE"], sm_lid)
 }
 
+/// A port gets more LIDs, or fewer, and keeps its first.
+fn new_lmc(t: &mut Session<'_>, card: usize) -> Result<()> {
+    let device = t.device(card)?;
+    for lmc in [1, 0] {
+        let set = format!("ibportstate -C {device} -D 0 1 lmc {lmc}");
+        let count = ("lid_mask_count", &*format!("^{lmc}$"));
+        seen(t, card, |t| t.sh(&set).map(drop), &["LID_CHANGE"], count)?;
+    }
+    Ok(())
+}
+
 fn class_port_info(t: &mut Session<'_>, card: usize) -> Result<()> {
     let device = t.device(card)?;
     let text = t.sh(&format!("perfquery -x -C {device}"))?;
@@ -103,5 +114,7 @@ pub fn suite() -> Suite {
             .add(format!("manager/{name}"), move |t| new_manager(t, card))
             .rust_only();
     }
+    // `ib_mthca` raises no event for this, and a ConnectX-3's events are its firmware's.
+    suite.add("lmc/sinai", |t| new_lmc(t, 0)).rust_only();
     suite.sampled(3, 1)
 }

@@ -2,7 +2,7 @@
 
 //! Traffic between cards, checked by the guest's `verbs-test`.
 
-use super::{tools, CARDS, FORMATS};
+use super::{client, tools, CARDS, FORMATS};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -47,7 +47,7 @@ pub fn cases(card: &str) -> Vec<Case> {
             false,
         ),
         (
-            &["qp-states", "sqd", "path-migration", "multicast"],
+            &["qp-states", "bounds", "sqd", "path-migration", "multicast"],
             true,
             false,
         ),
@@ -200,6 +200,11 @@ pub fn pairs() -> Vec<Suite> {
                 .tier(sample);
             suite
                 .add(format!("killed/{name}"), move |t| killed(t, card, peer))
+                .tier(sample);
+            suite
+                .add(format!("kernel-edges/{name}"), move |t| {
+                    client::edges(t, card)
+                })
                 .tier(sample);
             tools::add(&mut suite, card, name, peer);
         }

@@ -4,6 +4,7 @@
 
 mod attributes;
 mod bench;
+mod bounds;
 mod data;
 mod device;
 mod driver_data;
@@ -86,6 +87,7 @@ const CASES: &[(&str, Case)] = &[
     ("qp-states", states::transitions),
     ("every-attribute", attributes::every_attribute),
     ("every-object", attributes::every_object),
+    ("bounds", bounds::attributes),
     ("sqd", states::drain),
     ("path-migration", states::migration),
     ("pkey-after-migration", states::pkey_after_migration),
@@ -98,6 +100,7 @@ const CASES: &[(&str, Case)] = &[
     ("iova", memory::iova),
     ("odd-iova", memory::odd_iova),
     ("huge-pages", memory::huge_pages),
+    ("long-region", memory::long_region),
     ("reregister", memory::reregister),
     ("windows", memory::windows),
     ("driver-data", driver_data::honest),

@@ -96,6 +96,17 @@ pub fn odd_iova(options: &Options) -> Result<()> {
     regions(&rig, &few_huge_pages()?, PAGE as u64)
 }
 
+/// Registers a region whose MTT entries fill more than two chunks of ICM.
+pub fn long_region(options: &Options) -> Result<()> {
+    const PAGES_IN_CHUNK: usize = (256 << 10) / size_of::<u64>();
+    let pd = Pd::new(&verbs::Context::open(Some(&options.device))?)?;
+    let buffer = Buffer::new((2 * PAGES_IN_CHUNK + 1) * PAGE)?;
+    // With this address the card cannot be given larger pages.
+    let iova = buffer.address() ^ PAGE as u64;
+    Mr::at(&pd, &buffer, 0..buffer.size(), iova, 0).context("ibv_reg_mr_iova")?;
+    Ok(())
+}
+
 pub fn reregister(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let (a, _b) = rig.reliable()?;

@@ -9,7 +9,8 @@ use std::collections::HashSet;
 use verbs::sys::*;
 use verbs::{Mr, Srq};
 
-/// A late packet must not find a new QP under its old number.
+/// A late packet must not find a new QP under its old number. Its events must find it, whatever
+/// the number has above its index. Prints the numbers whose events came.
 pub fn fresh_qpns(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let (mut seen, cap) = (
@@ -32,8 +33,19 @@ pub fn fresh_qpns(options: &Options) -> Result<()> {
                 seen.len()
             );
         }
+        let pair = rig.reliable()?;
+        rig.exchange(&pair, 1)?;
+        let (qp, number) = (&pair.0, pair.0.number);
+        let notify = ibv_qp_attr {
+            en_sqd_async_notify: 1,
+            ..Default::default()
+        };
+        qp.modify(IBV_QPS_SQD, &notify, IBV_QP_EN_SQD_ASYNC_NOTIFY)?;
+        let event = rig.a.context.expect_event(IBV_EVENT_SQ_DRAINED);
+        event.with_context(|| format!("QPN {number:#x}"))?;
+        println!("{number:#08x}");
     }
-    rig.exchange(&rig.reliable()?, 1)
+    Ok(())
 }
 
 /// An SRQ can receive into any region, though one key ends its scatter lists. Prints the keys.

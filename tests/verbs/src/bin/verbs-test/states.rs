@@ -168,6 +168,8 @@ fn migrated_pair(rig: &Rig) -> Result<(Qp, Qp)> {
             IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE,
         )
         .context("loading the alternate path")?;
+        // A transition that does not name the path must leave it loaded.
+        qp.enter(IBV_QPS_RTS)?;
     }
     // Each end arms when it hears that the other has asked to.
     rig.exchange(&pair, 1)?;
