@@ -60,7 +60,7 @@ fn purge(domain: &Domain, cqs: &[Cq<'_>; 2], srq: Option<&Srq<'_>>) -> Result {
         }
         drop(going);
         let left = (0..u16::BITS.into()).filter(|&id| !goes(id));
-        for wanted in left.map(|id| Some((id, c::IB_WC_SUCCESS))).chain([None]) {
+        for wanted in Iterator::chain(left.map(|id| Some((id, c::IB_WC_SUCCESS))), [None]) {
             same!(
                 cqs[1].poll()?.map(id_and_status),
                 wanted,
