@@ -55,7 +55,7 @@ impl fmt::Display for Binding {
 pub struct Card {
     pub address: Address,
     path: PathBuf,
-    /// A second run would take this one's driver for the original.
+    /// One for the machine, as `drivers_autoprobe` and the modules are shared by all cards.
     _lock: File,
 }
 
@@ -77,9 +77,9 @@ impl Card {
             !path.join("physfn").exists() && !path.join("virtfn0").exists(),
             "{address} uses SR-IOV, which ib_rhca does not do"
         );
-        let lock = File::open(&path)?;
+        let lock = File::open(BUS)?;
         flock(&lock, FlockOperation::NonBlockingLockExclusive)
-            .map_err(|_| anyhow!("another rhca-check has {address}"))?;
+            .map_err(|_| anyhow!("another rhca-check is running on this machine"))?;
         Ok(Self {
             address: address.clone(),
             path,

@@ -168,6 +168,16 @@ impl<'a> Checks<'a> {
         Ok(lines.map(|line| format!("{line}\n")).collect())
     }
 
+    /// Saves the dump and the log, in case the machine does not survive the next step.
+    fn save(&mut self, driver: &Driver, when: &str) -> Result<()> {
+        // The dump comes first, as it tells which numbers to keep out of the log.
+        if driver.is_ours() && driver.has_queues {
+            let dump = Dump::read(self.card, &mut self.report.privacy);
+            self.report.dump(when, dump)?;
+        }
+        self.report.log(&format!("Log on {}{when}", driver.name))
+    }
+
     /// Gives the card to `driver`, checks it, and takes it back.
     pub fn run(&mut self, driver: &Driver) -> Result<()> {
         check_signals()?;
@@ -175,30 +185,26 @@ impl<'a> Checks<'a> {
         check_signals()?;
         self.report.log("Log before the probe")?;
         say!("On {}:", driver.name);
-        self.report.heading(&format!("Checks on {}", driver.name))?;
-
+        self.report.heading(&format!("Probe on {}", driver.name))?;
         let probed = self.probe(driver);
         self.report.privacy.learn_machine();
-        let mut devinfo = None;
-        if self.record("probe", probed)?.is_some() {
+        let probed = self.record("probe", probed)?.is_some();
+        self.save(driver, "")?;
+
+        if probed {
+            self.report.heading(&format!("Checks on {}", driver.name))?;
             self.traffic(driver)?;
-            devinfo = self.record("queries", self.query())?;
+            if let Some(devinfo) = self.record("queries", self.query())? {
+                self.report
+                    .section(&format!("ibv_devinfo -v on {}", driver.name), &devinfo)?;
+            }
+            self.save(driver, " after the checks")?;
         }
-        let dump = (driver.is_ours() && driver.has_queues)
-            .then(|| Dump::read(self.card, &mut self.report.privacy));
-        if let Some(devinfo) = devinfo {
-            self.report
-                .section(&format!("ibv_devinfo -v on {}", driver.name), &devinfo)?;
-        }
-        // These are saved first, in case the machine does not survive the removal.
-        dump.map(|dump| self.report.dump(dump)).transpose()?;
-        self.report.log(&format!("Log on {}", driver.name))?;
 
         self.report
             .heading(&format!("Removal of {}", driver.name))?;
-        if self.card.driver().is_some() {
-            self.record("removal", self.card.unbind())?;
-        }
+        let removed =
+            self.card.driver().is_none() || self.record("removal", self.card.unbind())?.is_some();
         let quiet = if self.report.log.take_warning() {
             Err(anyhow!("the kernel logged a bug or a warning"))
         } else {
@@ -206,7 +212,10 @@ impl<'a> Checks<'a> {
         };
         self.record("kernel log", quiet)?;
         self.report
-            .log(&format!("Log of the removal of {}", driver.name))
+            .log(&format!("Log of the removal of {}", driver.name))?;
+        // The card's link to its driver goes before the removal starts, and so proves nothing.
+        ensure!(removed, "{} did not let go of the card", driver.name);
+        Ok(())
     }
 }
 

@@ -2,8 +2,10 @@
 
 //! Running other programs with a deadline, and the signals that cut a run short.
 
+use crate::card::read;
 use anyhow::{anyhow, bail, ensure, Context, Result};
 use rustix::fs::{memfd_create, MemfdFlags};
+use rustix::process::{waitpid, Pid, WaitOptions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use std::fmt;
 use std::fs::File;
@@ -11,7 +13,7 @@ use std::io::{Read, Seek};
 use std::os::unix::{fs::FileExt, process::CommandExt};
 use std::path::Path;
 use std::process::{Child, Command};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,8 @@ const POLL: Duration = Duration::from_millis(20);
 
 /// The last signal that came, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+/// The process of the last [`write`], or 0.
+static WRITER: AtomicI32 = AtomicI32::new(0);
 
 /// The error of a run that got this signal.
 #[derive(Debug)]
@@ -46,9 +50,18 @@ impl fmt::Display for Interrupted {
 
 impl std::error::Error for Interrupted {}
 
+/// Whether this process was started with SIGHUP ignored, as by `nohup`.
+fn ignores_hangups() -> bool {
+    let status = read("/proc/self/status");
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & (1 << (SIGHUP - 1)) != 0)
+}
+
 /// From here on, a signal that would end the process only makes [`check_signals`] fail.
 pub fn catch_signals() -> Result<()> {
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+    let hangup = (!ignores_hangups()).then_some(SIGHUP);
+    for signal in [SIGINT, SIGQUIT, SIGTERM].into_iter().chain(hangup) {
         signal_hook::flag::register_usize(signal, SIGNAL.clone(), signal as usize)?;
     }
     Ok(())
@@ -161,7 +174,15 @@ pub fn run_whole(argv: &[&str]) -> Result<String> {
 }
 
 /// Writes a line to a file of sysfs. If that is slow, calls `explain` once.
+///
+/// Fails while an earlier write is stuck in the kernel. A card's link to its driver is there all
+/// through a probe, and gone all through a removal, so sysfs does not show that.
 pub fn write(file: &Path, line: &str, explain: impl FnOnce()) -> Result<()> {
+    let is_stuck = |pid| matches!(waitpid(Some(pid), WaitOptions::NOHANG), Ok(None));
+    ensure!(
+        !Pid::from_raw(WRITER.load(Ordering::SeqCst)).is_some_and(is_stuck),
+        "a driver is still in its probe or its removal"
+    );
     let target = format!("of={}", file.display());
     let argv = ["dd", "status=none", "conv=nocreat", &target];
     let mut explain = Some(explain);
@@ -171,8 +192,25 @@ pub fn write(file: &Path, line: &str, explain: impl FnOnce()) -> Result<()> {
         }
         Ok(())
     };
-    Running::start(&argv, &format!("{line}\n"))?
+    let writer = Running::start(&argv, &format!("{line}\n"))?;
+    WRITER.store(writer.child.id() as i32, Ordering::SeqCst);
+    writer
         .finish(DRIVER_LIMIT, tick)
         .map(drop)
         .map_err(|error| anyhow!("{}", error.to_string().trim_start_matches("dd: ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_write_passes_while_the_last_is_stuck() {
+        let write = || write(Path::new("/dev/null"), "", || ());
+        let stuck = Running::start(&["sleep", "60"], "").unwrap();
+        WRITER.store(stuck.child.id() as i32, Ordering::SeqCst);
+        assert!(write().unwrap_err().to_string().contains("still in"));
+        drop(stuck);
+        write().and_then(|()| write()).unwrap();
+    }
 }

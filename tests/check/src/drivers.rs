@@ -32,6 +32,15 @@ const FAMILIES: [(&[&str], &str, bool); 3] = [
     (&["mlx5_core", "mlx5_ib"], "mlx_rhca", false),
 ];
 
+/// ConnectX-5 binds only by override, so the module has no alias for it.
+const MLX5_ALIASES: [&str; 2] = ["pci:v000015B3d00001017sv*", "pci:v000015B3d00001019sv*"];
+
+/// Whether a module with these `aliases` drives a card. They name only the vendor and the device.
+fn drives(aliases: &str, modalias: &str) -> bool {
+    let mut aliases = aliases.lines().chain(MLX5_ALIASES);
+    aliases.any(|alias| alias.split("sv").next() == modalias.split("sv").next())
+}
+
 pub fn is_loaded(module: &str) -> bool {
     Path::new("/sys/module").join(module).exists()
 }
@@ -48,6 +57,14 @@ pub fn find(card: &Card) -> Result<[Driver; 2]> {
         exists(MODULE),
         "Linux {kernel} has no module {MODULE}; install rhca-dkms, and boot a kernel that it was built for"
     );
+    // A module that was loaded from a file of its own cannot be asked.
+    if let Ok(aliases) = child::run(&["modinfo", "--field", "alias", MODULE]) {
+        ensure!(
+            drives(&aliases, &card.read("modalias")),
+            "{MODULE} does not drive device {}; it is for the InfiniBand models of InfiniHost, ConnectX-1 to -3 and ConnectX-5",
+            card.read("device")
+        );
+    }
     let matching = child::run(&["modprobe", "--resolve-alias", &card.read("modalias")]);
     let matching = matching.unwrap_or_default() + &card.driver().unwrap_or_default();
     let (modules, ours, has_queues) = FAMILIES
@@ -93,5 +110,20 @@ pub fn unload() {
         if let Err(error) = child::run_whole(&["rmmod", MODULE]) {
             say!("{MODULE} stays loaded: {error:#}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_modules_cards_and_connectx5_are_driven() {
+        let aliases =
+            "pci:v00001867d00005A44sv*sd*bc*sc*i*\npci:v000015B3d00001003sv*sd*bc*sc*i*\n";
+        let drives = |device| {
+            let modalias = format!("pci:v000015B3d0000{device}sv000015B3sd00001003bc02sc07i00");
+            super::drives(aliases, &modalias)
+        };
+        assert!(["1003", "1017", "1019"].into_iter().all(drives));
+        assert!(!["1013", "101B", "6750"].into_iter().any(drives));
     }
 }

@@ -85,16 +85,14 @@ impl Dump {
 
     /// The dump of a card that our driver has, or has just refused.
     pub fn read(card: &Card, privacy: &mut Privacy) -> Result<Self> {
-        let kind = if card.driver().is_some() {
-            "rhca"
-        } else {
-            "rhca-refused"
+        let read = |kind: &str| {
+            let file = format!("/sys/kernel/debug/{kind}-{}/dump", card.address);
+            child::run(&["cat", &file])
         };
-        let raw = child::run(&[
-            "cat",
-            &format!("/sys/kernel/debug/{kind}-{}/dump", card.address),
-        ])
-        .context("it takes debugfs, and a card that came back from its reset")?;
+        // A card whose restart has failed keeps its driver, but has only the second folder.
+        let raw = read("rhca")
+            .or_else(|error| read("rhca-refused").map_err(|_| error))
+            .context("it takes debugfs, and a card that came back from its reset")?;
         Self::scrub(&raw, privacy)
     }
 }
@@ -103,7 +101,7 @@ impl Dump {
 mod tests {
     use super::*;
 
-    const DUMP: &str = include_str!("../../hcasim/src/tests/connectx3.dump");
+    const DUMP: &str = include_str!("../../hcasim/src/tests/stored/0.1.0/connectx3.dump");
 
     #[test]
     fn the_guids_go_and_the_profile_stays() {

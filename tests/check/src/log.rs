@@ -34,9 +34,10 @@ impl Filter {
             subject: Regex::new(&format!(
                 r"{address}|mlx[45_]|mthca|rhca|infiniband|\bib_|DMAR|AMD-Vi"
             ))?,
-            warning: Regex::new(
-                r"^(WARNING|BUG|UBSAN|Oops|kernel BUG|rust_kernel: panicked|INFO: task|irq \d+: nobody)",
-            )?,
+            warning: Regex::new(concat!(
+                r"^(WARNING|BUG|UBSAN|Oops|kernel BUG|rust_kernel: panicked|INFO: task|irq \d+: nobody",
+                r"|watchdog: BUG|.*Watchdog detected hard LOCKUP|rcu: INFO: .*stall)",
+            ))?,
             in_report: 0,
             warned: false,
             lines: Vec::new(),
@@ -124,6 +125,24 @@ impl Log {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn lockups_and_stalls_are_warnings() {
+        for (text, warns) in [
+            ("watchdog: BUG: soft lockup - CPU#1 stuck for 26s!", true),
+            (
+                "watchdog: CPU1: Watchdog detected hard LOCKUP on cpu 1",
+                true,
+            ),
+            ("rcu: INFO: rcu_preempt self-detected stall on CPU", true),
+            ("rcu: INFO: rcu_sched detected stalls on CPUs/tasks:", true),
+            ("watchdog: watchdog0: watchdog did not stop!", false),
+        ] {
+            let mut filter = super::Filter::new(&"1:0.0".parse().unwrap()).unwrap();
+            filter.add(&format!("0,1,1,-;{text}\n"));
+            assert_eq!(filter.warned, warns, "{text}");
+        }
+    }
+
     #[test]
     fn the_cards_lines_and_whole_warnings_are_kept() {
         let mut filter = super::Filter::new(&"1:0.0".parse().unwrap()).unwrap();

@@ -108,6 +108,7 @@ fn run(options: &Options) -> Result<u8> {
     let card = Card::open(&options.address)?;
     let drivers = drivers::find(&card)?;
     checks::find_tools(options)?;
+    report::check_place(options.output.as_deref())?;
     confirm(&card, &drivers, options)?;
 
     child::catch_signals()?;

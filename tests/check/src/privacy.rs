@@ -15,6 +15,11 @@ const MIN_DIGITS: usize = 8;
 /// Groups of digits, as in GUIDs, GIDs, MAC addresses and UUIDs; and IPv4 addresses.
 const GROUPS: &str =
     r"\b[0-9a-f]{1,8}(?:(?:::?|-)[0-9a-f]{1,12}){3,}\b|\b\d{1,3}(?:\.\d{1,3}){3}\b";
+/// An IPv6 address with `::`. Its first group tells it from a path in Rust.
+const SHORT_IPV6: &str = concat!(
+    r"\b(?:\d[0-9a-f]{1,3}|f[cd][0-9a-f]{2}|fe[8c]0|ff\d[0-9a-f])(?::[0-9a-f]{1,4})*",
+    r"::(?:[0-9a-f]{1,4}(?::[0-9a-f]{1,4})*\b)?"
+);
 const LONG_NUMBER: &str = "[0-9a-f]{12,}";
 
 /// Whether a long number is a mask, a small value or a kernel address. No vendor's OUI gives those.
@@ -86,7 +91,8 @@ impl Privacy {
     }
 
     pub fn scrub(&self, text: &str) -> String {
-        let mut text = regex(GROUPS).replace_all(text, REMOVED).into_owned();
+        let addresses = regex(&format!("{SHORT_IPV6}|{GROUPS}"));
+        let mut text = addresses.replace_all(text, REMOVED).into_owned();
         let long = |found: &Captures<'_>| match is_harmless(&found[0]) {
             true => found[0].to_owned(),
             false => REMOVED.to_owned(),
@@ -123,6 +129,11 @@ mod tests {
             "f4-52-14-7b-cb-a1",
             "f452147bcba1",
             "192.168.1.20",
+            "2001:db8::1",
+            "2001:db8:7::",
+            "2001:db8:7:8::",
+            "FD12::a:b",
+            "fe80::1",
         ] {
             let scrubbed = Privacy::default().scrub(&format!("from {secret}, twice"));
             assert_eq!(
@@ -161,6 +172,7 @@ mod tests {
         privacy.learn_host("a");
         let text =
             "[12.345] mlx_rhca 0000:01:00.0: firmware 2.42.5000, ib_rhca::cmd::add+0x1f/0x40 \
+            feed::add <u32 as Add>::add mlx5::cafe::bad \
             RAX: ffff888003a1b2c0 RBX: 0000000000001000 mask 0x0000ffffffffffff";
         assert_eq!(privacy.scrub(text), text);
     }

@@ -7,10 +7,36 @@ use crate::card::{read, Binding, Card};
 use crate::dump::Dump;
 use crate::log::Log;
 use crate::privacy::Privacy;
-use anyhow::{Context, Result};
+use anyhow::{ensure, Context, Result};
+use rustix::fs::{major, minor};
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+/// How the names start of the file systems that may need the network. FUSE has GlusterFS and sshfs.
+const REMOTE: &str = "nfs cifs smb lustre gpfs beegfs wekafs ceph pvfs2 9p afs gfs2 ocfs2 fuse.";
+
+/// Fails if the report would go over a network. If that is the card's, a write would never end.
+pub fn check_place(path: Option<&Path>) -> Result<()> {
+    let path = std::path::absolute(path.unwrap_or(Path::new(".")))?;
+    let found = path.ancestors().find_map(|path| path.metadata().ok());
+    let device = found.map_or(0, |found| found.dev());
+    let device = format!("{}:{}", major(device), minor(device));
+    // `statfs` will not do, as 9P gives the server's type.
+    let mounts = read("/proc/self/mountinfo");
+    let kind = mounts
+        .lines()
+        .find(|line| line.split(' ').nth(2) == Some(&device))
+        .and_then(|line| line.split(" - ").nth(1))
+        .unwrap_or_default();
+    ensure!(
+        !REMOTE.split(' ').any(|name| kind.starts_with(name)),
+        "{} is on a network file system, which may need this card; give --output a file on a local disk",
+        path.display()
+    );
+    Ok(())
+}
 
 pub struct Report {
     pub path: PathBuf,
@@ -96,16 +122,16 @@ impl Report {
         }
     }
 
-    /// Adds the dump, and the profile if the card got far enough for one.
-    pub fn dump(&mut self, dump: Result<Dump>) -> Result<()> {
+    /// Adds the dump, and the profile if the card got far enough for one. `when` ends each heading.
+    pub fn dump(&mut self, when: &str, dump: Result<Dump>) -> Result<()> {
         let Dump(dump) = match dump {
             Ok(dump) => dump,
-            Err(error) => return self.section("No dump", &format!("{error:#}\n")),
+            Err(error) => return self.section(&format!("No dump{when}"), &format!("{error:#}\n")),
         };
-        self.write(&format!("\n== Dump\n{dump}"))?;
+        self.write(&format!("\n== Dump{when}\n{dump}"))?;
         match hcasim::import::profile(&dump) {
-            Ok(profile) => self.write(&format!("\n== Profile\n{profile}")),
-            Err(error) => self.section("No profile", &format!("{error:#}\n")),
+            Ok(profile) => self.write(&format!("\n== Profile{when}\n{profile}")),
+            Err(error) => self.section(&format!("No profile{when}"), &format!("{error:#}\n")),
         }
     }
 

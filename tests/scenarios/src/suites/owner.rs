@@ -88,10 +88,11 @@ fn all_passed(report: &str, drivers: [&str; 2], port: u8) -> Result<()> {
     for driver in drivers {
         let traffic =
             ["rc-data", "ud-data", "cq-notify"].map(|case| format!("{case} on port {port}: ok\n"));
-        let checks = format!(
-            r"\Aprobe: ok\nactive port: ok\n{}queries: ok$",
-            traffic.concat()
-        );
+        let checks = format!(r"\Aactive port: ok\n{}queries: ok$", traffic.concat());
+        has(
+            section(report, &format!("Probe on {driver}"))?,
+            &["^probe: ok"],
+        )?;
         has(section(report, &format!("Checks on {driver}"))?, &[&checks])?;
         has(
             section(report, &format!("ibv_devinfo -v on {driver}"))?,
@@ -106,21 +107,36 @@ fn all_passed(report: &str, drivers: [&str; 2], port: u8) -> Result<()> {
             &["^removal: ok\nkernel log: ok"],
         )?;
     }
+    // What a crash in the traffic must not lose comes before it.
+    let ours = drivers[1];
+    let order = format!("Dump|Profile|Log on {ours}|Checks on {ours}|Dump after the checks");
+    has(
+        report,
+        &[&format!("^== {}$", order.replace('|', "$(?s:.*)^== "))],
+    )?;
     has(
         report,
         &["^failed checks: 0\nran to the end: yes\ncard put back: yes"],
     )
 }
 
+/// The start of a command for which `program` is a script with this `body`.
+fn with_own(program: &str, body: &str) -> String {
+    format!(
+        "rm -rf bin; mkdir bin; printf '#!/bin/sh\\n{body}' >bin/{program}
+        chmod +x bin/{program}; PATH=$PWD/bin:$PATH"
+    )
+}
+
 /// Neither a mistake nor a no touches the card.
 fn mistakes(t: &mut Session<'_>) -> Result<()> {
-    let (address, pci) = (t.guest.pci_address(SINAI), t.pci(SINAI));
+    let address = t.guest.pci_address(SINAI);
     let resets = t.stats(SINAI)?.resets;
     let check = format!("rhca-check {address}");
     // A modprobe that does not know the names that match `pattern`.
     let without = |pattern: &str| {
-        format!("mkdir -p bin; printf '#!/bin/sh\\ncase $2 in {pattern}) exit 1; esac; /usr/sbin/modprobe \"$@\"' >bin/modprobe
-            chmod +x bin/modprobe; PATH=$PWD/bin:$PATH {check} --yes")
+        let body = format!("case $2 in {pattern}) exit 1; esac; /usr/sbin/modprobe \"$@\"");
+        format!("{} {check} --yes", with_own("modprobe", &body))
     };
     let mistakes = [
         ("rhca-check mlx4_0".into(), "looks like 01:00.0".into()),
@@ -145,8 +161,24 @@ fn mistakes(t: &mut Session<'_>) -> Result<()> {
             "has no ib_mthca, .*nothing to compare with".into(),
         ),
         (
-            format!("flock {pci} {check} --yes"),
-            "another rhca-check has".into(),
+            format!(
+                "{} {check}",
+                with_own("modinfo", "/usr/sbin/modinfo \"$@\" | grep -v 6274")
+            ),
+            r"\Arhca-check: ib_rhca does not drive device 0x6274".into(),
+        ),
+        (
+            format!("flock /sys/bus/pci {check} --yes"),
+            "another rhca-check is running".into(),
+        ),
+        // This folder is mounted with 9P.
+        (
+            format!("cd /rhca; {check}"),
+            r"\Arhca-check: /rhca is on a network .*--output".into(),
+        ),
+        (
+            format!("{check} --yes --output /rhca/report"),
+            "/rhca/report is on a network".into(),
         ),
         (
             format!("{check} --yes --output /nowhere/report"),
@@ -300,9 +332,9 @@ fn refused(t: &mut Session<'_>) -> Result<()> {
     let report = report(t, "refused")?;
     has(
         section(&report, "Checks on ib_mthca")?,
-        &["^probe: ok\ntraffic: skipped: no .*\nqueries: ok"],
+        &["^traffic: skipped: no .*\nqueries: ok"],
     )?;
-    has(section(&report, "Checks on ib_rhca")?, &["^probe: FAILED"])?;
+    has(section(&report, "Probe on ib_rhca")?, &["^probe: FAILED"])?;
     has(
         section(&report, "Log on ib_rhca")?,
         &["unusable max_rq_desc_size"],
@@ -321,10 +353,15 @@ fn interrupted(t: &mut Session<'_>, signal: u8) -> Result<()> {
     let address = t.guest.pci_address(SINAI);
     // The probe is held up, so that the run cannot be over before the signal comes.
     t.guest.model.fault(SINAI, "late:INIT_HCA#2=2000")?;
+    // Under `nohup`, a hangup must not take the signal's place.
+    let (nohup, hangup) = match signal {
+        1 => ("", ""),
+        _ => ("nohup", "sleep 0.2; kill -HUP $!;"),
+    };
     let script = format!(
-        "set -m; rhca-check --yes --wait 0 {address} &
+        "set -m; {nohup} rhca-check --yes --wait 0 {address} &
         until [[ -e /sys/bus/pci/drivers/ib_rhca/{address} ]]; do kill -0 $!; sleep 0.2; done
-        kill -{signal} -- -$!; wait $!"
+        kill -{signal} -- -$!; {hangup} wait $!"
     );
     run(t, 128 + signal, &script)?;
     let end = format!("^ran to the end: no: interrupted by signal {signal}\ncard put back: yes");
@@ -333,6 +370,51 @@ fn interrupted(t: &mut Session<'_>, signal: u8) -> Result<()> {
         &["^queries: ok", &end],
     )?;
     has(&t.sh("ibv_devinfo")?, &["^hca_id:"])
+}
+
+/// The card's link to its driver goes, but the write to `unbind` fails.
+fn failed_removal(t: &mut Session<'_>) -> Result<()> {
+    let dd = with_own(
+        "dd",
+        "/usr/bin/dd \"$@\" && case $3 in */unbind) exit 1; esac",
+    );
+    let address = t.guest.pci_address(SINAI);
+    run(t, 2, &format!("{dd} rhca-check --yes --wait 0 {address}"))?;
+    let report = report(t, "failed-removal")?;
+    has(
+        &report,
+        &[
+            "^removal: FAILED",
+            "^ran to the end: no: ib_mthca did not let go",
+        ],
+    )?;
+    lacks(&report, "Probe on ib_rhca")
+}
+
+/// The card dies while our driver has it, and does not start again.
+fn dead(t: &mut Session<'_>) -> Result<()> {
+    let address = t.guest.pci_address(SINAI);
+    let fault = format!("{} --card {SINAI} fault", t.sh("command -v hcactl")?.trim());
+    let kill = format!(
+        "if [ -e /sys/kernel/debug/rhca-{address} ]; then
+        {fault} fail:INIT_HCA#all; {fault} catastrophic
+        until [ -e /sys/kernel/debug/rhca-refused-{address} ]; do sleep 0.2; done
+        fi; exec /usr/bin/ibv_devinfo \"$@\""
+    );
+    let devinfo = with_own("ibv_devinfo", &kill);
+    let ran = run(
+        t,
+        1,
+        &format!("{devinfo} rhca-check --yes --wait 0 {address}"),
+    );
+    t.guest.model.fault(SINAI, "clear")?;
+    ran?;
+    let report = report(t, "dead")?;
+    has(section(&report, "Dump")?, &["^PORT_INFO "])?;
+    has(
+        section(&report, "Dump after the checks")?,
+        &["^QUERY_DEV_LIM 0 "],
+    )
 }
 
 /// The disk fills up while our driver has the card.
@@ -366,13 +448,15 @@ fn in_use(t: &mut Session<'_>) -> Result<()> {
 pub fn suite() -> Suite {
     let mut suite = Suite::in_guest("owner", Machine::new(&CARDS, Stage::Booted));
     type Case = fn(&mut Session<'_>) -> Result<()>;
-    let cases: [(&str, Tier, Case); 9] = [
+    let cases: [(&str, Tier, Case); 11] = [
         ("mistakes", Tier::Always, mistakes),
         ("refused", Tier::Always, refused),
         ("in-use", Tier::OneIn(4), in_use),
         ("sigint", Tier::Always, |t| interrupted(t, 2)),
         ("sighup", Tier::OneIn(4), |t| interrupted(t, 1)),
         ("sigterm", Tier::OneIn(4), |t| interrupted(t, 15)),
+        ("failed-removal", Tier::OneIn(4), failed_removal),
+        ("dead", Tier::OneIn(4), dead),
         ("disk-full", Tier::OneIn(4), disk_full),
         ("own-subnet", Tier::OneIn(4), own_subnet),
         ("good", Tier::Always, good),
