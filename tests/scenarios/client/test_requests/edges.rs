@@ -102,12 +102,13 @@ fn failure_in_a_list(domain: &Domain, cqs: &[Cq<'_>; 2]) -> Result {
 fn page_lists(domain: &Domain) -> Result {
     for capacity in [1, 3, 4, 511] {
         let region = FastRegion::new(domain, capacity)?;
-        for pages in [capacity + 1, capacity] {
+        // `ib_sg_to_pages` cuts a longer list before the last page that was taken.
+        for (pages, mapped) in [(capacity + 1, capacity - 1), (capacity, capacity)] {
             // It is never posted, so the memory need not be there.
-            region.registration(0, pages * PAGE, 0)?;
+            let registration = region.registration(0, pages * PAGE, 0);
             same!(
-                region.length() / u64::from(PAGE),
-                u64::from(capacity),
+                registration.map(|_| region.length() / u64::from(PAGE)),
+                (mapped > 0).then_some(u64::from(mapped)).ok_or(ENOMEM),
                 "pages mapped of {pages}"
             );
         }
