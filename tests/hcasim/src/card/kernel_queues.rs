@@ -5,7 +5,7 @@
 use super::{
     commands::{require, Outcome},
     qp::Qp,
-    receive_queue::Receive,
+    receive_queue::{Receive, LONGEST_ENTRY},
     reserved::encode_for,
     send_queue::{Request, SendQueue},
     tables::PAGE,
@@ -139,8 +139,8 @@ impl Card {
         if !self.is_kernel_uar(qp.attributes.uar) || qp.attributes.service == Service::XRC {
             return;
         }
-        let mut entries = receive.scatter.iter();
-        if let Some(entry) = entries.find(|entry| (entry.byte_count, entry.address) == (0, 0)) {
+        let (mut entries, blank) = (receive.scatter.iter(), (LONGEST_ENTRY, 0));
+        if let Some(entry) = entries.find(|entry| (entry.byte_count, entry.address) == blank) {
             let detail = format!(
                 "QP {:#x}, receive: key {:#x} does not end a scatter list",
                 qp.qpn, entry.lkey

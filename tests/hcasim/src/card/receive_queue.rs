@@ -19,7 +19,7 @@ pub const SIZE_UNIT: usize = 16;
 /// The most doorbells that a queue remembers. No queue holds more requests.
 pub const MAX_CHAINS: usize = 1 << 16;
 /// What a scatter entry's byte count of 0 stands for.
-const LONGEST_ENTRY: u32 = 1 << 31;
+pub const LONGEST_ENTRY: u32 = 1 << 31;
 
 /// A receive request.
 #[derive(Clone, Debug)]
