@@ -57,7 +57,9 @@ fn an_unpaired_word_needs_a_value_that_c_sends_there() {
     let c = ["config 0x4 0601", "config 0x4 0201"];
     assert!(compare("probe", &c, &[c[1]; 3], "").is_empty());
     assert!(compare("probe", &c, &["config 0x4 0701"], "")[0].contains("0x01020000 or 0x01060000"));
-    assert!(compare("probe", &c, &["config 0x4 06010000"], "")[0].contains("never sends"));
+    let wider = compare("probe", &c, &["config 0x4 06010000"], "");
+    assert!(wider[0].starts_with("write of 2 bytes") && wider[0].ends_with("ours never does"));
+    assert!(wider[1].starts_with("write of 4 bytes") && wider[1].ends_with("never sends it"));
 }
 
 #[test]
