@@ -162,6 +162,13 @@ impl ReceiveQueue {
         tables.recorder.note("receive", name, &bytes);
 
         let link = Link::decode(&bytes);
+        if matches!((&self.source, self.head), (Source::Memfree { .. }, None)) {
+            // iPXE's WQEs end with an entry of zeros, which lies past the size in their links.
+            let linked = usize::from(link.size) * SIZE_UNIT;
+            while linked > 0 && bytes.len() > linked && bytes.ends_with(&[0; DataSegment::SIZE]) {
+                bytes.truncate(bytes.len() - DataSegment::SIZE);
+            }
+        }
         let next = link.address * ADDRESS_UNIT;
         let (id, header, next_index) = match &mut self.source {
             Source::Doorbells { chains, posted } => {
