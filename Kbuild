@@ -8,8 +8,10 @@ $(foreach option,CONFIG_64BIT CONFIG_PCI CONFIG_RUST CONFIG_INFINIBAND_USER_ACCE
 	$(if $($(option)),,$(error ib_rhca needs a kernel with $(option))))
 endif
 
-obj-m := ib_rhca.o
-ib_rhca-y := rust/helpers/helpers.o rust/helpers/trace.o
+# Outside the kernel's tree nothing reads the driver's Kconfig, so its dependencies are checked above.
+CONFIG_INFINIBAND_RHCA ?= m
+obj-$(CONFIG_INFINIBAND_RHCA) := ib_rhca.o
+ib_rhca-y := $(addprefix rust/helpers/,kext.o rdma.o trace.o)
 CFLAGS_rust/helpers/trace.o := -I$(src)/rust/helpers
 
 # $(call crate,NAME,OBJECT,CRATES THAT IT USES)
@@ -34,14 +36,16 @@ quiet_cmd_rustdoc = RUSTDOC $<
 	-L $(obj) -L $(objtree)/rust --document-private-items --output $(RHCA_DOC) $<
 
 # RHCA_DOC=DIR writes the crates' documentation there.
-always-y := $(if $(RHCA_DOC),$(addsuffix .doc,prm kext rdma rhca_uapi ib_rhca))
+always-y := $(if $(RHCA_DOC),$(addsuffix .doc,prm kext rdma rhca_trace rhca_uapi ib_rhca))
 
-$(eval $(call crate,rdma_bindings,rust/bindings/lib.o,))
+$(eval $(call crate,kext_bindings,rust/bindings/kext.o,))
+$(eval $(call crate,rdma_bindings,rust/bindings/rdma.o,))
 $(eval $(call crate,prm,rust/prm/lib.o,))
-$(eval $(call crate,kext,rust/kext/lib.o,rdma_bindings))
+$(eval $(call crate,kext,rust/kext/lib.o,kext_bindings))
 $(eval $(call crate,rdma,rust/rdma/lib.o,rdma_bindings kext))
+$(eval $(call crate,rhca_trace,rust/trace/lib.o,))
 $(eval $(call crate,rhca_uapi,uapi/lib.o,rdma_bindings))
-$(eval $(call crate,ib_rhca,drivers/infiniband/hw/rhca/rhca.o,prm kext rdma rhca_uapi))
+$(eval $(call crate,ib_rhca,drivers/infiniband/hw/rhca/rhca.o,prm kext rdma rhca_trace rhca_uapi))
 
 # libclang does not know all of gcc's flags, so it gets only those that can
 # change a declaration or a layout.
@@ -57,13 +61,16 @@ bindgen-flags = $(if $(CONFIG_CC_IS_GCC),$(bindgen-gcc-flags),$(filter-out $(CC_
 
 quiet_cmd_bindgen = BINDGEN $@
       cmd_bindgen = $(BINDGEN) $< \
-	$(shell grep -hEv '^$(pound)|^$$' $(src)/rust/bindings/parameters) \
+	$(shell grep -hEv '^$(pound)|^$$' $(addprefix $(src)/rust/bindings/,parameters $*.parameters)) \
 	-o $@ -- $(bindgen-flags) -DMODULE -fno-builtin -D__BINDGEN__ && \
 	sed -Ei 's/pub fn rust_helper_(\w*)/$(pound)[link_name = "rust_helper_\1"] pub fn \1/' $@
 
-targets += rust/bindings/generated.rs
-$(obj)/rust/bindings/generated.rs: $(src)/rust/helpers/helpers.c $(src)/rust/bindings/parameters FORCE
+targets += rust/bindings/kext_generated.rs rust/bindings/rdma_generated.rs
+$(obj)/rust/bindings/%_generated.rs: $(src)/rust/helpers/%.c $(src)/rust/bindings/parameters \
+		$(src)/rust/bindings/%.parameters FORCE
 	$(call if_changed_dep,bindgen)
 
-$(obj)/rust/bindings/lib.o: private export RDMA_BINDINGS := $(abspath $(obj))/rust/bindings/generated.rs
-$(obj)/rust/bindings/lib.o: $(obj)/rust/bindings/generated.rs
+$(obj)/rust/bindings/kext.o: private export KEXT_BINDINGS := $(abspath $(obj))/rust/bindings/kext_generated.rs
+$(obj)/rust/bindings/kext.o: $(obj)/rust/bindings/kext_generated.rs
+$(obj)/rust/bindings/rdma.o: private export RDMA_BINDINGS := $(abspath $(obj))/rust/bindings/rdma_generated.rs
+$(obj)/rust/bindings/rdma.o: $(obj)/rust/bindings/rdma_generated.rs

@@ -4,6 +4,8 @@
 
 use rdma_bindings as c;
 
+/// The provider's `enum rdma_driver_id`.
+pub const DRIVER_ID: u32 = rdma_bindings::RDMA_DRIVER_MLX4;
 /// The ABI version.
 pub const VERSION: u32 = c::MLX4_IB_UVERBS_ABI_VERSION;
 /// The ABI version of a device with 32-byte completion entries.

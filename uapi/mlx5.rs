@@ -4,6 +4,8 @@
 
 use rdma_bindings as c;
 
+/// The provider's `enum rdma_driver_id`.
+pub const DRIVER_ID: u32 = rdma_bindings::RDMA_DRIVER_MLX5;
 /// The version.
 pub const VERSION: u32 = c::MLX5_IB_UVERBS_ABI_VERSION;
 /// The shortest request for a context.

@@ -2,6 +2,8 @@
 
 //! The ABI of libmthca.
 
+/// The provider's `enum rdma_driver_id`.
+pub const DRIVER_ID: u32 = rdma_bindings::RDMA_DRIVER_MTHCA;
 /// The ABI version.
 pub const VERSION: u32 = rdma_bindings::MTHCA_UVERBS_ABI_VERSION;
 /// A write to the region must not overtake the card's earlier writes. The DMA API gives that order

@@ -26,12 +26,15 @@ pub struct Buffer {
     /// All but the last are `1 << shift` bytes long.
     blocks: KVVec<Coherent<[u8]>>,
     shift: usize,
-    function: Arc<Function>,
+    /// `None` if no device can have its address.
+    function: Option<Arc<Function>>,
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.function.dispose(core::mem::take(&mut self.blocks));
+        if let Some(function) = &self.function {
+            function.dispose(core::mem::take(&mut self.blocks));
+        }
     }
 }
 
@@ -48,9 +51,26 @@ impl Buffer {
             .map(|(blocks, shift)| Self {
                 blocks,
                 shift,
-                function: function.clone(),
+                function: Some(function.clone()),
             })
             .ok_or(ENOMEM)
+    }
+
+    /// The same for a test that has no device. Two tests must not call it at once.
+    #[cfg(kunit)]
+    pub fn for_test(size: usize) -> Result<Self> {
+        let stand_in = kernel::faux::Registration::new(c"kext-dma-test", None)?;
+        let device: &Device<Bound> = stand_in.as_ref().as_ref();
+        let raw = core::ptr::from_ref(device)
+            .cast_mut()
+            .cast::<crate::bindings::device>();
+        // SAFETY: `Device` is a transparent wrapper of `struct device`, and nobody else uses this one.
+        unsafe { (*raw).coherent_dma_mask = u64::MAX };
+        Ok(Self {
+            blocks: Self::allocate(device, size.next_multiple_of(1 << PAGE_SHIFT), PAGE_SHIFT)?,
+            shift: PAGE_SHIFT,
+            function: None,
+        })
     }
 
     fn allocate(

@@ -2,7 +2,7 @@
 
 //! The callbacks of a PCI driver that `kernel::pci::Driver` lacks: errors, resets, sleep and shutdown.
 
-use core::mem::offset_of;
+use core::{mem::offset_of, ops::Deref};
 use kernel::{
     bindings::{self, pci_dev, pci_ers_result_t},
     device::{CoreInternal, Device},
@@ -13,7 +13,7 @@ use kernel::{
 };
 
 /// A bound device. These run one at a time, and never beside its probe or its removal.
-pub trait Lifecycle {
+pub trait Lifecycle: Send + Sync {
     /// The bus has reported an error. The device may not answer, and will be reset.
     fn failed(&self);
 
@@ -27,7 +27,8 @@ pub trait Lifecycle {
     fn shutdown(&self);
 }
 
-/// Registers `T` as `kernel::pci::Adapter` does, with the callbacks of [`Lifecycle`].
+/// Registers `T` as `kernel::pci::Adapter` does, with the callbacks of the [`Lifecycle`] that its
+/// data points to.
 pub struct Adapter<T: pci::Driver>(T);
 
 // SAFETY: The types and the offset are those of the adapter that does the registration.
@@ -40,7 +41,7 @@ unsafe impl<T: pci::Driver> DriverLayout for Adapter<T> {
 // SAFETY: Both calls are passed on to `pci::Adapter`, which gives the guarantee.
 unsafe impl<T: pci::Driver + 'static> RegistrationOps for Adapter<T>
 where
-    for<'bound> T::Data<'bound>: Lifecycle,
+    for<'bound> T::Data<'bound>: Deref<Target = dyn Lifecycle>,
 {
     unsafe fn register(
         driver: &Opaque<bindings::pci_driver>,
@@ -67,7 +68,7 @@ where
 #[allow(clippy::missing_safety_doc)]
 impl<T: pci::Driver + 'static> Adapter<T>
 where
-    for<'bound> T::Data<'bound>: Lifecycle,
+    for<'bound> T::Data<'bound>: Deref<Target = dyn Lifecycle>,
 {
     const HANDLERS: &'static bindings::pci_error_handlers = &bindings::pci_error_handlers {
         error_detected: Some(Self::error_detected),
@@ -107,7 +108,7 @@ where
         let device = unsafe { &*device.cast::<pci::Device<CoreInternal<'_>>>() };
         let device: &Device<CoreInternal<'_>> = device.as_ref();
         // SAFETY: The probe stored this type, and it stays until the device is unbound.
-        callback(unsafe { device.drvdata_borrow::<T::Data<'_>>() }.get_ref());
+        callback(&**unsafe { device.drvdata_borrow::<T::Data<'_>>() }.get_ref());
     }
 
     unsafe extern "C" fn error_detected(

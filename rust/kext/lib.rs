@@ -3,6 +3,7 @@
 //! What a PCI driver needs and the `kernel` crate lacks. Nothing here knows of RDMA.
 
 pub mod completion;
+pub mod debugfs;
 pub mod dma;
 pub mod driver;
 pub mod io;
@@ -14,7 +15,6 @@ pub mod shelf;
 pub mod sleep;
 pub mod system;
 pub mod task;
-mod trace;
 pub mod work;
 
-use rdma_bindings as bindings;
+use kext_bindings as bindings;

@@ -35,7 +35,7 @@ pub struct Request {
     pub mcgs: Option<u32>,
     /// Regions and windows.
     pub mpts: Option<u32>,
-    /// Segments of translation entries.
+    /// Segments of MTT entries.
     pub mtt_segments: Option<u32>,
     /// Log2 of the entries in a segment.
     pub log_mtts_per_segment: Option<u32>,
@@ -132,7 +132,7 @@ pub struct Plan {
     pub eq: Table,
     /// Regions and windows.
     pub mpt: Table,
-    /// Segments of translation entries.
+    /// Segments of MTT entries.
     pub mtt: Table,
     /// Multicast groups: a hash table, and as many entries again for its chains.
     pub mcg: Table,
@@ -148,7 +148,7 @@ pub struct Plan {
     pub rdb_per_qp: u32,
     /// The first number of the special queue pairs.
     pub special_qpn: u32,
-    /// The segments of translation entries that the firmware keeps.
+    /// The segments of MTT entries that the firmware keeps.
     pub reserved_mtt_segments: u32,
     /// The bytes that all tables take.
     pub size: u64,

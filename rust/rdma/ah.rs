@@ -68,6 +68,9 @@ impl AhAttr {
     ///
     /// `raw.grh.sgid_attr` is null or valid, if `raw` has a global route.
     pub(crate) unsafe fn from_raw(raw: &rdma_ah_attr) -> Result<Self> {
+        if let bindings::RDMA_AH_ATTR_TYPE_ROCE | bindings::RDMA_AH_ATTR_TYPE_OPA = raw.type_ {
+            return Err(EOPNOTSUPP);
+        }
         // SAFETY: The unions hold plain numbers, and the pointer is as the caller promised.
         unsafe {
             let grh = (u32::from(raw.ah_flags) & bindings::IB_AH_GRH != 0).then(|| GlobalRoute {

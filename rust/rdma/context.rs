@@ -1,24 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A process's open device: the driver's data in its calls, and its mappings.
+//! A process's open device: the driver's data in its calls.
 
 use crate::{
     bindings::{self, ib_ucontext, ib_udata},
-    device::{driver, shared, Driver},
+    device::{driver, Driver},
     macros::ops,
+    mmap::{self, MmapEntries, Offered},
     object::Object,
     reply::Reply,
     umem::Pinner,
 };
 use kernel::{
     error::{from_result, to_result},
-    mm::virt::VmaNew,
-    page::PAGE_SHIFT,
     prelude::*,
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-type ContextObject<T> = Object<ib_ucontext, <T as Driver>::Context>;
+/// A context's pages go before the driver's part, which may own what they show.
+type ContextObject<C> = Object<ib_ucontext, (KVec<Offered>, C)>;
 
 /// The driver's part of a user's request, and the buffer for its part of the reply.
 ///
@@ -103,16 +103,6 @@ impl Udata<'_> {
     }
 }
 
-/// For a verb that has no driver data: fails if a process has passed some.
-///
-/// # Safety
-///
-/// `udata` is null, or came to a callback that is still running.
-pub(crate) unsafe fn refuse_input(udata: *mut ib_udata) -> Result {
-    // SAFETY: By the safety requirement.
-    unsafe { Udata::from_raw(udata) }.map_or(Ok(()), Udata::read_nothing)
-}
-
 /// The process that calls a verb. A kernel caller has none.
 pub struct User<'a, C> {
     /// The driver's part of its context.
@@ -135,7 +125,7 @@ impl<C> User<'_, C> {
             let data = Udata::from_raw(udata)?;
             let context = bindings::rdma_udata_to_context(udata);
             Some(Self {
-                context: Object::<_, C>::optional(context)?,
+                context: &ContextObject::<C>::optional(context)?.1,
                 data,
                 memory: Pinner::new((*context).device),
             })
@@ -143,35 +133,15 @@ impl<C> User<'_, C> {
     }
 }
 
-/// How a page of device memory is mapped.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MapMode {
-    /// Uncached.
-    Uncached,
-    /// Write-combining.
-    WriteCombining,
-    /// Uncached, and never writable or executable.
-    ReadOnly,
-}
-
-/// A page of device memory that a process may map.
-pub struct IoPage {
-    /// The PCI BAR of the device's parent that holds the page.
-    pub bar: u32,
-    /// An offset in that BAR which lies in the page.
-    pub offset: u64,
-    /// How to map it.
-    pub mode: MapMode,
-}
-
 pub(crate) const fn table<T: Driver>() -> &'static bindings::ib_device_ops {
     ops! {
         alloc_ucontext: alloc::<T>,
         dealloc_ucontext: dealloc::<T>,
-        mmap: mmap::<T>,
+        mmap: mmap::mmap::<T>,
+        mmap_free: mmap::free,
         disassociate_ucontext: disassociate,
         ;
-        size_ib_ucontext: ContextObject<T>,
+        size_ib_ucontext: ContextObject<T::Context>,
     }
 }
 
@@ -179,10 +149,15 @@ pub(crate) const fn table<T: Driver>() -> &'static bindings::ib_device_ops {
 ///
 /// The callback contract.
 unsafe extern "C" fn alloc<T: Driver>(context: *mut ib_ucontext, udata: *mut ib_udata) -> c_int {
-    // SAFETY: By the callback contract.
+    // SAFETY: By the callback contract. The pages are dropped here or in `dealloc`, and the core frees
+    // the context only after either.
     from_result(|| unsafe {
-        let data = Udata::from_raw(udata).ok_or(EINVAL)?;
-        ContextObject::<T>::init(context, driver::<T>((*context).device).alloc_context(data)?)
+        let (data, mut pages) = (
+            Udata::from_raw(udata).ok_or(EINVAL)?,
+            MmapEntries::new(context),
+        );
+        let own = driver::<T>((*context).device).alloc_context(data, &mut pages)?;
+        ContextObject::<T::Context>::init(context, (pages.into_offered(), own))
     })
 }
 
@@ -191,50 +166,9 @@ unsafe extern "C" fn alloc<T: Driver>(context: *mut ib_ucontext, udata: *mut ib_
 /// The callback contract.
 unsafe extern "C" fn dealloc<T: Driver>(context: *mut ib_ucontext) {
     // SAFETY: By the callback contract.
-    unsafe { ContextObject::<T>::destroy(context, core::ptr::null_mut()) };
+    unsafe { ContextObject::<T::Context>::destroy(context, core::ptr::null_mut()) };
 }
 
 /// Being there is enough: the core then revokes the mappings and destroys the objects of processes
 /// that hold a device which is being removed.
 extern "C" fn disassociate(_: *mut ib_ucontext) {}
-
-/// # Safety
-///
-/// The callback contract.
-unsafe extern "C" fn mmap<T: Driver>(
-    context: *mut ib_ucontext,
-    vma: *mut bindings::vm_area_struct,
-) -> c_int {
-    // SAFETY: By the callback contract, and the area is still being set up.
-    let (device, data, area, index) = unsafe {
-        let device = (*context).device;
-        (
-            device,
-            ContextObject::<T>::data(context),
-            VmaNew::from_raw(vma),
-            (*vma).vm_pgoff,
-        )
-    };
-    from_result(|| {
-        // SAFETY: By the callback contract.
-        let shared = unsafe { shared::<T>(device) };
-        // SAFETY: This is the mmap operation.
-        if !unsafe { shared.common.handle.mappings().admit() } {
-            return Err(EIO);
-        }
-        let (page, parent) = (shared.driver.mmap(data, index)?, &shared.common.parent);
-        if page.offset >= parent.resource_len(page.bar)? {
-            return Err(EINVAL);
-        }
-        if page.mode == MapMode::ReadOnly {
-            area.try_clear_maywrite()
-                .and(area.try_clear_mayexec())
-                .map_err(|_| EPERM)?;
-        }
-        let frame = ((parent.resource_start(page.bar)? + page.offset) >> PAGE_SHIFT).try_into()?;
-        let combine = page.mode == MapMode::WriteCombining;
-        // SAFETY: This is the context's mmap operation, and the frame lies in its device's BAR.
-        to_result(unsafe { bindings::rdma_user_mmap_page(context, vma, frame, combine) })?;
-        Ok(0)
-    })
-}

@@ -5,15 +5,16 @@
 use crate::{
     attr::{DeviceAttr, Guid, PortAttr, PortChange},
     bindings::{self, ib_device, ib_device_ops},
-    context::{self, IoPage, Udata},
+    context::{self, Udata},
     event::DeviceHandle,
     macros::{enumeration, ops},
     mad::TrapAgents,
-    name::{Name, Place},
+    mmap::MmapEntries,
+    name::{Name, Place, Provider},
     object::Object,
     removal, sysfs,
 };
-use core::{fmt, marker::PhantomData, ptr::NonNull};
+use core::{fmt, ptr::NonNull};
 use kernel::{
     error::{from_result, to_result},
     pci,
@@ -49,6 +50,9 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Reports the device's attributes. `user` is there for the extended command only.
     fn query_device(&self, user: Option<Udata<'_>>) -> Result<DeviceAttr>;
 
+    /// What a port is connected to. That must not change while the device is registered.
+    fn link_layer(&self, port: u8) -> LinkLayer;
+
     /// Reports a port's attributes.
     fn query_port(&self, port: u8) -> Result<PortAttr>;
 
@@ -73,29 +77,17 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Writes a label, with no line end.
     fn label(&self, label: Label, out: &mut dyn fmt::Write) -> fmt::Result;
 
-    /// Opens the device for a process.
-    fn alloc_context(&self, data: Udata<'_>) -> Result<Self::Context>;
+    /// Opens the device for a process, and offers the `pages` that it may map.
+    fn alloc_context(&self, data: Udata<'_>, pages: &mut MmapEntries<'_>) -> Result<Self::Context>;
 
-    /// Chooses the page that a process maps at page offset `index`. A driver that has called
-    /// [`DeviceHandle::revoke_mappings`] must refuse.
-    fn mmap(&self, context: &Self::Context, index: usize) -> Result<IoPage>;
+    /// The offset of the offered page that a process gets now for the page offset `asked`. A driver
+    /// that has called [`DeviceHandle::revoke_mappings`] must refuse.
+    fn mmap_offset(&self, asked: usize) -> Result<usize>;
 }
 
 enumeration! {
-    /// Which user-space provider serves a device.
-    pub enum Provider {
-        /// libmthca. It matches by PCI id only.
-        Mthca = RDMA_DRIVER_MTHCA,
-        /// libmlx4.
-        Mlx4 = RDMA_DRIVER_MLX4,
-        /// libmlx5.
-        Mlx5 = RDMA_DRIVER_MLX5,
-    }
-}
-
-enumeration! {
-    /// What a device's ports are connected to.
-    pub enum Link {
+    /// What a port is connected to.
+    pub enum LinkLayer {
         /// An InfiniBand subnet.
         InfiniBand = IB_LINK_LAYER_INFINIBAND,
         /// Ethernet, with no RDMA protocol on it.
@@ -105,18 +97,14 @@ enumeration! {
 
 /// What the core must know before it registers a channel adapter.
 pub struct Identity {
-    /// The device's name, with `%d` for its number.
-    pub name: &'static CStr,
     /// The user-space provider.
-    pub provider: Provider,
+    pub provider: &'static Provider,
     /// The version of the provider's ABI.
     pub abi_version: u32,
     /// The node's GUID.
     pub node_guid: Guid,
     /// The node's description.
     pub node_desc: NodeDesc,
-    /// The link layer of all its ports.
-    pub link: Link,
     /// The number of ports.
     pub ports: u8,
     /// The number of completion vectors.
@@ -130,7 +118,6 @@ pub struct Identity {
 pub(crate) struct Common {
     pub(crate) parent: ARef<pci::Device>,
     pub(crate) handle: Arc<DeviceHandle>,
-    link: Link,
     #[pin]
     pub(crate) traps: TrapAgents,
     move_watch: Pin<KBox<Work<MoveWatch>>>,
@@ -199,10 +186,8 @@ pub(crate) fn generic(device: *mut ib_device) -> *mut bindings::device {
 /// `raw` is a `DeviceObject<T>` from `ib_alloc_device` that points to `shared`.
 pub struct Builder<T: Driver> {
     raw: NonNull<ib_device>,
-    name: &'static CStr,
-    provider: Provider,
+    provider: &'static Provider,
     shared: Pin<KBox<Shared<T>>>,
-    _driver: PhantomData<T>,
 }
 
 // SAFETY: An `ib_device` belongs to no thread, and `T` is `Send`.
@@ -223,7 +208,6 @@ impl<T: Driver> Builder<T> {
         let common = pin_init!(Common {
             parent: parent.into(),
             handle,
-            link: identity.link,
             traps <- TrapAgents::new(),
             move_watch,
         });
@@ -232,10 +216,8 @@ impl<T: Driver> Builder<T> {
         let raw = unsafe { bindings::ib_alloc_device(DeviceObject::<T>::SIZE, place.namespace()) };
         let builder = Self {
             raw: NonNull::new(raw).ok_or(ENOMEM)?,
-            name: identity.name,
             provider: identity.provider,
             shared,
-            _driver: PhantomData,
         };
 
         let parent: &kernel::device::Device = builder.shared.common.parent.as_ref();
@@ -253,12 +235,12 @@ impl<T: Driver> Builder<T> {
         device.num_comp_vectors = identity.comp_vectors.into();
         device.local_dma_lkey = identity.local_dma_lkey;
         device.ops.owner = module.as_ptr();
-        device.ops.driver_id = identity.provider.into();
+        device.ops.driver_id = identity.provider.driver_id;
         device.ops.uverbs_abi_ver = identity.abi_version;
         device.ops.device_group = sysfs::Group::<T>::GROUP;
         device
             .ops
-            .set_uverbs_no_driver_id_binding((identity.provider == Provider::Mthca).into());
+            .set_uverbs_no_driver_id_binding(identity.provider.is_matched_by_pci_id.into());
 
         Ok(builder.install(true, context::table::<T>()).install(
             true,
@@ -292,7 +274,7 @@ impl<T: Driver> Builder<T> {
         // SAFETY: The device is set up, and its parent does its DMA. The core refuses a name that is
         // in use before it does anything else, and stores any other. So it is called again only if
         // it has done nothing.
-        place.settle(self.provider, self.name, |name| unsafe {
+        place.settle(self.provider, |name| unsafe {
             let parent = (*generic(raw)).parent;
             match to_result(bindings::ib_register_device(
                 raw,
@@ -341,7 +323,7 @@ impl<T: Driver> Registration<T> {
     /// Notes the device's name and namespace, so that its next registration can have them.
     pub fn note_place(&self, place: &mut Place) {
         // SAFETY: By the type invariant.
-        unsafe { place.note(self.0.raw.as_ptr(), self.0.provider, self.0.name) };
+        unsafe { place.note(self.0.raw.as_ptr(), self.0.provider) };
     }
 }
 
@@ -464,12 +446,13 @@ unsafe extern "C" fn port_immutable<T: Driver>(
     immutable: *mut bindings::ib_port_immutable,
 ) -> c_int {
     // SAFETY: By the callback contract.
-    let (shared, immutable) = unsafe { (shared::<T>(device), &mut *immutable) };
+    let (driver, immutable) = unsafe { (driver::<T>(device), &mut *immutable) };
     from_result(|| {
-        let attr = shared.driver.query_port(port.try_into()?)?;
-        let (core_cap_flags, max_mad_size) = match shared.common.link {
-            Link::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
-            Link::Ethernet => (bindings::RDMA_CORE_PORT_RAW_PACKET, 0),
+        let port = port.try_into()?;
+        let attr = driver.query_port(port)?;
+        let (core_cap_flags, max_mad_size) = match driver.link_layer(port) {
+            LinkLayer::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
+            LinkLayer::Ethernet => (bindings::RDMA_CORE_PORT_RAW_PACKET, 0),
         };
         *immutable = bindings::ib_port_immutable {
             pkey_tbl_len: attr.pkey_tbl_len.into(),
@@ -486,10 +469,14 @@ unsafe extern "C" fn port_immutable<T: Driver>(
 /// The callback contract.
 unsafe extern "C" fn link_layer<T: Driver>(
     device: *mut ib_device,
-    _port: u32,
+    port: u32,
 ) -> bindings::rdma_link_layer {
     // SAFETY: By the callback contract.
-    unsafe { shared::<T>(device) }.common.link.into()
+    let driver = unsafe { driver::<T>(device) };
+    match port.try_into() {
+        Ok(port) => driver.link_layer(port).into(),
+        Err(_) => bindings::IB_LINK_LAYER_UNSPECIFIED,
+    }
 }
 
 /// # Safety

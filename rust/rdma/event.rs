@@ -4,6 +4,7 @@
 
 use crate::{
     bindings::{self, ib_cq, ib_device, ib_event, ib_qp, ib_srq},
+    ipoib::ReregisterGate,
     macros::enumeration,
     mappings::Mappings,
 };
@@ -163,9 +164,7 @@ struct DeviceState {
     /// Null before the first client is added, and from when the device begins to be unregistered.
     device: *mut ib_device,
     is_new: bool,
-    has_clients: bool,
-    /// [`PortEvent::ClientReregister`] has been held back.
-    held: bool,
+    reregister: ReregisterGate,
 }
 
 // SAFETY: An `ib_device` belongs to no thread.
@@ -190,8 +189,7 @@ impl DeviceHandle {
         let state = DeviceState {
             device: null_mut(),
             is_new: true,
-            has_clients: false,
-            held: false,
+            reregister: ReregisterGate::default(),
         };
         let init = pin_init!(Self {
             state <- new_spinlock_irq!(state),
@@ -217,7 +215,7 @@ impl DeviceHandle {
     /// `device` has its caches, and stays alive until [`Self::detach`].
     pub(crate) unsafe fn adding_clients(&self, device: *mut ib_device) -> bool {
         let mut state = self.state.lock();
-        state.has_clients = false;
+        state.reregister.close();
         let is_new = core::mem::take(&mut state.is_new);
         // A move that races with the unregistration must not attach the handle again.
         if is_new {
@@ -229,8 +227,7 @@ impl DeviceHandle {
     /// Says that all clients are there, and makes up for what was held back.
     pub(crate) fn clients_added(&self) {
         let mut state = self.state.lock();
-        state.has_clients = true;
-        if core::mem::take(&mut state.held) {
+        if state.reregister.open() {
             (1..=state.ports())
                 .for_each(|port| state.port_event(port, PortEvent::ClientReregister));
         }
@@ -250,11 +247,8 @@ impl DeviceHandle {
     /// Tells every user of the device, and the core's caches. Works in any context.
     pub fn port_event(&self, port: u8, event: PortEvent) {
         let mut state = self.state.lock();
-        // IPoIB takes events before it has set up its interface, and for this one it would use a
-        // lock that is not initialised yet.
-        if event == PortEvent::ClientReregister && !state.has_clients {
-            state.held = true;
-        } else if (1..=state.ports()).contains(&port.into()) {
+        let is_due = event != PortEvent::ClientReregister || state.reregister.admit();
+        if is_due && (1..=state.ports()).contains(&port.into()) {
             state.port_event(port.into(), event);
         }
     }

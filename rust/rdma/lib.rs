@@ -27,15 +27,18 @@ pub mod cq;
 pub mod device;
 pub mod event;
 pub mod mad;
+pub mod mmap;
 pub mod mr;
 pub mod name;
 pub mod qp;
 pub mod qp_attr;
 pub mod reply;
 pub mod srq;
+pub mod ud_header;
 pub mod umem;
 pub mod wr;
 
+mod ipoib;
 mod macros;
 mod mappings;
 mod object;

@@ -4,7 +4,7 @@
 
 use crate::{
     bindings::{self, ib_mr, ib_mw, ib_pd, ib_udata},
-    context::{refuse_input, User},
+    context::{Udata, User},
     device::{driver, Builder, Driver},
     macros::{enumeration, flags, ops},
     object::Object,
@@ -125,7 +125,12 @@ pub trait MemoryExtensions: Memory {
     fn add_page(mr: &Self::Mr, address: u64) -> Result;
 
     /// Creates a window.
-    fn alloc_mw(&self, pd: &Self::Pd, kind: WindowType) -> Result<Self::Mw>;
+    fn alloc_mw(
+        &self,
+        pd: &Self::Pd,
+        kind: WindowType,
+        data: Option<Udata<'_>>,
+    ) -> Result<Self::Mw>;
 }
 
 pub(crate) type PdObject<T> = Object<ib_pd, <T as Memory>::Pd>;
@@ -370,9 +375,8 @@ unsafe extern "C" fn add_page<T: MemoryExtensions>(mr: *mut ib_mr, address: u64)
 unsafe extern "C" fn alloc_mw<T: MemoryExtensions>(mw: *mut ib_mw, udata: *mut ib_udata) -> c_int {
     // SAFETY: By the callback contract.
     from_result(|| unsafe {
-        refuse_input(udata)?;
         let (driver, pd) = domain::<T>((*mw).pd);
-        let window = driver.alloc_mw(pd, (*mw).type_.try_into()?)?;
+        let window = driver.alloc_mw(pd, (*mw).type_.try_into()?, Udata::from_raw(udata))?;
         (*mw).rkey = window.key();
         MwObject::<T>::init(mw, window)
     })

@@ -2,16 +2,43 @@
 
 //! A device's name and network namespace, which last while it is unregistered and registered again.
 
-use crate::{
-    bindings::{self, ib_device},
-    device::Provider,
-};
+use crate::bindings::{self, ib_device};
 use core::{fmt, ptr::NonNull};
 use kernel::{
     prelude::*,
     str::CString,
     sync::atomic::{Atomic, Relaxed},
 };
+
+/// The library in rdma-core that serves a kind of device, and the names of such devices.
+pub struct Provider {
+    /// The names, with `%d` for a device's number.
+    pattern: &'static CStr,
+    pub(crate) driver_id: bindings::rdma_driver_id,
+    pub(crate) is_matched_by_pci_id: bool,
+    /// A bit for each number that is reserved.
+    taken: Atomic<u64>,
+}
+
+impl Provider {
+    /// A library that knows its devices by `driver_id`, which is an `enum rdma_driver_id`.
+    pub const fn new(pattern: &'static CStr, driver_id: u32) -> Self {
+        Self {
+            pattern,
+            driver_id,
+            is_matched_by_pci_id: false,
+            taken: Atomic::new(0),
+        }
+    }
+
+    /// A library that knows its devices only by their PCI ids.
+    pub const fn matched_by_pci_id(pattern: &'static CStr, driver_id: u32) -> Self {
+        Self {
+            is_matched_by_pci_id: true,
+            ..Self::new(pattern, driver_id)
+        }
+    }
+}
 
 /// What a device is called.
 pub struct Name([u8; bindings::IB_DEVICE_NAME_MAX as usize]);
@@ -59,13 +86,8 @@ impl Reservation {
     /// How many of a provider's numbers can be reserved.
     const COUNT: u32 = u64::BITS;
 
-    fn new(provider: Provider, number: u32) -> Option<Self> {
-        static TAKEN: [Atomic<u64>; 3] = [const { Atomic::new(0) }; 3];
-        let taken = match provider {
-            Provider::Mthca => &TAKEN[0],
-            Provider::Mlx4 => &TAKEN[1],
-            Provider::Mlx5 => &TAKEN[2],
-        };
+    fn new(provider: &'static Provider, number: u32) -> Option<Self> {
+        let taken = &provider.taken;
         let bit = 1u64.checked_shl(number)?;
         let mut old = taken.load(Relaxed);
         while old & bit == 0 {
@@ -129,15 +151,10 @@ impl Place {
     /// # Safety
     ///
     /// `device` is registered.
-    pub(crate) unsafe fn note(
-        &mut self,
-        device: *mut ib_device,
-        provider: Provider,
-        pattern: &CStr,
-    ) {
+    pub(crate) unsafe fn note(&mut self, device: *mut ib_device, provider: &'static Provider) {
         // SAFETY: By the safety requirement.
         let (name, net) = unsafe { (Name::of(device), bindings::ib_device_get_net(device)) };
-        let number = name.number(pattern);
+        let number = name.number(provider.pattern);
         // If the number has not changed, it is reserved already.
         match number.map(|number| Reservation::new(provider, number)) {
             Some(None) => {}
@@ -147,11 +164,10 @@ impl Place {
     }
 
     /// Offers names to `register` until it gives `true` for one: the last name, and then those that
-    /// `pattern` gives. It gives `false` for a name that is in use.
+    /// `provider` has. It gives `false` for a name that is in use.
     pub(crate) fn settle(
         &mut self,
-        provider: Provider,
-        pattern: &CStr,
+        provider: &'static Provider,
         mut register: impl FnMut(&CStr) -> Result<bool>,
     ) -> Result {
         // The core would take a `%` for a format.
@@ -164,11 +180,11 @@ impl Place {
         let mut numbers = 0..Reservation::COUNT;
         while !done {
             let Some(number) = numbers.next() else {
-                register(pattern)?.then_some(()).ok_or(ENFILE)?;
+                register(provider.pattern)?.then_some(()).ok_or(ENFILE)?;
                 break;
             };
             if let Some(reservation) = Reservation::new(provider, number) {
-                let stem = stem(pattern).ok_or(EINVAL)?;
+                let stem = stem(provider.pattern).ok_or(EINVAL)?;
                 done = register(&CString::try_from_fmt(fmt!("{stem}{number}"))?)?;
                 if done {
                     self.reservation = Some(reservation);

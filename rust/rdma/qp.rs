@@ -5,10 +5,11 @@
 use crate::{
     ah::Addresses,
     bindings::{self, ib_qp, ib_qp_attr, ib_qp_init_attr, ib_udata},
-    context::{refuse_input, User},
+    context::{Udata, User},
     cq::CqObject,
     device::{driver, Builder},
     event::{Attached, QpHandle},
+    ipoib,
     macros::{flags, ops},
     mr::PdObject,
     object::Object,
@@ -16,16 +17,7 @@ use crate::{
     srq::{SharedQueues, SrqObject, XrcdObject},
     wr::{RecvList, SendList},
 };
-use kernel::{
-    error::from_result,
-    io::poll::read_poll_timeout,
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic},
-        Arc,
-    },
-    time::Delta,
-};
+use kernel::{error::from_result, prelude::*, sync::Arc};
 
 flags! {
     /// Options for a new queue pair.
@@ -76,7 +68,7 @@ pub trait QueuePairs: SharedQueues + Addresses {
     ) -> Result<(Self::Qp, u32, QpCap)>;
 
     /// Changes the state or the attributes.
-    fn modify_qp(&self, qp: &Self::Qp, change: &QpChange) -> Result;
+    fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result;
 
     /// Reports the state and the attributes.
     fn query_qp(&self, qp: &Self::Qp) -> Result<QpReport>;
@@ -183,45 +175,13 @@ unsafe extern "C" fn create<T: QueuePairs>(
     })
 }
 
-/// How long IPoIB gets to close its connections. It may wait five seconds for the sends of each.
-const DISCONNECT_TIMEOUT: Delta = Delta::from_secs(30);
-const DISCONNECT_POLL: Delta = Delta::from_millis(10);
-
-/// Waits until no other queue pair uses the send CQ of `qp`.
-///
-/// IPoIB closes its connections in the background. It does not wait for that before it destroys its
-/// datagram queue pair and then the CQs that they all share. The core would refuse to destroy those,
-/// and they would keep the device's resources for good.
-///
-/// # Safety
-///
-/// `qp` is a live queue pair with a send CQ.
-unsafe fn await_connections(qp: *mut ib_qp) {
-    // SAFETY: By the safety requirement. A CQ outlives its queue pairs, and the core changes the
-    // count only atomically.
-    let (users, own) = unsafe {
-        let cq = (*qp).send_cq;
-        let users = Atomic::<i32>::from_ptr(&raw mut (*cq).usecnt.counter);
-        (users, if (*qp).recv_cq == cq { 2 } else { 1 })
-    };
-    // After a time-out, the core warns about each CQ that it cannot destroy.
-    let _ = read_poll_timeout(
-        || Ok(users.load(Acquire)),
-        |&users| users <= own,
-        DISCONNECT_POLL,
-        DISCONNECT_TIMEOUT,
-    );
-}
-
 /// # Safety
 ///
 /// The callback contract.
 unsafe extern "C" fn destroy<T: QueuePairs>(qp: *mut ib_qp, udata: *mut ib_udata) -> c_int {
-    // SAFETY: By the callback contract. A datagram queue pair has a send CQ.
+    // SAFETY: By the callback contract.
     unsafe {
-        if (*qp).uobject.is_null() && QpType::try_from((*qp).qp_type).ok() == Some(QpType::Ud) {
-            await_connections(qp);
-        }
+        ipoib::await_connections(qp);
         QpObject::<T>::destroy(qp, udata)
     }
 }
@@ -237,9 +197,12 @@ unsafe extern "C" fn modify<T: QueuePairs>(
 ) -> c_int {
     // SAFETY: By the callback contract. The core holds the GIDs that the paths name.
     from_result(|| unsafe {
-        refuse_input(udata)?;
         let (driver, qp) = open::<T>(qp);
-        driver.modify_qp(qp, &QpChange::from_raw(&*attr, mask as u32)?)?;
+        driver.modify_qp(
+            qp,
+            &QpChange::from_raw(&*attr, mask as u32)?,
+            Udata::from_raw(udata),
+        )?;
         Ok(0)
     })
 }

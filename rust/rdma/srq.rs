@@ -4,7 +4,7 @@
 
 use crate::{
     bindings::{self, ib_srq, ib_udata, ib_xrcd},
-    context::{refuse_input, User},
+    context::{Udata, User},
     cq::{CompletionQueues, CqObject},
     device::{driver, Builder},
     event::{Attached, SrqHandle},
@@ -49,7 +49,7 @@ pub trait SharedQueues: Memory + CompletionQueues {
     type Xrcd: Send + Sync;
 
     /// Creates an XRC domain.
-    fn alloc_xrcd(&self) -> Result<Self::Xrcd>;
+    fn alloc_xrcd(&self, data: Option<Udata<'_>>) -> Result<Self::Xrcd>;
 
     /// Creates a queue. Returns it, its number and its sizes.
     fn create_srq(
@@ -58,8 +58,8 @@ pub trait SharedQueues: Memory + CompletionQueues {
         user: Option<User<'_, Self::Context>>,
     ) -> Result<(Self::Srq, u32, SrqAttr)>;
 
-    /// Sets the limit.
-    fn arm_srq(&self, srq: &Self::Srq, limit: u32) -> Result;
+    /// Sets the `limit`, if there is one.
+    fn modify_srq(&self, srq: &Self::Srq, limit: Option<u32>, data: Option<Udata<'_>>) -> Result;
 
     /// Reports the sizes and the limit.
     fn query_srq(&self, srq: &Self::Srq) -> Result<SrqAttr>;
@@ -119,8 +119,10 @@ unsafe extern "C" fn alloc_xrcd<T: SharedQueues>(
 ) -> c_int {
     // SAFETY: By the callback contract.
     from_result(|| unsafe {
-        refuse_input(udata)?;
-        XrcdObject::<T>::init(xrcd, driver::<T>((*xrcd).device).alloc_xrcd()?)
+        XrcdObject::<T>::init(
+            xrcd,
+            driver::<T>((*xrcd).device).alloc_xrcd(Udata::from_raw(udata))?,
+        )
     })
 }
 
@@ -175,10 +177,12 @@ unsafe extern "C" fn modify<T: SharedQueues>(
     udata: *mut ib_udata,
 ) -> c_int {
     // SAFETY: By the callback contract.
-    let ((driver, srq), attr, input) = unsafe { (open::<T>(srq), &*attr, refuse_input(udata)) };
-    from_result(|| match input.and(Ok(mask))? {
-        0 => Ok(0),
-        bindings::IB_SRQ_LIMIT => driver.arm_srq(srq, attr.srq_limit).map(|()| 0),
+    let ((driver, srq), attr, data) = unsafe { (open::<T>(srq), &*attr, Udata::from_raw(udata)) };
+    from_result(|| match mask {
+        0 => driver.modify_srq(srq, None, data).map(|()| 0),
+        bindings::IB_SRQ_LIMIT => driver
+            .modify_srq(srq, Some(attr.srq_limit), data)
+            .map(|()| 0),
         _ => Err(EINVAL),
     })
 }

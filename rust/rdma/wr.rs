@@ -201,8 +201,8 @@ pub struct Destination<'a, A> {
     pub pkey_index: u16,
 }
 
-/// A send.
-pub struct SendWr<'a, T: QueuePairs> {
+/// A send, on a device whose regions are `M`s and whose address handles are `A`s.
+pub struct SendWr<'a, M, A> {
     /// What its completion will carry.
     pub id: u64,
     /// Options.
@@ -210,9 +210,9 @@ pub struct SendWr<'a, T: QueuePairs> {
     /// The local memory.
     pub sges: &'a [Sge],
     /// What it does.
-    pub operation: Operation<'a, T::Mr>,
+    pub operation: Operation<'a, M>,
     /// There for a datagram, whose operation is a send of some kind.
-    pub destination: Option<Destination<'a, T::Ah>>,
+    pub destination: Option<Destination<'a, A>>,
 }
 
 /// Sends to post.
@@ -264,7 +264,7 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
     ///
     /// `raw` is in the list.
     #[inline]
-    unsafe fn parse(&self, raw: *const ib_send_wr) -> Result<SendWr<'a, T>> {
+    unsafe fn parse(&self, raw: *const ib_send_wr) -> Result<SendWr<'a, T::Mr, T::Ah>> {
         // SAFETY: The request is valid, and so are the objects that it names. It is the start of
         // an `ib_ud_wr` on a datagram queue pair, and elsewhere of the structure that its opcode
         // calls for. Only that structure is read.
@@ -371,7 +371,7 @@ fn atomic<'a, M>(wr: &bindings::ib_atomic_wr) -> Operation<'a, M> {
 }
 
 impl<'a, T: QueuePairs> Iterator for SendList<'a, T> {
-    type Item = Result<SendWr<'a, T>>;
+    type Item = Result<SendWr<'a, T::Mr, T::Ah>>;
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {

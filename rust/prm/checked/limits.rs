@@ -127,7 +127,7 @@ pub struct Limits {
     pub xrcds: Supply,
     /// UARs, of the host's page size.
     pub uars: Supply,
-    /// The translation entries that the firmware keeps; on Tavor, segments.
+    /// The MTT entries that the firmware keeps; on Tavor, segments.
     pub reserved_mtts: u32,
     /// The sizes of contexts.
     pub entry: EntrySizes,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Module parameters.
+//! The module's parameters, and the checks of their values.
 
 use core::fmt;
 use kernel::{
@@ -13,13 +13,13 @@ use prm::profile::Request;
 
 kext::module_params! {
     crate::DriverModule;
-    /// 0 uses INTx, 1 MSI-X, and more at most so many MSI-X vectors for each card (default 1)
+    /// 0: INTx. 1: MSI-X. More: at most so many MSI-X vectors for each card (default 1)
     MSI_X("msi_x": int = 1, 0o444);
-    /// InfiniHost: post commands through the doorbell page if nonzero and offered (default 0)
+    /// InfiniHost: 1 bypasses the HCR where the firmware has command doorbells (default 0)
     pub(crate) FW_CMD_DOORBELL("fw_cmd_doorbell": int = 0, 0o644);
-    /// Raise the size of DMA reads to the bus's limit if nonzero (default 0)
+    /// 1 gives the card the longest DMA reads that its bus allows (default 0)
     pub(crate) TUNE_PCI("tune_pci": int = 0, 0o444);
-    /// ConnectX: use 64-byte completion and event entries if offered (default 1)
+    /// ConnectX: use 64-byte CQEs and EQEs if offered (default 1)
     pub(crate) ENABLE_64B_CQE_EQE("enable_64b_cqe_eqe": bint = 1, 0o444);
     /// Restart a card that has died if nonzero (default 1)
     pub(crate) INTERNAL_ERR_RESET("internal_err_reset": int = 1, 0o644);
@@ -35,11 +35,11 @@ kext::module_params! {
     NUM_SRQ("num_srq": int = 0, 0o444);
     /// Multicast groups (default 0: 8192)
     NUM_MCG("num_mcg": int = 0, 0o444);
-    /// Memory regions and windows (default 0: InfiniHost 131072, ConnectX 524288)
+    /// MPT entries, for regions and windows (default 0: InfiniHost 131072, ConnectX 524288)
     NUM_MPT("num_mpt": int = 0, 0o444);
-    /// Translation segments (default 0: 1048576, and on ConnectX enough for twice the RAM)
+    /// MTT segments (default 0: 1048576, and on ConnectX enough for twice the RAM)
     NUM_MTT("num_mtt": int = 0, 0o444);
-    /// Log2 of the entries in a translation segment (default -1: InfiniHost 3, ConnectX 0)
+    /// Log2 of the entries in an MTT segment (default -1: InfiniHost 3, ConnectX 0)
     LOG_MTTS_PER_SEG("log_mtts_per_seg": int = -1, 0o444);
 }
 

@@ -1,11 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A driver for Mellanox InfiniHost and ConnectX InfiniBand adapters.
+//! A driver for Mellanox InfiniHost, ConnectX and mlx5 adapters. This file has the module, its PCI
+//! drivers, and the one place where a PCI id chooses a family.
 //!
-//! The layers, from the bottom: [`board`] resets the chip, [`card`] is one run of it, and [`cmd`]
-//! runs firmware commands. [`hca`] starts the firmware and owns the context memory. [`eq`] takes
-//! interrupts. [`verbs`] serves the InfiniBand core. [`recovery`] builds all but the first, and
-//! again when the card has died. What differs between the families is behind [`hca::Family`].
+//! The facts about the hardware come from Linux's C drivers for these cards; see [`hw`].
+//!
+//! # Layers
+//!
+//! A module imports only those that stand before it here, which `make lint` checks: [`params`],
+//! [`util`], [`pci`], [`cmd`], [`queue`], [`icm`], [`hw`], [`ib`], [`debugfs`], [`supervisor`].
 //!
 //! # Teardown
 //!
@@ -16,130 +19,147 @@
 //! # Lock order
 //!
 //! 0. The supervisor's mutex, then the watchdog's. No verb takes them.
-//! 1. A verbs object's mutex, or the port, multicast, context or record mutex.
+//! 1. The mutex of a verbs object, a port's cache, the multicast table, a context or a record pool.
 //! 2. A pool's or a context table's mutex.
-//! 3. The mutex for stopping the card; the command register's mutex.
+//! 3. The mutex for stopping the card; the engine's mutex for posting.
 //! 4. An event handle, under which the object's owner runs.
-//! 5. A send, receive or completion queue's spinlock.
-//! 6. A shared receive queue's spinlock; a registry's or the command slots' spinlock.
+//! 5. The spinlock of a send queue, a receive queue or a CQ.
+//! 6. An SRQ's spinlock; a registry's or the command slots' spinlock.
 //!
-//! Nothing is taken under the command journal's mutex.
+//! Nothing is taken under the command journal's mutexes.
 
-mod alloc;
-mod board;
-mod card;
 mod cmd;
-mod connectx;
-mod context;
-mod counters;
 mod debugfs;
-mod eq;
-mod flush;
-mod hca;
-mod health;
+mod hw;
+mod ib;
 mod icm;
-mod infinihost;
-mod mlx5;
-mod mtt;
 mod params;
-mod pinned;
+mod pci;
 mod queue;
-mod record;
-mod recovery;
-mod registry;
-mod ring;
-mod verbs;
-mod watchdog;
+mod supervisor;
+mod util;
 
-use board::{Board, Chip};
-use kernel::{device::Core, driver::Registration, pci, prelude::*};
+use hw::{
+    mlx4::Mlx4,
+    mlx5::Mlx5,
+    mthca::{Chip, MemFree, Mthca, Tavor},
+};
+use kernel::{
+    device::Core,
+    driver::Registration,
+    pci::{Device, DeviceId, IdTable, Vendor},
+    prelude::*,
+};
 use kext::driver::{Adapter, Lifecycle};
 use rdma::client::Client;
-use recovery::Supervisor;
+use supervisor::supervise;
 
-fn bind(pdev: &pci::Device<Core<'_>>, chip: Chip) -> Result<Supervisor> {
-    // SAFETY: Nothing is mapped for DMA yet. The supervisor releases the function if it cannot start
-    // and in `unbind`, and before that ends all that makes buffers: its work, and the device's verbs.
-    let function = unsafe {
-        kext::pci::Function::enable(pdev, <DriverModule as kernel::ModuleMetadata>::NAME)
-    }?;
-    Supervisor::new(Board::new(function, chip)?)
+/// A folder in debugfs, whose open files keep this module loaded.
+type Folder = kext::debugfs::Folder<DriverModule>;
+
+fn this_module() -> &'static ThisModule {
+    kernel::module::this_module::<DriverModule>()
+}
+
+/// What a PCI id says of a card.
+#[derive(Clone, Copy)]
+enum Model {
+    InfiniHost(Chip),
+    ConnectX,
+    Mlx5,
 }
 
 /// Declares PCI id tables, and [`IDS`] with the entries of them all.
 macro_rules! id_tables {
-    ($($table:ident: [$(($vendor:ident, $device:literal, $chip:ident),)*])*) => {
+    ($($table:ident: [$(($vendor:ident, $device:literal, $model:expr),)*])*) => {
         $(kernel::pci_device_table!(
             $table,
             (),
-            [$((pci::DeviceId::from_id(pci::Vendor::$vendor, $device), ()),)*]
+            [$((DeviceId::from_id(Vendor::$vendor, $device), ()),)*]
         );)*
 
-        const IDS: &[(pci::Vendor, u16, Chip)] =
-            &[$($((pci::Vendor::$vendor, $device, Chip::$chip),)*)*];
+        const IDS: &[(Vendor, u16, Model)] = &[$($((Vendor::$vendor, $device, $model),)*)*];
     };
 }
 
 id_tables! {
     INFINIHOST_TABLE: [
-        (MELLANOX, 0x5a44, Tavor),
-        (TOPSPIN, 0x5a44, Tavor),
-        (MELLANOX, 0x6278, ArbelCompat),
-        (TOPSPIN, 0x6278, ArbelCompat),
-        (MELLANOX, 0x6282, Arbel),
-        (TOPSPIN, 0x6282, Arbel),
-        (MELLANOX, 0x6274, Sinai),
-        (TOPSPIN, 0x6274, Sinai),
-        (MELLANOX, 0x5e8c, Sinai),
-        (TOPSPIN, 0x5e8c, Sinai),
+        (MELLANOX, 0x5a44, Model::InfiniHost(Chip::Tavor)),
+        (TOPSPIN, 0x5a44, Model::InfiniHost(Chip::Tavor)),
+        (MELLANOX, 0x6278, Model::InfiniHost(Chip::ArbelCompat)),
+        (TOPSPIN, 0x6278, Model::InfiniHost(Chip::ArbelCompat)),
+        (MELLANOX, 0x6282, Model::InfiniHost(Chip::Arbel)),
+        (TOPSPIN, 0x6282, Model::InfiniHost(Chip::Arbel)),
+        (MELLANOX, 0x6274, Model::InfiniHost(Chip::Sinai)),
+        (TOPSPIN, 0x6274, Model::InfiniHost(Chip::Sinai)),
+        (MELLANOX, 0x5e8c, Model::InfiniHost(Chip::Sinai)),
+        (TOPSPIN, 0x5e8c, Model::InfiniHost(Chip::Sinai)),
     ]
     // The Ethernet-only parts and the virtual functions are left to mlx4_core.
     CONNECTX_TABLE: [
-        (MELLANOX, 0x6340, ConnectX),
-        (MELLANOX, 0x634a, ConnectX),
-        (MELLANOX, 0x6354, ConnectX),
-        (MELLANOX, 0x6732, ConnectX),
-        (MELLANOX, 0x673c, ConnectX),
-        (MELLANOX, 0x6746, ConnectX),
-        (MELLANOX, 0x1003, ConnectX),
-        (MELLANOX, 0x1007, ConnectX),
+        (MELLANOX, 0x6340, Model::ConnectX),
+        (MELLANOX, 0x634a, Model::ConnectX),
+        (MELLANOX, 0x6354, Model::ConnectX),
+        (MELLANOX, 0x6732, Model::ConnectX),
+        (MELLANOX, 0x673c, Model::ConnectX),
+        (MELLANOX, 0x6746, Model::ConnectX),
+        (MELLANOX, 0x1003, Model::ConnectX),
+        (MELLANOX, 0x1007, Model::ConnectX),
     ]
 }
 
-/// The chip of any device that the module can drive. `driver_override` gives a PCI driver devices
-/// that are not in its own table.
-fn identify(pdev: &pci::Device) -> Option<Chip> {
-    let (vendor, device) = (pdev.vendor_id(), pdev.device_id());
-    let is_mlx5 = vendor == pci::Vendor::MELLANOX && mlx5::DEVICE_IDS.contains(&device);
-    IDS.iter()
-        .find(|id| (id.0, id.1) == (vendor, device))
-        .map(|id| id.2)
-        .or(is_mlx5.then_some(Chip::Mlx5))
+/// ConnectX-5 and ConnectX-5 Ex. They are in no table, so that `mlx5_core` keeps these cards unless
+/// `driver_override` says otherwise.
+const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
+    (Vendor::MELLANOX, 0x1017, Model::Mlx5),
+    (Vendor::MELLANOX, 0x1019, Model::Mlx5),
+];
+
+/// Starts any card that the module can drive. `driver_override` gives a PCI driver devices that are
+/// not in its own table.
+fn bind(device: &Device<Core<'_>>) -> Result<KBox<dyn Lifecycle>> {
+    let mut ids = Iterator::chain(IDS.iter(), OVERRIDE_ONLY_IDS);
+    let id = ids.find(|id| (id.0, id.1) == (device.vendor_id(), device.device_id()));
+    let (&(_, _, model), name) = (
+        id.ok_or(ENODEV)?,
+        <DriverModule as kernel::ModuleMetadata>::NAME,
+    );
+    // SAFETY: Nothing is mapped for DMA yet. The supervisor releases the function if it cannot start
+    // and in `unbind`, and before that ends all that makes buffers: its work, and the device's verbs.
+    let function = unsafe { kext::pci::Function::enable(device, name) }?;
+    match model {
+        Model::InfiniHost(chip @ (Chip::Tavor | Chip::ArbelCompat)) => {
+            supervise::<Mthca<Tavor>>(function, chip)
+        }
+        Model::InfiniHost(chip @ (Chip::Arbel | Chip::Sinai)) => {
+            supervise::<Mthca<MemFree>>(function, chip)
+        }
+        Model::ConnectX => supervise::<Mlx4>(function, ()),
+        Model::Mlx5 => supervise::<Mlx5>(function, ()),
+    }
 }
 
 /// One of the two PCI drivers, which differ only in their name and their table.
 struct Driver<const CONNECTX: bool>;
 
-impl<const CONNECTX: bool> pci::Driver for Driver<CONNECTX> {
+impl<const CONNECTX: bool> kernel::pci::Driver for Driver<CONNECTX> {
     type IdInfo = ();
-    type Data<'bound> = Supervisor;
-    const ID_TABLE: pci::IdTable<()> = if CONNECTX {
+    type Data<'bound> = KBox<dyn Lifecycle>;
+    const ID_TABLE: IdTable<()> = if CONNECTX {
         &CONNECTX_TABLE
     } else {
         &INFINIHOST_TABLE
     };
 
     fn probe<'bound>(
-        pdev: &'bound pci::Device<Core<'_>>,
+        device: &'bound Device<Core<'_>>,
         _: Option<&'bound ()>,
-    ) -> impl PinInit<Supervisor, Error> + 'bound {
-        identify(pdev)
-            .ok_or(ENODEV)
-            .and_then(|chip| bind(pdev, chip))
+    ) -> impl PinInit<KBox<dyn Lifecycle>, Error> + 'bound {
+        bind(device)
     }
 
     /// The PCI core may power the function down before it drops the supervisor.
-    fn unbind<'bound>(_: &'bound pci::Device<Core<'_>>, supervisor: Pin<&Supervisor>) {
+    fn unbind<'bound>(_: &'bound Device<Core<'_>>, supervisor: Pin<&KBox<dyn Lifecycle>>) {
         supervisor.shutdown();
     }
 }

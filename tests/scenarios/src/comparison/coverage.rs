@@ -69,25 +69,27 @@ fn named_in(files: &[&str], before: &str) -> Result<BTreeSet<String>> {
 pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
     let card = &*transcript.card;
     let connectx = format(card) == Format::ConnectX;
-    let (in_macro, in_code) = (r"^ +\w.*\} = ", r"\b(?:Send)?Opcode::");
+    let (in_macro, in_code) = (r"^ +(?:\w.*\} )?= ", r"\b(?:Send)?Opcode::");
     let mut wanted = BTreeSet::new();
     if card == "connectx5" {
         wanted.extend(named_in(
-            &["mlx5/commands.rs"],
+            &["hw/mlx5/commands.rs"],
             &format!("{in_macro}|{in_code}"),
         )?);
     } else {
         wanted.extend(named_in(
-            &["cmd/commands.rs"],
+            &[
+                "icm/commands.rs",
+                "hw/mlx4/commands.rs",
+                "hw/mthca/commands.rs",
+            ],
             &format!("{in_macro}|{in_code}"),
         )?);
         let files = [
-            "hca.rs",
-            "icm.rs",
-            "connectx.rs",
-            "infinihost.rs",
-            "verbs/modify.rs",
-            "verbs/send.rs",
+            "icm/area.rs",
+            "ib/qp_state.rs",
+            "ib/verbs/send.rs",
+            "ib/mlx4/send.rs",
         ];
         wanted.extend(named_in(&files, in_code)?);
         for service in ["RC", "UC", "UD"]

@@ -70,6 +70,20 @@ fn debugfs(t: &mut Session<'_>, card: usize) -> Result<()> {
     )
 }
 
+/// The kernel calls into the module when the file is closed, even after the card has gone.
+fn open_file_pins_module(t: &mut Session<'_>) -> Result<()> {
+    let (folder, users) = (folder(t, 0), "cat /sys/module/ib_rhca/refcnt");
+    let counts = t.sh(&format!(
+        "{users}; exec 3<{folder}/slots; {users}; exec 3<&-; {users}"
+    ))?;
+    let counts: Vec<u32> = counts.lines().map(str::parse).collect::<Result<_, _>>()?;
+    ensure!(
+        matches!(counts[..], [before, open, after] if open == before + 1 && after == before),
+        "the module's users before, during and after: {counts:?}"
+    );
+    Ok(())
+}
+
 fn parameters(t: &mut Session<'_>) -> Result<()> {
     let described = t.sh("modinfo --parameters ib_rhca")?;
     t.sh("ls /sys/module/ib_rhca/parameters")?
@@ -92,6 +106,7 @@ pub fn suite() -> Suite {
             suite.add(format!("chunks/{name}"), chunks).rust_only();
         }
     }
+    suite.add("open-file", open_file_pins_module).rust_only();
     suite.add("modinfo", parameters).rust_only();
     suite
         .add("reload", |t| {

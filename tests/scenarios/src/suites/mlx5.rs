@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The mlx5 generation, which can be queried and no more.
+//! The mlx5 generation, on which the driver makes no queues.
 
 use super::debug::{debug_machine, no_leaks};
 use super::{query, verbs::verbs_test};

@@ -1,48 +1,52 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What is kept of past commands, for debugfs.
+//! What is kept of past commands, for debugfs: their counts, and the replies that describe the card.
 
-use super::{Mailboxes, Message, Opcode};
+use super::{Code, Mailboxes, Message};
 use core::fmt;
-use kernel::{prelude::*, time::Delta};
-use prm::cmd::Opcode as Hcr;
-
-/// The queries that describe a card.
-const KEPT: [Hcr; 7] = [
-    Hcr::QUERY_FW,
-    Hcr::QUERY_DDR,
-    Hcr::ENABLE_LAM,
-    Hcr::QUERY_DEV_LIM,
-    Hcr::QUERY_PORT,
-    Hcr::QUERY_ADAPTER,
-    Hcr::QUERY_HCA,
-];
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+    time::Delta,
+};
 
 struct Count {
-    opcode: Opcode,
+    opcode: Code,
     posted: u64,
     failed: u64,
     nanoseconds: u64,
 }
 
 /// The last reply to a query with this modifier.
-pub(crate) struct Raw {
-    pub(crate) opcode: Opcode,
-    pub(crate) modifier: u32,
-    pub(crate) bytes: KVec<u8>,
+pub(super) struct RawReply {
+    pub(super) opcode: Code,
+    pub(super) modifier: u32,
+    pub(super) bytes: KVec<u8>,
 }
 
-/// What there is no memory for is left out, and fails no command.
-#[derive(Default)]
+/// Memory may be reclaimed through this card, so a command must not wait for an allocation. What
+/// there is no memory for is left out.
+#[pin_data]
 pub(crate) struct Journal {
-    counts: KVec<Count>,
-    pub(crate) replies: KVec<Raw>,
+    #[pin]
+    counts: Mutex<KVec<Count>>,
+    #[pin]
+    pub(super) replies: Mutex<KVec<RawReply>>,
 }
 
 impl Journal {
-    pub(super) fn count(&mut self, opcode: Opcode, failed: bool, time: Delta) {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let init = pin_init!(Self {
+            counts <- new_mutex!(KVec::new()),
+            replies <- new_mutex!(KVec::new()),
+        });
+        Arc::pin_init(init, GFP_KERNEL)
+    }
+
+    pub(super) fn count(&self, opcode: Code, failed: bool, time: Delta) {
         let (failed, nanoseconds) = (u64::from(failed), time.as_nanos().unsigned_abs());
-        if let Some(count) = self.counts.iter_mut().find(|count| count.opcode == opcode) {
+        let mut counts = self.counts.lock();
+        if let Some(count) = counts.iter_mut().find(|count| count.opcode == opcode) {
             count.posted += 1;
             count.failed += failed;
             count.nanoseconds = count.nanoseconds.saturating_add(nanoseconds);
@@ -54,33 +58,29 @@ impl Journal {
             failed,
             nanoseconds,
         };
-        // Memory may be reclaimed through this card, so a command must not wait for that.
-        let _ = self.counts.push(count, GFP_NOWAIT);
+        let _ = counts.push(count, GFP_NOWAIT);
     }
 
-    /// Keeps the reply to `message`, if that describes the card.
-    pub(super) fn keep(&mut self, message: &Message, mailboxes: &Mailboxes) -> Result {
+    /// Keeps the reply to `message`, in place of the last one to the same query.
+    pub(super) fn keep(&self, message: &Message, mailboxes: &Mailboxes) -> Result {
         let (opcode, modifier) = (message.opcode, message.args.modifier);
-        if KEPT.iter().any(|&kept| opcode == kept.into()) {
-            let mut bytes = KVec::from_elem(0, message.outbox.len, GFP_NOWAIT)?;
-            mailboxes.read_reply(&mut bytes)?;
-            self.replies
-                .retain(|raw| (raw.opcode, raw.modifier) != (opcode, modifier));
-            let raw = Raw {
-                opcode,
-                modifier,
-                bytes,
-            };
-            self.replies.push(raw, GFP_NOWAIT)?;
-        }
-        Ok(())
+        let mut bytes = KVec::from_elem(0, message.outbox.len, GFP_NOWAIT)?;
+        mailboxes.read_reply(&mut bytes)?;
+        let mut replies = self.replies.lock();
+        replies.retain(|reply| (reply.opcode, reply.modifier) != (opcode, modifier));
+        let reply = RawReply {
+            opcode,
+            modifier,
+            bytes,
+        };
+        Ok(replies.push(reply, GFP_NOWAIT)?)
     }
 }
 
 impl fmt::Display for Journal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "    posted   failed  mean_us command")?;
-        self.counts.iter().try_for_each(|count| {
+        self.counts.lock().iter().try_for_each(|count| {
             let mean = count.nanoseconds.checked_div(count.posted).unwrap_or(0) / 1000;
             let Count { posted, failed, .. } = count;
             writeln!(f, "{posted:10} {failed:8} {mean:8} {}", count.opcode)

@@ -2,44 +2,49 @@
 
 //! The DMA memory that carries a command's input and its reply.
 
-use super::{Args, Command, Opcode};
-use core::ops::Range;
+use super::{Args, Code, Command, Reply};
+use core::{num::NonZeroUsize, ops::Range};
 use kernel::{prelude::*, sync::Arc};
 use kext::{dma::Buffer, pci::Function};
-use prm::{cmd::MAILBOX_SIZE, layout::Value, mlx5, Layout};
+use prm::{cmd::MAILBOX_SIZE, Layout};
 
 static ZEROS: [u8; MAILBOX_SIZE] = [0; MAILBOX_SIZE];
 
-/// How a mailbox lies in memory.
+/// How a mailbox lies in memory: as blocks that each start with data. The rest of a block is the
+/// transport's.
 #[derive(Clone, Copy)]
-pub(super) enum Framing {
-    Flat,
-    /// In mlx5's linked blocks.
-    Chained,
+pub(crate) struct Framing {
+    /// The bytes of data in each block.
+    data: NonZeroUsize,
+    /// The bytes from one block to the next.
+    stride: usize,
 }
 
 impl Framing {
-    /// The bytes of data in each block, and the bytes from one block to the next.
-    const fn blocks(self) -> (usize, usize) {
-        match self {
-            Self::Flat => (MAILBOX_SIZE, MAILBOX_SIZE),
-            Self::Chained => (mlx5::BLOCK_DATA_SIZE, mlx5::BLOCK_ALIGN),
+    /// One block that is all data.
+    pub(crate) const FLAT: Self = Self::new(MAILBOX_SIZE, MAILBOX_SIZE);
+
+    /// A block has at least one byte of `data`.
+    pub(crate) const fn new(data: usize, stride: usize) -> Self {
+        Self {
+            data: NonZeroUsize::MIN.saturating_add(data.saturating_sub(1)),
+            stride,
         }
     }
 }
 
 /// The part of a mailbox that a command uses. With no bytes, its address is 0.
-pub(super) struct Payload {
-    pub(super) address: u64,
-    pub(super) len: usize,
+pub(crate) struct Payload {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
 }
 
 /// A command whose mailboxes are ready.
-pub(super) struct Message {
-    pub(super) opcode: Opcode,
-    pub(super) args: Args,
-    pub(super) inbox: Payload,
-    pub(super) outbox: Payload,
+pub(crate) struct Message {
+    pub(crate) opcode: Code,
+    pub(crate) args: Args,
+    pub(crate) inbox: Payload,
+    pub(crate) outbox: Payload,
 }
 
 /// Room for [`MAILBOX_SIZE`] bytes.
@@ -50,7 +55,7 @@ struct Mailbox {
 
 impl Mailbox {
     fn new(function: &Arc<Function>, framing: Framing) -> Result<Self> {
-        let (data, stride) = framing.blocks();
+        let Framing { data, stride } = framing;
         let memory = Buffer::new(function, MAILBOX_SIZE / data * stride)?;
         Ok(Self { memory, framing })
     }
@@ -58,7 +63,7 @@ impl Mailbox {
     /// Cuts `len` bytes from `start` at the ends of blocks. Gives each piece's place in memory, and
     /// its range among the `len`.
     fn pieces(&self, start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let (data, stride) = self.framing.blocks();
+        let (data, stride) = (self.framing.data.get(), self.framing.stride);
         (start / data..(start + len).div_ceil(data)).map(move |block| {
             let (from, to) = (
                 start.max(block * data),
@@ -93,54 +98,6 @@ impl Mailbox {
         };
         Ok(Payload { address, len })
     }
-
-    /// Links the mlx5 blocks that hold `len` bytes.
-    fn link(&self, len: usize, token: u8) -> Result {
-        let (data, stride) = self.framing.blocks();
-        let mut next = 0;
-        for number in (0..len.div_ceil(data)).rev() {
-            let control = mlx5::BlockControl {
-                next,
-                number: number as u32,
-                token,
-                ..Default::default()
-            };
-            self.memory
-                .write(number * stride + data, &control.encode())?;
-            next = self.memory.dma_address(number * stride)?;
-        }
-        Ok(())
-    }
-}
-
-/// What a command gives back.
-pub(crate) trait Reply: Sized {
-    /// The bytes that it takes in the output mailbox; 0 if it has no mailbox.
-    const SIZE: usize;
-
-    /// Makes the reply. `read` fills a buffer from the start of the mailbox.
-    fn parse(read: impl FnOnce(&mut [u8]) -> Result, immediate: u64) -> Result<Self>;
-}
-
-/// The reply of a command that has no output mailbox: its immediate output, if any.
-pub(crate) struct Done(pub(crate) u64);
-
-impl Reply for Done {
-    const SIZE: usize = 0;
-
-    fn parse(_: impl FnOnce(&mut [u8]) -> Result, immediate: u64) -> Result<Self> {
-        Ok(Self(immediate))
-    }
-}
-
-impl<L: Layout> Reply for L {
-    const SIZE: usize = L::SIZE;
-
-    fn parse(read: impl FnOnce(&mut [u8]) -> Result, _: u64) -> Result<Self> {
-        let mut bytes = L::Bytes::ZERO;
-        read(bytes.as_mut())?;
-        Ok(L::decode(bytes.as_ref()))
-    }
 }
 
 /// Appends to the input mailbox. All that is not written is zero.
@@ -169,7 +126,7 @@ impl Inbox<'_> {
 }
 
 /// An input and an output mailbox.
-pub(super) struct Mailboxes {
+pub(crate) struct Mailboxes {
     inbox: Mailbox,
     outbox: Mailbox,
     /// How much of the input mailbox the last command wrote.
@@ -202,10 +159,9 @@ impl Mailboxes {
         })
     }
 
-    /// Links the blocks of a `message` for mlx5.
-    pub(super) fn link(&self, message: &Message, token: u8) -> Result {
-        self.inbox.link(message.inbox.len, token)?;
-        self.outbox.link(message.outbox.len, token)
+    /// The memory of the input mailbox, and that of the output mailbox.
+    pub(crate) fn memory(&self) -> [&Buffer; 2] {
+        [&self.inbox.memory, &self.outbox.memory]
     }
 
     pub(super) fn read_reply(&self, bytes: &mut [u8]) -> Result {

@@ -6,20 +6,21 @@
 //! each use. An event counts only if it has the token of a command that is being waited for.
 //!
 //! A slot whose command timed out is retired with its mailboxes, as the firmware may still use
-//! them. Only the card's next run, which starts with a reset, has new ones.
+//! them. Only the card's next start, which begins with a reset, has new ones.
 
 use super::{Cause, Outcome};
+use crate::pci::StopListener;
 use core::fmt;
 use kernel::{
     io::poll::read_poll_timeout,
     prelude::*,
-    sync::{new_spinlock_irq, SpinLockIrq},
+    sync::{new_spinlock_irq, Arc, SpinLockIrq},
     time::Delta,
 };
 use kext::{completion::Completion, semaphore::Semaphore};
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum SlotState {
     Free,
     /// A thread has the slot, and the firmware does not.
     Claimed,
@@ -29,7 +30,7 @@ enum State {
 }
 
 struct Slot<M> {
-    state: State,
+    state: SlotState,
     token: u16,
     /// `None` while a [`Claim`] has them.
     mailboxes: Option<M>,
@@ -37,12 +38,12 @@ struct Slot<M> {
 
 impl<M> Slot<M> {
     fn is_given_up(&self) -> bool {
-        self.state == State::Retired && self.mailboxes.is_some()
+        self.state == SlotState::Retired && self.mailboxes.is_some()
     }
 }
 
 struct Table<M> {
-    /// Events arrive, so new commands may use slots.
+    /// New commands may use slots.
     open: bool,
     slots: KVec<Slot<M>>,
 }
@@ -51,7 +52,7 @@ struct Table<M> {
 pub(super) struct Slots<M> {
     #[pin]
     table: SpinLockIrq<Table<M>>,
-    /// Counts the free slots, and is 1 when all are retired.
+    /// Counts the free slots, and is 1 when all are retired, so that waiters wake and fail.
     #[pin]
     free: Semaphore,
     /// One for each slot, completed when it becomes finished.
@@ -60,16 +61,13 @@ pub(super) struct Slots<M> {
 
 impl<M: Unpin> Slots<M> {
     /// Makes `count` slots, which is a power of two. They start closed.
-    pub(super) fn new(
-        count: u32,
-        mut mailboxes: impl FnMut() -> Result<M>,
-    ) -> Result<Pin<KBox<Self>>> {
+    pub(super) fn new(count: u32, mut mailboxes: impl FnMut() -> Result<M>) -> Result<Arc<Self>> {
         let (mut slots, mut finished) = (KVec::new(), KVec::new());
         let count = u16::try_from(count)?;
         for token in 0..count {
             slots.push(
                 Slot {
-                    state: State::Free,
+                    state: SlotState::Free,
                     token,
                     mailboxes: Some(mailboxes()?),
                 },
@@ -82,7 +80,7 @@ impl<M: Unpin> Slots<M> {
             free <- Semaphore::new(count),
             finished,
         });
-        KBox::pin_init(init, GFP_KERNEL)
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     pub(super) fn open(&self) {
@@ -106,8 +104,8 @@ impl<M: Unpin> Slots<M> {
 
     /// Waits for a free slot, behind those who came earlier. Gives `None` if the slots are closed.
     ///
-    /// The wait needs no deadline, as every command that has a slot has one. It says nothing about
-    /// the card either: any user can make it long.
+    /// The wait needs no deadline, as each slot's holder has a deadline. A long wait is no sign of a
+    /// dead card: any user can cause one.
     pub(super) fn claim(&self) -> Result<Option<Claim<'_, M>>, Cause> {
         if !self.table.lock().open {
             return Ok(None);
@@ -120,13 +118,13 @@ impl<M: Unpin> Slots<M> {
             .slots
             .iter_mut()
             .enumerate()
-            .find(|(_, slot)| open && slot.state == State::Free);
+            .find(|(_, slot)| open && slot.state == SlotState::Free);
         let Some((index, slot)) = free else {
             // The next waiter must find the same.
             self.free.up();
             return if open { Err(Cause::NoSlot) } else { Ok(None) };
         };
-        slot.state = State::Claimed;
+        slot.state = SlotState::Claimed;
         slot.token = slot.token.wrapping_add(self.finished.len() as u16);
         Ok(Some(Claim {
             slots: self,
@@ -140,8 +138,8 @@ impl<M: Unpin> Slots<M> {
         let mut table = self.table.lock();
         let mut woke = false;
         for (slot, finished) in table.slots.iter_mut().zip(&self.finished) {
-            if matches(slot.token) && slot.state == State::Posted {
-                slot.state = State::Finished(result);
+            if matches(slot.token) && slot.state == SlotState::Posted {
+                slot.state = SlotState::Finished(result);
                 finished.complete();
                 woke = true;
             }
@@ -158,18 +156,20 @@ impl<M: Unpin> Slots<M> {
         writeln!(f, "slot  token state")?;
         for (index, slot) in self.table.lock().slots.iter().enumerate() {
             let state = match slot.state {
-                State::Free => "free",
-                State::Claimed | State::Finished(_) => "claimed",
-                State::Posted => "posted",
-                State::Retired => "retired",
+                SlotState::Free => "free",
+                SlotState::Claimed | SlotState::Finished(_) => "claimed",
+                SlotState::Posted => "posted",
+                SlotState::Retired => "retired",
             };
             writeln!(f, "{index:4} {:#06x} {state}", slot.token)?;
         }
         Ok(())
     }
+}
 
-    /// Fails every command in flight. The card has been stopped.
-    pub(super) fn abort(&self) {
+impl<M: Send + Unpin> StopListener for Slots<M> {
+    /// Fails every command in flight.
+    fn stopped(&self) {
         self.wake(|_| true, Err(Cause::Stopped));
     }
 }
@@ -182,7 +182,11 @@ pub(super) struct Claim<'a, M: Unpin> {
 }
 
 impl<M: Unpin> Claim<'_, M> {
-    pub(super) fn mailboxes(&mut self) -> Result<&mut M> {
+    pub(super) fn mailboxes(&self) -> Result<&M> {
+        self.mailboxes.as_ref().ok_or(EINVAL)
+    }
+
+    pub(super) fn mailboxes_mut(&mut self) -> Result<&mut M> {
         self.mailboxes.as_mut().ok_or(EINVAL)
     }
 
@@ -203,7 +207,7 @@ impl<M: Unpin> Claim<'_, M> {
 
     /// As [`Self::run`], for a command that `wait` polls for.
     pub(super) fn poll(
-        &mut self,
+        &self,
         post: impl FnOnce() -> Result<(), Cause>,
         wait: impl FnOnce() -> Outcome,
     ) -> Outcome {
@@ -220,26 +224,30 @@ impl<M: Unpin> Claim<'_, M> {
 
     /// Calls `post` with the token, and waits for the event. If `post` fails, it posted nothing.
     pub(super) fn run(
-        &mut self,
+        &self,
         timeout: Delta,
         post: impl FnOnce(u16) -> Result<(), Cause>,
     ) -> Outcome {
         let finished = self.slots.finished.get(self.index).ok_or(EINVAL)?;
         let token = self.with_slot(|slot| {
-            slot.state = State::Posted;
+            slot.state = SlotState::Posted;
             slot.token
         })?;
         let posted = post(token);
         let woken = posted.is_ok() && finished.wait(timeout).is_ok();
 
         let state = self.with_slot(|slot| {
-            let lost = slot.state == State::Posted && posted.is_ok();
+            let lost = slot.state == SlotState::Posted && posted.is_ok();
             core::mem::replace(
                 &mut slot.state,
-                if lost { State::Retired } else { State::Claimed },
+                if lost {
+                    SlotState::Retired
+                } else {
+                    SlotState::Claimed
+                },
             )
         })?;
-        let State::Finished(result) = state else {
+        let SlotState::Finished(result) = state else {
             return posted.and(Err(Cause::Timeout));
         };
         if !woken {
@@ -255,8 +263,8 @@ impl<M: Unpin> Drop for Claim<'_, M> {
         let mut table = self.slots.table.lock();
         if let Some(slot) = table.slots.get_mut(self.index) {
             slot.mailboxes = self.mailboxes.take();
-            if slot.state != State::Retired {
-                slot.state = State::Free;
+            if slot.state != SlotState::Retired {
+                slot.state = SlotState::Free;
                 self.slots.free.up();
             } else if table.slots.iter().all(Slot::is_given_up) {
                 self.slots.free.up();
@@ -273,7 +281,7 @@ mod tests {
     const BRIEF: Delta = Delta::from_millis(1);
 
     /// Open slots whose mailboxes are the numbers from 0.
-    fn slots(count: u32) -> Result<Pin<KBox<Slots<u32>>>> {
+    fn slots(count: u32) -> Result<Arc<Slots<u32>>> {
         let mut numbers = 0..;
         let slots = Slots::new(count, || numbers.next().ok_or(EINVAL))?;
         slots.open();
@@ -329,7 +337,7 @@ mod tests {
         let (late, result) = run(&slots, |_| {})?;
         assert!(result == Err(Cause::Timeout));
         assert!(!slots.finish(late, Ok(0)));
-        let mut other = claim(&slots)?;
+        let other = claim(&slots)?;
         assert_eq!(*other.mailboxes()?, 1);
         assert!(other.run(BRIEF, |_| Ok(())) == Err(Cause::Timeout));
         drop(other);
@@ -372,7 +380,7 @@ mod tests {
     #[test]
     fn a_reset_fails_the_commands_in_flight() -> Result {
         let slots = slots(2)?;
-        assert!(run(&slots, |_| slots.abort())?.1 == Err(Cause::Stopped));
+        assert!(run(&slots, |_| slots.stopped())?.1 == Err(Cause::Stopped));
         Ok(())
     }
 

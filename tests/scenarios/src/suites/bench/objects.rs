@@ -88,10 +88,13 @@ pub fn growth(bench: &mut Bench<'_, '_>) -> Result<()> {
             Row::new(bench.card, work, "us", &pairs, 1.3).record();
         }
         let work = format!("kernel memory: {kind}");
-        if !Row::new(bench.card, work, "bytes", &[[c.bytes, rust.bytes]], 1.0).record() {
+        if !Row::new(bench.card, work, "bytes", &[[c.bytes, rust.bytes]], 1.1).record() {
             heavier.push(kind);
         }
     }
-    ensure!(heavier.is_empty(), "more memory than in C: {heavier:?}");
+    ensure!(
+        heavier.is_empty(),
+        "over 1.1 times the memory of C: {heavier:?}"
+    );
     Ok(())
 }

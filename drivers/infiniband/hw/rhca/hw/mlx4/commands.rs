@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ConnectX's command transport, and the firmware commands that only it has.
+
+use crate::{
+    cmd::{
+        commands, Args, Boxed, Cause, Code, Done, Engine, Journal, Mailboxes, Message, Outcome,
+        Ticket, Transport,
+    },
+    icm::hcr::{self, Hcr},
+    pci::CardState,
+};
+use kernel::{prelude::*, sync::Arc};
+use prm::{
+    cmd::{Opcode, Status, MAILBOX_SIZE},
+    connectx as layout,
+    mad::Class,
+};
+
+/// The modifier of SET_NODE that sets the node's description.
+const SET_DESCRIPTION: u32 = 1;
+
+commands! {
+    QueryHca {} = QUERY_HCA -> layout::InitHca;
+    ModStatCfg { config: layout::ModStatCfg } = MOD_STAT_CFG -> Done, |c, inbox| {
+        Args::with_mailbox(inbox, &c.config, 0u32)?
+    };
+    QueryPort { port: u8 } = QUERY_PORT on port -> layout::QueryPort, |c, _| { Args::about(c.port) };
+    InitPort { port: u8 } = INIT_IB on port -> Done, |c, _| { Args::about(c.port) };
+    /// Port 0 stands for the whole card.
+    DiagRprt { port: u8 } = DIAG_RPRT on port -> layout::Diagnostics, |c, _| {
+        Args::new(0, c.port, layout::TRANSPORT_ERRORS)
+    };
+    /// Its reply is a [`layout::MadDemux`] for subnet management, and whatever follows that.
+    QueryMadDemux {} = MAD_DEMUX -> Boxed<MAILBOX_SIZE>, |_c, _| {
+        Args::new(0, Class::SUBNET.0, layout::MAD_DEMUX_RESTRICTIONS)
+    };
+    ConfigMadDemux<'a> { masks: &'a [u8] } = MAD_DEMUX -> Done, |c, inbox| {
+        inbox.bytes(c.masks)?;
+        Args::new(0, Class::SUBNET.0, layout::MAD_DEMUX_CONFIGURE)
+    };
+    SetNode<'a> { description: &'a [u8] } = SET_NODE -> Done, |c, inbox| {
+        inbox.bytes(c.description)?;
+        Args::about(SET_DESCRIPTION)
+    };
+    SyncTpt {} = SYNC_TPT -> Done;
+}
+
+fn errno(status: Code) -> Error {
+    hcr::errno(status, |status| match status {
+        Status::BAD_PKT => EINVAL,
+        Status::ICM_ERROR => ENFILE,
+        Status::MULTI_FUNC_REQ => EACCES,
+        _ => EIO,
+    })
+}
+
+/// The HCR, with a toggle bit.
+struct HcrTransport(Hcr<true>);
+
+impl Transport for HcrTransport {
+    fn post(&self, message: &Message, _: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
+        self.0.post(message, ticket)
+    }
+
+    fn poll(&self, message: &Message, _: Ticket) -> Result<Option<Outcome>, Cause> {
+        self.0.poll(message)
+    }
+
+    fn errno(&self, status: Code) -> Error {
+        errno(status)
+    }
+
+    fn name(&self, opcode: Code) -> Code {
+        Code::new(
+            opcode.value,
+            Opcode(opcode.value).connectx_name().or(opcode.name),
+        )
+    }
+
+    fn is_dumped(&self, opcode: Code) -> bool {
+        hcr::is_dumped(opcode)
+    }
+}
+
+pub(super) fn engine(state: &Arc<CardState>, journal: &Arc<Journal>) -> Result<Arc<Engine>> {
+    Engine::new(
+        state,
+        journal,
+        Arc::new(HcrTransport(Hcr::new(state)), GFP_KERNEL)?,
+    )
+}
+
+#[cfg(kunit)]
+#[kunit_tests(rhca_mlx4_status)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_status_has_the_errno_of_mlx4() {
+        for status in 1..=u8::MAX {
+            let wanted = match status {
+                0x02 => EPERM,
+                0x03 | 0x10 | 0x30 => EINVAL,
+                0x04 => ENXIO,
+                0x05 | 0x09 | 0x0a => EBADF,
+                0x06 | 0x21 => EBUSY,
+                0x08 | 0x40 => ENOMEM,
+                0x0b | 0x20 => EFAULT,
+                0x0c => ENFILE,
+                0x22 => EAGAIN,
+                0x50 => EACCES,
+                _ => EIO,
+            };
+            assert_eq!(errno(Status(status).into()), wanted);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ConnectX's CQs.
+
+use super::{
+    queue::{Mapping, QueueMemory, Record},
+    stride, Mlx4,
+};
+use crate::{
+    cmd::Loan,
+    icm::{
+        commands::{Hw2SwCq, ModifyCq, Sw2HwCq},
+        cq::{ArmRequest, CqEqs, CqOps, CqRequest},
+    },
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::dma::Buffer;
+use prm::{
+    cmd::cap,
+    connectx::{CqContext, CqRecord, MODIFY_CQ_MODERATE, MODIFY_CQ_RESIZE},
+    regs::{CqDoorbell, CQ_DOORBELL},
+    Layout,
+};
+
+// The words of a CQ's doorbell record.
+const CONSUMER_WORD: usize = 0;
+const ARM_WORD: usize = 1;
+/// The card counts CQEs in 24 bits.
+const INDEX_MASK: u32 = (1 << 24) - 1;
+
+impl CqOps for Mlx4 {
+    type CqMemory = QueueMemory;
+    type CqRecords = Record;
+
+    fn cqe_stride(&self) -> usize {
+        stride(&self.hca.limits, cap::CQE_64)
+    }
+
+    fn map_cq(&self, _cqn: u32, ring: &Arc<Buffer>) -> Result<(QueueMemory, Mapping, Record)> {
+        self.map_with_record(ring)
+    }
+
+    fn give_cq(
+        &self,
+        cqn: u32,
+        request: CqRequest,
+        eqs: CqEqs,
+        memory: &QueueMemory,
+    ) -> Result<Loan<Hw2SwCq>> {
+        if request.timestamps && self.clock_khz() == 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let context = CqContext {
+            timestamps: request.timestamps,
+            log_size: request.log_size,
+            uar: memory.uar,
+            eqn: eqs.completions,
+            ring: memory.ring,
+            record: memory.record,
+            ..Default::default()
+        };
+        Loan::give(
+            &self.hca.engine,
+            &Sw2HwCq { cqn, context },
+            Hw2SwCq::without_context(cqn),
+        )
+    }
+
+    fn resize_cq(&self, cqn: u32, log_size: u8, memory: &QueueMemory) -> Result {
+        let context = CqContext {
+            log_size,
+            ring: memory.ring,
+            ..Default::default()
+        };
+        let what = MODIFY_CQ_RESIZE;
+        self.hca
+            .engine
+            .run(&ModifyCq { cqn, context, what })
+            .map(drop)
+    }
+
+    fn moderate_cq(&self, cqn: u32, max_count: u16, period: u16) -> Result {
+        let context = CqContext {
+            max_count,
+            period,
+            ..Default::default()
+        };
+        let what = MODIFY_CQ_MODERATE;
+        self.hca
+            .engine
+            .run(&ModifyCq { cqn, context, what })
+            .map(drop)
+    }
+
+    #[inline]
+    fn update_cq(&self, _cqn: u32, record: &Record, consumer_index: u32, _freed: u32) -> Result {
+        let words = CqRecord {
+            consumer_index,
+            ..Default::default()
+        };
+        record.write_word(CONSUMER_WORD, &words.encode())
+    }
+
+    fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result {
+        let (sequence, command) = (request.sequence, request.command());
+        let words = CqRecord {
+            sequence,
+            command,
+            arm_index: request.consumer & INDEX_MASK,
+            ..Default::default()
+        };
+        record.write_word(ARM_WORD, &words.encode())?;
+        let doorbell = CqDoorbell {
+            sequence,
+            command,
+            cqn,
+            param: words.arm_index,
+        };
+        self.hca.doorbells.ring64(CQ_DOORBELL, doorbell.encode())
+    }
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ConnectX's EQs and interrupts.
+
+use super::{
+    queue::{ring, Mapping},
+    stride, Mlx4, UAR_SHIFT,
+};
+use crate::{
+    cmd::Loan,
+    icm::{
+        commands::{Hw2SwEq, Sw2HwEq},
+        eq::{event_bit, lower_intx, EqOps},
+    },
+    pci::UAR_BAR,
+    queue::doorbell::Doorbells,
+};
+use kernel::{prelude::*, str::CString, sync::Arc};
+use kext::{io::Registers, pci::Function};
+use prm::{
+    checked::{Firmware, Limits, Location},
+    cmd::cap,
+    connectx as layout,
+    event::EventType,
+    regs::{self, ConnectxEqDoorbell, CONNECTX_EQS_PER_UAR},
+    Layout,
+};
+
+pub(super) struct EqRegisters {
+    /// The first UARs, which hold the doorbells of the EQs.
+    doorbells: Doorbells,
+    clear_intx: Registers,
+}
+
+impl EqRegisters {
+    pub(super) fn map(
+        function: &Arc<Function>,
+        firmware: &Firmware,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let uars = u64::from(limits.eqs.max).div_ceil(CONNECTX_EQS_PER_UAR as u64);
+        let Location { bar, offset } = firmware.clear_interrupt;
+        Ok(Self {
+            doorbells: Doorbells(Registers::map(function, UAR_BAR, 0, uars << UAR_SHIFT)?),
+            clear_intx: Registers::map(function, bar, offset, size_of::<u64>() as u64)?,
+        })
+    }
+}
+
+impl EqOps for Mlx4 {
+    const HAS_COMMAND_EQ: bool = false;
+
+    fn eqe_stride(&self) -> usize {
+        stride(&self.hca.limits, cap::EQE_64)
+    }
+
+    fn max_completion_vectors(&self) -> u32 {
+        kext::system::online_cpus().saturating_mul(self.hca.ports.len() as u32)
+    }
+
+    fn own_events(&self) -> u64 {
+        let limits = &self.hca.limits;
+        let bit = |kind, offered: bool| u64::from(offered) * event_bit(kind);
+        bit(EventType::FATAL_WARNING, true)
+            | bit(EventType::RECOVERABLE_ERROR, limits.has_cable_events)
+            | bit(
+                EventType::PORT_MANAGEMENT,
+                limits.has(cap::PORT_MANAGEMENT_EVENT),
+            )
+    }
+
+    fn interrupt_name(address: &CStr, vector: Option<u32>) -> Result<CString> {
+        match vector {
+            None => CString::try_from_fmt(fmt!("mlx4_core@pci:{}", address)),
+            Some(0) => CString::try_from_fmt(fmt!("mlx4-async@pci:{}", address)),
+            Some(vector) => CString::try_from_fmt(fmt!("mlx4-{}@{}", vector, address)),
+        }
+    }
+
+    fn give_eq(
+        &self,
+        eqn: u32,
+        log_size: u8,
+        mapping: &Mapping,
+        vector: Option<u32>,
+    ) -> Result<Loan<Hw2SwEq>> {
+        let context = layout::EqContext {
+            state: layout::EQ_ARMED,
+            log_size,
+            intr: vector.unwrap_or(0).try_into()?,
+            ring: ring(&mapping.mtt)?,
+            ..Default::default()
+        };
+        Loan::give(
+            &self.hca.engine,
+            &Sw2HwEq { eqn, context },
+            Hw2SwEq::without_context(eqn),
+        )
+    }
+
+    fn update_eq(&self, eqn: u32, consumer_index: u32, _size: u32, arm: bool) -> Result {
+        let (uar, nth) = (
+            eqn as usize / CONNECTX_EQS_PER_UAR,
+            eqn as usize % CONNECTX_EQS_PER_UAR,
+        );
+        let offset = (uar << UAR_SHIFT)
+            + regs::CONNECTX_EQ_DOORBELL
+            + nth * regs::CONNECTX_EQ_DOORBELL_STRIDE;
+        let doorbell = ConnectxEqDoorbell {
+            arm,
+            consumer_index,
+        };
+        self.eq_registers
+            .doorbells
+            .ring32(offset, doorbell.encode())
+    }
+
+    fn acknowledge_intx(&self) -> Result<Option<u32>> {
+        lower_intx(&self.hca.adapter, &self.eq_registers.clear_intx, 0).map(|()| None)
+    }
+}

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! How a ConnectX finds a queue: by a run of MTT entries, and the DMA address of a doorbell record.
+
+use super::{uar_number, Mlx4};
+use crate::{
+    icm::{hca::Hca, mtt::Mtt, pool::Number, IcmFamily},
+    queue::{
+        doorbell::{self, RECORD_PAGE_SIZE},
+        ring::PassParity,
+    },
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::dma::Buffer;
+use prm::connectx as layout;
+
+pub(crate) type Record = doorbell::Record<()>;
+
+/// What the context of a CQ, an SRQ or a QP says of its memory.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueMemory {
+    pub(crate) ring: layout::Ring,
+    /// The DMA address of the doorbell record, or 0 if there is none.
+    pub(crate) record: u64,
+    pub(crate) uar: u32,
+}
+
+impl QueueMemory {
+    /// `uar` is a page of the UAR BAR.
+    pub(crate) fn new(mtt: &Mtt, record: u64, uar: &Number) -> Result<Self> {
+        Ok(Self {
+            ring: ring(mtt)?,
+            record,
+            uar: uar_number(uar.value),
+        })
+    }
+}
+
+/// How contexts name a queue's pages.
+pub(crate) fn ring(mtt: &Mtt) -> Result<layout::Ring> {
+    Ok(layout::Ring {
+        log_page_size: mtt.log_page_size()?,
+        mtt_address: mtt.offset(),
+    })
+}
+
+pub(crate) struct Mapping {
+    // In teardown order.
+    pub(super) mtt: Mtt,
+    _memory: Arc<Buffer>,
+}
+
+impl IcmFamily for Mlx4 {
+    type OwnerBit = PassParity;
+    type Mapping = Mapping;
+
+    fn hca(&self) -> &Hca {
+        &self.hca
+    }
+
+    fn map_queue(&self, _pd: &Arc<Number>, memory: &Arc<Buffer>) -> Result<Mapping> {
+        Ok(Mapping {
+            mtt: self.hca.pools.mtts.list_buffer(memory)?,
+            _memory: memory.clone(),
+        })
+    }
+}
+
+impl Mlx4 {
+    /// Maps the `buffer` of a kernel queue, and gives it a doorbell record.
+    pub(super) fn map_with_record(
+        &self,
+        buffer: &Arc<Buffer>,
+    ) -> Result<(QueueMemory, Mapping, Record)> {
+        let record = self.records.alloc(|_| {
+            let page = self.hca.buffer(RECORD_PAGE_SIZE as usize)?;
+            Ok(((), Arc::new(page, GFP_KERNEL)?))
+        })?;
+        let mapping = self.map_queue(&self.hca.pd, buffer)?;
+        let memory = QueueMemory::new(&mapping.mtt, record.dma_address()?, &self.hca.uar)?;
+        Ok((memory, mapping, record))
+    }
+}

@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! mlx5's command transport: a queue in host memory, with an entry for each slot. A mailbox is a chain
+//! of blocks. The card has no EQ here, so the thread that posts a command polls its entry.
+
+use crate::{
+    cmd::{unless_stopped, Cause, Code, Framing, Mailboxes, Message, Outcome, Ticket, Transport},
+    pci::CardState,
+};
+use kernel::{
+    prelude::*,
+    sync::{
+        barrier::{dma_mb, Read},
+        Arc,
+    },
+};
+use kext::dma::Buffer;
+use prm::{
+    checked::QueueShape,
+    mlx5::{self as hw, Delivery, Entry, EntryControl, ReplyHeader, Status, INLINE_SIZE},
+    Layout,
+};
+
+/// The length of the replies to ENABLE_HCA and DISABLE_HCA, which end within the entry's own bytes.
+const SHORT_REPLY: usize = 12;
+
+impl From<hw::Opcode> for Code {
+    fn from(opcode: hw::Opcode) -> Self {
+        Self::new(opcode.0, opcode.name())
+    }
+}
+
+/// The card's tokens have a byte, and are never 0.
+fn card_token(ticket: Ticket) -> u8 {
+    (ticket.token % u16::from(u8::MAX)) as u8 + 1
+}
+
+/// Links the blocks of a `mailbox` that hold `len` bytes.
+fn link_blocks(mailbox: &Buffer, len: usize, token: u8) -> Result {
+    let mut next = 0;
+    for number in (0..len.div_ceil(hw::BLOCK_DATA_SIZE)).rev() {
+        let control = hw::BlockControl {
+            next,
+            number: number as u32,
+            token,
+            ..Default::default()
+        };
+        mailbox.write(
+            number * hw::BLOCK_ALIGN + hw::BLOCK_DATA_SIZE,
+            &control.encode(),
+        )?;
+        next = mailbox.dma_address(number * hw::BLOCK_ALIGN)?;
+    }
+    Ok(())
+}
+
+pub(super) struct CommandQueue {
+    memory: Buffer,
+    stride: usize,
+    state: Arc<CardState>,
+}
+
+impl CommandQueue {
+    /// Makes a queue, and tells the card where it is.
+    pub(super) fn new(state: &Arc<CardState>, shape: QueueShape) -> Result<Self> {
+        let memory = Buffer::new(&state.card.function, 1 << hw::PAGE_SHIFT)?;
+        let address = hw::QueueAddress {
+            page: memory.dma_address(0)? >> hw::PAGE_SHIFT,
+            ..Default::default()
+        };
+        let (registers, address) = (&state.card.registers, u64::from_be_bytes(address.encode()));
+        registers.write32(hw::QUEUE_ADDRESS, (address >> u32::BITS) as u32)?;
+        registers.write32(hw::QUEUE_ADDRESS + size_of::<u32>(), address as u32)?;
+        Ok(Self {
+            memory,
+            stride: shape.stride,
+            state: state.clone(),
+        })
+    }
+}
+
+impl Transport for CommandQueue {
+    fn framing(&self) -> Framing {
+        Framing::new(hw::BLOCK_DATA_SIZE, hw::BLOCK_ALIGN)
+    }
+
+    fn post(&self, message: &Message, mailboxes: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
+        let (token, [inbox, outbox]) = (card_token(ticket), mailboxes.memory());
+        link_blocks(inbox, message.inbox.len, token)?;
+        link_blocks(outbox, message.outbox.len, token)?;
+        let header = hw::CommandHeader {
+            opcode: hw::Opcode(message.opcode.value),
+            modifier: message.args.op_modifier.into(),
+        };
+        let start = (u128::from(u64::from_be_bytes(header.encode())) << 64)
+            | u128::from(message.args.param);
+        let output_length = match header.opcode {
+            hw::Opcode::ENABLE_HCA | hw::Opcode::DISABLE_HCA => SHORT_REPLY,
+            _ => INLINE_SIZE + message.outbox.len,
+        };
+        let entry = Entry {
+            transport: hw::TRANSPORT_PCI,
+            input_length: (INLINE_SIZE + message.inbox.len) as u32,
+            input_block: message.inbox.address,
+            input: start.to_be_bytes(),
+            output_length: output_length as u32,
+            output_block: message.outbox.address,
+            control: EntryControl {
+                token,
+                card_owns: true,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        self.memory
+            .write(ticket.slot * self.stride, &entry.signed().encode())?;
+        let registers = &self.state.card.registers;
+        unless_stopped(&self.state, || {
+            registers.write32(hw::COMMAND_DOORBELL, 1 << ticket.slot)
+        })
+    }
+
+    fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
+        let (mut bytes, start) = ([0; Entry::SIZE], ticket.slot * self.stride);
+        self.memory
+            .read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
+        if Entry::decode(&bytes).control.card_owns {
+            let registers = &self.state.card.registers;
+            return match unless_stopped(&self.state, || registers.read32(hw::REVISION))? {
+                u32::MAX => Err(Cause::Gone),
+                _ => Ok(None),
+            };
+        }
+        dma_mb(Read);
+        self.memory.read(start, &mut bytes)?;
+        let Entry {
+            control, output, ..
+        } = Entry::decode(&bytes);
+        let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
+        Ok(Some(match (control.delivery, status) {
+            _ if control.token != card_token(ticket) => Err(Cause::WrongToken),
+            (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
+            (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
+            (Delivery::OK, _) => Err(Cause::Syndrome(
+                Code::new(status.0, status.name()),
+                syndrome,
+            )),
+            (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
+        }))
+    }
+
+    fn errno(&self, status: Code) -> Error {
+        use Status as S;
+        match Status(status.value as u8) {
+            S::BAD_OP | S::BAD_PARAM | S::BAD_RESOURCE | S::BAD_RES_STATE | S::BAD_INDEX => EINVAL,
+            S::BAD_QP_STATE | S::BAD_PKT | S::BAD_SIZE => EINVAL,
+            S::RESOURCE_BUSY => EBUSY,
+            S::NOT_READY | S::NO_RESOURCES => EAGAIN,
+            S::EXCEED_LIM => ENOMEM,
+            _ => EIO,
+        }
+    }
+}

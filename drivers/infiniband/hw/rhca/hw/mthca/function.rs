@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! InfiniHost as a PCI function: its reset and its health check.
+
+use super::Chip;
+use crate::pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched};
+use core::fmt;
+use kernel::{prelude::*, sync::Arc};
+use kext::pci::{Function, SavedConfig};
+use prm::{checked::Firmware, infinihost::CatastrophicError, Layout};
+
+/// The PCI id of a Tavor's own bridge is the card's plus this.
+const BRIDGE_ID_OFFSET: u16 = 2;
+
+pub(super) struct ResetMethod {
+    /// A Tavor's reset clears its bridge too.
+    bridge: Option<SavedConfig>,
+}
+
+impl ResetMethod {
+    pub(super) fn new(function: &Function, chip: Chip) -> Result<Self> {
+        if chip != Chip::Tavor {
+            return Ok(Self { bridge: None });
+        }
+        let id = function.pci().device_id().wrapping_add(BRIDGE_ID_OFFSET);
+        let bridge = function.save_bridge_config(id)?;
+        if bridge.is_none() {
+            dev_warn!(
+                function.device(),
+                "no bridge found; if the card has one, it will not come back from its reset\n"
+            );
+        }
+        Ok(Self { bridge })
+    }
+}
+
+impl Reset for ResetMethod {
+    fn reset(&self, card: &Card) -> Result {
+        // A bridge that came back too late from an earlier reset has no bus numbers.
+        if let Some(bridge) = &self.bridge {
+            bridge.restore_if_cleared();
+        }
+        card.prepare_reset()?;
+        card.reset_by_register()?;
+        card.restore_config(self.bridge.as_ref())
+    }
+}
+
+struct Errors(ErrorBuffer);
+
+impl Health for Errors {
+    fn cause_of_death(&self, _: &Card) -> Option<&'static str> {
+        self.0.check_zero(usize::MAX)
+    }
+}
+
+impl fmt::Display for Errors {
+    /// The first word says what failed.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)?;
+        match self.0.words().next() {
+            None | Some(0 | u32::MAX) => Ok(()),
+            Some(word) => write!(
+                f,
+                " (type {})",
+                CatastrophicError::decode(&word.to_be_bytes()).kind
+            ),
+        }
+    }
+}
+
+/// Watches the firmware's error buffer, if it has one.
+pub(super) fn watch_health(state: &Arc<CardState>, firmware: &Firmware) -> Result<Option<Watched>> {
+    let watch = |place| state.watch(Errors(ErrorBuffer::map(&state.card, place)?));
+    firmware.errors.map(watch).transpose()
+}

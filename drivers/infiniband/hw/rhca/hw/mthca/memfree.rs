@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The mem-free mode: starting its firmware, its EQs, its keys and its SRQ context.
+
+pub(crate) mod records;
+mod wqe;
+
+use super::{
+    check_hidden,
+    commands::{EnableLam, SysDis},
+    eq::EqMode,
+    mr::KeyMode,
+    query_firmware,
+    queue::QueueMemory,
+    srq::SrqMode,
+    Chip, Mode,
+};
+use crate::{
+    cmd::{Engine, Loan},
+    icm::{
+        area::Area,
+        commands::{RunFw, UnmapFa},
+        hca::{Hca, Pools},
+        pool::Residence,
+        srq::SrqRequest,
+    },
+    queue::doorbell::{Doorbells, RECORD_PAGE_SIZE},
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::io::Registers;
+use prm::{
+    checked::{Firmware, Format, Limits, Memory},
+    cmd::{cap, Status},
+    infinihost as layout,
+    profile::{Plan, UARC_SIZE},
+    regs,
+};
+
+/// In INIT_HCA: all three kinds of IPoIB checksum offload.
+const ALL_CHECKSUMS: u8 = 0b111;
+// Sinai looks keys up faster if bit 23 repeats bit 3. The bits above 23 then stay 0.
+const SINAI_SOURCE_BIT: u32 = 3;
+const SINAI_COPY_BIT: u32 = 23;
+
+/// Arbel in its native mode, and Sinai.
+pub(crate) struct MemFree(records::KernelRecords);
+
+pub(crate) struct Booted {
+    // In teardown order.
+    _firmware: Area<UnmapFa>,
+    _attached_memory: Option<Loan<SysDis>>,
+}
+
+/// Turns the card's attached memory on, if it has any.
+fn enable_attached_memory(engine: &Arc<Engine>) -> Result<Option<Loan<SysDis>>> {
+    match engine.try_run(&EnableLam {}) {
+        Ok(memory) => check_hidden(engine.card(), &memory),
+        Err(failure) if failure.is(Status::LAM_NOT_PRE) => return Ok(None),
+        Err(failure) => return Err(engine.report(failure)),
+    }
+    Ok(Some(Loan::given(engine, SysDis {})))
+}
+
+impl Mode for MemFree {
+    const FORMAT: Format = Format::MemFree;
+
+    type Booted = Booted;
+
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Booted, Firmware, Option<Memory>)> {
+        let firmware = query_firmware(engine, chip, Self::FORMAT)?;
+        let attached_memory = enable_attached_memory(engine)?;
+        let booted = Booted {
+            _firmware: Area::firmware(engine, firmware.pages)?,
+            _attached_memory: attached_memory,
+        };
+        engine.run(&RunFw {})?;
+        Ok((booted, firmware, None))
+    }
+
+    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
+        Pools::new(engine, limits, plan, Residence::DenseIcm, None)
+    }
+
+    fn own_tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca> {
+        Ok(layout::InitHca {
+            ipoib_checksum: u8::from(limits.has(cap::IPOIB_CSUM)) * ALL_CHECKSUMS,
+            log_uarc_pages: (UARC_SIZE / RECORD_PAGE_SIZE).ilog2().try_into()?,
+            log_uars: plan.uarc.log_count(),
+            ..Default::default()
+        })
+    }
+
+    fn new(_: &Hca) -> Result<Self> {
+        records::KernelRecords::new().map(Self)
+    }
+}
+
+impl EqMode for MemFree {
+    fn own_eq_context(pd: u32, _uar: u32) -> layout::EqContext {
+        layout::EqContext {
+            state: layout::MEMFREE_EQ_ARMED,
+            memfree_pd: pd,
+            ..Default::default()
+        }
+    }
+
+    fn update_eq(hca: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {
+        let (registers, firmware) = (&hca.engine.card().registers, &hca.firmware);
+        let offset = firmware.eq_consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;
+        registers.write32(offset, consumer)?;
+        match arm {
+            true => registers.write32(
+                firmware.eq_arm as usize + regs::MEMFREE_EQ_ARM,
+                1 << (eqn % u32::BITS),
+            ),
+            false => Ok(()),
+        }
+    }
+
+    fn take_intx_cause(_: &Registers) -> Result<Option<u32>> {
+        Ok(None)
+    }
+
+    fn acknowledge_completion(_: &Doorbells, _eqn: u32, _cqn: u32) -> Result {
+        Ok(())
+    }
+}
+
+impl KeyMode for MemFree {
+    fn stored_key(chip: Chip, tagged: u32) -> u32 {
+        let (low_bits, copy) = (
+            tagged % (1 << SINAI_COPY_BIT),
+            (tagged >> SINAI_SOURCE_BIT) & 1,
+        );
+        match chip {
+            Chip::Sinai => low_bits | (copy << SINAI_COPY_BIT),
+            _ => tagged,
+        }
+    }
+
+    fn public_key(stored: u32) -> u32 {
+        stored.rotate_left(u8::BITS)
+    }
+}
+
+impl SrqMode for MemFree {
+    type SrqContext = layout::MemfreeSrqContext;
+
+    fn srq_context(
+        srqn: u32,
+        request: SrqRequest,
+        eqn: u8,
+        memory: &QueueMemory<u32>,
+    ) -> Self::SrqContext {
+        layout::MemfreeSrqContext {
+            log_size: request.layout.log_count(),
+            log_stride: request.layout.log_stride(),
+            srqn,
+            lkey: memory.lkey,
+            record: memory.records,
+            uar: memory.uar,
+            eqn,
+            pd: request.pd,
+            ..Default::default()
+        }
+    }
+
+    fn srq_limit(context: &Self::SrqContext) -> u16 {
+        context.limit
+    }
+}

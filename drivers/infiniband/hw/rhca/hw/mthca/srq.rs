@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! InfiniHost's SRQs.
+
+use super::{
+    queue::{Mapping, QueueMemory, RecordMode},
+    wqe::Rq,
+    Mode, Mthca,
+};
+use crate::{
+    cmd::Loan,
+    icm::{
+        commands::{Hw2SwSrq, QuerySrq, Sw2HwSrq},
+        pool::Number,
+        srq::{SrqOps, SrqRequest},
+        IcmFamily,
+    },
+    queue::wq::WqLayout,
+};
+use core::marker::PhantomData;
+use kernel::{prelude::*, sync::Arc};
+use prm::{infinihost::RecordType, Layout};
+
+/// The part of a mode that knows its SRQ context.
+pub(crate) trait SrqMode: RecordMode {
+    type SrqContext: Layout;
+
+    fn srq_context(
+        srqn: u32,
+        request: SrqRequest,
+        eqn: u8,
+        memory: &QueueMemory<Self::RecordIndex>,
+    ) -> Self::SrqContext;
+
+    fn srq_limit(context: &Self::SrqContext) -> u16;
+}
+
+impl<M: Mode> SrqOps for Mthca<M> {
+    type SrqMemory = QueueMemory<M::RecordIndex>;
+    type SrqQueue = Rq<M>;
+
+    fn kernel_srq(
+        &self,
+        srqn: u32,
+        pd: &Arc<Number>,
+        layout: WqLayout,
+    ) -> Result<(Self::SrqMemory, Mapping, Rq<M>)> {
+        let buffer = Arc::new(self.hca.buffer(layout.size() as usize)?, GFP_KERNEL)?;
+        let mapping = self.map_queue(pd, &buffer)?;
+        let (index, record) = self.mode.record(&self.hca, RecordType::SRQ, srqn)?;
+        let queue = Rq::new(srqn, true, buffer, layout, record);
+        Ok((self.queue_memory(&mapping, index), mapping, queue))
+    }
+
+    fn give_srq(
+        &self,
+        srqn: u32,
+        request: SrqRequest,
+        eqn: u8,
+        memory: &Self::SrqMemory,
+    ) -> Result<Loan<Hw2SwSrq>> {
+        let context = M::srq_context(srqn, request, eqn, memory);
+        Loan::give(
+            &self.hca.engine,
+            &Sw2HwSrq { srqn, context },
+            Hw2SwSrq::with_context(srqn),
+        )
+    }
+
+    fn srq_limit(&self, srqn: u32) -> Result<u16> {
+        let reply = PhantomData::<M::SrqContext>;
+        Ok(M::srq_limit(
+            &self.hca.engine.run(&QuerySrq { srqn, reply })?,
+        ))
+    }
+}

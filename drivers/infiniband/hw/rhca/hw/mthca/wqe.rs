@@ -1,0 +1,257 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! InfiniHost's kernel work queues.
+//!
+//! WQEs form a linked list, in which the link of each describes the WQE after it. A doorbell
+//! describes the first WQE of a batch.
+
+use super::queue::RecordMode;
+use crate::queue::{
+    doorbell::Doorbells,
+    recv::{RecvQueue, RecvWqes},
+    send::{hand_over, SegmentWriter, SendQueue, CONTROL_SIZE, MAX_WQE_SIZE},
+    wq::{Batch, WqLayout, WQE_UNIT},
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::dma::Buffer;
+use prm::{
+    infinihost::Link,
+    wqe::{DatagramSegment, SendOpcode},
+    Layout,
+};
+
+/// Links and doorbells give a WQE's offset in units of 64 bytes, which is the smallest WQE.
+pub(crate) const LINK_SHIFT: u32 = 6;
+/// The size of each of a link's two words.
+pub(super) const LINK_WORD: usize = size_of::<u32>();
+/// The word of a link that makes the next WQE valid.
+const SIZE_WORD: usize = 1;
+/// What the link of a receive WQE has in place of an opcode.
+const RECEIVE: SendOpcode = SendOpcode(1);
+
+/// What a link or a doorbell must say of a send WQE.
+#[derive(Clone, Copy)]
+pub(crate) struct Summary {
+    pub(crate) opcode: SendOpcode,
+    /// In [`WQE_UNIT`]s.
+    pub(crate) size: u8,
+    pub(crate) fence: bool,
+}
+
+/// The part of a mode that runs work queues. See [`SendQueue`] and [`RecvQueue`].
+pub(crate) trait WqeMode: RecordMode {
+    /// The size of the annex that a datagram's address vector needs; 0 if the WQE holds that.
+    const AV_ANNEX_SIZE: u32;
+
+    fn clear_sq(sq: &Sq<Self>) -> Result;
+
+    /// Writes the destination of the datagram in WQE `counter`.
+    fn put_destination(
+        sq: &Sq<Self>,
+        counter: u32,
+        out: &mut WqeWriter<'_>,
+        to: &DatagramSegment,
+    ) -> Result;
+
+    fn publish_send(sq: &Sq<Self>, counter: u32, wqe: &Summary, starts_batch: bool) -> Result;
+
+    fn ring_send(sq: &Sq<Self>, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result;
+
+    fn clear_rq(rq: &Rq<Self>) -> Result;
+
+    fn publish_recv(rq: &Rq<Self>, previous: u32, index: u32, size: u8) -> Result;
+
+    fn ring_recv(rq: &Rq<Self>, doorbells: &Doorbells, batch: &Batch<u8>, total: u32) -> Result;
+}
+
+pub(crate) struct Sq<M: RecordMode> {
+    pub(crate) qpn: u32,
+    pub(crate) memory: Arc<Buffer>,
+    /// The L_Key of `memory`.
+    pub(crate) lkey: u32,
+    pub(crate) layout: WqLayout,
+    /// Room beside each WQE for what it must point to: an address vector, or a MAD's headers.
+    pub(crate) annexes: WqLayout,
+    pub(crate) record: M::Record,
+}
+
+impl<M: RecordMode> Sq<M> {
+    /// Starts WQE `counter`, just after its first segment.
+    #[inline(always)]
+    pub(crate) fn writer(&self, counter: u32) -> WqeWriter<'_> {
+        WqeWriter {
+            memory: &self.memory,
+            start: self.layout.at(counter) as usize,
+            len: CONTROL_SIZE as usize,
+            limit: MAX_WQE_SIZE.min(1 << self.layout.shift),
+        }
+    }
+
+    /// Copies `bytes` to the annex of WQE `counter`. Returns their address under [`Self::lkey`].
+    pub(crate) fn fill_annex(&self, counter: u32, bytes: &[u8]) -> Result<u64> {
+        let offset = self.annexes.at(counter);
+        self.memory.write(offset as usize, bytes)?;
+        Ok(offset.into())
+    }
+
+    /// Makes WQE `counter` the end of the list. `address` is where the next one will be.
+    pub(super) fn end_list(&self, counter: u32, address: u32) -> Result {
+        let link = Link {
+            address,
+            ..Default::default()
+        };
+        self.memory
+            .write(self.layout.at(counter) as usize, &link.encode())
+    }
+
+    /// Links WQE `counter` from the one before it.
+    #[inline]
+    pub(super) fn link(&self, counter: u32, wqe: &Summary, doorbell: bool) -> Result {
+        let link = Link {
+            address: self.layout.at(counter) >> LINK_SHIFT,
+            opcode: wqe.opcode,
+            doorbell,
+            fence: wqe.fence,
+            size: wqe.size,
+        };
+        let previous = self.layout.at(counter.wrapping_sub(1));
+        hand_over(&self.memory, previous, &link.encode(), SIZE_WORD)
+    }
+}
+
+impl<M: WqeMode> SendQueue for Sq<M> {
+    type Summary = Summary;
+
+    fn clear(&self) -> Result {
+        M::clear_sq(self)
+    }
+
+    #[inline]
+    fn publish(&self, counter: u32, wqe: &Summary, starts_batch: bool) -> Result {
+        M::publish_send(self, counter, wqe, starts_batch)
+    }
+
+    #[inline]
+    fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result {
+        M::ring_send(self, doorbells, batch)
+    }
+
+    #[inline]
+    fn index_of(&self, offset: u32) -> u32 {
+        self.layout.index_at(offset)
+    }
+}
+
+/// Writes the segments of a send WQE.
+pub(crate) struct WqeWriter<'a> {
+    memory: &'a Buffer,
+    start: usize,
+    len: usize,
+    limit: usize,
+}
+
+impl WqeWriter<'_> {
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) -> Result {
+        if bytes.len() > self.limit - self.len {
+            return Err(EINVAL);
+        }
+        self.memory.write(self.start + self.len, bytes)?;
+        self.len += bytes.len();
+        Ok(())
+    }
+
+    /// Writes `flags` after the link. Returns the WQE's size in [`WQE_UNIT`]s.
+    #[inline(always)]
+    pub(crate) fn finish(self, flags: [u8; 8]) -> Result<u8> {
+        self.memory.write(self.start + Link::SIZE, &flags)?;
+        Ok((self.len / WQE_UNIT as usize) as u8)
+    }
+}
+
+impl SegmentWriter for WqeWriter<'_> {
+    #[inline(always)]
+    fn put(&mut self, segment: &impl Layout) -> Result {
+        self.bytes(segment.encode().as_ref())
+    }
+
+    fn end_segment(&mut self, bytes: &[u8]) -> Result {
+        self.bytes(bytes)?;
+        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
+        Ok(())
+    }
+}
+
+/// A QP's receive queue, or an SRQ.
+pub(crate) struct Rq<M: RecordMode> {
+    /// The QPN or the SRQN.
+    pub(super) number: u32,
+    pub(super) is_srq: bool,
+    pub(super) wqes: RecvWqes,
+    pub(super) record: M::Record,
+}
+
+impl<M: WqeMode> Rq<M> {
+    pub(super) fn new(
+        number: u32,
+        is_srq: bool,
+        memory: Arc<Buffer>,
+        layout: WqLayout,
+        record: M::Record,
+    ) -> Self {
+        let header_size = CONTROL_SIZE as usize;
+        let wqes = RecvWqes {
+            memory,
+            layout,
+            header_size,
+        };
+        Self {
+            number,
+            is_srq,
+            wqes,
+            record,
+        }
+    }
+
+    /// Links each WQE to the one after it.
+    pub(super) fn link_all(&self) -> Result {
+        (0..self.wqes.layout.count).try_for_each(|index| self.link(index, index + 1))
+    }
+}
+
+impl<M: WqeMode> RecvQueue for Rq<M> {
+    fn wqes(&self) -> &RecvWqes {
+        &self.wqes
+    }
+
+    fn clear(&self) -> Result {
+        M::clear_rq(self)
+    }
+
+    fn link(&self, index: u32, next: u32) -> Result {
+        let RecvWqes { memory, layout, .. } = &self.wqes;
+        let link = Link {
+            address: layout.at(next) >> LINK_SHIFT,
+            opcode: RECEIVE,
+            ..Default::default()
+        };
+        // The second word may still be announcing the WQE that was posted after this one.
+        memory.write(layout.at(index) as usize, &link.encode()[..LINK_WORD])
+    }
+
+    #[inline]
+    fn publish(&self, previous: u32, index: u32, size: u8) -> Result {
+        M::publish_recv(self, previous, index, size)
+    }
+
+    #[inline]
+    fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<u8>, total: u32) -> Result {
+        M::ring_recv(self, doorbells, batch, total)
+    }
+
+    /// Some firmware gives the offset -1 for the last WQE, and that comes out right too.
+    #[inline]
+    fn index_of(&self, offset: u32) -> Option<u32> {
+        Some(self.wqes.layout.index_at(offset))
+    }
+}

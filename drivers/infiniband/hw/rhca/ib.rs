@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The InfiniBand device: a client of a running card, which serves the kernel's InfiniBand core.
+//!
+//! [`verbs`] is the device of the families whose objects the driver numbers. [`mthca`] and [`mlx4`]
+//! supply their parts of it, and [`mlx5`] has a device of its own. The other modules are libraries.
+
+mod completion;
+mod counters;
+mod events;
+mod flush;
+mod mlx4;
+mod mlx5;
+mod mthca;
+mod pinned;
+mod qp_state;
+mod verbs;
+
+use crate::{hw::Family, pci::StopListener, util::registry::Listed};
+use events::DeviceEvents;
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    device::{Driver, Registration},
+    name::Place,
+};
+
+/// A family that has an InfiniBand device.
+pub(crate) trait IbFamily: Family {
+    type Device: Driver;
+
+    /// Registers the device of a running card, with the verbs that the card has.
+    fn register(
+        hw: &Arc<Self>,
+        interrupts: &Self::Interrupts,
+        events: &Arc<DeviceEvents>,
+        place: &mut Place,
+    ) -> Result<Registration<Self::Device>>;
+}
+
+/// What must be done once the device has been unregistered, or could not be registered.
+struct Aftercare<F: Family> {
+    events: Arc<DeviceEvents>,
+    _listening: Listed<dyn StopListener>,
+    /// The objects that the card had before the device was registered.
+    own_objects: u32,
+    hw: Arc<F>,
+}
+
+impl<F: Family> Drop for Aftercare<F> {
+    fn drop(&mut self) {
+        // The owner of a CQ that is left may be unloaded at any time.
+        self.events.flusher.disable();
+        // The core destroys only the objects of processes, and the firmware cannot be shut down
+        // around the others.
+        if let left @ 1.. = self.hw.objects().saturating_sub(self.own_objects) {
+            self.hw.engine().state.stop(format_args!(
+                "the kernel's clients have left {left} of their objects behind"
+            ));
+        }
+    }
+}
+
+/// A registered device. Dropping it makes all its users leave, for which they need commands and
+/// interrupts, or else a reset.
+pub(crate) struct Client<F: IbFamily> {
+    // In teardown order.
+    device: Registration<F::Device>,
+    aftercare: Aftercare<F>,
+}
+
+impl<F: IbFamily> Client<F> {
+    pub(crate) fn new(hw: &Arc<F>, interrupts: &F::Interrupts, place: &mut Place) -> Result<Self> {
+        let state = &hw.engine().state;
+        let events = DeviceEvents::new(state)?;
+        let aftercare = Aftercare {
+            _listening: state.listen(events.clone())?,
+            events,
+            own_objects: hw.objects(),
+            hw: hw.clone(),
+        };
+        Ok(Self {
+            device: F::register(hw, interrupts, &aftercare.events, place)?,
+            aftercare,
+        })
+    }
+
+    /// Readies the device's users for its removal, and notes in `place` where they found it.
+    pub(crate) fn prepare_removal(&self, place: &mut Place) {
+        self.aftercare.events.flusher.await_flush();
+        self.device.note_place(place);
+    }
+}

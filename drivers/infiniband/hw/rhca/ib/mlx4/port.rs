@@ -1,0 +1,169 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! ConnectX's InfiniBand ports: their speeds, their SL-to-VL tables, and port management events.
+
+use crate::{
+    hw::mlx4::Mlx4,
+    ib::verbs::port::{PortVerbs, Ports},
+    icm::IcmFamily,
+};
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+use prm::{
+    connectx::STATIC_RATE_OFFSET,
+    event::{Eqe, PortInfoEvent, PortManagement, SlToVlEvent},
+    mad::{MlnxPortInfo, PortInfo, PortState, SubnetAttribute, EXTENDED_SPEEDS},
+    Layout,
+};
+use rdma::{ah::Rate, attr::Speed, event::PortEvent};
+
+/// In the vendor's port attribute: the link runs at FDR10.
+const FDR10: u8 = 1;
+// The codes of PortInfo's extended speeds.
+const EXTENDED_FDR: u8 = 1;
+const EXTENDED_EDR: u8 = 2;
+/// The card's code for 2.5 Gb/s, which has the code 2 in a path record.
+const LOWEST_RATE: u8 = 2 + STATIC_RATE_OFFSET;
+/// The card's codes for rates have four bits.
+const HIGHEST_RATE: u8 = 15;
+const VL_BITS: u32 = 4;
+
+pub(crate) struct Mlx4Port {
+    /// The SL-to-VL table, from the top bits down. The card does not choose the VL of a packet whose
+    /// headers the driver builds.
+    sl_to_vl: Atomic<u64>,
+    /// The subnet manager may have changed that table unseen.
+    is_stale: Atomic<bool>,
+    /// The last port management event named a subnet manager.
+    has_manager: Atomic<bool>,
+}
+
+fn read_sl_to_vl(ports: &Ports<Mlx4>, port: u8) -> Result {
+    let table = ports.query(port, SubnetAttribute::SL_TO_VL, 0)?;
+    let table = u64::from_be_bytes(*table.first_chunk().ok_or(EIO)?);
+    ports.get(port)?.state.sl_to_vl.store(table, Relaxed);
+    Ok(())
+}
+
+/// Has the next query of a port read its SL-to-VL table, if the driver learns of a new one in no other
+/// way. The core queries a port before it passes that port's events on.
+fn mark_stale(hw: &Mlx4, state: &Mlx4Port) {
+    if hw.is_secure_host && !hw.hca().limits.has_sl_to_vl_events {
+        state.is_stale.store(true, Relaxed);
+    }
+}
+
+impl PortVerbs for Mlx4 {
+    const HAS_FURTHER_AGENTS: bool = true;
+    const MAILBOX_HAS_SOURCE_LID: bool = false;
+
+    type PortState = Mlx4Port;
+
+    fn new_port_state() -> Mlx4Port {
+        Mlx4Port {
+            sl_to_vl: Atomic::new(0),
+            is_stale: Atomic::new(false),
+            has_manager: Atomic::new(false),
+        }
+    }
+
+    /// A query that fails has been logged, and the port works without its answer.
+    fn prepare_port(ports: &Ports<Self>, port: u8) -> Result {
+        let capability_mask = ports.port_info(port).map_or(0, |info| info.capability_mask);
+        ports.hw.size_port(port, capability_mask)?;
+        let _ = read_sl_to_vl(ports, port);
+        Ok(())
+    }
+
+    fn before_query(ports: &Ports<Self>, port: u8) -> Result {
+        if ports.get(port)?.state.is_stale.xchg(false, Relaxed) {
+            // A failure has been logged, and the old table serves.
+            let _ = read_sl_to_vl(ports, port);
+        }
+        Ok(())
+    }
+
+    fn speed(ports: &Ports<Self>, port: u8, info: &PortInfo) -> Result<Speed> {
+        let has_extended = info.capability_mask & EXTENDED_SPEEDS != 0;
+        let is_fdr10 = || -> Result<bool> {
+            let vendor = ports.query(port, SubnetAttribute::MLNX_PORT_INFO, port.into())?;
+            Ok(MlnxPortInfo::decode(&vendor).link_speed_active & FDR10 != 0)
+        };
+        Ok(
+            match (info.link_speed_ext_active, Speed(info.link_speed_active)) {
+                // A link that is down reports anything.
+                _ if info.state == PortState::DOWN => Speed::SDR,
+                (EXTENDED_FDR, _) if has_extended => Speed::FDR,
+                (EXTENDED_EDR, _) if has_extended => Speed::EDR,
+                (_, Speed::QDR) if is_fdr10()? => Speed::FDR10,
+                (_, speed) => speed,
+            },
+        )
+    }
+
+    fn became_active(&self, state: &Mlx4Port) {
+        mark_stale(self, state);
+    }
+
+    fn management_event(ports: &Ports<Self>, port: u8, eqe: &Eqe) -> Result {
+        let state = &ports.get(port)?.state;
+        let raise = |event, happened| ports.raise(port, event, happened);
+        match PortManagement(eqe.subtype) {
+            PortManagement::PORT_INFO => {
+                let info = PortInfoEvent::decode(&eqe.data);
+                // The event's LID of the subnet manager is valid only with one of these flags.
+                let manager_changed = info.sm_lid_changed || info.sm_sl_changed;
+                let had_manager =
+                    manager_changed && state.has_manager.xchg(info.sm_lid != 0, Relaxed);
+                if info.client_reregister {
+                    mark_stale(&ports.hw, state);
+                }
+                raise(PortEvent::ClientReregister, info.client_reregister);
+                raise(PortEvent::LidChange, info.lid_changed);
+                raise(PortEvent::GidChange, info.gid_prefix_changed);
+                raise(PortEvent::SmChange, had_manager);
+            }
+            PortManagement::PKEY_TABLE => raise(PortEvent::PkeyChange, true),
+            PortManagement::GUID_INFO => raise(PortEvent::GidChange, true),
+            PortManagement::SL_TO_VL if ports.hw.hca().limits.has_sl_to_vl_events => {
+                let table = SlToVlEvent::decode(&eqe.data).table;
+                state.sl_to_vl.store(u64::from_be_bytes(table), Relaxed);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn sl_to_vl_was_set(ports: &Ports<Self>, port: u8) -> Result {
+        match ports.hw.hca().limits.has_sl_to_vl_events {
+            true => Ok(()),
+            false => read_sl_to_vl(ports, port),
+        }
+    }
+
+    fn gsi_vl(state: &Mlx4Port, sl: u8) -> u8 {
+        let table = state
+            .sl_to_vl
+            .load(Relaxed)
+            .rotate_left(u32::from(sl) * VL_BITS);
+        (table >> (u64::BITS - VL_BITS)) as u8
+    }
+
+    /// Takes the highest code that the card has, and that is not above the one asked for.
+    fn encode_rate(ports: &Ports<Self>, _port: u8, rate: Rate) -> u8 {
+        if rate == Rate::default() {
+            return 0;
+        }
+        let offered = ports.hw.hca().limits.static_rates;
+        let mut codes = LOWEST_RATE..=rate.0.saturating_add(STATIC_RATE_OFFSET).min(HIGHEST_RATE);
+        codes
+            .rfind(|code| offered & (1 << code) != 0)
+            .unwrap_or(LOWEST_RATE)
+    }
+
+    fn decode_rate(_: &Ports<Self>, _port: u8, code: u8) -> Rate {
+        Rate(code.saturating_sub(STATIC_RATE_OFFSET))
+    }
+}

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Building a ConnectX's send WQEs from the kernel's work requests.
+
+use super::mr::page_list;
+use crate::{
+    hw::mlx4::{
+        wqe::{Sq, Summary, WqeWriter},
+        Mlx4,
+    },
+    ib::verbs::{
+        gsi::MadHeaders,
+        mr::Mr,
+        send::{
+            datagram_segment, put_atomic, put_gather_list, put_operation, SendRequest, SendVerbs,
+        },
+    },
+    queue::send::{flags_and_immediate, SegmentWriter},
+};
+use kernel::prelude::*;
+use prm::{
+    connectx::{
+        self as hw, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, Signaled,
+    },
+    wqe::{AtomicSegment, SendOpcode},
+    Layout,
+};
+use rdma::{
+    mr::Access,
+    wr::{Operation, Registration, SendFlags},
+};
+
+/// An LSO segment that reaches past this many lines of its WQE must be marked.
+const SHORT_LSO_LINES: usize = 2;
+
+fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegisterSegment> {
+    Ok(FastRegisterSegment {
+        local_read: true,
+        local_write: region.access.has(Access::LOCAL_WRITE),
+        remote_read: region.access.has(Access::REMOTE_READ),
+        remote_write: region.access.has(Access::REMOTE_WRITE),
+        atomic: region.access.has(Access::REMOTE_ATOMIC),
+        key: region.key,
+        page_list: page_list(region.mr)?.memory.dma_address(0)?,
+        start: region.iova,
+        length: region.length,
+        offset: 0,
+        log_page_size: region.page_size.checked_ilog2().ok_or(EINVAL)?,
+    })
+}
+
+/// As [`put_operation`], with the operations that only ConnectX has. Their immediate may be a key.
+#[inline(always)]
+fn put_any_operation(
+    out: &mut WqeWriter<'_>,
+    operation: &Operation<'_, Mr<Mlx4>>,
+) -> Result<(SendOpcode, u32)> {
+    let opcode = match operation {
+        Operation::SendInvalidate(key) => return Ok((SendOpcode::SEND_INVALIDATE, *key)),
+        Operation::CompareSwap(at, values, Some(masks)) => {
+            put_atomic(out, at, values.swap, values.compare_add)?;
+            out.put(&AtomicSegment {
+                swap_add: masks.swap,
+                compare: masks.compare_add,
+            })?;
+            SendOpcode::MASKED_COMPARE_SWAP
+        }
+        Operation::FetchAdd(at, add, Some(mask)) => {
+            put_atomic(out, at, *add, *mask)?;
+            SendOpcode::MASKED_FETCH_ADD
+        }
+        Operation::Invalidate(key) => {
+            out.put(&InvalidateSegment { key: *key })?;
+            SendOpcode::LOCAL_INVALIDATE
+        }
+        Operation::Register(region) => {
+            out.put(&fast_register_segment(region)?)?;
+            SendOpcode::FAST_REGISTER
+        }
+        Operation::Lso { header, mss } => {
+            out.put(&LsoSegment {
+                mss: *mss,
+                header_size: header.len().try_into()?,
+            })?;
+            out.end_segment(header)?;
+            SendOpcode::LSO
+        }
+        _ => return put_operation(out, operation),
+    };
+    Ok((opcode, 0))
+}
+
+impl SendVerbs for Mlx4 {
+    #[inline]
+    fn write_wqe(
+        sq: &Sq,
+        counter: u32,
+        request: &SendRequest<'_, Self>,
+        mad: Option<&MadHeaders>,
+        signal_all: bool,
+    ) -> Result<Summary> {
+        let (mut out, has) = (sq.writer(counter), |flag| request.flags.has(flag));
+        match (mad, &request.destination) {
+            (Some(mad), _) => out.inline(mad.packed.bytes())?,
+            (None, Some(to)) => out.put(&datagram_segment(to))?,
+            (None, None) => {}
+        }
+        let (opcode, immediate) = put_any_operation(&mut out, &request.operation)?;
+        let big_lso_header = opcode == SendOpcode::LSO && out.lines() > SHORT_LSO_LINES;
+        put_gather_list(&mut out, request.sges, mad.is_some())?;
+
+        let signaled = Signaled(signal_all || has(SendFlags::SIGNALED));
+        let flags = match mad {
+            Some(mad) => MlxFlags {
+                signaled,
+                vl15: mad.is_vl15,
+                keep_slid: mad.keep_slid,
+                sl: mad.sl,
+                dlid: mad.dlid,
+                ..Default::default()
+            }
+            .encode(),
+            None => {
+                let flags = hw::SendFlags {
+                    signaled,
+                    solicited: has(SendFlags::SOLICITED),
+                    ip_checksum: has(SendFlags::CHECKSUM),
+                    l4_checksum: has(SendFlags::CHECKSUM),
+                    strong_order: matches!(
+                        opcode,
+                        SendOpcode::FAST_REGISTER | SendOpcode::LOCAL_INVALIDATE
+                    ),
+                    ..Default::default()
+                };
+                flags_and_immediate(flags.encode(), immediate)
+            }
+        };
+        Ok(Summary {
+            opcode,
+            size: out.finish(flags)?,
+            fence: has(SendFlags::FENCE),
+            big_lso_header,
+        })
+    }
+}
+
+#[cfg(kunit)]
+#[kunit_tests(rhca_mlx4_wqe)]
+mod tests {
+    use super::*;
+    use crate::{
+        ib::verbs::send::tests::{request, words, LAYOUT, REMOTE, SGES},
+        queue::send::SendQueue,
+    };
+    use kernel::sync::Arc;
+    use kext::dma::Buffer;
+
+    fn post(counter: u32, request: &SendRequest<'_, Mlx4>) -> Result<Arc<Buffer>> {
+        let memory = Arc::new(Buffer::for_test(LAYOUT.size() as usize)?, GFP_KERNEL)?;
+        let sq = Sq::new(0x48, memory.clone(), LAYOUT);
+        sq.clear()?;
+        sq.publish(
+            counter,
+            &Mlx4::write_wqe(&sq, counter, request, None, false)?,
+            true,
+        )?;
+        Ok(memory)
+    }
+
+    #[test]
+    fn a_write_has_these_words_and_replaces_the_stamp() -> Result {
+        let memory = post(1, &request(Operation::Write(REMOTE, Some(0xfeed)), &SGES))?;
+        assert_eq!(words(&memory, 128)?, [0x09, 0x45, 0x0c, 0xfeed]);
+        assert_eq!(words(&memory, 144)?, [0x11, 0x2222, 0x33, 0]);
+        assert_eq!(words(&memory, 160)?, [1, 0xa, 0, 0x100]);
+        assert_eq!(words(&memory, 176)?, [2, 0xb, 0, 0x200]);
+        assert_eq!(words(&memory, 192)?, [3, 0xc, 0, 0x300]);
+        assert_eq!(words(&memory, 256)?, [0x8000_0000, 0, 0, 0]);
+        assert_eq!(words(&memory, 320)?, [0xffff_ffff, 0, 0, 0]);
+        Ok(())
+    }
+
+    #[test]
+    fn the_second_pass_sets_the_owner_bit() -> Result {
+        let memory = post(LAYOUT.count, &request(Operation::Invalidate(0x77), &[]))?;
+        assert_eq!(words(&memory, 0)?, [0x8000_001b, 0x43, 0x8c, 0]);
+        assert_eq!(words(&memory, 16)?, [0, 0, 0x77, 0]);
+        Ok(())
+    }
+
+    #[test]
+    fn an_lso_header_that_overflows_the_wqe_is_refused() {
+        let lso = |header| request(Operation::Lso { header, mss: 1460 }, &[]);
+        assert!(post(0, &lso(&[0; 108])).is_ok());
+        assert_eq!(post(0, &lso(&[0; 109])).err(), Some(EINVAL));
+    }
+}

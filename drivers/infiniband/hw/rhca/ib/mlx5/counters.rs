@@ -1,0 +1,141 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The port's `counters` and `hw_counters`. Monitors expect both of any device named `mlx5_N`, and
+//! node_exporter before procfs 0.16.1 reports no card at all if one of them lacks either.
+
+use super::Mlx5Device;
+use crate::{
+    hw::{
+        mlx5::{
+            commands::{QueryCounterSet, QueryPortErrors, QueryVportCounters},
+            Mlx5,
+        },
+        Family,
+    },
+    ib::counters::{cleared_reply, counters, unless_cleared},
+};
+use kernel::prelude::*;
+use prm::{
+    mad::{
+        Class, ClassPortInfo, MadHeader, Method, PerformanceAttribute, PortCounters,
+        PortCountersExtended, EXTENDED_COUNTERS, MAD_SIZE, PMA_DATA,
+    },
+    mlx5 as hw, Layout,
+};
+use rdma::{
+    counters::{Counter, Counters, Scope},
+    mad::{Agents, Outcome, Request},
+};
+
+/// The performance attributes count data in words of this many bytes.
+const WORD: u64 = 4;
+
+counters! {
+    hw::QueueCounters:
+    rx_write_requests, rx_read_requests, rx_atomic_requests, rx_dct_connect, out_of_buffer,
+    roce_adp_retrans, roce_adp_retrans_to, roce_slow_restart, roce_slow_restart_cnps,
+    roce_slow_restart_trans,
+}
+
+impl Counters for Mlx5Device {
+    fn counters(&self, _: Scope) -> &'static [Counter] {
+        NAMES
+    }
+
+    fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
+        let set = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.0;
+        unless_cleared(&self.hw.engine().state, out, |out| {
+            let reply = self.hw.engine().run(&QueryCounterSet { set })?;
+            out.iter_mut()
+                .zip(values(&reply))
+                .for_each(|(to, from)| *to = from);
+            Ok(())
+        })
+    }
+}
+
+fn errors(card: &Mlx5, port: u8) -> Result<PortCounters> {
+    let errors = card.engine().run(&QueryPortErrors { port })?;
+    Ok(PortCounters {
+        port,
+        symbol_errors: errors.symbol_errors,
+        link_recoveries: errors.link_recoveries,
+        link_downs: errors.link_downs,
+        receive_errors: errors.receive_errors,
+        remote_physical_errors: errors.remote_physical_errors,
+        switch_relay_errors: errors.switch_relay_errors,
+        transmit_discards: errors.transmit_discards,
+        transmit_constraint_errors: errors.transmit_constraint_errors,
+        receive_constraint_errors: errors.receive_constraint_errors,
+        link_integrity_errors: errors.link_integrity_errors,
+        buffer_overruns: errors.buffer_overruns,
+        vl15_dropped: errors.vl15_dropped,
+        transmit_wait: errors.transmit_wait,
+        ..Default::default()
+    })
+}
+
+fn traffic(card: &Mlx5, port: u8) -> Result<PortCountersExtended> {
+    let which = hw::VportCounterQuery {
+        port: if card.general.num_ports == 2 { port } else { 0 },
+    };
+    let counts = card.engine().run(&QueryVportCounters { which })?;
+    let sum = u64::wrapping_add;
+    Ok(PortCountersExtended {
+        port,
+        select: 0,
+        transmit_words: sum(
+            counts.unicast_transmit_bytes,
+            counts.multicast_transmit_bytes,
+        ) / WORD,
+        receive_words: sum(counts.unicast_receive_bytes, counts.multicast_receive_bytes) / WORD,
+        transmit_packets: sum(
+            counts.unicast_transmit_packets,
+            counts.multicast_transmit_packets,
+        ),
+        receive_packets: sum(
+            counts.unicast_receive_packets,
+            counts.multicast_receive_packets,
+        ),
+        unicast_transmit_packets: counts.unicast_transmit_packets,
+        unicast_receive_packets: counts.unicast_receive_packets,
+        multicast_transmit_packets: counts.multicast_transmit_packets,
+        multicast_receive_packets: counts.multicast_receive_packets,
+    })
+}
+
+/// The core fills `counters` by asking the performance agent. An Ethernet port has none, so the
+/// driver answers.
+impl Agents for Mlx5Device {
+    fn process_mad(&self, request: &Request) -> Result<Outcome> {
+        if let Some(reply) = cleared_reply(&self.hw.engine().state, request) {
+            return Ok(reply);
+        }
+        let header = MadHeader::decode(&request.mad);
+        if (header.class, header.method) != (Class::PERFORMANCE, Method::GET) {
+            return Ok(Outcome::Ignored);
+        }
+        let mut reply = [0; MAD_SIZE];
+        let data = &mut reply[PMA_DATA..];
+        match PerformanceAttribute(header.attribute) {
+            PerformanceAttribute::CLASS_PORT_INFO => ClassPortInfo {
+                capability_mask: EXTENDED_COUNTERS,
+                ..Default::default()
+            }
+            .encode_into(data),
+            PerformanceAttribute::PORT_COUNTERS => {
+                errors(&self.hw, request.port)?.encode_into(data)
+            }
+            PerformanceAttribute::PORT_COUNTERS_EXTENDED => {
+                traffic(&self.hw, request.port)?.encode_into(data)
+            }
+            _ => return Ok(Outcome::Ignored),
+        }
+        MadHeader {
+            method: Method::GET_RESPONSE,
+            ..header
+        }
+        .encode_into(&mut reply);
+        Ok(Outcome::Reply(reply))
+    }
+}

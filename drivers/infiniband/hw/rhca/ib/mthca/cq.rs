@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A process's CQs and SRQs on an InfiniHost, and what its CQEs say.
+
+use super::{user_queue, VerbsMode};
+use crate::{
+    hw::mthca::{cq::CqRecords, wqe::LINK_SHIFT, Mthca},
+    ib::{
+        completion::{failed, sent, PolledCqe, RECEIVED},
+        verbs::{
+            cq::CqVerbs,
+            device::{User, UserQueue},
+            srq::SrqVerbs,
+        },
+    },
+    icm::IcmFamily,
+    queue::ring::Entry,
+};
+use kernel::prelude::*;
+use kext::dma::Buffer;
+use prm::{
+    infinihost::{Cqe, ErrorCqe, CQE_RECEIVE_ERROR, CQE_SEND_ERROR},
+    wqe::SendOpcode,
+    Layout,
+};
+use rdma::cq::{Completion, CompletionFlags, Opcode};
+use rhca_uapi::mthca as abi;
+
+/// A receive's CQE has the BTH opcode of the message's last packet. These bits leave out its transport.
+const OPERATION_MASK: u8 = 0x1f;
+const SEND_LAST_WITH_IMMEDIATE: u8 = 0x03;
+const SEND_ONLY_WITH_IMMEDIATE: u8 = 0x05;
+const WRITE_LAST_WITH_IMMEDIATE: u8 = 0x09;
+const WRITE_ONLY_WITH_IMMEDIATE: u8 = 0x0b;
+/// Both bytes of the sum over a packet whose TCP or UDP checksum is right.
+const GOOD_CHECKSUM: (u8, u8) = (0xff, 0xff);
+
+/// What a successful receive says.
+fn received(cqe: &Cqe) -> Completion {
+    let (opcode, has_immediate) = match cqe.opcode & OPERATION_MASK {
+        SEND_LAST_WITH_IMMEDIATE | SEND_ONLY_WITH_IMMEDIATE => (Opcode::Recv, true),
+        WRITE_LAST_WITH_IMMEDIATE | WRITE_ONLY_WITH_IMMEDIATE => (Opcode::RecvWrite, true),
+        _ => (Opcode::Recv, false),
+    };
+    let checksum_ok = cqe.ip_ok && (cqe.checksum_high, cqe.checksum_low) == GOOD_CHECKSUM;
+    Completion {
+        opcode,
+        flags: CompletionFlags::IMMEDIATE.when(has_immediate)
+            | CompletionFlags::GRH.when(cqe.grh)
+            | CompletionFlags::CHECKSUM_OK.when(checksum_ok),
+        length: cqe.byte_count,
+        extra: cqe.immediate,
+        source_qpn: cqe.remote_qpn,
+        source_lid: cqe.remote_lid,
+        sl: cqe.sl,
+        path_bits: cqe.path_bits,
+        pkey_index: (cqe.immediate >> u16::BITS) as u16,
+        ..RECEIVED
+    }
+}
+
+impl<M: VerbsMode> CqVerbs for Mthca<M> {
+    const HAS_CQ_MODERATION: bool = false;
+
+    fn user_cq(
+        &self,
+        user: &User<'_, Self>,
+        _size: u64,
+    ) -> Result<(Self::CqMemory, UserQueue<Self>)> {
+        let offer: abi::CreateCq = user.data.read()?;
+        user_queue(user, offer.lkey, offer.pdn, || {
+            Ok(CqRecords {
+                consumer: M::user_record(self.hca(), user, offer.set_db_page, offer.set_db_index)?,
+                arm: M::user_record(self.hca(), user, offer.arm_db_page, offer.arm_db_index)?,
+            })
+        })
+    }
+
+    fn resized_cq(
+        &self,
+        user: &User<'_, Self>,
+        old: &Self::CqMemory,
+        _size: u64,
+    ) -> Result<(Self::CqMemory, Self::UserRing)> {
+        let offer: abi::ResizeCq = user.data.read()?;
+        let (memory, queue) = user_queue(user, offer.lkey, old.pd, || Ok(old.records))?;
+        Ok((memory, queue.ring))
+    }
+
+    #[inline]
+    fn parse_cqe(entry: &Entry) -> PolledCqe {
+        let cqe = Cqe::decode(entry);
+        let (is_send, completion) = match cqe.opcode {
+            CQE_SEND_ERROR | CQE_RECEIVE_ERROR => {
+                let (error, is_send) = (ErrorCqe::decode(entry), cqe.opcode == CQE_SEND_ERROR);
+                (is_send, failed(error.syndrome, error.vendor_error, is_send))
+            }
+            opcode if cqe.is_send => (true, sent(SendOpcode(opcode), cqe.byte_count)),
+            _ => (false, received(&cqe)),
+        };
+        PolledCqe {
+            qpn: cqe.qpn,
+            is_send,
+            wqe: cqe.wqe,
+            completion,
+        }
+    }
+
+    fn flush_next_wqe(cqe: &mut Entry, queue: &Buffer, offset: usize) -> Result<bool> {
+        M::flush_next_wqe(cqe, queue, offset)
+    }
+}
+
+impl<M: VerbsMode> SrqVerbs for Mthca<M> {
+    const MIN_SRQ_WQE_SIZE: u32 = 1 << LINK_SHIFT;
+    const ROUNDS_USER_QUEUES: bool = M::ROUNDS_USER_QUEUES;
+
+    fn user_srq(
+        &self,
+        user: &User<'_, Self>,
+        pd: u32,
+        _size: u64,
+    ) -> Result<(Self::SrqMemory, UserQueue<Self>)> {
+        let offer: abi::CreateSrq = user.data.read()?;
+        user_queue(user, offer.lkey, pd, || {
+            M::user_record(self.hca(), user, offer.db_page, offer.db_index)
+        })
+    }
+}

@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A process's memory that the card has been shown: pinning it, and listing it in the MTT.
+
+use crate::{
+    icm::{hca::Hca, mtt::Mtt},
+    pci::Card,
+    queue::doorbell::RECORD_PAGE_SIZE,
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::pci::Function;
+use prm::cmd::ICM_PAGE_SHIFT;
+use rdma::{
+    mr::Access,
+    umem::{Pinner, Umem},
+};
+
+/// Dropping this unpins the memory, or on a stopped card leaves that to the reset.
+pub(super) struct Pinned {
+    /// `None` only while it is dropped.
+    umem: Option<Umem>,
+    function: Arc<Function>,
+}
+
+impl Pinned {
+    /// Pins the page of doorbell records at `address`. Returns its DMA address too.
+    pub(super) fn record_page(
+        card: &Card,
+        pinner: Pinner<'_>,
+        address: u64,
+    ) -> Result<(Self, u64)> {
+        let mut umem = pinner.pin(address, RECORD_PAGE_SIZE.into(), Access::LOCAL_WRITE)?;
+        let dma_address = umem.pages(RECORD_PAGE_SIZE as usize, address)?.next();
+        let pinned = Self {
+            umem: Some(umem),
+            function: card.function.clone(),
+        };
+        Ok((pinned, dma_address.ok_or(EINVAL)?))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.function.dispose(self.umem.take());
+    }
+}
+
+/// Pinned memory, and its entries in the MTT.
+pub(crate) struct UserPages {
+    pub(super) mtt: Mtt,
+    /// `None` only while it is dropped.
+    umem: Option<Umem>,
+}
+
+impl Drop for UserPages {
+    /// As for [`Pinned`]. The region or the queue has gone before, so the card no longer reads the MTT.
+    fn drop(&mut self) {
+        self.mtt.card().function.dispose(self.umem.take());
+    }
+}
+
+impl UserPages {
+    /// Lists `umem` in pages that are as large as its address `iova` allows.
+    pub(super) fn new(hca: &Hca, mut umem: Umem, iova: u64) -> Result<Self> {
+        let sizes = !(hca.limits.min_page_size.max(1 << ICM_PAGE_SHIFT) - 1);
+        let pages = umem.pages(sizes as usize, iova)?;
+        let (count, shift) = (pages.len(), pages.shift());
+        Ok(Self {
+            mtt: hca.pools.mtts.list(pages, count, shift)?,
+            umem: Some(umem),
+        })
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.umem.as_ref().is_some_and(Umem::is_writable)
+    }
+}

@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! [`IbDevice`], the InfiniBand device of InfiniHost and ConnectX, and its registration.
+//!
+//! Each module here implements one group of verbs, and has a trait for the part that a family supplies.
+
+pub(super) mod ah;
+pub(super) mod cq;
+pub(super) mod device;
+pub(super) mod gsi;
+mod mad;
+pub(super) mod mr;
+mod poll;
+pub(super) mod port;
+pub(super) mod qp;
+pub(super) mod send;
+pub(super) mod srq;
+mod work;
+
+use super::{events::DeviceEvents, IbFamily};
+use crate::{
+    cmd::Loan,
+    hw::Family,
+    icm::{
+        commands::ConfSpecialQp,
+        eq::EqOps,
+        interrupts::Interrupts,
+        mcg::{Groups, MgmOps},
+    },
+    queue::owners::{Owners, PortOwner},
+    util::registry::Listed,
+};
+use kernel::{
+    prelude::*,
+    sync::{new_mutex, Arc, Mutex},
+};
+use port::Ports;
+use prm::{
+    cmd::cap,
+    mad::{NodeInfo, SubnetAttribute},
+    Layout,
+};
+use rdma::{
+    attr::Guid,
+    context::Udata,
+    device::{Builder, Identity, NodeDesc, Registration},
+    name::Place,
+};
+
+/// A family whose device is an [`IbDevice`].
+pub(crate) trait Verbs:
+    Family<Interrupts = Interrupts<Self>>
+    + EqOps
+    + MgmOps
+    + cq::CqVerbs
+    + srq::SrqVerbs
+    + qp::QpVerbs
+    + send::SendVerbs
+{
+    /// Installs the verbs that only this family has, as far as this card has them.
+    fn install_extras(&self, builder: Builder<IbDevice<Self>>) -> Builder<IbDevice<Self>> {
+        builder
+    }
+}
+
+/// What the core calls.
+pub(crate) struct IbDevice<F: Verbs> {
+    node: NodeInfo,
+    /// The node's description. The lock also orders changes to the ports' capability masks.
+    description: Pin<KBox<Mutex<NodeDesc>>>,
+    groups: Groups<F>,
+    _special_qps: KVec<Loan<ConfSpecialQp>>,
+    _owned_ports: KVec<Listed<dyn PortOwner>>,
+    ports: Arc<Ports<F>>,
+    owners: Arc<Owners>,
+    events: Arc<DeviceEvents>,
+    pub(super) hw: Arc<F>,
+}
+
+impl<F: Verbs> IbDevice<F> {
+    /// Takes the ports, and readies them.
+    fn new(hw: &Arc<F>, owners: &Arc<Owners>, events: &Arc<DeviceEvents>) -> Result<Self> {
+        let special_qps = hw.place_special_qps()?;
+        let (ports, mut owned_ports) = (Ports::new(hw, &events.handle)?, KVec::new());
+        for port in 1..=ports.count() {
+            owned_ports.push(owners.ports.list(port.into(), ports.clone())?, GFP_KERNEL)?;
+            F::prepare_port(&ports, port)?;
+        }
+        let description = ports.query(1, SubnetAttribute::NODE_DESCRIPTION, 0)?;
+        Ok(Self {
+            node: NodeInfo::decode(&ports.query(1, SubnetAttribute::NODE_INFO, 0)?),
+            description: KBox::pin_init(new_mutex!(description), GFP_KERNEL)?,
+            groups: Groups::new(hw)?,
+            _special_qps: special_qps,
+            _owned_ports: owned_ports,
+            ports,
+            owners: owners.clone(),
+            events: events.clone(),
+            hw: hw.clone(),
+        })
+    }
+}
+
+impl<F: Verbs> IbFamily for F {
+    type Device = IbDevice<F>;
+
+    fn register(
+        hw: &Arc<F>,
+        interrupts: &Interrupts<F>,
+        events: &Arc<DeviceEvents>,
+        place: &mut Place,
+    ) -> Result<Registration<IbDevice<F>>> {
+        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let device = IbDevice::new(hw, interrupts.owners(), events)?;
+        let identity = Identity {
+            provider: F::provider(),
+            abi_version: hw.abi_version(),
+            node_guid: Guid(device.node.node_guid),
+            node_desc: *device.description.lock(),
+            ports: device.ports.count(),
+            comp_vectors: device.owners.vectors.len().try_into()?,
+            local_dma_lkey: hca.limits.reserved_lkey,
+        };
+        let (module, handle) = (crate::this_module(), events.handle.clone());
+        let builder = Builder::new(
+            module,
+            card.function.pci(),
+            &identity,
+            place,
+            handle,
+            device,
+        )?
+        .agents()
+        .memory()
+        .addresses()
+        .queue_pairs()
+        .completion_queues(F::HAS_CQ_MODERATION)
+        .shared_queues(hca.limits.has(cap::SRQ));
+        let device = hw.install_extras(builder).register(place)?;
+        card.info(format_args!(
+            "{}: firmware {}",
+            device.name(),
+            hca.firmware.version
+        ));
+        Ok(device)
+    }
+}
+
+/// Tells a process the number of its new object.
+fn reply_number(data: Udata<'_>, number: u32) -> Result {
+    data.reply::<rhca_uapi::NumberResp>(|reply| reply.mandatory(|r| &mut r.number, number))
+}

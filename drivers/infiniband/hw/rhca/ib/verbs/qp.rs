@@ -1,0 +1,414 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The verbs on queue pairs (QPs): creating, modifying, querying and destroying them.
+
+use super::{
+    device::{DeviceVerbs, User, UserQueue},
+    poll::Attachment,
+    port::{PortVerbs, Ports},
+    work::WorkQueues,
+    IbDevice, Verbs,
+};
+use crate::{
+    cmd::Loan,
+    ib::{
+        flush::Flusher,
+        qp_state::{reported_state, QpHistory, QpSetup, Transition},
+    },
+    icm::{
+        commands::CloseIb,
+        pool::Number,
+        qp::{self, KernelQp, QpNumber, QpOps},
+    },
+    queue::wq::QpLayout,
+};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Relaxed, new_mutex, Arc, Mutex},
+};
+use prm::qp::QpOptions;
+use rdma::{
+    ah::AhAttr,
+    context::Udata,
+    event::QpHandle,
+    qp::{CreateFlags, QpInit, QueuePairs},
+    qp_attr::{QpAttr, QpCap, QpChange, QpReport, QpState, QpType},
+    wr::{RecvList, SendList},
+};
+
+/// What the layout of a new QP depends on.
+pub(crate) struct QpRequest<'a> {
+    pub(crate) kind: QpType,
+    /// Within the device's limits, but for the inline size.
+    pub(crate) cap: QpCap,
+    pub(crate) flags: CreateFlags,
+    /// It has a receive queue: it has neither an SRQ nor XRC.
+    pub(crate) has_rq: bool,
+    pub(crate) pd: &'a Arc<Number>,
+}
+
+/// The memory of a process's new QP.
+pub(crate) struct UserQp<F: QpVerbs> {
+    pub(crate) layout: QpLayout,
+    pub(crate) max_inline: u32,
+    pub(crate) memory: F::QpMemory,
+    pub(crate) queue: UserQueue<F>,
+}
+
+/// The part of a family that lays QPs out as its provider does, and knows their contexts.
+pub(crate) trait QpVerbs: QpOps + DeviceVerbs + PortVerbs {
+    fn new_kernel_qp(
+        &self,
+        request: &QpRequest<'_>,
+        qpn: u32,
+    ) -> Result<(QpLayout, KernelQp<Self>)>;
+
+    /// Takes the memory that a process offers for a QP.
+    fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>>;
+
+    /// The input of a transition's command.
+    fn qp_context(
+        ports: &Ports<Self>,
+        transition: &Transition<'_>,
+        memory: &Self::QpMemory,
+    ) -> Result<(QpOptions, Self::QpContext)>;
+
+    /// The state and the attributes in a context that the card has reported.
+    fn qp_attributes(
+        ports: &Ports<Self>,
+        context: &Self::QpContext,
+    ) -> Result<(prm::qp::QpState, QpAttr)>;
+}
+
+/// What only a kernel QP has.
+struct KernelPart<F: Verbs> {
+    // In teardown order.
+    /// To its one or two CQs.
+    attachments: KVec<Attachment<F>>,
+    queues: Arc<WorkQueues<F>>,
+    _mapping: F::Mapping,
+}
+
+enum Backing<F: Verbs> {
+    User { _queue: UserQueue<F> },
+    Kernel(KBox<KernelPart<F>>),
+}
+
+struct Changeable {
+    history: QpHistory,
+    /// The link is up while QP0 can receive.
+    link: Option<Loan<CloseIb>>,
+}
+
+pub(crate) struct Qp<F: Verbs> {
+    changeable: Pin<KBox<Mutex<Changeable>>>,
+    setup: QpSetup,
+    handle: Arc<QpHandle>,
+    qp: qp::Qp<F, Backing<F>>,
+}
+
+/// The part of `cap` that a QP of this `kind` can use.
+///
+/// An XRC target never sends. The core makes a process's as if for the kernel, so its send queue is
+/// charged to nobody, and must be the smallest that the card takes.
+fn usable(kind: QpType, cap: QpCap) -> QpCap {
+    match kind {
+        QpType::XrcTarget => QpCap {
+            max_send_wr: 0,
+            max_send_sge: 0,
+            max_inline_data: 0,
+            ..cap
+        },
+        _ => cap,
+    }
+}
+
+/// Checks what the card would take for an index or a size. The rest need only fit its field.
+fn check_attributes<F: Verbs>(ports: &Ports<F>, attr: &QpAttr, port: u8) -> Result {
+    attr.port.map(|port| ports.get(port)).transpose()?;
+    attr.pkey_index
+        .map(|index| ports.check_pkey_index(port, index))
+        .transpose()?;
+    attr.path
+        .map(|path| ports.checked_route(&AhAttr { port, ..path }))
+        .transpose()?;
+    if let Some(alt) = &attr.alt_path {
+        ports.checked_route(&alt.address)?;
+        ports.check_pkey_index(alt.address.port, alt.pkey_index)?;
+    }
+    let hca = ports.hw.hca();
+    let within = |depth: Option<u8>, limit| u32::from(depth.unwrap_or(0)) <= limit;
+    let fits = within(attr.max_rd_atomic, hca.limits.max_requester)
+        && within(attr.max_dest_rd_atomic, hca.plan.rdb_per_qp);
+    fits.then_some(()).ok_or(EINVAL)
+}
+
+impl<F: Verbs> Qp<F> {
+    fn cap(&self) -> QpCap {
+        let QpLayout { send, recv } = &self.setup.layout;
+        let cap = QpCap {
+            max_send_wr: send.max_wr,
+            max_recv_wr: recv.max_wr,
+            max_send_sge: send.max_sge,
+            max_recv_sge: recv.max_sge,
+            max_inline_data: self.setup.max_inline,
+        };
+        usable(self.setup.kind, cap)
+    }
+
+    #[inline]
+    fn kernel(&self) -> Option<&KernelPart<F>> {
+        match &self.qp.backing {
+            Backing::Kernel(kernel) => Some(kernel),
+            Backing::User { .. } => None,
+        }
+    }
+
+    fn modify(&self, ports: &Ports<F>, flusher: &Flusher, change: &QpChange) -> Result {
+        let (engine, attr, kind) = (&ports.hw.hca().engine, &change.attr, self.setup.kind);
+        let now = &mut *self.changeable.lock();
+        let (from, to) = now.history.states(kind, change)?;
+        if to == QpState::Reset {
+            self.qp.reset().map_err(|failure| engine.report(failure))?;
+            self.after_reset(now);
+            return Ok(());
+        }
+
+        if self.handle.take_migration() {
+            now.history.migrated();
+        }
+        let after = now.history.after(kind, attr, to);
+        check_attributes(ports, attr, after.port)?;
+        let transition = Transition::new(&self.setup, attr, from, &after)?;
+        let (options, context) = F::qp_context(ports, &transition, &self.qp.memory)?;
+        let queues = self.kernel().map(|kernel| &kernel.queues);
+        if let Some(queues) = queues {
+            if from == QpState::Reset {
+                queues.clear()?;
+            }
+            queues.in_error.store(to == QpState::Error, Relaxed);
+        }
+        match self.qp.modify(
+            transition.opcode,
+            options,
+            context,
+            transition.notifies_drained(),
+        ) {
+            // Owners drain a QP before they let go of the device, so this must succeed.
+            Err(_) if to == QpState::Error && engine.state.is_stopped() => flusher.wake(),
+            result => result?,
+        }
+        now.history = after;
+
+        if let Some(queues) = queues.filter(|_| kind.is_special()) {
+            queues.update_special(attr);
+        }
+        match (kind, to) {
+            (QpType::Smi, QpState::Rtr) => {
+                now.link = Some(ports.hw.open_port(after.port)?);
+                ports.invalidate();
+            }
+            (_, QpState::Error) => now.link = None,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Forgets all about a QP that the card has given back.
+    fn after_reset(&self, now: &mut Changeable) {
+        if now.history.state == QpState::Reset {
+            return;
+        }
+        if self.setup.privileged {
+            // Its owner is about to free the buffers of its WQEs.
+            self.qp.hw.hca().engine.state.await_quiet();
+        }
+        now.history.reset(&self.setup);
+        now.link = None;
+        for attachment in self.kernel().iter().flat_map(|kernel| &kernel.attachments) {
+            // It fails only if a CQE's owner bit flips back. Polling drops what is left then.
+            let _ = attachment.purge(&self.qp.hw);
+        }
+    }
+
+    fn query(&self, ports: &Ports<F>) -> Result<QpReport> {
+        let history = &mut self.changeable.lock().history;
+        let mut report = QpReport {
+            cap: self.cap(),
+            signal_all: self.setup.signal_all,
+            ..Default::default()
+        };
+        if history.state != QpState::Reset {
+            let (code, mut attr) = F::qp_attributes(ports, &self.qp.query()?)?;
+            history.state = reported_state(code)?;
+            if history.state == QpState::Init {
+                attr.port = Some(history.port);
+            }
+            if self.setup.kind.is_datagram() {
+                (attr.path, attr.alt_path) = (None, None);
+            }
+            (report.attr, report.draining) = (attr, code == prm::qp::QpState::DRAINING);
+        }
+        report.attr.state = Some(history.state);
+        Ok(report)
+    }
+}
+
+impl<F: Verbs> Drop for Qp<F> {
+    fn drop(&mut self) {
+        self.qp.force_reset();
+        self.after_reset(&mut self.changeable.lock());
+    }
+}
+
+/// Takes the QPN of a new QP. QP0 and QP1 have those of their `port`.
+fn take_number<F: Verbs>(ports: &Ports<F>, kind: QpType, port: u8) -> Result<QpNumber> {
+    match kind {
+        QpType::Smi | QpType::Gsi => {
+            ports.get(port)?;
+            QpNumber::special(&*ports.hw, (kind == QpType::Gsi).into(), port)
+        }
+        QpType::XrcTarget => QpNumber::xrc_target(&*ports.hw),
+        _ => QpNumber::any(&*ports.hw),
+    }
+}
+
+/// Makes the work queues of a kernel QP, and ties them to its send CQ and its receive CQ.
+fn kernel_backing<F: Verbs>(
+    setup: &QpSetup,
+    new: KernelQp<F>,
+    init: &QpInit<'_, IbDevice<F>>,
+    cqs: [&super::cq::Cq<F>; 2],
+) -> Result<(F::QpMemory, Backing<F>)> {
+    let srq = init.srq.and_then(|srq| srq.queue().cloned());
+    let queues = WorkQueues::new(
+        setup,
+        (new.buffer, new.sq, new.rq),
+        srq,
+        init.handle.clone(),
+    )?;
+    let mut attachments = KVec::new();
+    for cq in cqs
+        .iter()
+        .take(1 + usize::from(setup.send_cqn != setup.recv_cqn))
+    {
+        attachments.push(cq.poller()?.attach(&queues)?, GFP_KERNEL)?;
+    }
+    let kernel = KernelPart {
+        attachments,
+        queues,
+        _mapping: new.mapping,
+    };
+    Ok((new.memory, Backing::Kernel(KBox::new(kernel, GFP_KERNEL)?)))
+}
+
+impl<F: Verbs> QueuePairs for IbDevice<F> {
+    type Qp = KBox<Qp<F>>;
+
+    fn create_qp(
+        &self,
+        init: QpInit<'_, Self>,
+        user: Option<User<'_, F>>,
+    ) -> Result<(Self::Qp, u32, QpCap)> {
+        let (limits, kind) = (&self.hw.hca().limits, init.kind);
+        let cap = usable(kind, init.cap);
+        if cap.max_send_wr.max(cap.max_recv_wr) > limits.max_qp_wr
+            || cap.max_send_sge.max(cap.max_recv_sge) > limits.max_sge
+            || cap.max_inline_data > limits.max_descriptor
+            || (kind.is_special() && user.is_some())
+        {
+            return Err(EINVAL);
+        }
+        let xrcd = init.xrcd.filter(|_| kind == QpType::XrcTarget);
+        let (pd, send_cq, recv_cq) = match (kind, xrcd) {
+            (QpType::XrcTarget, Some(xrcd)) => (Some(&xrcd.pd), Some(&xrcd.cq), Some(&xrcd.cq)),
+            (QpType::XrcTarget, None) => return Err(EINVAL),
+            (QpType::XrcInitiator, _) => (init.pd, init.send_cq, init.send_cq),
+            _ => (init.pd, init.send_cq, init.recv_cq),
+        };
+        let ((pd, send_cq), recv_cq) = pd.zip(send_cq).zip(recv_cq).ok_or(EINVAL)?;
+        let request = QpRequest {
+            kind,
+            cap,
+            flags: init.flags,
+            has_rq: init.srq.is_none() && !matches!(kind, QpType::XrcInitiator | QpType::XrcTarget),
+            pd,
+        };
+
+        let number = take_number(&self.ports, kind, init.port)?;
+        let mut setup = QpSetup {
+            kind,
+            qpn: number.qpn,
+            pd: pd.value,
+            send_cqn: send_cq.cqn(),
+            recv_cqn: recv_cq.cqn(),
+            srqn: init.srq.map(|srq| srq.srqn()),
+            xrcdn: xrcd.map_or(0, |xrcd| xrcd.number.value),
+            special_port: init.port,
+            signal_all: init.signal_all,
+            // The core makes a process's XRC target as if for the kernel.
+            privileged: user.is_none() && kind != QpType::XrcTarget,
+            flags: init.flags,
+            layout: QpLayout::default(),
+            max_inline: 0,
+        };
+        let backing = match &user {
+            Some(user) => {
+                let new = self.hw.new_user_qp(&request, user)?;
+                (setup.layout, setup.max_inline) = (new.layout, new.max_inline);
+                (new.memory, Backing::User { _queue: new.queue })
+            }
+            None => {
+                let (layout, new) = self.hw.new_kernel_qp(&request, number.qpn)?;
+                setup.layout = layout;
+                kernel_backing(&setup, new, &init, [send_cq, recv_cq])?
+            }
+        };
+        let changeable = Changeable {
+            history: QpHistory::new(&setup),
+            link: None,
+        };
+        let qp = Qp {
+            changeable: KBox::pin_init(new_mutex!(changeable), GFP_KERNEL)?,
+            qp: qp::Qp::new(&self.hw, &self.owners, number, init.handle.clone(), backing)?,
+            setup,
+            handle: init.handle,
+        };
+        let shown_qpn = match kind {
+            QpType::Smi => 0,
+            QpType::Gsi => 1,
+            _ => qp.setup.qpn,
+        };
+        let cap = qp.cap();
+        Ok((KBox::new(qp, GFP_KERNEL)?, shown_qpn, cap))
+    }
+
+    fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result {
+        data.map_or(Ok(()), Udata::read_nothing)?;
+        qp.modify(&self.ports, &self.events.flusher, change)
+    }
+
+    fn query_qp(&self, qp: &Self::Qp) -> Result<QpReport> {
+        qp.query(&self.ports)
+    }
+
+    fn post_send(&self, qp: &Self::Qp, requests: &mut SendList<'_, Self>) -> Result {
+        let queues = &qp.kernel().ok_or(EINVAL)?.queues;
+        queues.post_send(&self.ports, &self.events.flusher, requests)
+    }
+
+    fn post_recv(&self, qp: &Self::Qp, requests: &mut RecvList<'_>) -> Result {
+        let queues = &qp.kernel().ok_or(EINVAL)?.queues;
+        queues.post_recv(&self.hw.hca().doorbells, &self.events.flusher, requests)
+    }
+
+    fn attach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
+        let block_loopback = qp.setup.flags.has(CreateFlags::BLOCK_MULTICAST_LOOPBACK);
+        self.groups.join(gid, qp.setup.qpn, block_loopback)
+    }
+
+    fn detach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
+        self.groups.leave(gid, qp.setup.qpn);
+        Ok(())
+    }
+}

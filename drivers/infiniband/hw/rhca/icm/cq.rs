@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A completion queue (CQ) that the card has. It delivers to whoever owns it.
+
+use super::{commands::Hw2SwCq, pool::Number, IcmFamily};
+use crate::{
+    cmd::Loan,
+    queue::owners::{CqOwner, Owners},
+    util::registry::Listed,
+};
+use kernel::{prelude::*, sync::Arc};
+use kext::dma::Buffer;
+
+/// What a new CQ must be.
+#[derive(Clone, Copy)]
+pub(crate) struct CqRequest {
+    /// Log2 of the number of its CQEs.
+    pub(crate) log_size: u8,
+    pub(crate) vector: usize,
+    pub(crate) timestamps: bool,
+}
+
+/// The EQs to which a CQ's events go.
+#[derive(Clone, Copy)]
+pub(crate) struct CqEqs {
+    pub(crate) completions: u8,
+    pub(crate) errors: u8,
+}
+
+/// The part of a family that runs CQs.
+pub(crate) trait CqOps: IcmFamily {
+    /// What a CQ's context says of its ring, its doorbell records and its UAR.
+    type CqMemory: Copy + Send + Sync + Unpin;
+    /// The doorbell records of a kernel CQ.
+    type CqRecords: Send + Sync;
+
+    /// The size of a slot in a CQ.
+    fn cqe_stride(&self) -> usize;
+
+    /// Readies the `ring` of a kernel CQ for the card.
+    fn map_cq(
+        &self,
+        cqn: u32,
+        ring: &Arc<Buffer>,
+    ) -> Result<(Self::CqMemory, Self::Mapping, Self::CqRecords)>;
+
+    fn give_cq(
+        &self,
+        cqn: u32,
+        request: CqRequest,
+        eqs: CqEqs,
+        memory: &Self::CqMemory,
+    ) -> Result<Loan<Hw2SwCq>>;
+
+    /// Moves a CQ to the ring that `memory` now has.
+    fn resize_cq(&self, cqn: u32, log_size: u8, memory: &Self::CqMemory) -> Result;
+
+    /// Delays a CQ's event until it has `count` CQEs, or for `period` microseconds.
+    fn moderate_cq(&self, _cqn: u32, _count: u16, _period: u16) -> Result {
+        Err(EOPNOTSUPP)
+    }
+
+    /// Tells the card that `freed` more CQEs of a kernel CQ have been read, up to `consumer`.
+    fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result;
+
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result;
+}
+
+/// A request for a CQ's next event.
+#[derive(Clone, Copy)]
+pub(crate) struct ArmRequest {
+    /// CQEs from this consumer index on count.
+    pub(crate) consumer: u32,
+    /// One more than the events that the CQ has had, modulo 4.
+    pub(crate) sequence: u8,
+    pub(crate) solicited_only: bool,
+}
+
+impl ArmRequest {
+    pub(crate) fn new(consumer: u32, past_events: u32, solicited_only: bool) -> Self {
+        Self {
+            consumer,
+            sequence: (past_events.wrapping_add(1) % 4) as u8,
+            solicited_only,
+        }
+    }
+
+    /// Its code in a doorbell that goes with a doorbell record.
+    pub(crate) fn command(self) -> u8 {
+        match self.solicited_only {
+            true => prm::regs::CqCommand::ARM_SOLICITED.0,
+            false => prm::regs::CqCommand::ARM.0,
+        }
+    }
+}
+
+/// `B` holds the CQ's memory, which is dropped only when the card has given the CQ back.
+pub(crate) struct Cq<B> {
+    // In teardown order.
+    _loan: Loan<Hw2SwCq>,
+    _listed: Listed<dyn CqOwner>,
+    pub(crate) backing: B,
+    number: Number,
+}
+
+impl<B> Cq<B> {
+    /// Makes a CQ in the memory that `back` gives for its CQN.
+    pub(crate) fn new<F: CqOps>(
+        hw: &F,
+        owners: &Owners,
+        request: CqRequest,
+        owner: Arc<dyn CqOwner>,
+        back: impl FnOnce(u32) -> Result<(F::CqMemory, B)>,
+    ) -> Result<Self> {
+        let vector = owners.vectors.get(request.vector).ok_or(EINVAL)?;
+        let eqs = CqEqs {
+            completions: vector.eqn,
+            errors: owners.async_eqn,
+        };
+        let number = hw.hca().pools.cqs.alloc()?;
+        let (memory, backing) = back(number.value)?;
+        let listed = vector.cqs.list(number.value, owner)?;
+        Ok(Self {
+            _loan: hw.give_cq(number.value, request, eqs, &memory)?,
+            _listed: listed,
+            backing,
+            number,
+        })
+    }
+
+    pub(crate) fn cqn(&self) -> u32 {
+        self.number.value
+    }
+}

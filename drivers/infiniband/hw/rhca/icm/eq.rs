@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An event queue (EQ): reading its EQEs, and passing each event to its owner.
+
+use super::{commands::Hw2SwEq, hcr, pool::Number, IcmFamily};
+use crate::{
+    cmd::Loan,
+    queue::{owners::Owners, ring::Ring},
+};
+use kernel::{
+    prelude::*,
+    str::CString,
+    sync::atomic::{Atomic, Relaxed},
+};
+use kext::io::Registers;
+use prm::{
+    checked::{Adapter, Limits},
+    cmd::cap,
+    event::{self, CommandEvent, Eqe, EventType, ObjectEvent},
+    profile::SPARE_EQES,
+    Layout,
+};
+
+/// Room for the completion of every command slot, and for bursts of asynchronous events.
+pub(super) const CONTROL_EQES: u32 = 2048;
+
+const QP_EVENTS: [EventType; 8] = [
+    EventType::PATH_MIGRATED,
+    EventType::PATH_MIGRATION_FAILED,
+    EventType::COMM_ESTABLISHED,
+    EventType::SQ_DRAINED,
+    EventType::WQ_CATASTROPHIC,
+    EventType::WQ_INVALID_REQUEST,
+    EventType::WQ_ACCESS_ERROR,
+    EventType::LAST_WQE_REACHED,
+];
+
+/// The part of a family that runs EQs.
+pub(crate) trait EqOps: IcmFamily {
+    /// Whether command completions have an EQ of their own, which is the last one.
+    const HAS_COMMAND_EQ: bool;
+
+    /// The size of a slot in an EQ.
+    fn eqe_stride(&self) -> usize;
+
+    /// The most completion vectors that are worth having.
+    fn max_completion_vectors(&self) -> u32;
+
+    /// A mask of the events that only this family has, and that this card can raise.
+    fn own_events(&self) -> u64;
+
+    /// The C driver's name for MSI-X `vector` or for INTx, which affinity scripts look for.
+    fn interrupt_name(address: &CStr, vector: Option<u32>) -> Result<CString>;
+
+    /// Gives the card an EQ that raises MSI-X `vector`, or INTx.
+    fn give_eq(
+        &self,
+        eqn: u32,
+        log_size: u8,
+        mapping: &Self::Mapping,
+        vector: Option<u32>,
+    ) -> Result<Loan<Hw2SwEq>>;
+
+    /// Tells the card the consumer index of an EQ with `size` EQEs. `arm` asks for the next interrupt.
+    fn update_eq(&self, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
+
+    /// Lowers INTx. If the chip says which EQs raised it, returns a mask of them.
+    fn acknowledge_intx(&self) -> Result<Option<u32>>;
+
+    /// Tells the card that a CQ's completion event has been seen.
+    fn acknowledge_completion(&self, _eqn: u32, _cqn: u32) -> Result {
+        Ok(())
+    }
+}
+
+/// Lowers INTx through the 64-bit register at `offset`, of which only the word with the
+/// pin is written. Pins 0 to 31 are in the second word.
+pub(crate) fn lower_intx(adapter: &Adapter, registers: &Registers, offset: usize) -> Result {
+    let pin = u32::from(adapter.inta_pin.map_err(|_| ENODEV)?);
+    let half = if pin < u32::BITS { size_of::<u32>() } else { 0 };
+    registers.write32(offset + half, 1 << (pin % u32::BITS))
+}
+
+/// An event type's bit in the mask of MAP_EQ.
+pub(crate) fn event_bit(kind: EventType) -> u64 {
+    1u64.checked_shl(kind.0.into()).unwrap_or(0)
+}
+
+/// The mask of the asynchronous events that both families have.
+pub(super) fn async_events(limits: &Limits) -> u64 {
+    use EventType as E;
+    let others = [
+        E::CQ_ERROR,
+        E::PORT_CHANGE,
+        E::EEC_CATASTROPHIC,
+        E::ECC_DETECTED,
+        E::SRQ_LIMIT,
+        E::SRQ_CATASTROPHIC,
+    ];
+    let needs_srqs = |kind| {
+        matches!(
+            kind,
+            E::SRQ_LIMIT | E::SRQ_CATASTROPHIC | E::LAST_WQE_REACHED
+        )
+    };
+    Iterator::chain(others.into_iter(), QP_EVENTS)
+        .filter(|&kind| limits.has(cap::SRQ) || !needs_srqs(kind))
+        .fold(0, |mask, kind| mask | event_bit(kind))
+}
+
+pub(super) struct Eq<F: EqOps> {
+    // In teardown order.
+    _loan: Loan<Hw2SwEq>,
+    _mapping: F::Mapping,
+    ring: Ring<F::OwnerBit>,
+    number: Number,
+    /// The consumer index. Only the EQ's interrupt handler changes it.
+    consumer: Atomic<u32>,
+    /// The completion vector that it serves, if any.
+    completion_vector: Option<usize>,
+}
+
+impl<F: EqOps> Eq<F> {
+    /// Makes an EQ that raises the MSI-X vector `interrupt`, or INTx.
+    pub(super) fn new(
+        hw: &F,
+        completion_vector: Option<usize>,
+        interrupt: Option<u32>,
+    ) -> Result<Self> {
+        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let number = hca.pools.eqs.alloc();
+        let number =
+            number.map_err(|_| card.fail("unusable log_max_eqs: no event queue is left"))?;
+        let entries = match completion_vector {
+            // Each CQ has at most one event waiting.
+            Some(_) => hca.plan.cq.count - hca.limits.cqs.reserved + SPARE_EQES,
+            None => CONTROL_EQES,
+        };
+        let ring = Ring::new(entries.next_power_of_two(), hw.eqe_stride(), |size| {
+            hca.buffer(size)
+        });
+        let ring = ring.inspect_err(|_| {
+            if entries > CONTROL_EQES {
+                card.warn(format_args!(
+                    "no memory for an event queue of {entries} entries; lower num_cq"
+                ));
+            }
+        })?;
+        let mapping = hw.map_queue(&hca.pd, &ring.memory)?;
+        let log_size = ring.size.trailing_zeros() as u8;
+        Ok(Self {
+            _loan: hw.give_eq(number.value, log_size, &mapping, interrupt)?,
+            _mapping: mapping,
+            ring,
+            number,
+            consumer: Atomic::new(0),
+            completion_vector,
+        })
+    }
+
+    pub(super) fn eqn(&self) -> u32 {
+        self.number.value
+    }
+
+    pub(super) fn update(&self, hw: &F, arm: bool) -> Result {
+        hw.update_eq(self.eqn(), self.consumer.load(Relaxed), self.ring.size, arm)
+    }
+
+    /// Handles at most one pass of EQEs, and arms the EQ. Returns whether there was any.
+    pub(super) fn service(&self, hw: &F, owners: &Owners) -> Result<bool> {
+        let mut handled = 0;
+        while handled < self.ring.size {
+            let index = self.consumer.load(Relaxed);
+            let Some(entry) = self.ring.peek(index)? else {
+                break;
+            };
+            self.dispatch(hw, owners, &Eqe::decode(&entry))?;
+            self.ring.release(index)?;
+            self.consumer.store(index.wrapping_add(1), Relaxed);
+            handled += 1;
+            // Otherwise the card could run out of EQEs while we are still reading.
+            if handled % SPARE_EQES == 0 {
+                self.update(hw, false)?;
+            }
+        }
+        self.update(hw, true)?;
+        Ok(handled > 0)
+    }
+
+    /// Passes an event on. One for an object that is gone is dropped.
+    fn dispatch(&self, hw: &F, owners: &Owners, eqe: &Eqe) -> Result {
+        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let ObjectEvent { number, syndrome } = Layout::decode(&eqe.data);
+        rhca_trace::event(
+            card.function.device(),
+            self.eqn(),
+            &eqe.kind,
+            eqe.subtype,
+            number,
+        );
+        match (eqe.kind, eqe.subtype) {
+            (EventType::COMPLETION, _) => {
+                hw.acknowledge_completion(self.eqn(), number)?;
+                let cq = owners.cq(self.completion_vector, number);
+                cq.inspect(|cq| cq.completion());
+            }
+            (EventType::COMMAND, _) => {
+                let CommandEvent {
+                    token,
+                    status,
+                    out_param,
+                } = Layout::decode(&eqe.data);
+                hca.engine.complete(token, hcr::outcome(status, out_param));
+            }
+            (EventType::CQ_ERROR, _) => {
+                let fault = match syndrome {
+                    event::CQ_OVERRUN => "overrun",
+                    _ => "access violation",
+                };
+                card.warn_ratelimited(format_args!("CQ {fault}: CQ {number:#x} has failed"));
+                owners.cq(None, number).inspect(|cq| cq.error());
+            }
+            (kind @ (EventType::SRQ_LIMIT | EventType::SRQ_CATASTROPHIC), _) => {
+                owners.srqs.find(number).inspect(|srq| srq.event(kind));
+            }
+            (kind, _) if QP_EVENTS.contains(&kind) => {
+                // The bits of a QPN above the table's size are not part of its index.
+                let qp = owners.qps.find(number & (hca.plan.qp.count - 1));
+                qp.inspect(|qp| qp.event(kind));
+            }
+            (EventType::PORT_CHANGE, subtype) => {
+                let event::PortEvent { port } = Layout::decode(&eqe.data);
+                let owner = owners.ports.find(port.into());
+                owner.inspect(|owner| owner.link_changed(port, subtype == event::PORT_ACTIVE));
+            }
+            (EventType::PORT_MANAGEMENT, _) => {
+                let port = event::PortInfoEvent::decode(&eqe.data).port;
+                let owner = owners.ports.find(port.into());
+                owner.inspect(|owner| owner.management_event(port, eqe));
+            }
+            (EventType::FATAL_WARNING, event::OVERHEATED) => {
+                let event::TemperatureEvent { current, threshold } = Layout::decode(&eqe.data);
+                card.warn_ratelimited(format_args!(
+                    "the card is overheating: it is at {current} degrees Celsius, and its threshold is {threshold}"
+                ));
+            }
+            (EventType::RECOVERABLE_ERROR, event::BAD_CABLE) => {
+                let event::CableEvent { port } = Layout::decode(&eqe.data);
+                card.warn_ratelimited(format_args!("port {port}: bad cable"));
+            }
+            (EventType::RECOVERABLE_ERROR, event::UNSUPPORTED_CABLE) => {
+                card.warn_ratelimited(format_args!("a port has an unsupported cable"));
+            }
+            (kind, subtype) => {
+                card.warn_ratelimited(format_args!("event {kind}, subtype {subtype:#x}"))
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a card has once INIT_HCA has run: its limits, its tables, and the kernel's UAR and PD.
+
+use super::{
+    area::Area,
+    commands::{CloseHca, QueryAdapter, QueryFw, SetIcmSize, UnmapIcmAux},
+    mtt::{MttTable, MttWriter},
+    pool::{Number, Pool, Residence},
+};
+use crate::{
+    cmd::{Engine, Loan},
+    params,
+    pci::{Card, Watched, UAR_BAR},
+    queue::doorbell::Doorbells,
+};
+use core::marker::PhantomData;
+use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
+use kext::{dma::Buffer, io::Registers};
+use prm::{
+    checked::{Adapter, Firmware, Format, Limits, Memory, PortLimits},
+    profile::{Host, Plan, SPECIAL_QPS},
+    Layout,
+};
+
+// A control MPT (cMPT), where a card has one, has a quarter for each kind of queue.
+const CMPT_QPS: u8 = 0;
+const CMPT_SRQS: u8 = 1;
+const CMPT_CQS: u8 = 2;
+const CMPT_EQS: u8 = 3;
+
+/// Runs QUERY_FW, which is the first command whose reply comes by DMA.
+pub(crate) fn query_fw<L: Layout>(engine: &Engine) -> Result<L> {
+    let reply: L = engine.run(&QueryFw { reply: PhantomData })?;
+    match reply == L::default() {
+        true => Err(engine.card().fail(
+            "QUERY_FW's reply is all zeros, so the card's DMA seems not to reach memory; check the IOMMU",
+        )),
+        false => Ok(reply),
+    }
+}
+
+/// Sizes the context tables by the module's parameters, and places them in `memory`.
+pub(crate) fn plan(card: &Card, format: Format, limits: &Limits, memory: Memory) -> Result<Plan> {
+    let host = Host {
+        page_size: PAGE_SIZE as u64,
+        pages: kext::system::total_pages() as u64,
+        frugal: kext::system::is_kdump(),
+    };
+    let request = params::profile().map_err(|error| card.fail(error))?;
+    Plan::new(format, limits, &request, host, memory).map_err(|error| card.fail(error))
+}
+
+/// The numbers of each kind of object, with their tables.
+pub(crate) struct Pools {
+    pub(crate) qps: Arc<Pool>,
+    pub(crate) srqs: Arc<Pool>,
+    pub(crate) cqs: Arc<Pool>,
+    pub(crate) eqs: Arc<Pool>,
+    pub(crate) mpts: Arc<Pool>,
+    /// The half of the multicast table that holds the hash chains.
+    pub(crate) mcgs: Arc<Pool>,
+    pub(crate) pds: Arc<Pool>,
+    pub(crate) uars: Arc<Pool>,
+    pub(crate) mtts: Arc<MttTable>,
+    /// Dropped last: the firmware needs it while any ICM is mapped.
+    _auxiliary: Option<Area<UnmapIcmAux>>,
+}
+
+impl Pools {
+    /// Makes the pools, and maps the entries that the firmware keeps for itself. Tables in attached
+    /// memory need an `mtt_writer`.
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        limits: &Limits,
+        plan: &Plan,
+        residence: Residence,
+        mtt_writer: Option<KBox<dyn MttWriter>>,
+    ) -> Result<Self> {
+        let auxiliary = (residence != Residence::AttachedMemory)
+            .then(|| Area::auxiliary(engine, engine.run(&SetIcmSize { bytes: plan.size })?.0))
+            .transpose()?;
+        let cmpt = |quarter, table| plan.cmpt_quarter(quarter, table, PAGE_SIZE as u64);
+        let pool =
+            |first, end, tables: &[_]| Pool::new(engine, residence, first..end, tables, first);
+        let whole =
+            |first, end, tables: &[_]| Pool::new(engine, residence, first..end, tables, end);
+        let qp_tables = [
+            plan.qp,
+            plan.qp_extension,
+            plan.qp_alternate,
+            plan.responder,
+            cmpt(CMPT_QPS, &plan.qp),
+        ];
+        let srq_tables = [plan.srq, cmpt(CMPT_SRQS, &plan.srq)];
+        let cq_tables = [plan.cq, cmpt(CMPT_CQS, &plan.cq)];
+        let eq_tables = [plan.eq, cmpt(CMPT_EQS, &plan.eq)];
+        Ok(Self {
+            qps: pool(plan.special_qpn + SPECIAL_QPS, plan.qp.count, &qp_tables)?,
+            srqs: pool(limits.srqs.reserved, plan.srq.count, &srq_tables)?,
+            cqs: pool(limits.cqs.reserved, plan.cq.count, &cq_tables)?,
+            eqs: whole(limits.eqs.reserved, plan.eq.count, &eq_tables)?,
+            mpts: pool(limits.mpts.reserved, plan.mpt.count, &[plan.mpt])?,
+            // The firmware clears this table in INIT_HCA.
+            mcgs: whole(plan.mcg.count / 2, plan.mcg.count, &[plan.mcg])?,
+            pds: pool(limits.pds.reserved, limits.pds.max, &[])?,
+            uars: pool(limits.uars.reserved, limits.uars.max, &[])?,
+            mtts: MttTable::new(engine, plan, mtt_writer)?,
+            _auxiliary: auxiliary,
+        })
+    }
+
+    /// How many QPs, SRQs, CQs and MPT entries there are.
+    pub(crate) fn objects(&self) -> u32 {
+        [&self.qps, &self.srqs, &self.cqs, &self.mpts]
+            .iter()
+            .map(|pool| pool.used())
+            .fold(0, u32::saturating_add)
+    }
+}
+
+/// What the firmware has said of the card.
+pub(crate) struct Described {
+    pub(crate) firmware: Firmware,
+    pub(crate) limits: Limits,
+    /// The InfiniBand ports, from port 1 on.
+    pub(crate) ports: KVec<PortLimits>,
+}
+
+pub(crate) struct Hca {
+    pub(crate) firmware: Firmware,
+    pub(crate) limits: Limits,
+    /// The InfiniBand ports, from port 1 on.
+    pub(crate) ports: KVec<PortLimits>,
+    pub(crate) plan: Plan,
+    pub(crate) adapter: Adapter,
+
+    // In teardown order.
+    /// The PD of the driver's own queues.
+    pub(crate) pd: Arc<Number>,
+    pub(crate) doorbells: Doorbells,
+    /// The UAR that has `doorbells`.
+    pub(crate) uar: Number,
+    _watched: Option<Watched>,
+    _open: Loan<CloseHca>,
+    pub(crate) pools: Pools,
+    pub(crate) engine: Arc<Engine>,
+}
+
+impl Hca {
+    /// Takes a card that INIT_HCA has `open`ed. A failure drops the arguments from the last to the
+    /// first, which is their teardown order.
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        described: Described,
+        plan: Plan,
+        pools: Pools,
+        open: Loan<CloseHca>,
+        watched: Option<Watched>,
+    ) -> Result<Self> {
+        let (card, page) = (engine.card(), PAGE_SIZE as u64);
+        let adapter = Adapter::new(&engine.run(&QueryAdapter {})?);
+        let uar = pools.uars.alloc();
+        let uar = uar.map_err(|_| card.fail("unusable log_uar_area_mib: no UAR is left"))?;
+        let doorbells = Registers::map(&card.function, UAR_BAR, u64::from(uar.value) * page, page)?;
+        let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
+        Ok(Self {
+            firmware: described.firmware,
+            limits: described.limits,
+            ports: described.ports,
+            plan,
+            adapter,
+            pd,
+            doorbells: Doorbells(doorbells),
+            uar,
+            _watched: watched,
+            _open: open,
+            pools,
+            engine: engine.clone(),
+        })
+    }
+
+    /// Allocates the memory of a kernel queue.
+    pub(crate) fn buffer(&self, size: usize) -> Result<Buffer> {
+        Buffer::new(&self.engine.card().function, size)
+    }
+}

@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The owners of a card's queues and ports, as its interrupt handlers find them.
+//!
+//! An interrupt may hold the last reference to an owner, so dropping one must not sleep.
+
+use crate::util::registry::Registry;
+use kernel::{prelude::*, sync::Arc};
+use prm::event::{Eqe, EventType};
+
+/// Whoever a CQ delivers to. Both calls come in interrupt context.
+pub(crate) trait CqOwner: Send + Sync {
+    /// The CQ was armed, and has a new CQE.
+    fn completion(&self);
+
+    /// The CQ has overflowed, or could not be written.
+    fn error(&self);
+}
+
+/// The owner of a QP or an SRQ. It is called in interrupt context.
+pub(crate) trait QueueOwner: Send + Sync {
+    fn event(&self, kind: EventType);
+}
+
+/// The owner of a port. Both calls come in interrupt context.
+pub(crate) trait PortOwner: Send + Sync {
+    fn link_changed(&self, port: u8, is_active: bool);
+
+    /// The firmware reports what the subnet manager has changed.
+    fn management_event(&self, port: u8, eqe: &Eqe);
+}
+
+/// An EQ for completion events. It has its own list of CQs, so the vectors share no lock.
+pub(crate) struct CompletionVector {
+    pub(crate) eqn: u8,
+    pub(crate) cqs: Arc<Registry<dyn CqOwner>>,
+}
+
+/// Where a card's events go. An object is listed here for as long as the card has it.
+pub(crate) struct Owners {
+    /// The EQ for asynchronous events.
+    pub(crate) async_eqn: u8,
+    pub(crate) vectors: KVec<CompletionVector>,
+    /// By index in the QP table.
+    pub(crate) qps: Arc<Registry<dyn QueueOwner>>,
+    pub(crate) srqs: Arc<Registry<dyn QueueOwner>>,
+    /// By port number, from 1.
+    pub(crate) ports: Arc<Registry<dyn PortOwner>>,
+}
+
+impl Owners {
+    pub(crate) fn new(
+        async_eqn: u8,
+        completion_eqns: impl Iterator<Item = u8>,
+    ) -> Result<Arc<Self>> {
+        let mut vectors = KVec::new();
+        for eqn in completion_eqns {
+            let cqs = Registry::new()?;
+            vectors.push(CompletionVector { eqn, cqs }, GFP_KERNEL)?;
+        }
+        let owners = Self {
+            async_eqn,
+            vectors,
+            qps: Registry::new()?,
+            srqs: Registry::new()?,
+            ports: Registry::new()?,
+        };
+        Ok(Arc::new(owners, GFP_KERNEL)?)
+    }
+
+    /// Finds a CQ's owner. An event that came on a completion `vector` looks only at that one.
+    pub(crate) fn cq(&self, vector: Option<usize>, cqn: u32) -> Option<Arc<dyn CqOwner>> {
+        match vector {
+            Some(vector) => self.vectors.get(vector)?.cqs.find(cqn),
+            None => self.vectors.iter().find_map(|vector| vector.cqs.find(cqn)),
+        }
+    }
+}

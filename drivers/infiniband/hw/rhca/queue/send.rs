@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a family's send queue does, and the writer of a send WQE's segments.
+
+use super::{
+    doorbell::Doorbells,
+    wq::{Batch, WQE_UNIT},
+};
+use kernel::{
+    prelude::*,
+    sync::barrier::{dma_mb, Write},
+};
+use kext::dma::Buffer;
+use prm::Layout;
+
+/// The size of a WQE's first segment.
+pub(crate) const CONTROL_SIZE: u32 = WQE_UNIT;
+/// A WQE's size has six bits.
+pub(crate) const MAX_WQE_SIZE: usize = 63 * WQE_UNIT as usize;
+
+/// A kernel send queue. A WQE is named by its running counter. One thread at a time posts.
+pub(crate) trait SendQueue: Send + Sync {
+    /// What the card must be told of a WQE when it is handed over.
+    type Summary: Copy;
+
+    /// Empties the queue, which the card does not have now.
+    fn clear(&self) -> Result;
+
+    /// Hands over a WQE whose segments have been written.
+    fn publish(&self, counter: u32, wqe: &Self::Summary, starts_batch: bool) -> Result;
+
+    fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<Self::Summary>) -> Result;
+
+    /// The index of the WQE that a CQE names by `reference`.
+    fn index_of(&self, reference: u32) -> u32;
+}
+
+/// Appends segments to a send WQE. It fails if they do not fit.
+pub(crate) trait SegmentWriter {
+    fn put(&mut self, segment: &impl Layout) -> Result;
+
+    /// Appends the last `bytes` of a segment of any length, and pads it to a [`WQE_UNIT`].
+    fn end_segment(&mut self, bytes: &[u8]) -> Result;
+}
+
+/// Writes the two `words` at `offset`. Word `last` hands a WQE to the card, so it comes after all
+/// earlier writes.
+#[inline(always)]
+pub(crate) fn hand_over(memory: &Buffer, offset: u32, words: &[u8], last: usize) -> Result {
+    let write = |word: usize| {
+        let start = word * size_of::<u32>();
+        let bytes = words.get(start..start + size_of::<u32>()).ok_or(EINVAL)?;
+        memory.write(offset as usize + start, bytes)
+    };
+    write(last ^ 1)?;
+    dma_mb(Write);
+    write(last)
+}
+
+/// The second half of a WQE's first segment.
+#[inline(always)]
+pub(crate) fn flags_and_immediate(flags: [u8; 4], immediate: u32) -> [u8; 8] {
+    ((u64::from(u32::from_be_bytes(flags)) << 32) | u64::from(immediate)).to_be_bytes()
+}

@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The driver's tracepoints, for firmware commands and events. They work in any context, and format
+//! nothing while they are off.
+
+use core::fmt::{self, Display, Write};
+use kernel::{device::Device, prelude::*, time::Delta};
+
+// These are in `rust/helpers/trace.c`. `Device` is a transparent wrapper of `struct device`.
+#[allow(improper_ctypes)]
+extern "C" {
+    fn rhca_traces_commands() -> bool;
+    fn rhca_traces_events() -> bool;
+    fn rhca_trace_command_post(device: &Device, opcode: *const c_char, token: u16, modifier: u32);
+    fn rhca_trace_command_done(
+        device: &Device,
+        opcode: *const c_char,
+        token: u16,
+        status: *const c_char,
+        ns: u64,
+    );
+    fn rhca_trace_event(device: &Device, eqn: u32, kind: *const c_char, subtype: u8, number: u32);
+}
+
+const TEXT_SIZE: usize = 48;
+
+/// A short C string. What does not fit is left out.
+///
+/// # Invariants
+///
+/// The last byte is 0.
+struct Text {
+    bytes: [u8; TEXT_SIZE],
+    len: usize,
+}
+
+impl Text {
+    fn new(value: &dyn Display) -> Self {
+        let mut text = Self {
+            bytes: [0; TEXT_SIZE],
+            len: 0,
+        };
+        // Writing to a `Text` does not fail.
+        let _ = write!(text, "{value}");
+        text
+    }
+
+    fn as_ptr(&self) -> *const c_char {
+        self.bytes.as_ptr()
+    }
+}
+
+impl Write for Text {
+    fn write_str(&mut self, more: &str) -> fmt::Result {
+        // INVARIANT: The last byte is not written.
+        let [room @ .., _] = &mut self.bytes;
+        for (to, byte) in room.iter_mut().skip(self.len).zip(more.bytes()) {
+            *to = byte;
+            self.len += 1;
+        }
+        Ok(())
+    }
+}
+
+/// A command is about to be posted.
+pub fn command_post(device: &Device, opcode: &dyn Display, token: u16, modifier: u32) {
+    // SAFETY: The device is valid, and the text is a C string that outlives the call.
+    unsafe {
+        if rhca_traces_commands() {
+            let opcode = Text::new(opcode);
+            rhca_trace_command_post(device, opcode.as_ptr(), token, modifier);
+        }
+    }
+}
+
+/// A command has ended, or has been given up.
+pub fn command_done(
+    device: &Device,
+    opcode: &dyn Display,
+    token: u16,
+    status: &dyn Display,
+    time: Delta,
+) {
+    let ns = time.as_nanos().unsigned_abs();
+    // SAFETY: As in `command_post`.
+    unsafe {
+        if rhca_traces_commands() {
+            let (opcode, status) = (Text::new(opcode), Text::new(status));
+            rhca_trace_command_done(device, opcode.as_ptr(), token, status.as_ptr(), ns);
+        }
+    }
+}
+
+/// EQ `eqn` has an event about the object `number`.
+#[inline]
+pub fn event(device: &Device, eqn: u32, kind: &dyn Display, subtype: u8, number: u32) {
+    // SAFETY: As in `command_post`.
+    unsafe {
+        if rhca_traces_events() {
+            let kind = Text::new(kind);
+            rhca_trace_event(device, eqn, kind.as_ptr(), subtype, number);
+        }
+    }
+}
