@@ -8,10 +8,11 @@ use crate::{
     cmd::{Dump, Journal},
     hw::Family,
     pci::Card,
+    prelude::*,
     Folder,
 };
 use core::fmt::Display;
-use kernel::{prelude::*, str::CString, sync::Arc};
+use kernel::str::CString;
 use kext::shelf::Shelf;
 
 /// The folder of the last card that failed to start. It stays after the unbind.

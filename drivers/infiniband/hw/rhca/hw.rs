@@ -13,9 +13,9 @@ pub(crate) mod mthca;
 use crate::{
     cmd::{Engine, Journal},
     pci::{Card, CardState},
+    prelude::*,
     Folder,
 };
-use kernel::{prelude::*, sync::Arc};
 use kext::pci::Function;
 
 /// A family, as a card of it whose firmware runs. Dropping the value stops the firmware.

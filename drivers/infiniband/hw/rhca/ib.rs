@@ -16,9 +16,8 @@ mod pinned;
 mod qp_state;
 mod verbs;
 
-use crate::{hw::Family, pci::StopListener, util::registry::Listed};
+use crate::{hw::Family, pci::StopListener, prelude::*, util::Listed};
 use events::DeviceEvents;
-use kernel::{prelude::*, sync::Arc};
 use rdma::{
     device::{Driver, Registration},
     name::Place,

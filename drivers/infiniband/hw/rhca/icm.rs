@@ -24,12 +24,26 @@ pub(crate) mod qp;
 pub(crate) mod srq;
 mod table;
 
-use crate::queue::ring::OwnerBit;
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
+pub(crate) use area::{map_at, Area};
+pub(crate) use cq::{ArmRequest, CqEqs, CqOps, CqRequest};
+pub(crate) use eq::{event_bit, lower_intx, EqOps};
+pub(crate) use hca::{query_fw, Described, Hca, Pools};
+pub(crate) use interrupts::Interrupts;
+pub(crate) use mcg::{max_members, Groups, MgmOps};
+pub(crate) use mpt::{Mpt, MptOps, Region, Rights};
+pub(crate) use mtt::{Mtt, MttWriter, MTT_ENTRY_SIZE};
+pub(crate) use pool::{Number, Pool, Residence};
+pub(crate) use port::{query_attribute, PortOps, SmpData};
+pub(crate) use qp::{KernelQp, QpNumber, QpOps, RESET_FROM_ANY_STATE, SPECIAL_QPS_OF_A_KIND};
+pub(crate) use srq::{SrqOps, SrqRequest};
+
+use crate::{prelude::*, queue::OwnerBit};
 
 /// A family that is built on this library.
 pub(crate) trait IcmFamily: Send + Sync + Sized + 'static {
+    /// Whether HW2SW_EQ, HW2SW_CQ and HW2SW_SRQ have the card write the context. Nothing reads that.
+    const READS_CONTEXTS_BACK: bool;
+
     /// What the owner bit of its EQEs and CQEs means.
     type OwnerBit: OwnerBit;
     /// Lets the card reach the memory of a kernel queue, for as long as it lives.

@@ -2,12 +2,8 @@
 
 //! The module's parameters, and the checks of their values.
 
+use crate::prelude::*;
 use core::fmt;
-use kernel::{
-    prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-    time::Delta,
-};
 use kext::param::Param;
 use prm::profile::Request;
 

@@ -10,3 +10,13 @@ pub(crate) mod recv;
 pub(crate) mod ring;
 pub(crate) mod send;
 pub(crate) mod wq;
+
+pub(crate) use cq::{CqReader, Taken};
+pub(crate) use doorbell::{Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE};
+pub(crate) use owners::{CqOwner, Owners, PortOwner, QueueOwner};
+pub(crate) use recv::{FreeList, RecvQueue, RecvWqes};
+pub(crate) use ring::{Entry, OwnerBit, OwnerFlag, PassParity, Ring};
+pub(crate) use send::{
+    flags_and_immediate, hand_over, SegmentWriter, SendQueue, CONTROL_SIZE, MAX_WQE_SIZE,
+};
+pub(crate) use wq::{in_batches, Batch, Outstanding, QpLayout, WqLayout, WQE_UNIT};

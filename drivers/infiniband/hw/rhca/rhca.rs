@@ -7,8 +7,9 @@
 //!
 //! # Layers
 //!
-//! A module imports only those that stand before it here, which `make lint` checks: [`params`],
-//! [`util`], [`pci`], [`cmd`], [`queue`], [`icm`], [`hw`], [`ib`], [`debugfs`], [`supervisor`].
+//! A module imports only those that stand before it here, which `make lint` checks: [`prelude`],
+//! [`params`], [`util`], [`pci`], [`cmd`], [`queue`], [`icm`], [`hw`], [`ib`], [`debugfs`],
+//! [`supervisor`].
 //!
 //! # Teardown
 //!
@@ -35,6 +36,7 @@ mod ib;
 mod icm;
 mod params;
 mod pci;
+mod prelude;
 mod queue;
 mod supervisor;
 mod util;

@@ -6,17 +6,8 @@
 mod service;
 mod watchdog;
 
-use crate::ib::IbFamily;
-use kernel::{
-    io::poll::read_poll_timeout,
-    prelude::*,
-    static_lock_class,
-    sync::{
-        atomic::{Acquire, Atomic, Release},
-        new_mutex, Arc, Mutex, MutexGuard,
-    },
-    time::Delta,
-};
+use crate::{ib::IbFamily, prelude::*};
+use kernel::{io::poll::read_poll_timeout, static_lock_class, sync::MutexGuard};
 use kext::{
     driver::Lifecycle,
     pci::Function,

@@ -6,3 +6,7 @@ mod bits;
 pub(crate) mod buddy;
 pub(crate) mod ids;
 pub(crate) mod registry;
+
+pub(crate) use buddy::Buddy;
+pub(crate) use ids::Ids;
+pub(crate) use registry::{Listed, Registry};

@@ -3,8 +3,8 @@
 //! What a firmware command is, its kinds of reply, and the macro that declares one.
 
 use super::{Code, Inbox};
-use kernel::prelude::*;
-use prm::{layout::Value, Layout};
+use crate::prelude::*;
+use prm::layout::Value;
 
 /// The arguments of a command, other than its mailboxes.
 #[derive(Default)]

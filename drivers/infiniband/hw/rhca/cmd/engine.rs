@@ -9,16 +9,13 @@ use super::{
 use crate::{
     params,
     pci::{Card, CardState, StopListener},
-    util::registry::Listed,
+    prelude::*,
+    util::Listed,
 };
 use core::fmt;
 use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_mutex, Arc, Mutex, SetOnce,
-    },
-    time::{Delta, Instant, Monotonic},
+    sync::SetOnce,
+    time::{Instant, Monotonic},
 };
 use prm::cmd::POLL_TOKEN;
 

@@ -2,8 +2,8 @@
 
 //! Why a command failed, in terms that fit every family.
 
+use crate::prelude::*;
 use core::fmt;
-use kernel::prelude::*;
 
 /// A command's immediate output, or why it has none.
 pub(crate) type Outcome = Result<u64, Cause>;

@@ -3,12 +3,8 @@
 //! What is kept of past commands, for debugfs: their counts, and the replies that describe the card.
 
 use super::{Code, Mailboxes, Message};
+use crate::prelude::*;
 use core::fmt;
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-    time::Delta,
-};
 
 struct Count {
     opcode: Code,

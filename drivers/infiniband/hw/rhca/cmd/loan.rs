@@ -3,7 +3,7 @@
 //! Loans: what the card has been given, held together with the command that takes it back.
 
 use super::{Command, Engine, Refusal};
-use kernel::{prelude::*, sync::Arc};
+use crate::prelude::*;
 
 /// Something that the card has. Dropping this runs the command `R`, which takes it back.
 pub(crate) struct Loan<R: Command> {

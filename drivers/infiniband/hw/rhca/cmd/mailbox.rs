@@ -3,10 +3,10 @@
 //! The DMA memory that carries a command's input and its reply.
 
 use super::{Args, Code, Command, Reply};
+use crate::prelude::*;
 use core::{num::NonZeroUsize, ops::Range};
-use kernel::{prelude::*, sync::Arc};
-use kext::{dma::Buffer, pci::Function};
-use prm::{cmd::MAILBOX_SIZE, Layout};
+use kext::pci::Function;
+use prm::cmd::MAILBOX_SIZE;
 
 static ZEROS: [u8; MAILBOX_SIZE] = [0; MAILBOX_SIZE];
 

@@ -9,14 +9,9 @@
 //! them. Only the card's next start, which begins with a reset, has new ones.
 
 use super::{Cause, Outcome};
-use crate::pci::StopListener;
+use crate::{pci::StopListener, prelude::*};
 use core::fmt;
-use kernel::{
-    io::poll::read_poll_timeout,
-    prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
-    time::Delta,
-};
+use kernel::io::poll::read_poll_timeout;
 use kext::{completion::Completion, semaphore::Semaphore};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -3,11 +3,8 @@
 //! The way in which a command reaches a family's firmware.
 
 use super::{Cause, Code, Framing, Mailboxes, Message, Outcome};
-use crate::pci::CardState;
-use kernel::{
-    prelude::*,
-    time::{delay::fsleep, Delta, Instant, Monotonic},
-};
+use crate::{pci::CardState, prelude::*};
+use kernel::time::{delay::fsleep, Instant, Monotonic};
 
 const FIRST_PAUSE_MICROS: i64 = 20;
 const LONGEST_PAUSE_MICROS: i64 = 5000;

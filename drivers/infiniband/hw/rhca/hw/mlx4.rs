@@ -13,32 +13,28 @@ pub(crate) mod queue;
 mod srq;
 pub(crate) mod wqe;
 
+pub(crate) use port::MAX_MTU;
+pub(crate) use qp::QpMemory;
+pub(crate) use queue::{ring, QueueMemory};
+pub(crate) use wqe::{headroom, Sq, Summary, WqeWriter};
+
 use super::Family;
 use crate::{
     cmd::{Engine, Journal, Loan},
     icm::{
         self,
-        area::Area,
         commands::{CloseHca, InitHca, QueryDevLim, RunFw, UnmapFa},
-        hca::{query_fw, Described, Hca, Pools},
-        interrupts::Interrupts,
-        pool::{Pool, Residence},
+        query_fw, Area, Described, Hca, Interrupts, Pool, Pools, Residence,
     },
     params,
     pci::{Card, CardState, UAR_BAR},
-    queue::doorbell::RecordPool,
+    prelude::*,
+    queue::RecordPool,
     Folder,
 };
 use commands::{ModStatCfg, QueryHca};
 use core::marker::PhantomData;
-use kernel::{
-    page::{PAGE_SHIFT, PAGE_SIZE},
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
+use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use prm::{
     checked::{Firmware, Format, Limits, Memory},

@@ -12,16 +12,16 @@ use crate::{
     cmd::{poll, Cause, Engine, Journal, Loan},
     params,
     pci::{Card, CardState, Reset, Watched},
+    prelude::*,
     Folder,
 };
 use commands::*;
-use kernel::{page::PAGE_SHIFT, prelude::*, sync::Arc};
+use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use pages::Pages;
 use prm::{
     checked::{QueueShape, Version},
     mlx5::{self as hw, CapabilityPage, EthernetCaps, GeneralCaps},
-    Layout,
 };
 
 /// The most command slots. Once the card has started, only the queries of its port need one.

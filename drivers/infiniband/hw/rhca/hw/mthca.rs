@@ -18,6 +18,11 @@ pub(crate) mod srq;
 pub(crate) mod tavor;
 pub(crate) mod wqe;
 
+pub(crate) use cq::CqRecords;
+pub(crate) use qp::QpRecords;
+pub(crate) use queue::QueueMemory;
+pub(crate) use wqe::{Sq, Summary, LINK_SHIFT};
+
 pub(crate) use memfree::MemFree;
 pub(crate) use tavor::Tavor;
 
@@ -27,18 +32,14 @@ use crate::{
     icm::{
         self,
         commands::{CloseHca, InitHca, QueryDevLim},
-        hca::{query_fw, Described, Hca, Pools},
-        interrupts::Interrupts,
+        query_fw, Described, Hca, Interrupts, Pools,
     },
     pci::{Card, CardState, MEMORY_BAR, UAR_BAR},
+    prelude::*,
     Folder,
 };
 use core::marker::PhantomData;
-use kernel::{
-    page::{PAGE_SHIFT, PAGE_SIZE},
-    prelude::*,
-    sync::Arc,
-};
+use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use prm::{
     checked::{Firmware, Format, Limits, Memory, PortLimits, Version},

@@ -5,25 +5,23 @@
 //! The reset of a stopped card clears its counters, so they read as 0 with no command. An error would
 //! make a monitor drop the other cards' readings too.
 
-use crate::pci::CardState;
-use kernel::prelude::*;
-use prm::{
-    mad::{Class, MadHeader, Method, MAD_SIZE},
-    Layout,
-};
+use crate::{pci::CardState, prelude::*};
+use prm::mad::{Class, MadHeader, Method, MAD_SIZE};
 use rdma::mad::{Outcome, Request};
 
-/// Fills `values` by `read`, unless the card is stopped.
-pub(super) fn unless_cleared(
+/// Fills `out` with the values that `read` gives, or on a stopped card with zeros.
+pub(super) fn unless_cleared<I: Iterator<Item = u64>>(
     state: &CardState,
-    values: &mut [u64],
-    read: impl FnOnce(&mut [u64]) -> Result,
+    out: &mut [u64],
+    read: impl FnOnce() -> Result<I>,
 ) -> Result {
-    values.fill(0);
-    match state.is_stopped() {
-        true => Ok(()),
-        false => read(values),
+    out.fill(0);
+    if !state.is_stopped() {
+        out.iter_mut()
+            .zip(read()?)
+            .for_each(|(to, from)| *to = from);
     }
+    Ok(())
 }
 
 /// The reply if `request` asks for the standard counters of a stopped card.
@@ -47,7 +45,7 @@ macro_rules! counters {
         static NAMES: &[rdma::counters::Counter] =
             &[$(rdma::counters::Counter::new(kernel::c_str!(stringify!($field)))),*];
 
-        fn values(reply: &$reply) -> impl Iterator<Item = u64> {
+        fn values(reply: $reply) -> impl Iterator<Item = u64> {
             [$(u64::from(reply.$field)),*].into_iter()
         }
     };

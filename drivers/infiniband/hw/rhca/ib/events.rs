@@ -5,9 +5,9 @@
 use super::flush::Flusher;
 use crate::{
     pci::{CardState, StopListener},
-    queue::owners::{CqOwner, QueueOwner},
+    prelude::*,
+    queue::{CqOwner, QueueOwner},
 };
-use kernel::{prelude::*, sync::Arc};
 use prm::event::EventType;
 use rdma::event::{CqHandle, DeviceHandle, QpEvent, QpHandle, SrqEvent, SrqHandle};
 

@@ -8,9 +8,10 @@
 
 use crate::{
     pci::CardState,
-    util::registry::{Listed, Registry},
+    prelude::*,
+    util::{Listed, Registry},
 };
-use kernel::{io::poll::read_poll_timeout, prelude::*, static_lock_class, sync::Arc, time::Delta};
+use kernel::{io::poll::read_poll_timeout, static_lock_class};
 use kext::work::{Task, Work};
 
 /// How long the kernel's clients get to poll for their flushed requests. Some poll only when they post.

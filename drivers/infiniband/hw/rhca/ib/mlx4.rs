@@ -14,20 +14,17 @@ mod send;
 
 use super::{
     pinned::UserPages,
-    verbs::{
-        device::{uar_page, DeviceVerbs},
-        IbDevice, Verbs,
-    },
+    verbs::{uar_page, DeviceVerbs, IbDevice, Verbs},
 };
 use crate::{
     hw::mlx4::{commands::SetNode, Mlx4, SHORT_STRIDE},
-    icm::{cq::CqOps, pool::Number, IcmFamily},
-    queue::{send::CONTROL_SIZE, wq::WQE_UNIT},
+    icm::{CqOps, IcmFamily, Number},
+    prelude::*,
+    queue::{CONTROL_SIZE, WQE_UNIT},
 };
 use context::{Context, UserRecord};
 use core::fmt;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
-use prm::{checked::Location, cmd::cap, connectx::bmme, wqe::RemoteSegment, Layout};
+use prm::{checked::Location, cmd::cap, connectx::bmme, wqe::RemoteSegment};
 use rdma::{
     attr::{DeviceAttr, DeviceCaps, KernelCaps, Moderation},
     context::Udata,
@@ -126,11 +123,7 @@ impl DeviceVerbs for Mlx4 {
     }
 
     fn hca_type(&self, out: &mut dyn fmt::Write) -> fmt::Result {
-        write!(
-            out,
-            "MT{}",
-            self.hca().engine.card().function.pci().device_id()
-        )
+        write!(out, "MT{}", self.hca().card().function.pci().device_id())
     }
 
     fn query_device(&self, attr: DeviceAttr, user: Option<Udata<'_>>) -> Result<DeviceAttr> {
@@ -156,7 +149,7 @@ impl DeviceVerbs for Mlx4 {
             kernel_cap_flags: KernelCaps::BLOCK_MULTICAST_LOOPBACK
                 | KernelCaps::UD_TSO.when(has_lso)
                 | KernelCaps::LOCAL_DMA_LKEY.when(limits.has_memory(bmme::RESERVED_LKEY)),
-            vendor_part_id: hca.engine.card().function.pci().device_id().into(),
+            vendor_part_id: hca.card().function.pci().device_id().into(),
             max_sge_rd: limits.max_sge.min(MAX_READ_SGE),
             max_ah: i32::MAX as u32,
             masked_atomic_cap: attr.atomic_cap,

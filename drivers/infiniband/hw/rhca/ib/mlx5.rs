@@ -11,9 +11,9 @@ use crate::{
         Family,
     },
     pci::REGISTER_BAR,
+    prelude::*,
 };
 use core::fmt;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use prm::{
     checked::{printable, Version},
     mlx5::{self as hw, link_mode, EthernetCaps},

@@ -11,20 +11,15 @@ mod qp_context;
 mod send;
 mod tavor;
 
-use super::verbs::{
-    device::{uar_page, DeviceVerbs, User, UserQueue},
-    mr::MrVerbs,
-    Verbs,
-};
+use super::verbs::{uar_page, DeviceVerbs, MrVerbs, User, UserQueue, Verbs};
 use crate::{
-    hw::mthca::{qp::QpRecords, queue::QueueMemory, Chip, Mode, Mthca},
-    icm::{hca::Hca, pool::Number, IcmFamily},
-    queue::{ring::Entry, wq::QpLayout},
-    util::registry::{Listed, Registry},
+    hw::mthca::{Chip, Mode, Mthca, QpRecords, QueueMemory},
+    icm::{Hca, IcmFamily, Number},
+    prelude::*,
+    queue::{Entry, QpLayout},
+    util::{Listed, Registry},
 };
 use core::fmt;
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::{cmd::cap, infinihost::QpContext, mad::NodeInfo};
 use rdma::{
     attr::{DeviceAttr, DeviceCaps},

@@ -3,11 +3,11 @@
 //! A process's memory that the card has been shown: pinning it, and listing it in the MTT.
 
 use crate::{
-    icm::{hca::Hca, mtt::Mtt},
+    icm::{Hca, Mtt},
     pci::Card,
-    queue::doorbell::RECORD_PAGE_SIZE,
+    prelude::*,
+    queue::RECORD_PAGE_SIZE,
 };
-use kernel::{prelude::*, sync::Arc};
 use kext::pci::Function;
 use prm::cmd::ICM_PAGE_SHIFT;
 use rdma::{

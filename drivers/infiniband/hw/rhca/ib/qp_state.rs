@@ -2,8 +2,7 @@
 
 //! The states of a QP: what the driver remembers of them, and what a transition must set.
 
-use crate::queue::wq::QpLayout;
-use kernel::prelude::*;
+use crate::{prelude::*, queue::QpLayout};
 use prm::{
     cmd::Opcode,
     qp::{self as hw, Migration, QpOptions, Service},

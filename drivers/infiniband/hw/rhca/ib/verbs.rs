@@ -17,28 +17,30 @@ pub(super) mod send;
 pub(super) mod srq;
 mod work;
 
+pub(crate) use ah::PATH_BITS_MASK;
+pub(crate) use cq::CqVerbs;
+pub(crate) use device::{uar_page, DeviceVerbs, User, UserQueue};
+pub(crate) use gsi::MadHeaders;
+pub(crate) use mr::{Mr, MrVerbs};
+pub(crate) use port::{PortVerbs, Ports};
+pub(crate) use qp::{QpContextVerbs, QpRequest, QpVerbs, UserQp};
+pub(crate) use send::{
+    datagram_segment, put_atomic, put_gather_list, put_operation, SendRequest, SendVerbs,
+};
+pub(crate) use srq::SrqVerbs;
+
 use super::{events::DeviceEvents, IbFamily};
 use crate::{
     cmd::Loan,
     hw::Family,
-    icm::{
-        commands::ConfSpecialQp,
-        eq::EqOps,
-        interrupts::Interrupts,
-        mcg::{Groups, MgmOps},
-    },
-    queue::owners::{Owners, PortOwner},
-    util::registry::Listed,
-};
-use kernel::{
+    icm::{commands::ConfSpecialQp, EqOps, Groups, Interrupts, MgmOps},
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    queue::{Owners, PortOwner},
+    util::Listed,
 };
-use port::Ports;
 use prm::{
     cmd::cap,
     mad::{NodeInfo, SubnetAttribute},
-    Layout,
 };
 use rdma::{
     attr::Guid,
@@ -110,7 +112,7 @@ impl<F: Verbs> IbFamily for F {
         events: &Arc<DeviceEvents>,
         place: &mut Place,
     ) -> Result<Registration<IbDevice<F>>> {
-        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let (hca, card) = (hw.hca(), hw.hca().card());
         let device = IbDevice::new(hw, interrupts.owners(), events)?;
         let identity = Identity {
             provider: F::provider(),

@@ -3,13 +3,14 @@
 //! Giving host memory to the card: the firmware area, the auxiliary area, and pieces of ICM.
 
 use super::commands::{Map, UnmapFa, UnmapIcm, UnmapIcmAux};
-use crate::cmd::{Command, Engine, Loan};
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
-use kext::dma::Buffer;
+use crate::{
+    cmd::{Command, Engine, Loan},
+    prelude::*,
+};
 use prm::{
     checked::Unusable,
     cmd::{MapEntry, Opcode, ICM_PAGE_SHIFT, MAILBOX_SIZE},
-    pages, Layout,
+    pages,
 };
 
 /// Gives `blocks` of memory to the card with `opcode`, at `address` if that is MAP_ICM.

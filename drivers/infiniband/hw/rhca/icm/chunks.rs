@@ -2,8 +2,8 @@
 
 //! Which chunks of a table are mapped, and how many users each has.
 
+use crate::prelude::*;
 use core::ops::Range;
-use kernel::prelude::*;
 
 struct Chunk<C> {
     mapping: C,

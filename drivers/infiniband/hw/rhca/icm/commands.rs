@@ -3,14 +3,16 @@
 //! The firmware commands that InfiniHost and ConnectX both have. A type parameter is the family's
 //! layout of an input or a reply.
 
-use crate::cmd::{commands, Args, Bytes, Code, Command, Done, Inbox};
+use super::IcmFamily;
+use crate::{
+    cmd::{commands, Args, Bytes, Code, Command, Done, Inbox, Loan},
+    prelude::*,
+};
 use core::marker::PhantomData;
-use kernel::prelude::*;
 use prm::{
     cmd::{self, MadSource, MapEntry, Mgm, Opcode},
     mad::MAD_SIZE,
     qp::{QpOptions, QP_CONTEXT_OFFSET},
-    Layout,
 };
 
 /// The op modifier of a HW2SW command that wants no context back.
@@ -129,19 +131,21 @@ pub(crate) type Hw2SwCq = Hw2Sw<{ Opcode::HW2SW_CQ.0 }>;
 pub(crate) type Hw2SwSrq = Hw2Sw<{ Opcode::HW2SW_SRQ.0 }>;
 
 impl<const OPCODE: u16> Hw2Sw<OPCODE> {
-    /// The form that has the card write the queue's context. Nothing reads that.
-    pub(crate) fn with_context(number: u32) -> Self {
-        Self {
-            number,
-            with_context: true,
-        }
-    }
-
-    pub(crate) fn without_context(number: u32) -> Self {
-        Self {
-            number,
-            with_context: false,
-        }
+    /// Gives the card queue `number` with the command `give`, until the result is dropped.
+    pub(super) fn lend<F: IcmFamily>(
+        hw: &F,
+        number: u32,
+        give: &impl Command,
+    ) -> Result<Loan<Self>> {
+        let with_context = F::READS_CONTEXTS_BACK;
+        Loan::give(
+            &hw.hca().engine,
+            give,
+            Self {
+                number,
+                with_context,
+            },
+        )
     }
 }
 

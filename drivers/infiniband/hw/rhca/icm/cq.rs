@@ -2,14 +2,16 @@
 
 //! A completion queue (CQ) that the card has. It delivers to whoever owns it.
 
-use super::{commands::Hw2SwCq, pool::Number, IcmFamily};
+use super::{
+    commands::{Hw2SwCq, Sw2HwCq},
+    IcmFamily, Number,
+};
 use crate::{
     cmd::Loan,
-    queue::owners::{CqOwner, Owners},
-    util::registry::Listed,
+    prelude::*,
+    queue::{CqOwner, Owners},
+    util::Listed,
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 
 /// What a new CQ must be.
 #[derive(Clone, Copy)]
@@ -44,13 +46,14 @@ pub(crate) trait CqOps: IcmFamily {
         ring: &Arc<Buffer>,
     ) -> Result<(Self::CqMemory, Self::Mapping, Self::CqRecords)>;
 
-    fn give_cq(
+    /// The context of a new CQ.
+    fn cq_context(
         &self,
         cqn: u32,
         request: CqRequest,
         eqs: CqEqs,
         memory: &Self::CqMemory,
-    ) -> Result<Loan<Hw2SwCq>>;
+    ) -> Result<impl Layout>;
 
     /// Moves a CQ to the ring that `memory` now has.
     fn resize_cq(&self, cqn: u32, log_size: u8, memory: &Self::CqMemory) -> Result;
@@ -118,10 +121,12 @@ impl<B> Cq<B> {
             errors: owners.async_eqn,
         };
         let number = hw.hca().pools.cqs.alloc()?;
-        let (memory, backing) = back(number.value)?;
-        let listed = vector.cqs.list(number.value, owner)?;
+        let cqn = number.value;
+        let (memory, backing) = back(cqn)?;
+        let listed = vector.cqs.list(cqn, owner)?;
+        let context = hw.cq_context(cqn, request, eqs, &memory)?;
         Ok(Self {
-            _loan: hw.give_cq(number.value, request, eqs, &memory)?,
+            _loan: Hw2SwCq::lend(hw, cqn, &Sw2HwCq { cqn, context })?,
             _listed: listed,
             backing,
             number,

@@ -2,20 +2,14 @@
 
 //! The debugfs files `limits`, `icm` and `dump`.
 
-use super::{
-    hca::Hca,
-    port::{query_attribute, PortOps},
-};
+use super::{query_attribute, Hca, PortOps};
 use crate::{
     cmd::{dump_line, Dump},
+    prelude::*,
     Folder,
 };
 use core::fmt::{self, Formatter};
-use kernel::{prelude::*, sync::Arc};
-use prm::{
-    mad::{PortInfo, SubnetAttribute},
-    Layout,
-};
+use prm::mad::{PortInfo, SubnetAttribute};
 
 pub(crate) fn add_files<F: PortOps>(hw: &Arc<F>, folder: &mut Folder) -> Result {
     folder.file(c"limits", hw.clone(), |hw, f| limits(hw.hca(), f))?;

@@ -2,23 +2,22 @@
 
 //! An event queue (EQ): reading its EQEs, and passing each event to its owner.
 
-use super::{commands::Hw2SwEq, hcr, pool::Number, IcmFamily};
+use super::{
+    commands::{Hw2SwEq, Sw2HwEq},
+    hcr, IcmFamily, Number,
+};
 use crate::{
     cmd::Loan,
-    queue::{owners::Owners, ring::Ring},
-};
-use kernel::{
     prelude::*,
-    str::CString,
-    sync::atomic::{Atomic, Relaxed},
+    queue::{Owners, Ring},
 };
+use kernel::str::CString;
 use kext::io::Registers;
 use prm::{
     checked::{Adapter, Limits},
     cmd::cap,
     event::{self, CommandEvent, Eqe, EventType, ObjectEvent},
     profile::SPARE_EQES,
-    Layout,
 };
 
 /// Room for the completion of every command slot, and for bursts of asynchronous events.
@@ -52,14 +51,13 @@ pub(crate) trait EqOps: IcmFamily {
     /// The C driver's name for MSI-X `vector` or for INTx, which affinity scripts look for.
     fn interrupt_name(address: &CStr, vector: Option<u32>) -> Result<CString>;
 
-    /// Gives the card an EQ that raises MSI-X `vector`, or INTx.
-    fn give_eq(
+    /// The context of an EQ that raises MSI-X `vector`, or INTx.
+    fn eq_context(
         &self,
-        eqn: u32,
         log_size: u8,
         mapping: &Self::Mapping,
         vector: Option<u32>,
-    ) -> Result<Loan<Hw2SwEq>>;
+    ) -> Result<impl Layout>;
 
     /// Tells the card the consumer index of an EQ with `size` EQEs. `arm` asks for the next interrupt.
     fn update_eq(&self, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
@@ -127,7 +125,7 @@ impl<F: EqOps> Eq<F> {
         completion_vector: Option<usize>,
         interrupt: Option<u32>,
     ) -> Result<Self> {
-        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let (hca, card) = (hw.hca(), hw.hca().card());
         let number = hca.pools.eqs.alloc();
         let number =
             number.map_err(|_| card.fail("unusable log_max_eqs: no event queue is left"))?;
@@ -147,9 +145,10 @@ impl<F: EqOps> Eq<F> {
             }
         })?;
         let mapping = hw.map_queue(&hca.pd, &ring.memory)?;
-        let log_size = ring.size.trailing_zeros() as u8;
+        let (eqn, log_size) = (number.value, ring.size.trailing_zeros() as u8);
+        let context = hw.eq_context(log_size, &mapping, interrupt)?;
         Ok(Self {
-            _loan: hw.give_eq(number.value, log_size, &mapping, interrupt)?,
+            _loan: Hw2SwEq::lend(hw, eqn, &Sw2HwEq { eqn, context })?,
             _mapping: mapping,
             ring,
             number,
@@ -189,7 +188,7 @@ impl<F: EqOps> Eq<F> {
 
     /// Passes an event on. One for an object that is gone is dropped.
     fn dispatch(&self, hw: &F, owners: &Owners, eqe: &Eqe) -> Result {
-        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let (hca, card) = (hw.hca(), hw.hca().card());
         let ObjectEvent { number, syndrome } = Layout::decode(&eqe.data);
         rhca_trace::event(
             card.function.device(),

@@ -3,24 +3,22 @@
 //! What a card has once INIT_HCA has run: its limits, its tables, and the kernel's UAR and PD.
 
 use super::{
-    area::Area,
     commands::{CloseHca, QueryAdapter, QueryFw, SetIcmSize, UnmapIcmAux},
-    mtt::{MttTable, MttWriter},
-    pool::{Number, Pool, Residence},
+    mtt::MttTable,
+    Area, MttWriter, Number, Pool, Residence,
 };
 use crate::{
-    cmd::{Engine, Loan},
+    cmd::{Command, Engine, Loan},
     params,
-    pci::{Card, Watched, UAR_BAR},
-    queue::doorbell::Doorbells,
+    pci::{Card, CardState, Watched, UAR_BAR},
+    prelude::*,
+    queue::Doorbells,
 };
 use core::marker::PhantomData;
-use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
-use kext::{dma::Buffer, io::Registers};
+use kext::io::Registers;
 use prm::{
     checked::{Adapter, Firmware, Format, Limits, Memory, PortLimits},
     profile::{Host, Plan, SPECIAL_QPS},
-    Layout,
 };
 
 // A control MPT (cMPT), where a card has one, has a quarter for each kind of queue.
@@ -148,6 +146,24 @@ pub(crate) struct Hca {
 }
 
 impl Hca {
+    /// Runs a command whose reply is not needed.
+    pub(crate) fn run(&self, command: &impl Command) -> Result {
+        self.engine.run(command).map(drop)
+    }
+
+    pub(crate) fn card(&self) -> &Card {
+        self.engine.card()
+    }
+
+    pub(crate) fn state(&self) -> &CardState {
+        &self.engine.state
+    }
+
+    /// A [`Self::buffer`] that a queue and its mapping share.
+    pub(crate) fn queue_buffer(&self, size: u32) -> Result<Arc<Buffer>> {
+        Ok(Arc::new(self.buffer(size as usize)?, GFP_KERNEL)?)
+    }
+
     /// Takes a card that INIT_HCA has `open`ed. A failure drops the arguments from the last to the
     /// first, which is their teardown order.
     pub(crate) fn new(

@@ -6,18 +6,9 @@ use crate::{
     cmd::{poll, unless_stopped, Cause, Code, Message, Outcome, Ticket},
     params,
     pci::CardState,
-};
-use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
 };
-use prm::{
-    cmd::{self, Control, Opcode, Status, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM},
-    Layout,
-};
+use prm::cmd::{self, Control, Opcode, Status, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM};
 
 const WORD: usize = size_of::<u32>();
 

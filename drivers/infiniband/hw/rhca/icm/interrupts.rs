@@ -8,18 +8,18 @@
 
 use super::{
     commands::{MapEq, Nop, UnmapEq},
-    eq::{async_events, event_bit, Eq, EqOps},
+    eq::{async_events, Eq},
+    event_bit, EqOps,
 };
 use crate::{
     cmd::{Cause, EventMode, Loan},
     params,
-    queue::owners::Owners,
+    prelude::*,
+    queue::Owners,
 };
 use kernel::{
     irq::{self, IrqReturn},
-    prelude::*,
-    sync::{rcu::synchronize_rcu, Arc},
-    time::Delta,
+    sync::rcu::synchronize_rcu,
 };
 use kext::irq::Vectors;
 use prm::event::EventType;
@@ -101,7 +101,7 @@ impl<F: EqOps> Handler<F> {
 
 impl<F: EqOps> irq::Handler for Handler<F> {
     fn handle(&self) -> IrqReturn {
-        let (hw, state) = (&self.eqs.hw, &self.eqs.hw.hca().engine.state);
+        let (hw, state) = (&self.eqs.hw, self.eqs.hw.hca().state());
         let served = state.unless_stopped(|| self.serve());
         if served.is_none() && self.index.is_none() {
             // Some chips ignore INTx Disable, and a line that stayed up would be turned off for all
@@ -127,7 +127,7 @@ pub(crate) struct Interrupts<F: EqOps> {
 impl<F: EqOps> Interrupts<F> {
     /// Sets up MSI-X, or INTx if that is not wanted or does not work.
     pub(crate) fn new(hw: &Arc<F>) -> Result<Self> {
-        let (hca, card) = (hw.hca(), hw.hca().engine.card());
+        let (hca, card) = (hw.hca(), hw.hca().card());
         let least = Eqs::<F>::CONTROL + 1;
         let free_eqs = hca.plan.eq.count.saturating_sub(hca.limits.eqs.reserved);
         let wanted = match kext::system::is_kdump() {

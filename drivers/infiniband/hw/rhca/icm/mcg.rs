@@ -6,19 +6,14 @@ mod chains;
 
 use super::{
     commands::{MgidHash, ReadMgm, WriteMgm, MAX_MGM_SIZE},
-    pool::Number,
-    IcmFamily,
+    IcmFamily, Number,
 };
+use crate::prelude::*;
 use chains::{Chains, Gid, Group, GroupTable};
-use kernel::{
-    prelude::*,
-    rbtree::RBTree,
-    sync::{new_mutex, Arc, Mutex},
-};
+use kernel::rbtree::RBTree;
 use prm::{
     cmd::{Mgm, MgmMember},
     profile::Plan,
-    Layout,
 };
 
 /// The part of a family that knows its MGMs.
@@ -85,7 +80,7 @@ impl<F: MgmOps> GroupTable for CardTable<F> {
             },
             members: &group.members,
         };
-        self.hw.hca().engine.run(&command).map(drop)
+        self.hw.hca().run(&command)
     }
 
     fn alloc(&mut self) -> Result<u32> {
@@ -133,7 +128,7 @@ impl<F: MgmOps> Groups<F> {
     pub(crate) fn leave(&self, gid: &Gid, qpn: u32) {
         let mut chains = self.0.lock();
         if let Err(error) = chains.leave(gid, qpn) {
-            let state = &chains.table.hw.hca().engine.state;
+            let state = chains.table.hw.hca().state();
             state.stop(format_args!("leaving a multicast group failed: {error:?}"));
         }
     }

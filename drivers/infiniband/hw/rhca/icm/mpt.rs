@@ -4,12 +4,10 @@
 
 use super::{
     commands::{Hw2SwMpt, Sw2HwMpt},
-    mtt::Mtt,
-    pool::Number,
-    IcmFamily,
+    IcmFamily, Mtt, Number,
 };
-use kernel::prelude::*;
-use prm::{cmd::Status, Layout};
+use crate::prelude::*;
+use prm::cmd::Status;
 
 /// What a region allows beyond local reads.
 #[derive(Clone, Copy, Default)]

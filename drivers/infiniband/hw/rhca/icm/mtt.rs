@@ -3,17 +3,9 @@
 //! The memory translation table (MTT), which lists the pages of regions and queues.
 
 use super::table::{Table, LARGE_CHUNK};
-use crate::{cmd::Engine, pci::Card, util::buddy::Buddy};
+use crate::{cmd::Engine, pci::Card, prelude::*, util::Buddy};
 use core::fmt;
-use kernel::{
-    page::{PAGE_SHIFT, PAGE_SIZE},
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_mutex, Arc, Mutex,
-    },
-};
-use kext::dma::Buffer;
+use kernel::page::PAGE_SHIFT;
 use prm::{
     cmd::{ICM_PAGE_SHIFT, MTT_PRESENT},
     profile::{self, Plan},

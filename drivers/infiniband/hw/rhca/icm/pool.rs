@@ -3,12 +3,8 @@
 //! The numbers of one kind of object. Taking a number maps its entries in the context tables.
 
 use super::table::{Table, LARGE_CHUNK, SMALL_CHUNK};
-use crate::{cmd::Engine, util::ids::Ids};
+use crate::{cmd::Engine, prelude::*, util::Ids};
 use core::{fmt, ops::Range};
-use kernel::{
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
 use prm::profile;
 
 /// A table of which this much is always mapped gets large chunks, to save commands at probe.

@@ -6,12 +6,11 @@ use super::{
     commands::{CloseIb, ConfSpecialQp, MadIfc},
     IcmFamily,
 };
-use crate::cmd::{Engine, Loan};
-use kernel::prelude::*;
-use prm::{
-    mad::{Class, MadHeader, Method, Smp, SubnetAttribute},
-    Layout,
+use crate::{
+    cmd::{Engine, Loan},
+    prelude::*,
 };
+use prm::mad::{Class, MadHeader, Method, Smp, SubnetAttribute};
 
 /// The data of a subnet management packet.
 pub(crate) type SmpData = [u8; 64];

@@ -4,30 +4,17 @@
 
 use super::{
     commands::{ModifyQp, QueryQp, ResetQp, QUERY_QP_SIZE},
-    pool::Number,
-    IcmFamily,
+    IcmFamily, Number,
 };
 use crate::{
     cmd::{Bytes, Engine, Failure},
-    queue::{
-        owners::{Owners, QueueOwner},
-        recv::RecvQueue,
-        send::SendQueue,
-    },
-    util::registry::Listed,
-};
-use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
+    queue::{Owners, QueueOwner, RecvQueue, SendQueue},
+    util::Listed,
 };
-use kext::dma::Buffer;
 use prm::{
     cmd::Opcode,
     qp::{QpOptions, QP_CONTEXT_OFFSET},
-    Layout,
 };
 
 /// In the op modifier of TO_RST_QP: the QP may be in any state.

@@ -2,17 +2,16 @@
 
 //! A shared receive queue (SRQ) that the card has.
 
-use super::{commands::Hw2SwSrq, pool::Number, IcmFamily};
+use super::{
+    commands::{Hw2SwSrq, Sw2HwSrq},
+    IcmFamily, Number,
+};
 use crate::{
     cmd::Loan,
-    queue::{
-        owners::{Owners, QueueOwner},
-        recv::RecvQueue,
-        wq::WqLayout,
-    },
-    util::registry::Listed,
+    prelude::*,
+    queue::{Owners, QueueOwner, RecvQueue, WqLayout},
+    util::Listed,
 };
-use kernel::{prelude::*, sync::Arc};
 
 /// What a new SRQ must be.
 #[derive(Clone, Copy)]
@@ -38,14 +37,14 @@ pub(crate) trait SrqOps: IcmFamily {
         layout: WqLayout,
     ) -> Result<(Self::SrqMemory, Self::Mapping, Self::SrqQueue)>;
 
-    /// Gives the card an SRQ. Its events go to the EQ for asynchronous events, `eqn`.
-    fn give_srq(
+    /// The context of a new SRQ. Its events go to the EQ for asynchronous events, `eqn`.
+    fn srq_context(
         &self,
         srqn: u32,
         request: SrqRequest,
         eqn: u8,
         memory: &Self::SrqMemory,
-    ) -> Result<Loan<Hw2SwSrq>>;
+    ) -> Result<impl Layout>;
 
     /// The limit that an SRQ is armed with.
     fn srq_limit(&self, srqn: u32) -> Result<u16>;
@@ -70,10 +69,12 @@ impl<B> Srq<B> {
         back: impl FnOnce(u32) -> Result<(F::SrqMemory, B)>,
     ) -> Result<Self> {
         let number = hw.hca().pools.srqs.alloc()?;
-        let (memory, backing) = back(number.value)?;
-        let listed = owners.srqs.list(number.value, owner)?;
+        let srqn = number.value;
+        let (memory, backing) = back(srqn)?;
+        let listed = owners.srqs.list(srqn, owner)?;
+        let context = hw.srq_context(srqn, request, owners.async_eqn, &memory)?;
         Ok(Self {
-            _loan: hw.give_srq(number.value, request, owners.async_eqn, &memory)?,
+            _loan: Hw2SwSrq::lend(hw, srqn, &Sw2HwSrq { srqn, context })?,
             _listed: listed,
             backing,
             number,

@@ -2,14 +2,9 @@
 
 //! A context table. One in ICM is mapped a chunk at a time, while an object needs the chunk.
 
-use super::{area::Area, chunks::Chunks, commands::UnmapIcm};
-use crate::cmd::Engine;
+use super::{chunks::Chunks, commands::UnmapIcm, Area};
+use crate::{cmd::Engine, prelude::*};
 use core::{fmt, ops::Range};
-use kernel::{
-    page::PAGE_SIZE,
-    prelude::*,
-    sync::{new_mutex, Arc, Mutex},
-};
 use prm::profile;
 
 /// The size of a chunk, in a table that is used a few entries at a time.

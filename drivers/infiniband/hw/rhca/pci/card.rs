@@ -2,14 +2,9 @@
 
 //! The PCI function that the driver is bound to: BAR 0, the steps of a reset, and the log.
 
-use crate::params;
+use crate::{params, prelude::*};
 use core::fmt::{Arguments, Display};
-use kernel::{
-    io::poll::read_poll_timeout,
-    prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
-    time::{delay::fsleep, Delta},
-};
+use kernel::{io::poll::read_poll_timeout, time::delay::fsleep};
 use kext::{
     io::Registers,
     pci::{Function, SavedConfig},

@@ -3,8 +3,8 @@
 //! How failing firmware is noticed, and the buffer in which it leaves its reason.
 
 use super::Card;
+use crate::prelude::*;
 use core::fmt;
-use kernel::prelude::*;
 use kext::io::Registers;
 use prm::checked;
 

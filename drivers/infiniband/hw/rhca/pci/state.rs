@@ -11,18 +11,14 @@
 //!    The card is now *quiet*: it will complete nothing more.
 
 use super::{Card, Health};
-use crate::util::registry::{Listed, Registry};
+use crate::{
+    prelude::*,
+    util::{Listed, Registry},
+};
 use core::fmt;
 use kernel::{
     io::poll::read_poll_timeout,
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Relaxed, Release},
-        new_mutex,
-        rcu::synchronize_rcu,
-        Arc, Mutex, SetOnce,
-    },
-    time::Delta,
+    sync::{rcu::synchronize_rcu, SetOnce},
 };
 
 /// How long a process that is stuck in a verb can keep the kernel's clients waiting for the reset.

@@ -2,8 +2,8 @@
 
 //! The consumer's end of a CQ: reading CQEs in order, and removing those of one QP.
 
-use super::ring::{Entry, OwnerBit, Ring};
-use kernel::prelude::*;
+use super::{Entry, OwnerBit, Ring};
+use crate::prelude::*;
 
 /// What became of a CQE that was offered to a consumer.
 pub(crate) enum Taken {

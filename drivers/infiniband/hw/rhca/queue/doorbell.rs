@@ -2,15 +2,9 @@
 
 //! How the kernel tells a card of work: the doorbells in its UAR, and doorbell records in host memory.
 
-use crate::util::ids::Ids;
-use kernel::{
-    prelude::*,
-    sync::{
-        barrier::{dma_mb, Write},
-        new_mutex, Arc, Mutex,
-    },
-};
-use kext::{dma::Buffer, io::Registers};
+use crate::{prelude::*, util::Ids};
+use kernel::sync::barrier::{dma_mb, Write};
+use kext::io::Registers;
 
 pub(crate) const RECORD_SIZE: u32 = 8;
 pub(crate) const RECORD_PAGE_SIZE: u32 = 4096;

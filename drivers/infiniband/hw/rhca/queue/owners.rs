@@ -4,8 +4,7 @@
 //!
 //! An interrupt may hold the last reference to an owner, so dropping one must not sleep.
 
-use crate::util::registry::Registry;
-use kernel::{prelude::*, sync::Arc};
+use crate::{prelude::*, util::Registry};
 use prm::event::{Eqe, EventType};
 
 /// Whoever a CQ delivers to. Both calls come in interrupt context.

@@ -2,16 +2,9 @@
 
 //! What a family's receive queue does, its scatter lists, and the free list of an SRQ.
 
-use super::{
-    doorbell::Doorbells,
-    wq::{Batch, WqLayout, WQE_UNIT},
-};
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
-use prm::{
-    wqe::{DataSegment, INVALID_LKEY},
-    Layout,
-};
+use super::{Batch, Doorbells, WqLayout, WQE_UNIT};
+use crate::prelude::*;
+use prm::wqe::{DataSegment, INVALID_LKEY};
 
 /// A kernel receive queue: a QP's own, or an SRQ. One thread at a time posts.
 pub(crate) trait RecvQueue: Send + Sync {

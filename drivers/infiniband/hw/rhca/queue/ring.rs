@@ -2,16 +2,10 @@
 
 //! Rings that the card fills with 32-byte entries: the memory of EQs and CQs.
 
+use crate::prelude::*;
 use core::marker::PhantomData;
-use kernel::{
-    prelude::*,
-    sync::{
-        barrier::{dma_mb, Read},
-        Arc,
-    },
-};
-use kext::dma::Buffer;
-use prm::{event::Eqe, Layout};
+use kernel::sync::barrier::{dma_mb, Read};
+use prm::event::Eqe;
 
 /// An EQE or a CQE.
 pub(crate) type Entry = [u8; Eqe::SIZE];

@@ -2,16 +2,9 @@
 
 //! What a family's send queue does, and the writer of a send WQE's segments.
 
-use super::{
-    doorbell::Doorbells,
-    wq::{Batch, WQE_UNIT},
-};
-use kernel::{
-    prelude::*,
-    sync::barrier::{dma_mb, Write},
-};
-use kext::dma::Buffer;
-use prm::Layout;
+use super::{Batch, Doorbells, WQE_UNIT};
+use crate::prelude::*;
+use kernel::sync::barrier::{dma_mb, Write};
 
 /// The size of a WQE's first segment.
 pub(crate) const CONTROL_SIZE: u32 = WQE_UNIT;

@@ -3,10 +3,7 @@
 //! What every work queue has: the layout of its WQEs, the ids of those that are outstanding, and the
 //! batches in which they are posted.
 
-use kernel::{
-    prelude::*,
-    sync::atomic::{Acquire, Atomic, Relaxed, Release},
-};
+use crate::prelude::*;
 
 /// The most WQEs that one doorbell announces. Its count has eight bits.
 const MAX_BATCH: u8 = u8::MAX;

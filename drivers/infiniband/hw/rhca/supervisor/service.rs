@@ -9,13 +9,10 @@ use crate::{
     ib::{Client, IbFamily},
     params,
     pci::Card,
+    prelude::*,
     Folder,
 };
-use kernel::{
-    prelude::*,
-    sync::Arc,
-    time::{Delta, Instant, Monotonic},
-};
+use kernel::time::{Instant, Monotonic};
 use rdma::name::Place;
 
 /// The restarts that a card gets, unless it then runs for [`PROBATION`].

@@ -5,12 +5,13 @@
 //! This has a work item of its own, because the supervisor may be waiting for the card: in a probe,
 //! or for a client that waits for its requests to be flushed.
 
-use crate::pci::{Card, CardState};
-use kernel::{
+use crate::{
+    pci::{Card, CardState},
     prelude::*,
+};
+use kernel::{
     static_lock_class,
-    sync::{new_mutex, Arc, Mutex},
-    time::{Delta, Instant, Monotonic},
+    time::{Instant, Monotonic},
 };
 use kext::work::{Task, Work};
 

@@ -5,7 +5,7 @@
 //! `kernel::bitmap::BitmapVec` needs contiguous memory, and cannot test one bit. These bitmaps reach
 //! megabytes, and a card must start again on a machine whose memory is fragmented.
 
-use kernel::prelude::*;
+use crate::prelude::*;
 
 pub(super) struct Bits(KVVec<u64>);
 

@@ -3,7 +3,7 @@
 //! A buddy allocator, for runs of MTT segments. It takes no lock.
 
 use super::bits::Bits;
-use kernel::prelude::*;
+use crate::prelude::*;
 
 /// The free runs of one length.
 struct Level {

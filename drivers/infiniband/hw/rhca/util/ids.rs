@@ -3,8 +3,8 @@
 //! The allocator of object numbers. It takes no lock.
 
 use super::bits::Bits;
+use crate::prelude::*;
 use core::ops::Range;
-use kernel::prelude::*;
 
 /// Hands out numbers round-robin, so that a late packet or event is unlikely to reach a new object.
 pub(crate) struct Ids {

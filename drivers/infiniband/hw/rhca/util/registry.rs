@@ -2,11 +2,8 @@
 
 //! A map from numbers to shared objects, which can be searched from an interrupt.
 
-use kernel::{
-    prelude::*,
-    rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
-};
+use crate::prelude::*;
+use kernel::rbtree::{RBTree, RBTreeNode};
 
 #[pin_data]
 pub(crate) struct Registry<T: ?Sized> {

@@ -9,8 +9,8 @@ use crate::{
     },
     icm::hcr::{self, Hcr},
     pci::CardState,
+    prelude::*,
 };
-use kernel::{prelude::*, sync::Arc};
 use prm::{
     cmd::{Opcode, Status, MAILBOX_SIZE},
     connectx as layout,

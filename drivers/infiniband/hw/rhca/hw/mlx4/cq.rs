@@ -3,23 +3,17 @@
 //! ConnectX's CQs.
 
 use super::{
-    queue::{Mapping, QueueMemory, Record},
-    stride, Mlx4,
+    queue::{Mapping, Record},
+    stride, Mlx4, QueueMemory,
 };
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwCq, ModifyCq, Sw2HwCq},
-        cq::{ArmRequest, CqEqs, CqOps, CqRequest},
-    },
+    icm::{commands::ModifyCq, ArmRequest, CqEqs, CqOps, CqRequest},
+    prelude::*,
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::{
     cmd::cap,
     connectx::{CqContext, CqRecord, MODIFY_CQ_MODERATE, MODIFY_CQ_RESIZE},
     regs::{CqDoorbell, CQ_DOORBELL},
-    Layout,
 };
 
 // The words of a CQ's doorbell record.
@@ -40,17 +34,17 @@ impl CqOps for Mlx4 {
         self.map_with_record(ring)
     }
 
-    fn give_cq(
+    fn cq_context(
         &self,
-        cqn: u32,
+        _cqn: u32,
         request: CqRequest,
         eqs: CqEqs,
         memory: &QueueMemory,
-    ) -> Result<Loan<Hw2SwCq>> {
+    ) -> Result<impl Layout> {
         if request.timestamps && self.clock_khz() == 0 {
             return Err(EOPNOTSUPP);
         }
-        let context = CqContext {
+        Ok(CqContext {
             timestamps: request.timestamps,
             log_size: request.log_size,
             uar: memory.uar,
@@ -58,12 +52,7 @@ impl CqOps for Mlx4 {
             ring: memory.ring,
             record: memory.record,
             ..Default::default()
-        };
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwCq { cqn, context },
-            Hw2SwCq::without_context(cqn),
-        )
+        })
     }
 
     fn resize_cq(&self, cqn: u32, log_size: u8, memory: &QueueMemory) -> Result {
@@ -73,10 +62,7 @@ impl CqOps for Mlx4 {
             ..Default::default()
         };
         let what = MODIFY_CQ_RESIZE;
-        self.hca
-            .engine
-            .run(&ModifyCq { cqn, context, what })
-            .map(drop)
+        self.hca.run(&ModifyCq { cqn, context, what })
     }
 
     fn moderate_cq(&self, cqn: u32, max_count: u16, period: u16) -> Result {
@@ -86,10 +72,7 @@ impl CqOps for Mlx4 {
             ..Default::default()
         };
         let what = MODIFY_CQ_MODERATE;
-        self.hca
-            .engine
-            .run(&ModifyCq { cqn, context, what })
-            .map(drop)
+        self.hca.run(&ModifyCq { cqn, context, what })
     }
 
     #[inline]

@@ -2,20 +2,14 @@
 
 //! ConnectX's EQs and interrupts.
 
-use super::{
-    queue::{ring, Mapping},
-    stride, Mlx4, UAR_SHIFT,
-};
+use super::{queue::Mapping, ring, stride, Mlx4, UAR_SHIFT};
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwEq, Sw2HwEq},
-        eq::{event_bit, lower_intx, EqOps},
-    },
+    icm::{event_bit, lower_intx, EqOps},
     pci::UAR_BAR,
-    queue::doorbell::Doorbells,
+    prelude::*,
+    queue::Doorbells,
 };
-use kernel::{prelude::*, str::CString, sync::Arc};
+use kernel::str::CString;
 use kext::{io::Registers, pci::Function};
 use prm::{
     checked::{Firmware, Limits, Location},
@@ -23,7 +17,6 @@ use prm::{
     connectx as layout,
     event::EventType,
     regs::{self, ConnectxEqDoorbell, CONNECTX_EQS_PER_UAR},
-    Layout,
 };
 
 pub(super) struct EqRegisters {
@@ -77,25 +70,19 @@ impl EqOps for Mlx4 {
         }
     }
 
-    fn give_eq(
+    fn eq_context(
         &self,
-        eqn: u32,
         log_size: u8,
         mapping: &Mapping,
         vector: Option<u32>,
-    ) -> Result<Loan<Hw2SwEq>> {
-        let context = layout::EqContext {
+    ) -> Result<impl Layout> {
+        Ok(layout::EqContext {
             state: layout::EQ_ARMED,
             log_size,
             intr: vector.unwrap_or(0).try_into()?,
             ring: ring(&mapping.mtt)?,
             ..Default::default()
-        };
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwEq { eqn, context },
-            Hw2SwEq::without_context(eqn),
-        )
+        })
     }
 
     fn update_eq(&self, eqn: u32, consumer_index: u32, _size: u32, arm: bool) -> Result {

@@ -2,9 +2,12 @@
 
 //! ConnectX as a PCI function: its reset, its ownership word and its health check.
 
-use crate::pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched};
+use crate::{
+    pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched},
+    prelude::*,
+};
 use core::fmt;
-use kernel::{prelude::*, sync::Arc, time::delay::fsleep};
+use kernel::time::delay::fsleep;
 use prm::{checked::Firmware, regs};
 
 pub(super) struct ResetMethod;

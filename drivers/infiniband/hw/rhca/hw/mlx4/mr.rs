@@ -3,11 +3,10 @@
 //! ConnectX's MPT entries: regions, regions for fast registration, and windows.
 
 use super::Mlx4;
-use crate::icm::{
-    mpt::{Mpt, MptOps, Region},
-    mtt::Mtt,
+use crate::{
+    icm::{Mpt, MptOps, Mtt, Region},
+    prelude::*,
 };
-use kernel::prelude::*;
 use prm::{
     cmd::ICM_PAGE_SHIFT,
     connectx::{self as layout, MPT_FREE, MPT_SOFTWARE_OWNS},

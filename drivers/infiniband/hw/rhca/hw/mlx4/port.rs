@@ -10,16 +10,15 @@ use crate::{
     cmd::{Engine, Failure, Loan},
     icm::{
         commands::{CloseIb, ConfSpecialQp, SetIb},
-        port::PortOps,
+        PortOps,
     },
+    prelude::*,
 };
-use kernel::{prelude::*, sync::atomic::Relaxed};
 use prm::{
     checked::{Limits, PortLimits},
     cmd::Status,
     connectx::{MadDemux, SetPort},
     mad::SubnetAttribute,
-    Layout,
 };
 
 /// The code of the largest MTU, 4096 bytes.
@@ -120,6 +119,6 @@ impl PortOps for Mlx4 {
             reset_qkey_violations,
             ..Default::default()
         };
-        self.hca.engine.run(&SetIb { port, settings }).map(drop)
+        self.hca.run(&SetIb { port, settings })
     }
 }

@@ -2,19 +2,12 @@
 
 //! ConnectX's QPs, and their part in multicast groups.
 
-use super::{
-    queue::QueueMemory,
-    wqe::{Rq, Sq},
-    Mlx4,
-};
+use super::{wqe::Rq, Mlx4, QueueMemory, Sq};
 use crate::{
-    icm::{
-        mcg::MgmOps,
-        qp::{KernelQp, QpOps, RESET_FROM_ANY_STATE},
-    },
-    queue::wq::QpLayout,
+    icm::{KernelQp, MgmOps, QpOps, RESET_FROM_ANY_STATE},
+    prelude::*,
+    queue::QpLayout,
 };
-use kernel::{prelude::*, sync::Arc};
 use prm::connectx::QpContext;
 
 /// What a QP's context says of its memory.
@@ -43,7 +36,7 @@ impl MgmOps for Mlx4 {
 impl Mlx4 {
     /// Makes the memory and the queues of a kernel QP.
     pub(crate) fn kernel_qp(&self, qpn: u32, layout: &QpLayout) -> Result<KernelQp<Self>> {
-        let buffer = Arc::new(self.hca.buffer(layout.size() as usize)?, GFP_KERNEL)?;
+        let buffer = self.hca.queue_buffer(layout.size())?;
         let (queue, mapping, record) = self.map_with_record(&buffer)?;
         Ok(KernelQp {
             memory: QpMemory {

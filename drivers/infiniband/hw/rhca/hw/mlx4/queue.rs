@@ -4,14 +4,10 @@
 
 use super::{uar_number, Mlx4};
 use crate::{
-    icm::{hca::Hca, mtt::Mtt, pool::Number, IcmFamily},
-    queue::{
-        doorbell::{self, RECORD_PAGE_SIZE},
-        ring::PassParity,
-    },
+    icm::{Hca, IcmFamily, Mtt, Number},
+    prelude::*,
+    queue::{doorbell, PassParity, RECORD_PAGE_SIZE},
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::connectx as layout;
 
 pub(crate) type Record = doorbell::Record<()>;
@@ -51,6 +47,8 @@ pub(crate) struct Mapping {
 }
 
 impl IcmFamily for Mlx4 {
+    const READS_CONTEXTS_BACK: bool = false;
+
     type OwnerBit = PassParity;
     type Mapping = Mapping;
 
@@ -72,10 +70,8 @@ impl Mlx4 {
         &self,
         buffer: &Arc<Buffer>,
     ) -> Result<(QueueMemory, Mapping, Record)> {
-        let record = self.records.alloc(|_| {
-            let page = self.hca.buffer(RECORD_PAGE_SIZE as usize)?;
-            Ok(((), Arc::new(page, GFP_KERNEL)?))
-        })?;
+        let new_page = |_| Ok(((), self.hca.queue_buffer(RECORD_PAGE_SIZE)?));
+        let record = self.records.alloc(new_page)?;
         let mapping = self.map_queue(&self.hca.pd, buffer)?;
         let memory = QueueMemory::new(&mapping.mtt, record.dma_address()?, &self.hca.uar)?;
         Ok((memory, mapping, record))

@@ -2,22 +2,13 @@
 
 //! ConnectX's SRQs.
 
-use super::{
-    queue::{Mapping, QueueMemory},
-    wqe::Rq,
-    Mlx4,
-};
+use super::{queue::Mapping, wqe::Rq, Mlx4, QueueMemory};
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwSrq, QuerySrq, Sw2HwSrq},
-        pool::Number,
-        srq::{SrqOps, SrqRequest},
-    },
-    queue::wq::WqLayout,
+    icm::{commands::QuerySrq, Number, SrqOps, SrqRequest},
+    prelude::*,
+    queue::WqLayout,
 };
 use core::marker::PhantomData;
-use kernel::{prelude::*, sync::Arc};
 use prm::connectx::SrqContext;
 
 impl SrqOps for Mlx4 {
@@ -30,23 +21,23 @@ impl SrqOps for Mlx4 {
         _pd: &Arc<Number>,
         layout: WqLayout,
     ) -> Result<(QueueMemory, Mapping, Rq<true>)> {
-        let buffer = Arc::new(self.hca.buffer(layout.size() as usize)?, GFP_KERNEL)?;
+        let buffer = self.hca.queue_buffer(layout.size())?;
         let (memory, mapping, record) = self.map_with_record(&buffer)?;
         Ok((memory, mapping, Rq::new(buffer, layout, record)))
     }
 
-    fn give_srq(
+    fn srq_context(
         &self,
         srqn: u32,
         request: SrqRequest,
         _eqn: u8,
         memory: &QueueMemory,
-    ) -> Result<Loan<Hw2SwSrq>> {
+    ) -> Result<impl Layout> {
         // A plain SRQ is in the last reserved XRC domain, which no XRC target can be in.
         let (xrcd, cqn) = request
             .xrc
             .unwrap_or((self.hca.limits.xrcds.reserved - 1, 0));
-        let context = SrqContext {
+        Ok(SrqContext {
             log_size: request.layout.log_count(),
             log_stride: request.layout.log_stride(),
             srqn,
@@ -56,12 +47,7 @@ impl SrqOps for Mlx4 {
             pd: request.pd,
             record: memory.record,
             ..Default::default()
-        };
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwSrq { srqn, context },
-            Hw2SwSrq::without_context(srqn),
-        )
+        })
     }
 
     fn srq_limit(&self, srqn: u32) -> Result<u16> {

@@ -7,25 +7,18 @@
 //! for valid once that line's first word is no longer a stamp.
 
 use super::queue::Record;
-use crate::queue::{
-    doorbell::Doorbells,
-    recv::{RecvQueue, RecvWqes},
-    send::{hand_over, SegmentWriter, SendQueue, CONTROL_SIZE, MAX_WQE_SIZE},
-    wq::{Batch, WqLayout, WQE_UNIT},
-};
-use kernel::{
+use crate::{
     prelude::*,
-    sync::{
-        barrier::{dma_mb, Write},
-        Arc,
+    queue::{
+        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SegmentWriter, SendQueue, WqLayout,
+        CONTROL_SIZE, MAX_WQE_SIZE, WQE_UNIT,
     },
 };
-use kext::dma::Buffer;
+use kernel::sync::barrier::{dma_mb, Write};
 use prm::{
     connectx::{ControlSegment, ReceiveRecord, SrqNextSegment, INLINE_ALIGN as LINE, STAMP},
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
     wqe::{InlineSegment, SendOpcode},
-    Layout,
 };
 
 /// How far the card reads ahead in a send queue.

@@ -6,19 +6,12 @@
 use crate::{
     cmd::{unless_stopped, Cause, Code, Framing, Mailboxes, Message, Outcome, Ticket, Transport},
     pci::CardState,
-};
-use kernel::{
     prelude::*,
-    sync::{
-        barrier::{dma_mb, Read},
-        Arc,
-    },
 };
-use kext::dma::Buffer;
+use kernel::sync::barrier::{dma_mb, Read};
 use prm::{
     checked::QueueShape,
     mlx5::{self as hw, Delivery, Entry, EntryControl, ReplyHeader, Status, INLINE_SIZE},
-    Layout,
 };
 
 /// The length of the replies to ENABLE_HCA and DISABLE_HCA, which end within the entry's own bytes.

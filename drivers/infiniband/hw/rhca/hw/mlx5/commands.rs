@@ -2,12 +2,11 @@
 
 //! The firmware commands of mlx5. Their eight inline bytes of arguments are the immediate input.
 
-use crate::cmd::{commands, Args, Boxed, Code, Command, Done, Inbox};
-use kernel::prelude::*;
-use prm::{
-    mlx5::{self as hw, CapabilityPage, Opcode, CAPABILITY_PAGE_SIZE},
-    Layout,
+use crate::{
+    cmd::{commands, Args, Boxed, Code, Command, Done, Inbox},
+    prelude::*,
 };
+use prm::mlx5::{self as hw, CapabilityPage, Opcode, CAPABILITY_PAGE_SIZE};
 
 /// The pages that one command can give or take.
 pub(super) const PAGES_AT_ONCE: usize = prm::cmd::MAILBOX_SIZE / hw::PageAddress::SIZE;

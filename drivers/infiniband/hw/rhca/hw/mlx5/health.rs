@@ -3,17 +3,15 @@
 //! mlx5's health buffer and counter. Its firmware reports many errors that it survives.
 
 use super::segment;
-use crate::pci::{Card, ErrorBuffer, Health, CATASTROPHIC, NO_ANSWER, REGISTER_BAR};
-use core::fmt;
-use kernel::{
+use crate::{
+    pci::{Card, ErrorBuffer, Health, CATASTROPHIC, NO_ANSWER, REGISTER_BAR},
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
-    time::{Delta, Instant, Monotonic},
 };
+use core::fmt;
+use kernel::time::{Instant, Monotonic};
 use prm::{
     checked::{self, Location},
     mlx5::{self as hw, NicInterface},
-    Layout,
 };
 
 /// How long the counter may stand still before that is logged.

@@ -6,10 +6,9 @@ use super::commands::{GivePages, QueryPages, TakePages, PAGES_AT_ONCE};
 use crate::{
     cmd::{poll, Cause, Engine},
     params,
+    prelude::*,
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
-use prm::{checked, mlx5 as hw, Layout};
+use prm::{checked, mlx5 as hw};
 
 pub(super) struct Pages {
     /// How many the card has.

@@ -9,16 +9,13 @@ use crate::{
     },
     icm::{
         hcr::{self, Hcr},
-        mtt::MTT_ENTRY_SIZE,
+        MTT_ENTRY_SIZE,
     },
     params,
     pci::{CardState, UAR_BAR},
-};
-use kernel::{
-    page::PAGE_SIZE,
     prelude::*,
-    sync::{Arc, SetOnce},
 };
+use kernel::sync::SetOnce;
 use kext::io::Registers;
 use prm::{
     checked::CommandDoorbells,

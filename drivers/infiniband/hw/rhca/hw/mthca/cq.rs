@@ -3,24 +3,17 @@
 //! InfiniHost's CQs.
 
 use super::{
-    queue::{Mapping, QueueMemory, RecordMode},
-    Mode, Mthca,
+    queue::{Mapping, RecordMode},
+    Mode, Mthca, QueueMemory,
 };
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwCq, ModifyCq, Sw2HwCq},
-        cq::{ArmRequest, CqEqs, CqOps, CqRequest},
-        IcmFamily,
-    },
-    queue::doorbell::Doorbells,
+    icm::{commands::ModifyCq, ArmRequest, CqEqs, CqOps, CqRequest, IcmFamily},
+    prelude::*,
+    queue::Doorbells,
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::{
     infinihost::{CqContext, Cqe, RecordType},
     regs::{CqDoorbell, CQ_DOORBELL},
-    Layout,
 };
 
 /// The op modifier of RESIZE_CQ.
@@ -77,17 +70,17 @@ impl<M: Mode> CqOps for Mthca<M> {
         ))
     }
 
-    fn give_cq(
+    fn cq_context(
         &self,
         cqn: u32,
         request: CqRequest,
         eqs: CqEqs,
         memory: &Self::CqMemory,
-    ) -> Result<Loan<Hw2SwCq>> {
+    ) -> Result<impl Layout> {
         if request.timestamps {
             return Err(EOPNOTSUPP);
         }
-        let context = CqContext {
+        Ok(CqContext {
             translate: true,
             log_size: request.log_size,
             uar: memory.uar,
@@ -97,12 +90,7 @@ impl<M: Mode> CqOps for Mthca<M> {
             lkey: memory.lkey,
             cqn,
             ..M::own_cq_context(memory.records)
-        };
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwCq { cqn, context },
-            Hw2SwCq::with_context(cqn),
-        )
+        })
     }
 
     fn resize_cq(&self, cqn: u32, log_size: u8, memory: &Self::CqMemory) -> Result {
@@ -112,10 +100,7 @@ impl<M: Mode> CqOps for Mthca<M> {
             ..Default::default()
         };
         let what = RESIZE;
-        self.hca
-            .engine
-            .run(&ModifyCq { cqn, context, what })
-            .map(drop)
+        self.hca.run(&ModifyCq { cqn, context, what })
     }
 
     #[inline]

@@ -4,21 +4,16 @@
 
 use super::{queue::Mapping, Mode, Mthca};
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwEq, Sw2HwEq},
-        eq::{event_bit, lower_intx, EqOps},
-        hca::Hca,
-    },
-    queue::doorbell::Doorbells,
+    icm::{event_bit, lower_intx, EqOps, Hca},
+    prelude::*,
+    queue::Doorbells,
 };
-use kernel::{prelude::*, str::CString};
+use kernel::str::CString;
 use kext::io::Registers;
 use prm::{
     event::{Eqe, EventType},
     infinihost::EqContext,
     regs::INFINIHOST_MSIX_BASE,
-    Layout,
 };
 
 /// The part of a mode that runs EQs. See [`EqOps`].
@@ -59,32 +54,26 @@ impl<M: Mode> EqOps for Mthca<M> {
         CString::try_from_fmt(fmt!("ib_mthca{}@pci:{}", kind, address))
     }
 
-    fn give_eq(
+    fn eq_context(
         &self,
-        eqn: u32,
         log_size: u8,
         mapping: &Mapping,
         vector: Option<u32>,
-    ) -> Result<Loan<Hw2SwEq>> {
+    ) -> Result<impl Layout> {
         let intr = match vector {
             Some(vector) => INFINIHOST_MSIX_BASE
                 .checked_add(vector.try_into()?)
                 .ok_or(EINVAL)?,
             None => self.hca.adapter.inta_pin.map_err(|_| ENODEV)?,
         };
-        let context = EqContext {
+        Ok(EqContext {
             hardware_owns: true,
             translate: true,
             log_size,
             intr,
             lkey: mapping.lkey,
             ..M::own_eq_context(mapping.pd.value, self.hca.uar.value)
-        };
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwEq { eqn, context },
-            Hw2SwEq::with_context(eqn),
-        )
+        })
     }
 
     fn update_eq(&self, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
@@ -92,7 +81,7 @@ impl<M: Mode> EqOps for Mthca<M> {
     }
 
     fn acknowledge_intx(&self) -> Result<Option<u32>> {
-        let (hca, registers) = (&self.hca, &self.hca.engine.card().registers);
+        let (hca, registers) = (&self.hca, &self.hca.card().registers);
         lower_intx(
             &hca.adapter,
             registers,

@@ -3,11 +3,13 @@
 //! InfiniHost as a PCI function: its reset and its health check.
 
 use super::Chip;
-use crate::pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched};
+use crate::{
+    pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched},
+    prelude::*,
+};
 use core::fmt;
-use kernel::{prelude::*, sync::Arc};
 use kext::pci::{Function, SavedConfig};
-use prm::{checked::Firmware, infinihost::CatastrophicError, Layout};
+use prm::{checked::Firmware, infinihost::CatastrophicError};
 
 /// The PCI id of a Tavor's own bridge is the card's plus this.
 const BRIDGE_ID_OFFSET: u16 = 2;

@@ -11,22 +11,18 @@ use super::{
     eq::EqMode,
     mr::KeyMode,
     query_firmware,
-    queue::QueueMemory,
     srq::SrqMode,
-    Chip, Mode,
+    Chip, Mode, QueueMemory,
 };
 use crate::{
     cmd::{Engine, Loan},
     icm::{
-        area::Area,
         commands::{RunFw, UnmapFa},
-        hca::{Hca, Pools},
-        pool::Residence,
-        srq::SrqRequest,
+        Area, Hca, Pools, Residence, SrqRequest,
     },
-    queue::doorbell::{Doorbells, RECORD_PAGE_SIZE},
+    prelude::*,
+    queue::{Doorbells, RECORD_PAGE_SIZE},
 };
-use kernel::{prelude::*, sync::Arc};
 use kext::io::Registers;
 use prm::{
     checked::{Firmware, Format, Limits, Memory},
@@ -105,7 +101,7 @@ impl EqMode for MemFree {
     }
 
     fn update_eq(hca: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {
-        let (registers, firmware) = (&hca.engine.card().registers, &hca.firmware);
+        let (registers, firmware) = (&hca.card().registers, &hca.firmware);
         let offset = firmware.eq_consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;
         registers.write32(offset, consumer)?;
         match arm {

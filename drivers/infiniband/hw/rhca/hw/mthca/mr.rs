@@ -3,11 +3,10 @@
 //! InfiniHost's MPT entries.
 
 use super::{Chip, Mode, Mthca};
-use crate::icm::{
-    mpt::{MptOps, Region},
-    mtt::Mtt,
+use crate::{
+    icm::{MptOps, Mtt, Region},
+    prelude::*,
 };
-use kernel::prelude::*;
 use prm::infinihost as layout;
 
 /// The part of a mode that makes keys. See [`MptOps`].

@@ -7,11 +7,10 @@ use crate::{
     cmd::Loan,
     icm::{
         commands::{CloseIb, ConfSpecialQp, SetIb},
-        port::PortOps,
-        qp::SPECIAL_QPS_OF_A_KIND,
+        PortOps, SPECIAL_QPS_OF_A_KIND,
     },
+    prelude::*,
 };
-use kernel::prelude::*;
 use prm::{infinihost as layout, mad::SubnetAttribute};
 
 impl<M: Mode> PortOps for Mthca<M> {
@@ -48,6 +47,6 @@ impl<M: Mode> PortOps for Mthca<M> {
             reset_qkey_violations,
             ..Default::default()
         };
-        self.hca.engine.run(&SetIb { port, settings }).map(drop)
+        self.hca.run(&SetIb { port, settings })
     }
 }

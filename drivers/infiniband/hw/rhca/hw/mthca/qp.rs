@@ -2,21 +2,12 @@
 
 //! InfiniHost's QPs, and their part in multicast groups.
 
-use super::{
-    queue::QueueMemory,
-    wqe::{Rq, Sq},
-    Mode, Mthca,
-};
+use super::{wqe::Rq, Mode, Mthca, QueueMemory, Sq};
 use crate::{
-    icm::{
-        mcg::MgmOps,
-        pool::Number,
-        qp::{KernelQp, QpOps, RESET_FROM_ANY_STATE},
-        IcmFamily,
-    },
-    queue::wq::{QpLayout, WqLayout},
+    icm::{IcmFamily, KernelQp, MgmOps, Number, QpOps, RESET_FROM_ANY_STATE},
+    prelude::*,
+    queue::{QpLayout, WqLayout},
 };
-use kernel::{prelude::*, sync::Arc};
 use prm::infinihost::{QpContext, RecordType};
 
 /// One bit less than a QPN has, as all ones stand for multicast.
@@ -72,7 +63,7 @@ impl<M: Mode> Mthca<M> {
         if size == 0 {
             return Err(EINVAL);
         }
-        let buffer = Arc::new(self.hca.buffer(size as usize)?, GFP_KERNEL)?;
+        let buffer = self.hca.queue_buffer(size)?;
         let (recv, recv_record) = self.mode.record(&self.hca, RecordType::RQ, qpn)?;
         let (send, send_record) = self.mode.record(&self.hca, RecordType::SQ, qpn)?;
         let mapping = self.map_queue(pd, &buffer)?;

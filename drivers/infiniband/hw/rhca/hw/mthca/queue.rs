@@ -4,17 +4,10 @@
 
 use super::{Mode, Mthca};
 use crate::{
-    icm::{
-        hca::Hca,
-        mpt::{Mpt, MptOps, Region, Rights},
-        mtt::Mtt,
-        pool::Number,
-        IcmFamily,
-    },
-    queue::ring::OwnerFlag,
+    icm::{Hca, IcmFamily, Mpt, MptOps, Mtt, Number, Region, Rights},
+    prelude::*,
+    queue::OwnerFlag,
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::infinihost::RecordType;
 
 /// The part of a mode that makes doorbell records. Tavor has none, and `()` for both types.
@@ -66,6 +59,8 @@ impl<M: Mode> Mthca<M> {
 }
 
 impl<M: Mode> IcmFamily for Mthca<M> {
+    const READS_CONTEXTS_BACK: bool = true;
+
     type OwnerBit = OwnerFlag;
     type Mapping = Mapping;
 

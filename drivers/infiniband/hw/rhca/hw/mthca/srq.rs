@@ -3,23 +3,17 @@
 //! InfiniHost's SRQs.
 
 use super::{
-    queue::{Mapping, QueueMemory, RecordMode},
+    queue::{Mapping, RecordMode},
     wqe::Rq,
-    Mode, Mthca,
+    Mode, Mthca, QueueMemory,
 };
 use crate::{
-    cmd::Loan,
-    icm::{
-        commands::{Hw2SwSrq, QuerySrq, Sw2HwSrq},
-        pool::Number,
-        srq::{SrqOps, SrqRequest},
-        IcmFamily,
-    },
-    queue::wq::WqLayout,
+    icm::{commands::QuerySrq, IcmFamily, Number, SrqOps, SrqRequest},
+    prelude::*,
+    queue::WqLayout,
 };
 use core::marker::PhantomData;
-use kernel::{prelude::*, sync::Arc};
-use prm::{infinihost::RecordType, Layout};
+use prm::infinihost::RecordType;
 
 /// The part of a mode that knows its SRQ context.
 pub(crate) trait SrqMode: RecordMode {
@@ -45,26 +39,21 @@ impl<M: Mode> SrqOps for Mthca<M> {
         pd: &Arc<Number>,
         layout: WqLayout,
     ) -> Result<(Self::SrqMemory, Mapping, Rq<M>)> {
-        let buffer = Arc::new(self.hca.buffer(layout.size() as usize)?, GFP_KERNEL)?;
+        let buffer = self.hca.queue_buffer(layout.size())?;
         let mapping = self.map_queue(pd, &buffer)?;
         let (index, record) = self.mode.record(&self.hca, RecordType::SRQ, srqn)?;
         let queue = Rq::new(srqn, true, buffer, layout, record);
         Ok((self.queue_memory(&mapping, index), mapping, queue))
     }
 
-    fn give_srq(
+    fn srq_context(
         &self,
         srqn: u32,
         request: SrqRequest,
         eqn: u8,
         memory: &Self::SrqMemory,
-    ) -> Result<Loan<Hw2SwSrq>> {
-        let context = M::srq_context(srqn, request, eqn, memory);
-        Loan::give(
-            &self.hca.engine,
-            &Sw2HwSrq { srqn, context },
-            Hw2SwSrq::with_context(srqn),
-        )
+    ) -> Result<impl Layout> {
+        Ok(M::srq_context(srqn, request, eqn, memory))
     }
 
     fn srq_limit(&self, srqn: u32) -> Result<u16> {

@@ -10,21 +10,16 @@ use super::{
     commands::{QueryDdr, SysDis, SysEn, WriteMtt},
     mr::KeyMode,
     query_firmware,
-    queue::{QueueMemory, RecordMode},
+    queue::RecordMode,
     srq::SrqMode,
-    Chip, Mode,
+    Chip, Mode, QueueMemory,
 };
 use crate::{
     cmd::{Cause, Engine, Loan},
-    icm::{
-        hca::{Hca, Pools},
-        mtt::{MttWriter, MTT_ENTRY_SIZE},
-        pool::Residence,
-        srq::SrqRequest,
-    },
+    icm::{Hca, MttWriter, Pools, Residence, SrqRequest, MTT_ENTRY_SIZE},
     pci::MEMORY_BAR,
+    prelude::*,
 };
-use kernel::{prelude::*, sync::Arc};
 use kext::io::Registers;
 use prm::{
     checked::{Firmware, Format, Limits, Memory},
@@ -32,7 +27,6 @@ use prm::{
     infinihost::{self as layout, RecordType},
     profile::{Plan, Table},
     wqe::{INVALID_LKEY, TAVOR_INVALID_LKEY},
-    Layout,
 };
 
 /// INIT_HCA has the size of an MTT segment in units of this many bytes.

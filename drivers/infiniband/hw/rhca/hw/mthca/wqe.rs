@@ -6,18 +6,16 @@
 //! describes the first WQE of a batch.
 
 use super::queue::RecordMode;
-use crate::queue::{
-    doorbell::Doorbells,
-    recv::{RecvQueue, RecvWqes},
-    send::{hand_over, SegmentWriter, SendQueue, CONTROL_SIZE, MAX_WQE_SIZE},
-    wq::{Batch, WqLayout, WQE_UNIT},
+use crate::{
+    prelude::*,
+    queue::{
+        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SegmentWriter, SendQueue, WqLayout,
+        CONTROL_SIZE, MAX_WQE_SIZE, WQE_UNIT,
+    },
 };
-use kernel::{prelude::*, sync::Arc};
-use kext::dma::Buffer;
 use prm::{
     infinihost::Link,
     wqe::{DatagramSegment, SendOpcode},
-    Layout,
 };
 
 /// Links and doorbells give a WQE's offset in units of 64 bytes, which is the smallest WQE.

@@ -3,20 +3,17 @@
 //! What a process has on a ConnectX: its UAR, its pages of doorbell records, and its queues' memory.
 
 use crate::{
-    hw::mlx4::{queue::QueueMemory, Mlx4},
+    hw::mlx4::{Mlx4, QueueMemory},
     ib::{
         pinned::{Pinned, UserPages},
-        verbs::device::{User, UserQueue},
+        verbs::{User, UserQueue},
     },
-    icm::{pool::Number, IcmFamily},
+    icm::{IcmFamily, Number},
     pci::Card,
-    queue::doorbell::RECORD_PAGE_SIZE,
-};
-use kernel::{
     prelude::*,
-    rbtree::{RBTree, RBTreeNodeReservation},
-    sync::{new_mutex, Arc, Mutex},
+    queue::RECORD_PAGE_SIZE,
 };
+use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 use rdma::{mr::Access, umem::Pinner};
 
 struct RecordPage {
@@ -114,7 +111,7 @@ pub(super) fn pin_queue(
     let ring = pin_ring(hw, user, ring, access)?;
     let pin = |(address, size)| {
         user.context
-            .pin_record(hw.hca().engine.card(), user.memory, address, size)
+            .pin_record(hw.hca().card(), user.memory, address, size)
     };
     let (_records, dma_address) = record.map(pin).transpose()?.unzip();
     let memory = QueueMemory::new(&ring.mtt, dma_address.unwrap_or(0), &user.context.uar)?;

@@ -9,9 +9,9 @@ use crate::{
         verbs::IbDevice,
     },
     icm::IcmFamily,
+    prelude::*,
 };
 use core::ops::Range;
-use kernel::prelude::*;
 use prm::{checked::Limits, connectx::Diagnostics};
 use rdma::counters::{Counter, Counters, Scope};
 
@@ -52,11 +52,9 @@ impl Counters for IbDevice<Mlx4> {
             Scope::Device => 0,
             Scope::Port(port) => port,
         };
-        unless_cleared(&hca.engine.state, out, |out| {
+        unless_cleared(hca.state(), out, || {
             let reply = hca.engine.run(&DiagRprt { port })?;
-            let values = values(&reply).skip(shown(&hca.limits, scope).start);
-            out.iter_mut().zip(values).for_each(|(to, from)| *to = from);
-            Ok(())
+            Ok(values(reply).skip(shown(&hca.limits, scope).start))
         })
     }
 }

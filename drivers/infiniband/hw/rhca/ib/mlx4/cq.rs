@@ -4,27 +4,19 @@
 
 use super::context::{pin_queue, pin_ring};
 use crate::{
-    hw::mlx4::{
-        queue::{ring, QueueMemory},
-        Mlx4,
-    },
+    hw::mlx4::{ring, Mlx4, QueueMemory},
     ib::{
         completion::{failed, sent, PolledCqe, RECEIVED},
         pinned::UserPages,
-        verbs::{
-            cq::CqVerbs,
-            device::{User, UserQueue},
-            srq::SrqVerbs,
-        },
+        verbs::{CqVerbs, SrqVerbs, User, UserQueue},
     },
-    icm::pool::Number,
-    queue::ring::Entry,
+    icm::Number,
+    prelude::*,
+    queue::Entry,
 };
-use kernel::prelude::*;
 use prm::{
     connectx::{CqRecord, Cqe, CqeError, ReceiveOpcode, ReceiveRecord, CQE_ERROR},
     wqe::SendOpcode,
-    Layout,
 };
 use rdma::{
     cq::{Completion, CompletionFlags, Opcode},

@@ -4,26 +4,10 @@
 
 use crate::{
     hw::mlx4::{commands::SyncTpt, Mlx4},
-    ib::verbs::{
-        device::User,
-        mr::{Mr, MrVerbs},
-        IbDevice,
-    },
-    icm::{
-        mpt::{Mpt, MptOps},
-        mtt::{Mtt, MTT_ENTRY_SIZE},
-        pool::Number,
-        IcmFamily,
-    },
-};
-use kernel::{
+    ib::verbs::{IbDevice, Mr, MrVerbs, User},
+    icm::{IcmFamily, Mpt, MptOps, Mtt, Number, MTT_ENTRY_SIZE},
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
 };
-use kext::dma::Buffer;
 use prm::{
     cmd::{cap, MTT_PRESENT},
     connectx::bmme,
@@ -91,7 +75,7 @@ impl MemoryExtensions for IbDevice<Mlx4> {
         user: User<'_, Mlx4>,
     ) -> Result {
         user.data.read_nothing()?;
-        let sync = || self.hw.hca().engine.run(&SyncTpt {}).map(drop);
+        let sync = || self.hw.hca().run(&SyncTpt {});
         let Mr::User(region) = mr else {
             return Err(EINVAL);
         };

@@ -4,18 +4,14 @@
 
 use crate::{
     hw::mlx4::Mlx4,
-    ib::verbs::port::{PortVerbs, Ports},
+    ib::verbs::{PortVerbs, Ports},
     icm::IcmFamily,
-};
-use kernel::{
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
 };
 use prm::{
     connectx::STATIC_RATE_OFFSET,
     event::{Eqe, PortInfoEvent, PortManagement, SlToVlEvent},
     mad::{MlnxPortInfo, PortInfo, PortState, SubnetAttribute, EXTENDED_SPEEDS},
-    Layout,
 };
 use rdma::{ah::Rate, attr::Speed, event::PortEvent};
 

@@ -2,38 +2,22 @@
 
 //! The layout of a ConnectX's QPs, for the kernel and as libmlx4 asks for it.
 
-use super::{context::pin_queue, qp_context};
+use super::context::pin_queue;
 use crate::{
-    hw::mlx4::{qp::QpMemory, wqe::headroom, Mlx4},
-    ib::{
-        qp_state::Transition,
-        verbs::{
-            device::User,
-            port::Ports,
-            qp::{QpRequest, QpVerbs, UserQp},
-        },
-    },
-    icm::{qp::KernelQp, IcmFamily},
-    queue::{
-        send::CONTROL_SIZE,
-        wq::{QpLayout, WqLayout, WQE_UNIT},
-    },
+    hw::mlx4::{headroom, Mlx4, QpMemory},
+    ib::verbs::{QpRequest, QpVerbs, User, UserQp},
+    icm::{IcmFamily, KernelQp},
+    prelude::*,
+    queue::{QpLayout, WqLayout, CONTROL_SIZE, WQE_UNIT},
 };
 use core::mem::offset_of;
-use kernel::prelude::*;
 use prm::{
     checked::Limits,
     cmd::cap,
-    connectx::{QpContext, ReceiveRecord},
-    qp::{QpOptions, QpState},
+    connectx::ReceiveRecord,
     wqe::{AtomicSegment, DatagramSegment, RemoteSegment},
-    Layout,
 };
-use rdma::{
-    mr::Access,
-    qp::CreateFlags,
-    qp_attr::{QpAttr, QpType},
-};
+use rdma::{mr::Access, qp::CreateFlags, qp_attr::QpType};
 use rhca_uapi::mlx4 as abi;
 
 /// Log2 of the smallest send WQE.
@@ -181,17 +165,5 @@ impl QpVerbs for Mlx4 {
             },
             queue,
         })
-    }
-
-    fn qp_context(
-        ports: &Ports<Self>,
-        transition: &Transition<'_>,
-        memory: &QpMemory,
-    ) -> Result<(QpOptions, QpContext)> {
-        qp_context::build(ports, transition, memory)
-    }
-
-    fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
-        Ok((context.state, qp_context::attributes(ports, context)?))
     }
 }

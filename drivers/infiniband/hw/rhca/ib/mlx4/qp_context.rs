@@ -3,23 +3,20 @@
 //! Between a QP's attributes and a ConnectX's QP context, in both directions.
 
 use crate::{
-    hw::mlx4::{port::MAX_MTU, qp::QpMemory, Mlx4},
+    hw::mlx4::{Mlx4, QpMemory, MAX_MTU},
     ib::{
         qp_state::{log_depth, reported_access, reported_migration, Transition},
-        verbs::{
-            ah::PATH_BITS_MASK,
-            port::{PortVerbs, Ports},
-        },
+        verbs::{PortVerbs, Ports, QpContextVerbs, PATH_BITS_MASK},
     },
     icm::IcmFamily,
-    queue::wq::QpLayout,
+    prelude::*,
+    queue::QpLayout,
 };
-use kernel::prelude::*;
 use prm::{
     checked::Limits,
     cmd::Opcode,
     connectx::{QpContext, QpPath, NO_RQ_SHAPE},
-    qp::QpOptions,
+    qp::{QpOptions, QpState},
 };
 use rdma::{
     ah::{AhAttr, GlobalRoute},
@@ -114,71 +111,6 @@ fn message_sizes(limits: &Limits, t: &Transition<'_>) -> Result<(u8, u8)> {
     })
 }
 
-pub(super) fn build(
-    ports: &Ports<Mlx4>,
-    t: &Transition<'_>,
-    memory: &QpMemory,
-) -> Result<(QpOptions, QpContext)> {
-    let (setup, attr, QpLayout { send, recv }) = (t.setup, t.attr, t.setup.layout);
-    let (mtu, log_max_message) = message_sizes(&ports.hw.hca().limits, t)?;
-    let no_rq = recv.count == 0;
-    let (log_rq_size, log_rq_stride) = match no_rq {
-        true => NO_RQ_SHAPE,
-        false => (recv.log_count(), recv.log_stride()),
-    };
-    let alternate = attr.alt_path.map(|alt| alternate_path(ports, alt));
-    let mut context = QpContext {
-        state: t.state,
-        service: t.service(),
-        migration: t.migration(),
-        qpn: setup.qpn,
-        pd: setup.pd,
-        uar: memory.queue.uar,
-        mtu,
-        log_max_message,
-        log_sq_size: send.log_count(),
-        log_sq_stride: send.log_stride(),
-        no_rq,
-        log_rq_size,
-        log_rq_stride,
-        inline_receive: memory.inline_receive,
-        fast_register: setup.privileged,
-        primary: primary_path(ports, t)?,
-        alternate: alternate.transpose()?.unwrap_or_default(),
-        ack_request_frequency: LOG_ACK_FREQUENCY,
-        rnr_retry: attr.rnr_retry.unwrap_or(0),
-        send_cqn: setup.send_cqn,
-        receive_cqn: setup.recv_cqn,
-        use_srq: setup.srqn.is_some(),
-        no_credits: setup.srqn.is_some(),
-        srqn: setup.srqn.unwrap_or(0),
-        remote_qpn: attr.dest_qpn.unwrap_or(0),
-        qkey: attr.qkey.unwrap_or(0),
-        next_send_psn: attr.sq_psn.unwrap_or(0),
-        next_receive_psn: attr.rq_psn.unwrap_or(0),
-        retry_count: attr.retry_count.unwrap_or(0),
-        min_rnr_timer: attr.min_rnr_timer.unwrap_or(0),
-        log_max_requester: log_depth(attr.max_rd_atomic),
-        log_max_responder: log_depth(attr.max_dest_rd_atomic),
-        remote_read: t.allows(Access::REMOTE_READ),
-        remote_write: t.allows(Access::REMOTE_WRITE),
-        remote_atomic: t.allows(Access::REMOTE_ATOMIC),
-        ..Default::default()
-    };
-    if t.opcode == Opcode::RST2INIT_QP {
-        context.no_prefetch = memory.no_prefetch;
-        context.reserved_lkey = setup.privileged;
-        context.xrcd = setup.xrcdn.try_into()?;
-        context.ring = memory.queue.ring;
-        context.record = if no_rq { 0 } else { memory.queue.record };
-    }
-    let options = QpOptions {
-        sched_queue: attr.path.is_some() || changes_port(t),
-        ..t.options()
-    };
-    Ok((options, context))
-}
-
 fn port_of(path: &QpPath) -> u8 {
     1 + u8::from(path.port_index)
 }
@@ -203,35 +135,103 @@ fn address(ports: &Ports<Mlx4>, path: &QpPath) -> AhAttr {
     ports.reported_address(address, path.static_rate)
 }
 
-pub(super) fn attributes(ports: &Ports<Mlx4>, context: &QpContext) -> Result<QpAttr> {
-    let (primary, alternate) = (&context.primary, &context.alternate);
-    Ok(QpAttr {
-        access: Some(reported_access(
-            context.remote_read,
-            context.remote_write,
-            context.remote_atomic,
-        )),
-        path: Some(address(ports, primary)),
-        alt_path: Some(AltPath {
-            address: address(ports, alternate),
-            pkey_index: alternate.pkey_index.into(),
-            timeout: alternate.ack_timeout,
-        }),
-        migration: Some(reported_migration(context.migration)?),
-        mtu: Some(context.mtu),
-        port: Some(port_of(primary)),
-        rnr_retry: Some(context.rnr_retry),
-        pkey_index: Some(primary.pkey_index.into()),
-        qkey: Some(context.qkey),
-        dest_qpn: Some(context.remote_qpn),
-        rq_psn: Some(context.next_receive_psn),
-        sq_psn: Some(context.next_send_psn),
-        timeout: Some(primary.ack_timeout),
-        retry_count: Some(context.retry_count),
-        min_rnr_timer: Some(context.min_rnr_timer),
-        // Both fields have three bits.
-        max_rd_atomic: Some(1 << context.log_max_requester),
-        max_dest_rd_atomic: Some(1 << context.log_max_responder),
-        ..Default::default()
-    })
+impl QpContextVerbs for Mlx4 {
+    fn qp_context(
+        ports: &Ports<Self>,
+        t: &Transition<'_>,
+        memory: &QpMemory,
+    ) -> Result<(QpOptions, QpContext)> {
+        let (setup, attr, QpLayout { send, recv }) = (t.setup, t.attr, t.setup.layout);
+        let (mtu, log_max_message) = message_sizes(&ports.hw.hca().limits, t)?;
+        let no_rq = recv.count == 0;
+        let (log_rq_size, log_rq_stride) = match no_rq {
+            true => NO_RQ_SHAPE,
+            false => (recv.log_count(), recv.log_stride()),
+        };
+        let alternate = attr.alt_path.map(|alt| alternate_path(ports, alt));
+        let mut context = QpContext {
+            state: t.state,
+            service: t.service(),
+            migration: t.migration(),
+            qpn: setup.qpn,
+            pd: setup.pd,
+            uar: memory.queue.uar,
+            mtu,
+            log_max_message,
+            log_sq_size: send.log_count(),
+            log_sq_stride: send.log_stride(),
+            no_rq,
+            log_rq_size,
+            log_rq_stride,
+            inline_receive: memory.inline_receive,
+            fast_register: setup.privileged,
+            primary: primary_path(ports, t)?,
+            alternate: alternate.transpose()?.unwrap_or_default(),
+            ack_request_frequency: LOG_ACK_FREQUENCY,
+            rnr_retry: attr.rnr_retry.unwrap_or(0),
+            send_cqn: setup.send_cqn,
+            receive_cqn: setup.recv_cqn,
+            use_srq: setup.srqn.is_some(),
+            no_credits: setup.srqn.is_some(),
+            srqn: setup.srqn.unwrap_or(0),
+            remote_qpn: attr.dest_qpn.unwrap_or(0),
+            qkey: attr.qkey.unwrap_or(0),
+            next_send_psn: attr.sq_psn.unwrap_or(0),
+            next_receive_psn: attr.rq_psn.unwrap_or(0),
+            retry_count: attr.retry_count.unwrap_or(0),
+            min_rnr_timer: attr.min_rnr_timer.unwrap_or(0),
+            log_max_requester: log_depth(attr.max_rd_atomic),
+            log_max_responder: log_depth(attr.max_dest_rd_atomic),
+            remote_read: t.allows(Access::REMOTE_READ),
+            remote_write: t.allows(Access::REMOTE_WRITE),
+            remote_atomic: t.allows(Access::REMOTE_ATOMIC),
+            ..Default::default()
+        };
+        if t.opcode == Opcode::RST2INIT_QP {
+            context.no_prefetch = memory.no_prefetch;
+            context.reserved_lkey = setup.privileged;
+            context.xrcd = setup.xrcdn.try_into()?;
+            context.ring = memory.queue.ring;
+            context.record = if no_rq { 0 } else { memory.queue.record };
+        }
+        let options = QpOptions {
+            sched_queue: attr.path.is_some() || changes_port(t),
+            ..t.options()
+        };
+        Ok((options, context))
+    }
+
+    fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
+        let (primary, alternate) = (&context.primary, &context.alternate);
+        let attr = QpAttr {
+            access: Some(reported_access(
+                context.remote_read,
+                context.remote_write,
+                context.remote_atomic,
+            )),
+            path: Some(address(ports, primary)),
+            alt_path: Some(AltPath {
+                address: address(ports, alternate),
+                pkey_index: alternate.pkey_index.into(),
+                timeout: alternate.ack_timeout,
+            }),
+            migration: Some(reported_migration(context.migration)?),
+            mtu: Some(context.mtu),
+            port: Some(port_of(primary)),
+            rnr_retry: Some(context.rnr_retry),
+            pkey_index: Some(primary.pkey_index.into()),
+            qkey: Some(context.qkey),
+            dest_qpn: Some(context.remote_qpn),
+            rq_psn: Some(context.next_receive_psn),
+            sq_psn: Some(context.next_send_psn),
+            timeout: Some(primary.ack_timeout),
+            retry_count: Some(context.retry_count),
+            min_rnr_timer: Some(context.min_rnr_timer),
+            // Both fields have three bits.
+            max_rd_atomic: Some(1 << context.log_max_requester),
+            max_dest_rd_atomic: Some(1 << context.log_max_responder),
+            ..Default::default()
+        };
+        Ok((context.state, attr))
+    }
 }

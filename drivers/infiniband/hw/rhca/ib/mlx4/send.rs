@@ -4,26 +4,19 @@
 
 use super::mr::page_list;
 use crate::{
-    hw::mlx4::{
-        wqe::{Sq, Summary, WqeWriter},
-        Mlx4,
-    },
+    hw::mlx4::{Mlx4, Sq, Summary, WqeWriter},
     ib::verbs::{
-        gsi::MadHeaders,
-        mr::Mr,
-        send::{
-            datagram_segment, put_atomic, put_gather_list, put_operation, SendRequest, SendVerbs,
-        },
+        datagram_segment, put_atomic, put_gather_list, put_operation, MadHeaders, Mr, SendRequest,
+        SendVerbs,
     },
-    queue::send::{flags_and_immediate, SegmentWriter},
+    prelude::*,
+    queue::{flags_and_immediate, SegmentWriter},
 };
-use kernel::prelude::*;
 use prm::{
     connectx::{
         self as hw, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, Signaled,
     },
     wqe::{AtomicSegment, SendOpcode},
-    Layout,
 };
 use rdma::{
     mr::Access,

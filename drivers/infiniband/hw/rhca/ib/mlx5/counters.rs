@@ -13,14 +13,14 @@ use crate::{
         Family,
     },
     ib::counters::{cleared_reply, counters, unless_cleared},
+    prelude::*,
 };
-use kernel::prelude::*;
 use prm::{
     mad::{
         Class, ClassPortInfo, MadHeader, Method, PerformanceAttribute, PortCounters,
         PortCountersExtended, EXTENDED_COUNTERS, MAD_SIZE, PMA_DATA,
     },
-    mlx5 as hw, Layout,
+    mlx5 as hw,
 };
 use rdma::{
     counters::{Counter, Counters, Scope},
@@ -44,13 +44,8 @@ impl Counters for Mlx5Device {
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
         let set = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.0;
-        unless_cleared(&self.hw.engine().state, out, |out| {
-            let reply = self.hw.engine().run(&QueryCounterSet { set })?;
-            out.iter_mut()
-                .zip(values(&reply))
-                .for_each(|(to, from)| *to = from);
-            Ok(())
-        })
+        let read = || self.hw.engine().run(&QueryCounterSet { set }).map(values);
+        unless_cleared(&self.hw.engine().state, out, read)
     }
 }
 

@@ -4,24 +4,18 @@
 
 use super::{user_queue, VerbsMode};
 use crate::{
-    hw::mthca::{cq::CqRecords, wqe::LINK_SHIFT, Mthca},
+    hw::mthca::{CqRecords, Mthca, LINK_SHIFT},
     ib::{
         completion::{failed, sent, PolledCqe, RECEIVED},
-        verbs::{
-            cq::CqVerbs,
-            device::{User, UserQueue},
-            srq::SrqVerbs,
-        },
+        verbs::{CqVerbs, SrqVerbs, User, UserQueue},
     },
     icm::IcmFamily,
-    queue::ring::Entry,
+    prelude::*,
+    queue::Entry,
 };
-use kernel::prelude::*;
-use kext::dma::Buffer;
 use prm::{
     infinihost::{Cqe, ErrorCqe, CQE_RECEIVE_ERROR, CQE_SEND_ERROR},
     wqe::SendOpcode,
-    Layout,
 };
 use rdma::cq::{Completion, CompletionFlags, Opcode};
 use rhca_uapi::mthca as abi;

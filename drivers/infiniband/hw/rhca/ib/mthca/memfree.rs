@@ -7,23 +7,14 @@ use crate::{
     cmd::Loan,
     hw::mthca::{
         memfree::records::{map_page, RECORDS_PER_UAR},
-        qp::QpRecords,
-        MemFree, Mthca, TWO_RATES,
+        MemFree, Mthca, QpRecords, TWO_RATES,
     },
-    ib::{pinned::Pinned, verbs::device::User},
-    icm::{commands::UnmapIcm, hca::Hca},
-    queue::{
-        doorbell::{RECORDS_PER_PAGE, RECORD_PAGE_SIZE},
-        ring::Entry,
-        wq::QpLayout,
-    },
-};
-use kernel::{
+    ib::{pinned::Pinned, verbs::User},
+    icm::{commands::UnmapIcm, Hca},
     prelude::*,
-    rbtree::{RBTree, RBTreeNodeReservation},
-    sync::{new_mutex, Mutex},
+    queue::{Entry, QpLayout, RECORDS_PER_PAGE, RECORD_PAGE_SIZE},
 };
-use kext::dma::Buffer;
+use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 use prm::{infinihost::QpContext, mad::NodeInfo};
 
 /// The code of the lowest rate, an eighth of the port's.
@@ -65,7 +56,7 @@ impl VerbsMode for MemFree {
             return (page.address == address).then_some(index).ok_or(EINVAL);
         }
         let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
-        let (_pinned, dma_address) = Pinned::record_page(hca.engine.card(), user.memory, address)?;
+        let (_pinned, dma_address) = Pinned::record_page(hca.card(), user.memory, address)?;
         let _loan = map_page(hca, &user.context.uar, nth, dma_address)?;
         pages.insert(node.into_node(
             nth,

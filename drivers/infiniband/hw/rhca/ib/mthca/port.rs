@@ -5,12 +5,9 @@
 use super::VerbsMode;
 use crate::{
     hw::mthca::Mthca,
-    ib::verbs::port::{PortVerbs, Ports},
+    ib::verbs::{PortVerbs, Ports},
     icm::IcmFamily,
-};
-use kernel::{
     prelude::*,
-    sync::atomic::{Atomic, Relaxed},
 };
 use prm::{checked::PortLimits, mad::PortInfo, qp::AddressVector};
 use rdma::ah::Rate;

@@ -2,36 +2,19 @@
 
 //! The layout of an InfiniHost's QPs, which must be the one that libmthca works out for itself.
 
-use super::{qp_context, user_queue, VerbsMode};
+use super::{user_queue, VerbsMode};
 use crate::{
-    hw::mthca::{qp::QpRecords, wqe::LINK_SHIFT, Mthca},
-    ib::{
-        qp_state::Transition,
-        verbs::{
-            device::User,
-            port::Ports,
-            qp::{QpRequest, QpVerbs, UserQp},
-        },
-    },
-    icm::{qp::KernelQp, IcmFamily},
-    queue::{
-        send::CONTROL_SIZE,
-        wq::{QpLayout, WqLayout, WQE_UNIT},
-    },
+    hw::mthca::{Mthca, QpRecords, LINK_SHIFT},
+    ib::verbs::{QpRequest, QpVerbs, User, UserQp},
+    icm::{IcmFamily, KernelQp},
+    prelude::*,
+    queue::{QpLayout, WqLayout, CONTROL_SIZE, WQE_UNIT},
 };
-use kernel::prelude::*;
 use prm::{
     checked::Limits,
-    infinihost::QpContext,
-    qp::{QpOptions, QpState},
     wqe::{AtomicSegment, DataSegment, DatagramSegment, InlineSegment, RemoteSegment},
-    Layout,
 };
-use rdma::{
-    qp::CreateFlags,
-    qp_attr::{QpAttr, QpType},
-    ud_header::PackedHeaders,
-};
+use rdma::{qp::CreateFlags, qp_attr::QpType, ud_header::PackedHeaders};
 use rhca_uapi::mthca as abi;
 
 const INLINE_HEADER_SIZE: u32 = InlineSegment::SIZE as u32;
@@ -132,17 +115,5 @@ impl<M: VerbsMode> QpVerbs for Mthca<M> {
             memory,
             queue,
         })
-    }
-
-    fn qp_context(
-        ports: &Ports<Self>,
-        transition: &Transition<'_>,
-        memory: &Self::QpMemory,
-    ) -> Result<(QpOptions, QpContext)> {
-        qp_context::build(ports, transition, memory)
-    }
-
-    fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
-        Ok((context.state, qp_context::attributes(ports, context)?))
     }
 }

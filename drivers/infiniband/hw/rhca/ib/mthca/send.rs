@@ -4,18 +4,14 @@
 
 use super::VerbsMode;
 use crate::{
-    hw::mthca::{
-        wqe::{Sq, Summary},
-        Mthca,
-    },
+    hw::mthca::{Mthca, Sq, Summary},
     ib::verbs::{
-        gsi::MadHeaders,
-        send::{datagram_segment, put_gather_list, put_operation, SendRequest, SendVerbs},
+        datagram_segment, put_gather_list, put_operation, MadHeaders, SendRequest, SendVerbs,
     },
-    queue::send::{flags_and_immediate, SegmentWriter},
+    prelude::*,
+    queue::{flags_and_immediate, SegmentWriter},
 };
-use kernel::prelude::*;
-use prm::{infinihost as hw, wqe::DataSegment, Layout};
+use prm::{infinihost as hw, wqe::DataSegment};
 use rdma::wr::SendFlags;
 
 impl<M: VerbsMode> SendVerbs for Mthca<M> {

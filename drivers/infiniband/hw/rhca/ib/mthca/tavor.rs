@@ -4,18 +4,16 @@
 
 use super::VerbsMode;
 use crate::{
-    hw::mthca::{qp::QpRecords, wqe::LINK_SHIFT, Mthca, Tavor},
-    ib::verbs::device::User,
-    icm::hca::Hca,
-    queue::{ring::Entry, wq::QpLayout},
+    hw::mthca::{Mthca, QpRecords, Tavor, LINK_SHIFT},
+    ib::verbs::User,
+    icm::Hca,
+    prelude::*,
+    queue::{Entry, QpLayout},
 };
-use kernel::prelude::*;
-use kext::dma::Buffer;
 use prm::{
     infinihost::{ErrorCqe, Link, QpContext, CQE_RECEIVE_ERROR, CQE_SEND_ERROR},
     mad::NodeInfo,
     wqe::Syndrome,
-    Layout,
 };
 
 /// Each rate's code, and its multiple of 2.5 Gb/s.

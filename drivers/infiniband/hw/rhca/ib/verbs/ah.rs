@@ -6,12 +6,8 @@
 //! nothing from the card, and it may be destroyed as soon as its sends are posted.
 
 use super::{IbDevice, Verbs};
-use crate::icm::pool::Number;
-use kernel::{
-    prelude::*,
-    sync::{atomic::Atomic, Arc},
-};
-use prm::{qp::AddressVector, Layout};
+use crate::{icm::Number, prelude::*};
+use prm::qp::AddressVector;
 use rdma::ah::{Addresses, AhAttr};
 
 /// A LID has at most seven path bits. The core does not check that.

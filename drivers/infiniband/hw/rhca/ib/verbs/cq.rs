@@ -2,25 +2,17 @@
 
 //! The verbs on completion queues (CQs).
 
-use super::{
-    device::{DeviceVerbs, User, UserQueue},
-    poll::Poller,
-    reply_number, IbDevice, Verbs,
-};
+use super::{poll::Poller, reply_number, DeviceVerbs, IbDevice, User, UserQueue, Verbs};
 use crate::{
     ib::{
         completion::PolledCqe,
         flush::{Flushable, Flusher},
     },
-    icm::cq::{self, CqOps, CqRequest},
-    queue::ring::{Entry, Ring},
-    util::registry::Listed,
-};
-use kernel::{
+    icm::{cq, CqOps, CqRequest},
     prelude::*,
-    sync::{new_mutex, Arc, Mutex},
+    queue::{Entry, Ring},
+    util::Listed,
 };
-use kext::dma::Buffer;
 use prm::checked::Limits;
 use rdma::{
     cq::{CompletionQueues, Completions, CqInit},

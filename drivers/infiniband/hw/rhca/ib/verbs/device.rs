@@ -4,11 +4,11 @@
 
 use super::{IbDevice, Verbs};
 use crate::{
-    icm::{mcg::max_members, pool::Number, IcmFamily},
+    icm::{max_members, IcmFamily, Number},
     pci::UAR_BAR,
+    prelude::*,
 };
 use core::fmt;
-use kernel::{page::PAGE_SIZE, prelude::*};
 use prm::{cmd::cap, mad::NodeInfo};
 use rdma::{
     attr::{AtomicCap, DeviceAttr, DeviceCaps, Guid, PortAttr, PortChange},
@@ -179,7 +179,7 @@ impl<F: Verbs> Driver for IbDevice<F> {
     }
 
     fn mmap_offset(&self, asked: usize) -> Result<usize> {
-        match self.hw.hca().engine.state.is_stopped() {
+        match self.hw.hca().state().is_stopped() {
             true => Err(EIO),
             false => self.hw.mmap_offset(asked),
         }

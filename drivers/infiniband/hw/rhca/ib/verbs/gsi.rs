@@ -3,7 +3,7 @@
 //! The headers of the packets of QP0 and QP1, which the driver builds. The card does that on other QPs.
 
 use super::ah::Ah;
-use kernel::prelude::*;
+use crate::prelude::*;
 use prm::mad::PERMISSIVE_LID;
 use rdma::{
     qp_attr::QpAttr,

@@ -5,17 +5,12 @@
 //! Unless the firmware has port management events, the driver snoops on what the subnet manager sets,
 //! and raises the events for it.
 
-use super::{
-    port::{PortVerbs, Ports},
-    IbDevice, Verbs,
-};
-use crate::{cmd::Bytes, ib::counters::cleared_reply, icm::commands::MadIfc};
-use kernel::prelude::*;
+use super::{IbDevice, PortVerbs, Ports, Verbs};
+use crate::{cmd::Bytes, ib::counters::cleared_reply, icm::commands::MadIfc, prelude::*};
 use prm::{
     cmd::{cap, MadSource, Status, MAD_IFC_IGNORE_BKEY, MAD_IFC_IGNORE_MKEY},
     mad::{Class, MadHeader, MadStatus, Method, PortInfo, Smp, SubnetAttribute as Attribute},
     packet::Grh,
-    Layout,
 };
 use rdma::{
     event::PortEvent,
@@ -88,7 +83,7 @@ impl<F: Verbs> Agents for IbDevice<F> {
         let (hca, ports) = (self.hw.hca(), &*self.ports);
         let (port, header) = (request.port, MadHeader::decode(&request.mad));
         ports.get(port)?;
-        if let Some(reply) = cleared_reply(&hca.engine.state, request) {
+        if let Some(reply) = cleared_reply(hca.state(), request) {
             return Ok(reply);
         }
         let is_from_agent = request

@@ -2,18 +2,12 @@
 
 //! Protection domains (PDs) and memory regions.
 
-use super::{
-    device::{DeviceVerbs, User},
-    reply_number, IbDevice, Verbs,
-};
+use super::{reply_number, DeviceVerbs, IbDevice, User, Verbs};
 use crate::{
     ib::pinned::UserPages,
-    icm::{
-        mpt::{Mpt, MptOps, Region, Rights},
-        pool::Number,
-    },
+    icm::{Mpt, MptOps, Number, Region, Rights},
+    prelude::*,
 };
-use kernel::{prelude::*, sync::Arc};
 use rdma::{
     context::Udata,
     mr::{Access, Keyed, Memory, Rereg, UserRange},
@@ -71,6 +65,16 @@ fn pin<F: MrVerbs>(
     UserPages::new(hw.hca(), umem?, range.iova)
 }
 
+fn region(pd: u32, pages: &UserPages, range: UserRange, access: Access) -> Region<'_> {
+    Region {
+        pd,
+        rights: rights(access),
+        mtt: Some(&pages.mtt),
+        iova: range.iova,
+        length: range.length,
+    }
+}
+
 /// A region of a process's memory.
 pub(crate) struct UserRegion<F: MrVerbs> {
     // In teardown order. The family must forget the key before it can be used again.
@@ -88,14 +92,7 @@ impl<F: MrVerbs> UserRegion<F> {
         user: &User<'_, F>,
     ) -> Result<Self> {
         let pages = KBox::new(pin(hw, user.memory, range, access)?, GFP_KERNEL)?;
-        let region = Region {
-            pd: pd.value,
-            rights: rights(access),
-            mtt: Some(&pages.mtt),
-            iova: range.iova,
-            length: range.length,
-        };
-        let mpt = Mpt::for_region(hw, &region)?;
+        let mpt = Mpt::for_region(hw, &region(pd.value, &pages, range, access))?;
         let key = F::public_key(mpt.stored_key);
         Ok(Self {
             state: F::region_state(user.context, key, range.iova, pd, access)?,
@@ -113,20 +110,15 @@ impl<F: MrVerbs> UserRegion<F> {
         pinner: Pinner<'_>,
         sync: impl FnOnce() -> Result,
     ) -> Result {
-        let Rereg { iova, length, .. } = change;
-        let pin = |start| {
-            pin(
-                hw,
-                pinner,
-                UserRange {
-                    start,
-                    length,
-                    iova,
-                },
-                access,
-            )
+        let range = UserRange {
+            start: change.start.unwrap_or(0),
+            length: change.length,
+            iova: change.iova,
         };
-        let new_pages = change.start.map(pin).transpose()?;
+        let new_pages = change
+            .start
+            .map(|_| pin(hw, pinner, range, access))
+            .transpose()?;
         let pages = new_pages.as_ref().unwrap_or(&self.pages);
         if access.writes() && !pages.is_writable() {
             return Err(EACCES);
@@ -135,13 +127,7 @@ impl<F: MrVerbs> UserRegion<F> {
         // If the card refuses the new entry, the region is left with none, and can only be freed.
         self.mpt.withdraw()?;
         sync()?;
-        let region = Region {
-            pd: change.pd.value,
-            rights: rights(access),
-            mtt: Some(&pages.mtt),
-            iova,
-            length,
-        };
+        let region = region(change.pd.value, pages, range, access);
         self.mpt
             .give(hw.region_entry(self.mpt.stored_key, &region)?)?;
         // Swap the pages only after success: on a failure the core keeps the old range.
@@ -219,7 +205,7 @@ impl<F: Verbs> Memory for IbDevice<F> {
             Mr::Kernel(region) => region
                 .mpt
                 .withdraw()
-                .map(|()| self.hw.hca().engine.state.await_quiet()),
+                .map(|()| self.hw.hca().state().await_quiet()),
         }
     }
 }

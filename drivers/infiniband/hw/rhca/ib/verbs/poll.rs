@@ -8,17 +8,11 @@ use crate::{
         completion::failed,
         flush::{Flushable, Flusher},
     },
-    icm::cq::ArmRequest,
-    queue::{
-        cq::{CqReader, Taken},
-        ring::Ring,
-    },
-};
-use kernel::{
+    icm::ArmRequest,
     prelude::*,
-    rbtree::{RBTree, RBTreeNode},
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
+    queue::{CqReader, Ring, Taken},
 };
+use kernel::rbtree::{RBTree, RBTreeNode};
 use prm::wqe::Syndrome;
 use rdma::{
     cq::{Completions, Status},
@@ -79,7 +73,7 @@ impl<F: Verbs> Poller<F> {
             let Some((queues, (id, offset))) =
                 queues.and_then(|queues| Some((queues, queues.retire(&polled)?)))
             else {
-                hw.hca().engine.card().warn_ratelimited(format_args!(
+                hw.hca().card().warn_ratelimited(format_args!(
                     "dropped a completion for no request of QPN {:06x}",
                     polled.qpn
                 ));
@@ -94,7 +88,7 @@ impl<F: Verbs> Poller<F> {
                 _ => Ok(Taken::Whole),
             }
         })?;
-        if hw.hca().engine.state.is_quiet() {
+        if hw.hca().state().is_quiet() {
             // Owners wait for their requests before they let go of the device.
             for queues in qps.values() {
                 while !out.is_full() {
@@ -114,12 +108,7 @@ impl<F: Verbs> Poller<F> {
         let update = || hw.update_cq(self.cqn, &self.records, consumer, freed);
         match freed {
             0 => Ok(()),
-            _ => hw
-                .hca()
-                .engine
-                .state
-                .unless_stopped(update)
-                .unwrap_or(Ok(())),
+            _ => hw.hca().state().unless_stopped(update).unwrap_or(Ok(())),
         }
     }
 

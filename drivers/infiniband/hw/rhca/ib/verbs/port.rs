@@ -3,22 +3,16 @@
 //! The ports, as their subnet management agents report them, and the cache of those reports.
 
 use crate::{
-    icm::port::{query_attribute, PortOps, SmpData},
-    queue::owners::PortOwner,
-};
-use kernel::{
+    icm::{query_attribute, PortOps, SmpData},
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic, Full},
-        new_mutex, Arc, Mutex,
-    },
+    queue::PortOwner,
 };
+use kernel::sync::atomic::Full;
 use prm::{
     checked::PortLimits,
     event::Eqe,
     mad::{PortInfo, SubnetAttribute, GUIDS_PER_BLOCK, PKEYS_PER_BLOCK},
     qp::AddressVector,
-    Layout,
 };
 use rdma::{
     ah::{AhAttr, GlobalRoute, Rate},
@@ -228,7 +222,7 @@ impl<F: PortVerbs> Ports<F> {
     pub(super) fn attributes(&self, port: u8) -> Result<PortAttr> {
         let (hca, limits) = (self.hw.hca(), self.get(port)?.limits);
         // An error would make a monitor drop the other cards' readings too.
-        if hca.engine.state.is_stopped() {
+        if hca.state().is_stopped() {
             return Ok(PortAttr {
                 gid_tbl_len: limits.gids,
                 pkey_tbl_len: limits.pkeys,

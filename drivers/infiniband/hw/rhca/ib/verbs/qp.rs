@@ -3,11 +3,8 @@
 //! The verbs on queue pairs (QPs): creating, modifying, querying and destroying them.
 
 use super::{
-    device::{DeviceVerbs, User, UserQueue},
-    poll::Attachment,
-    port::{PortVerbs, Ports},
-    work::WorkQueues,
-    IbDevice, Verbs,
+    poll::Attachment, work::WorkQueues, DeviceVerbs, IbDevice, PortVerbs, Ports, User, UserQueue,
+    Verbs,
 };
 use crate::{
     cmd::Loan,
@@ -15,16 +12,9 @@ use crate::{
         flush::Flusher,
         qp_state::{reported_state, QpHistory, QpSetup, Transition},
     },
-    icm::{
-        commands::CloseIb,
-        pool::Number,
-        qp::{self, KernelQp, QpNumber, QpOps},
-    },
-    queue::wq::QpLayout,
-};
-use kernel::{
+    icm::{commands::CloseIb, qp, KernelQp, Number, QpNumber, QpOps},
     prelude::*,
-    sync::{atomic::Relaxed, new_mutex, Arc, Mutex},
+    queue::QpLayout,
 };
 use prm::qp::QpOptions;
 use rdma::{
@@ -56,7 +46,7 @@ pub(crate) struct UserQp<F: QpVerbs> {
 }
 
 /// The part of a family that lays QPs out as its provider does, and knows their contexts.
-pub(crate) trait QpVerbs: QpOps + DeviceVerbs + PortVerbs {
+pub(crate) trait QpVerbs: QpContextVerbs + DeviceVerbs {
     fn new_kernel_qp(
         &self,
         request: &QpRequest<'_>,
@@ -65,7 +55,11 @@ pub(crate) trait QpVerbs: QpOps + DeviceVerbs + PortVerbs {
 
     /// Takes the memory that a process offers for a QP.
     fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>>;
+}
 
+/// What only a kernel QP has.
+/// The part of a family that turns a QP's attributes into its context, and back.
+pub(crate) trait QpContextVerbs: QpOps + PortVerbs {
     /// The input of a transition's command.
     fn qp_context(
         ports: &Ports<Self>,
@@ -80,7 +74,6 @@ pub(crate) trait QpVerbs: QpOps + DeviceVerbs + PortVerbs {
     ) -> Result<(prm::qp::QpState, QpAttr)>;
 }
 
-/// What only a kernel QP has.
 struct KernelPart<F: Verbs> {
     // In teardown order.
     /// To its one or two CQs.
@@ -221,7 +214,7 @@ impl<F: Verbs> Qp<F> {
         }
         if self.setup.privileged {
             // Its owner is about to free the buffers of its WQEs.
-            self.qp.hw.hca().engine.state.await_quiet();
+            self.qp.hw.hca().state().await_quiet();
         }
         now.history.reset(&self.setup);
         now.link = None;

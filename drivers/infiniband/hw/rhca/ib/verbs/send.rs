@@ -2,16 +2,12 @@
 
 //! The segments of a WQE that both families have, and the trait by which a family builds send WQEs.
 
-use super::{
-    ah::Ah,
-    gsi::MadHeaders,
-    mr::{Mr, MrVerbs},
-};
+use super::{ah::Ah, MadHeaders, Mr, MrVerbs};
 use crate::{
-    icm::qp::QpOps,
-    queue::send::{SegmentWriter, SendQueue},
+    icm::QpOps,
+    prelude::*,
+    queue::{SegmentWriter, SendQueue},
 };
-use kernel::prelude::*;
 use prm::{
     packet::ICRC_SIZE,
     wqe::{AtomicSegment, DataSegment, DatagramSegment, InlineSegment, RemoteSegment, SendOpcode},

@@ -3,30 +3,15 @@
 //! The verbs on shared receive queues (SRQs) and XRC domains, and posting to a kernel SRQ.
 
 use super::{
-    cq::Cq,
-    device::{DeviceVerbs, User, UserQueue},
-    reply_number,
-    send::data_segments,
-    IbDevice, Verbs,
+    cq::Cq, reply_number, send::data_segments, DeviceVerbs, IbDevice, User, UserQueue, Verbs,
 };
 use crate::{
     ib::flush::Flusher,
-    icm::{
-        commands::ArmSrq,
-        pool::Number,
-        srq::{self, SrqOps, SrqRequest},
-    },
-    queue::{
-        doorbell::Doorbells,
-        recv::{FreeList, RecvQueue},
-        wq::{in_batches, WqLayout, WQE_UNIT},
-    },
+    icm::{commands::ArmSrq, srq, Number, SrqOps, SrqRequest},
+    prelude::*,
+    queue::{in_batches, Doorbells, FreeList, RecvQueue, WqLayout, WQE_UNIT},
 };
 use core::cell::Cell;
-use kernel::{
-    prelude::*,
-    sync::{new_spinlock_irq, Arc, SpinLockIrq},
-};
 use rdma::{
     context::Udata,
     cq::{CompletionQueues, CqInit},
@@ -230,7 +215,7 @@ impl<F: Verbs> SharedQueues for IbDevice<F> {
             return Err(EINVAL);
         }
         let srqn = srq.srqn();
-        self.hw.hca().engine.run(&ArmSrq { srqn, limit }).map(drop)
+        self.hw.hca().run(&ArmSrq { srqn, limit })
     }
 
     fn query_srq(&self, srq: &Srq<F>) -> Result<SrqAttr> {

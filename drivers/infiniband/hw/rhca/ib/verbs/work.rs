@@ -4,29 +4,14 @@
 //! dropping them may sleep.
 
 use super::{
-    gsi::{MadHeaders, SpecialQp},
-    port::Ports,
-    send::{data_segments, SendRequest},
-    srq::SharedQueue,
-    IbDevice, Verbs,
+    gsi::SpecialQp, send::data_segments, srq::SharedQueue, IbDevice, MadHeaders, Ports,
+    SendRequest, Verbs,
 };
 use crate::{
     ib::{completion::PolledCqe, flush::Flusher, qp_state::QpSetup},
-    queue::{
-        doorbell::Doorbells,
-        recv::RecvQueue,
-        send::SendQueue,
-        wq::{in_batches, Outstanding},
-    },
-};
-use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        new_spinlock_irq, Arc, SpinLockIrq,
-    },
+    queue::{in_batches, Doorbells, Outstanding, RecvQueue, SendQueue},
 };
-use kext::dma::Buffer;
 use rdma::{
     event::QpHandle,
     qp_attr::{QpAttr, QpType},
@@ -122,7 +107,7 @@ impl<F: Verbs> WorkQueues<F> {
             self.kind == QpType::Gsi,
         );
         let is_first = !to.ah.has_had_mad.xchg(true, Relaxed);
-        if ports.hw.hca().engine.state.is_stopped() && !(is_qp1 && is_first) {
+        if ports.hw.hca().state().is_stopped() && !(is_qp1 && is_first) {
             return Err(EIO);
         }
         let (vl, pkey_index) = match is_qp1 {

@@ -6,7 +6,7 @@
 //! half, chained from that place. The card follows the chains all the while, so an MGM is written
 //! before it is linked, and one that has been unlinked is left as it is.
 
-use kernel::prelude::*;
+use crate::prelude::*;
 use prm::cmd::MgmMember;
 
 pub(super) type Gid = [u8; 16];

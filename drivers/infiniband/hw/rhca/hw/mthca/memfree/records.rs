@@ -9,21 +9,15 @@
 use super::MemFree;
 use crate::{
     cmd::Loan,
-    hw::mthca::{
-        cq::{CqMode, CqRecords},
-        queue::RecordMode,
-    },
-    icm::{area::map_at, commands::UnmapIcm, cq::ArmRequest, hca::Hca, pool::Number},
-    queue::doorbell::{
-        self, Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE,
-    },
+    hw::mthca::{cq::CqMode, queue::RecordMode, CqRecords},
+    icm::{commands::UnmapIcm, map_at, ArmRequest, Hca, Number},
+    prelude::*,
+    queue::{doorbell, Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE},
 };
-use kernel::{prelude::*, sync::Arc};
 use prm::{
     infinihost::{CqContext, DoorbellRecord, RecordType},
     profile::UARC_SIZE,
     regs::CqDoorbell,
-    Layout,
 };
 
 pub(crate) const RECORDS_PER_UAR: u32 = UARC_SIZE / RECORD_SIZE;
@@ -89,7 +83,7 @@ impl RecordMode for MemFree {
         };
         let place = |nth, count: u32| if has_doorbell { nth } else { count - 1 - nth };
         let record = pool.alloc(|nth| {
-            let page = Arc::new(hca.buffer(RECORD_PAGE_SIZE as usize)?, GFP_KERNEL)?;
+            let page = hca.queue_buffer(RECORD_PAGE_SIZE)?;
             let loan = map_page(
                 hca,
                 &hca.uar,

@@ -4,15 +4,17 @@
 
 use super::{records::set_counter, MemFree};
 use crate::{
-    hw::mthca::wqe::{Rq, Sq, Summary, WqeMode, WqeWriter, LINK_SHIFT},
-    queue::{doorbell::Doorbells, recv::RecvWqes, send::SegmentWriter, wq::Batch},
+    hw::mthca::{
+        wqe::{Rq, WqeMode, WqeWriter},
+        Sq, Summary, LINK_SHIFT,
+    },
+    prelude::*,
+    queue::{Batch, Doorbells, RecvWqes, SegmentWriter},
 };
-use kernel::prelude::*;
 use prm::{
     infinihost::Link,
     regs::{MemfreeSendDoorbell, SEND_DOORBELL},
     wqe::DatagramSegment,
-    Layout,
 };
 
 /// Links the WQEs of a QP's own receive queue, which all have the size of the longest scatter list.

@@ -4,19 +4,15 @@
 
 use super::Tavor;
 use crate::{
-    hw::mthca::{
-        cq::{CqMode, CqRecords},
-        eq::EqMode,
-    },
-    icm::{cq::ArmRequest, hca::Hca},
-    queue::doorbell::Doorbells,
+    hw::mthca::{cq::CqMode, eq::EqMode, CqRecords},
+    icm::{ArmRequest, Hca},
+    prelude::*,
+    queue::Doorbells,
 };
-use kernel::prelude::*;
 use kext::io::Registers;
 use prm::{
     infinihost::{CqContext, EqContext, TAVOR_EQ_ARMED},
     regs::{self, CqDoorbell, TavorCqCommand, TavorEqCommand, TavorEqDoorbell},
-    Layout,
 };
 
 /// In place of a consumer index: CQEs count from now on.

@@ -4,16 +4,18 @@
 
 use super::Tavor;
 use crate::{
-    hw::mthca::wqe::{Rq, Sq, Summary, WqeMode, WqeWriter, LINK_SHIFT, LINK_WORD},
-    queue::{doorbell::Doorbells, send::SegmentWriter, wq::Batch},
+    hw::mthca::{
+        wqe::{Rq, WqeMode, WqeWriter, LINK_WORD},
+        Sq, Summary, LINK_SHIFT,
+    },
+    prelude::*,
+    queue::{Batch, Doorbells, SegmentWriter},
 };
-use kernel::prelude::*;
 use prm::{
     infinihost::{Link, TavorDatagramSegment},
     qp::AddressVector,
     regs::{TavorReceiveDoorbell, TavorSendDoorbell, RECEIVE_DOORBELL, SEND_DOORBELL},
     wqe::DatagramSegment,
-    Layout,
 };
 
 impl WqeMode for Tavor {
