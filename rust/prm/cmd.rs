@@ -66,9 +66,9 @@ codes! {
         QUERY_MPT = 0x00e,
         /// Takes a region or window back.
         HW2SW_MPT = 0x00f,
-        /// Reads translations.
+        /// Reads MTT entries.
         READ_MTT = 0x010,
-        /// Writes translations.
+        /// Writes MTT entries.
         WRITE_MTT = 0x011,
         /// Steers event types to an EQ.
         MAP_EQ = 0x012,
@@ -124,7 +124,7 @@ codes! {
         INIT2INIT_QP = 0x02d,
         /// Reads or writes attached memory.
         ACCESS_DDR = 0x02e,
-        /// Drops cached translations.
+        /// Drops cached MTT entries.
         SYNC_TPT = 0x02f,
         /// Reads diagnostic counters.
         DIAG_RPRT = 0x030,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Event queue entries, which both families share.
+//! Event queue entries (EQEs), which both families share.
 
 use crate::{cmd::Status, codes::codes, layout};
 

@@ -136,7 +136,7 @@ pub struct Plan {
     pub mtt: Table,
     /// Multicast groups: a hash table, and as many entries again for its chains.
     pub mcg: Table,
-    /// ConnectX: the protection entries of queues. See [`Plan::cmpt_quarter`].
+    /// ConnectX: the cMPT entries of queues. See [`Plan::cmpt_quarter`].
     pub cmpt: Table,
     /// InfiniHost: scratch space for UARs.
     pub uar_scratch: Table,

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work request segments, opcodes and completion syndromes that both families share.
+//! WQE segments, opcodes and completion syndromes that both families share.
 
 use crate::{codes::codes, layout, qp::AddressVector};
 
-/// Ends a scatter list that does not fill its descriptor.
+/// Ends a scatter list that does not fill its WQE.
 pub const INVALID_LKEY: u32 = 0x100;
 /// What Mellanox's own driver and illumos end a list with on Tavor.
 pub const TAVOR_INVALID_LKEY: u32 = 1;
@@ -46,7 +46,7 @@ codes! {
 }
 
 codes! {
-    /// Why a work request failed.
+    /// Why a WQE failed.
     pub struct Syndrome(u8) {
         /// The message did not fit.
         LOCAL_LENGTH = 0x01,

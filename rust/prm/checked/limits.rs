@@ -41,7 +41,7 @@ pub struct EntrySizes {
     pub eq: u32,
     /// A region or window.
     pub mpt: u32,
-    /// The protection entry of a ConnectX queue.
+    /// The cMPT entry of a ConnectX queue.
     pub cmpt: u32,
     /// A UAR's scratch space.
     pub uar_scratch: u32,
@@ -137,9 +137,9 @@ pub struct Limits {
     pub min_page_size: u32,
     /// The entries of a work queue, with those that the card needs kept free.
     pub max_wqes: u32,
-    /// Work requests in a work queue.
+    /// WQEs in a work queue.
     pub max_qp_wr: u32,
-    /// Work requests in a shared receive queue.
+    /// WQEs in a shared receive queue.
     pub max_srq_wr: u32,
     /// Entries in a completion queue.
     pub max_cqes: u32,
@@ -147,9 +147,9 @@ pub struct Limits {
     pub max_sge: u32,
     /// Entries in a shared receive's scatter list.
     pub max_srq_sge: u32,
-    /// ConnectX: the bytes that can be received into a work request.
+    /// ConnectX: the bytes that can be received into a WQE.
     pub max_inline_receive: u32,
-    /// The size of a send descriptor; on InfiniHost, of any.
+    /// The size of a send WQE; on InfiniHost, of any.
     pub max_descriptor: u32,
     /// The reads and atomics that a queue pair has outstanding.
     pub max_requester: u32,
@@ -294,7 +294,7 @@ impl Limits {
         // A datagram has 64 bytes before its gather list, and a receive 16.
         limits.max_sge = limits.max_sge.min((limits.max_descriptor - 64) / 16);
         limits.max_srq_sge = match format {
-            // Tavor's shared descriptors are a power of two long.
+            // Tavor's SRQ WQEs are a power of two long.
             Format::Tavor => limits
                 .max_sge
                 .min((limits.max_descriptor / 2 + 1).next_power_of_two() / 16 - 1),

@@ -53,7 +53,7 @@ layout! {
         qpn: u32 = 0x04[31:8],
         /// It is a type 2 window.
         bound_to_qp: bool = 0x04[7],
-        /// The key, with the index in the low bits. Work requests give it rotated left by 8.
+        /// The key, with the index in the low bits. WQEs give it rotated left by 8.
         key: u32 = 0x08[31:0],
         /// Fast registration may allow remote access.
         remote_access: bool = 0x0c[28],
@@ -61,7 +61,7 @@ layout! {
         fast_register: bool = 0x0c[27],
         /// A peer may invalidate it.
         remote_invalidate: bool = 0x0c[25],
-        /// A work request may invalidate it.
+        /// A WQE may invalidate it.
         local_invalidate: bool = 0x0c[24],
         /// The protection domain.
         pd: u32 = 0x0c[23:0],
@@ -75,9 +75,9 @@ layout! {
         window_count: u32 = 0x24[23:0],
         /// Bit 64 of `length`: the region covers every address.
         len64: bool = 0x28[22],
-        /// The first translation's byte offset in the MTT.
+        /// The first MTT entry's byte offset in the MTT.
         mtt_address: u64 = 0x2c[39:0],
-        /// The translations that fast registration may use.
+        /// The MTT entries that fast registration may use.
         mtt_size: u32 = 0x34[31:0],
         /// Log2 of a page in bytes.
         log_page_size: u32 = 0x38[20:0],
@@ -89,7 +89,7 @@ layout! {
     pub struct Ring[8] {
         /// Log2 of a page in 4 KiB.
         log_page_size: u8 = 0x00[61:56],
-        /// The first translation's byte offset in the MTT.
+        /// The first MTT entry's byte offset in the MTT.
         mtt_address: u64 = 0x00[39:0],
     }
 
@@ -161,11 +161,11 @@ layout! {
     pub struct SrqContext[0x40] {
         /// 0 while all is well.
         state: u8 = 0x00[31:28],
-        /// Log2 of its descriptors.
+        /// Log2 of its WQEs.
         log_size: u8 = 0x00[27:24],
         /// Its number.
         srqn: u32 = 0x00[23:0],
-        /// Log2 of a descriptor in 16 bytes.
+        /// Log2 of a WQE in 16 bytes.
         log_stride: u8 = 0x04[26:24],
         /// Its XRC domain.
         xrcd: u16 = 0x04[15:0],
@@ -241,13 +241,13 @@ layout! {
         log_max_message: u8 = 0x08[28:24],
         /// Reserved, but part of what drivers send for a QP with no receive queue. See [`NO_RQ_SHAPE`].
         no_rq: bool = 0x08[23],
-        /// Log2 of the receive descriptors.
+        /// Log2 of the receive WQEs.
         log_rq_size: u8 = 0x08[22:19],
         /// Log2 of one in 16 bytes.
         log_rq_stride: u8 = 0x08[18:16],
         /// Do not read ahead in the send queue.
         no_prefetch: bool = 0x08[15],
-        /// Log2 of the send descriptors.
+        /// Log2 of the send WQEs.
         log_sq_size: u8 = 0x08[14:11],
         /// Log2 of one in 16 bytes.
         log_sq_stride: u8 = 0x08[10:8],
@@ -317,7 +317,7 @@ layout! {
         rq_wqe_counter: u16 = 0xb4[31:16],
         /// The send blocks consumed.
         sq_wqe_counter: u16 = 0xb4[15:0],
-        /// Short messages may be written into the receive descriptor.
+        /// Short messages may be written into the receive WQE.
         inline_receive: bool = 0xc0[25],
         /// The buffer's pages. The queue with the larger stride comes first, and the send queue if
         /// they are equal.

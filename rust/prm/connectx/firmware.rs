@@ -83,9 +83,9 @@ layout! {
 
     /// QUERY_DEV_CAP's reply.
     pub struct QueryDevCap[0x100] {
-        /// Log2 of the most work requests in an SRQ.
+        /// Log2 of the most WQEs in an SRQ.
         log_max_srq_size: u8 = 0x10[31:24],
-        /// Log2 of the most work requests in a queue.
+        /// Log2 of the most WQEs in a queue.
         log_max_qp_size: u8 = 0x10[23:16],
         /// Log2 of the QPs that firmware keeps.
         log_reserved_qps: u8 = 0x10[11:8],
@@ -171,11 +171,11 @@ layout! {
         log_blueflame_pages: u8 = 0x4c[5:0],
         /// The most gather entries.
         max_sq_sg: u8 = 0x50[23:16],
-        /// The largest send descriptor in bytes.
+        /// The largest send WQE in bytes.
         max_sq_desc_size: u16 = 0x50[15:0],
         /// The most scatter entries; not on Tavor.
         max_rq_sg: u8 = 0x54[23:16],
-        /// The largest receive descriptor in bytes; not on Tavor.
+        /// The largest receive WQE in bytes; not on Tavor.
         max_rq_desc_size: u16 = 0x54[15:0],
         /// Log2 of the most QPs in a multicast group.
         log_max_qps_per_mcg: u8 = 0x60[23:16],

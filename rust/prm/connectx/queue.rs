@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A ConnectX's work requests, completions and doorbell records.
+//! A ConnectX's WQEs, CQEs and doorbell records.
 
 use crate::{
     codes::codes,
@@ -15,7 +15,7 @@ pub const CQE_RESIZE: u8 = 0x16;
 pub const CQE_ERROR: u8 = 0x1e;
 /// The boundary that no inline segment crosses.
 pub const INLINE_ALIGN: usize = 64;
-/// Starts each 64 bytes but the first of a send descriptor that is not posted yet.
+/// Starts each 64 bytes but the first of a send WQE that is not posted yet.
 pub const STAMP: u32 = 0xffff_ffff;
 
 codes! {

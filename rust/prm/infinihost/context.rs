@@ -45,7 +45,7 @@ layout! {
         region: bool = 0x00[8],
         /// Log2 of a page in 4 KiB.
         log_page_size: u8 = 0x04[4:0],
-        /// The key, with the index in the low bits. Tavor's work requests give it as it is, and
+        /// The key, with the index in the low bits. Tavor's WQEs give it as it is, and
         /// mem-free ones rotated left by 8.
         key: u32 = 0x08[31:0],
         /// Mem-free: a fast registration may give remote access.
@@ -62,9 +62,9 @@ layout! {
         window_count: u32 = 0x24[31:0],
         /// The most windows.
         window_count_limit: u32 = 0x28[31:0],
-        /// The first translation's address in card or context memory.
+        /// The first MTT entry's address in card or context memory.
         mtt_address: u64 = 0x2c[63:0],
-        /// Mem-free: the number of translations.
+        /// Mem-free: the number of MTT entries.
         mtt_size: u32 = 0x34[31:0],
     }
 
@@ -142,9 +142,9 @@ layout! {
 
     /// A shared receive queue on Tavor.
     pub struct TavorSrqContext[0x20] {
-        /// The high half of its descriptors' addresses.
+        /// The high half of its WQEs' addresses.
         wqe_base: u32 = 0x00[31:0],
-        /// A descriptor's size in 16 bytes.
+        /// A WQE's size in 16 bytes.
         descriptor_size: u32 = 0x04[31:0],
         /// 0 while all is well.
         state: u8 = 0x08[31:28],
@@ -164,7 +164,7 @@ layout! {
     pub struct MemfreeSrqContext[0x30] {
         /// 0 while all is well.
         state: u8 = 0x00[31:28],
-        /// Log2 of its descriptors.
+        /// Log2 of its WQEs.
         log_size: u8 = 0x00[27:24],
         /// Its number.
         srqn: u32 = 0x00[23:0],
@@ -172,7 +172,7 @@ layout! {
         lkey: u32 = 0x04[31:0],
         /// Its doorbell record.
         record: u32 = 0x08[31:0],
-        /// Log2 of a descriptor in 16 bytes.
+        /// Log2 of a WQE in 16 bytes.
         log_stride: u8 = 0x0c[31:29],
         /// The UAR of its doorbell record.
         uar: u32 = 0x0c[23:0],
@@ -238,11 +238,11 @@ layout! {
         mtu: u8 = 0x08[31:29],
         /// Log2 of the longest message.
         log_max_message: u8 = 0x08[28:24],
-        /// Log2 of the receive descriptors.
+        /// Log2 of the receive WQEs.
         log_rq_size: u8 = 0x08[22:19],
         /// Log2 of one in 16 bytes.
         log_rq_stride: u8 = 0x08[18:16],
-        /// Log2 of the send descriptors.
+        /// Log2 of the send WQEs.
         log_sq_size: u8 = 0x08[14:11],
         /// Log2 of one in 16 bytes.
         log_sq_stride: u8 = 0x08[10:8],
@@ -260,7 +260,7 @@ layout! {
         alternate: QpPath = 0x40,
         /// The protection domain.
         pd: u32 = 0x64[23:0],
-        /// The high half of its descriptors' addresses.
+        /// The high half of its WQEs' addresses.
         wqe_base: u32 = 0x68[31:0],
         /// The buffer's region.
         wqe_lkey: u32 = 0x6c[31:0],

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An InfiniHost's work requests, completions and doorbell records.
+//! An InfiniHost's WQEs, CQEs and doorbell records.
 
 use crate::{
     codes::codes,

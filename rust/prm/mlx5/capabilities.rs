@@ -57,7 +57,7 @@ impl CapabilityPage {
 layout! {
     /// The general page.
     pub struct GeneralCaps[0x100] {
-        /// Log2 of the most work requests in an SRQ.
+        /// Log2 of the most WQEs in an SRQ.
         log_max_srq_size: u8 = 0x10[31:24],
         /// Log2 of the most 64-byte blocks in a send queue, and of requests in a receive queue.
         log_max_qp_size: u8 = 0x10[23:16],
