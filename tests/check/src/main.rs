@@ -145,7 +145,7 @@ fn run(options: &Options) -> Result<u8> {
 }
 
 fn main() -> ExitCode {
-    let status = run(&vm::cli::parse(std::env::args_os())).unwrap_or_else(|error| {
+    let status = run(&rhca_cli::parse(std::env::args_os())).unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "rhca-check: {error:#}");
         error.downcast_ref().map_or(ERROR, Interrupted::status)
     });

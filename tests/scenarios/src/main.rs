@@ -218,7 +218,7 @@ fn run(mut options: Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    vm::cli::run(run)
+    rhca_cli::run(run)
 }
 
 #[cfg(test)]

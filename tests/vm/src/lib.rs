@@ -5,7 +5,6 @@
 //! `scripts/vm` and the scenario runner are both built on this crate. It expects to run inside
 //! the tool tree, where `scripts/env` puts it.
 
-pub mod cli;
 mod console;
 mod files;
 mod guest;
@@ -18,7 +17,6 @@ mod modules;
 mod monitor;
 mod oops;
 mod options;
-pub mod protocol;
 mod qemu;
 mod root;
 
@@ -30,3 +28,4 @@ pub use launch::{launch, FAILED};
 pub use model::{Card, Family, Model, Stats, Violation};
 pub use options::Options;
 pub use root::Root;
+pub use vm_agent as protocol;

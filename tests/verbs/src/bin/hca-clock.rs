@@ -55,5 +55,5 @@ fn run(options: Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    vm::cli::run(run)
+    rhca_cli::run(run)
 }

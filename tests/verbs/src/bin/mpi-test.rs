@@ -123,5 +123,5 @@ fn run(Options { seed }: Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    vm::cli::run(run)
+    rhca_cli::run(run)
 }

@@ -289,5 +289,5 @@ fn run(options: Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    vm::cli::run(run)
+    rhca_cli::run(run)
 }

@@ -25,6 +25,6 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let guests = words.split(|word| word == "--and");
-    let guests = guests.map(|words| vm::cli::parse([&["lab".into()], words].concat()));
+    let guests = guests.map(|words| rhca_cli::parse([&["lab".into()], words].concat()));
     vm::launch("lab", &Vec::from_iter(guests))
 }

@@ -3,5 +3,5 @@
 //! The program behind `scripts/vm`.
 
 fn main() -> std::process::ExitCode {
-    vm::launch("vm", &[vm::cli::parse(std::env::args_os())])
+    vm::launch("vm", &[rhca_cli::parse(std::env::args_os())])
 }

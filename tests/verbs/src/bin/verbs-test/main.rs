@@ -140,7 +140,7 @@ fn proc_number(file: &str, name: &str) -> Result<u64> {
 }
 
 fn main() -> ExitCode {
-    vm::cli::run(|options: Options| {
+    rhca_cli::run(|options: Options| {
         let names = || Vec::from_iter(CASES.iter().map(|case| case.0)).join(", ");
         let case = CASES.iter().find(|case| case.0 == options.case);
         let case = case

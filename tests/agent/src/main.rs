@@ -16,7 +16,7 @@ use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::{mpsc, Arc, Mutex};
 use std::thread;
 use std::time::Duration;
-use vm::protocol::{self, Event, Request};
+use vm_agent::{self as protocol, Event, Request};
 
 /// Sends one job's events to the host.
 #[derive(Clone)]
