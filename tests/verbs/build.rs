@@ -2,52 +2,61 @@
 
 //! Binds libibverbs, with its inline functions, libmlx5's query, and the kernel's uverbs ABI.
 
-use std::process::Command;
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
 
-fn run(line: &str) {
-    let mut words = line.split_whitespace();
-    let program = words.next().expect("a command");
-    let dir = std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR");
-    let status = Command::new(program).args(words).current_dir(dir).status();
-    assert!(
-        status.is_ok_and(|status| status.success()),
-        "failed: {line}"
-    );
+/// The kernel's headers in `rdma/`.
+const ABI_HEADERS: [&str; 7] = [
+    "ib_user_verbs",
+    "ib_user_ioctl_cmds",
+    "ib_user_ioctl_verbs",
+    "rdma_user_ioctl_cmds",
+    "mthca-abi",
+    "mlx4-abi",
+    "mlx5-abi",
+];
+
+/// Starts bindings for the C source `text`. It goes to the file `header`, which the wrappers of
+/// inline functions include.
+fn bindings(header: &Path, text: &str, includes: &[PathBuf]) -> Result<bindgen::Builder> {
+    std::fs::write(header, text)?;
+    Ok(bindgen::builder()
+        .header(header.to_string_lossy())
+        .clang_args(includes.iter().map(|dir| format!("-I{}", dir.display())))
+        .rust_target(env!("CARGO_PKG_RUST_VERSION").parse()?)
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .layout_tests(false))
 }
 
-fn main() {
-    let dir = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
-    let headers = [
-        "ib_user_verbs",
-        "ib_user_ioctl_cmds",
-        "ib_user_ioctl_verbs",
-        "rdma_user_ioctl_cmds",
-        "mthca-abi",
-        "mlx4-abi",
-        "mlx5-abi",
-    ];
-    let includes = headers
-        .map(|header| format!("#include <rdma/{header}.h>\n"))
-        .concat();
-    std::fs::write(format!("{dir}/abi.h"), includes).expect("OUT_DIR is writable");
-
-    let bindgen =
-        "bindgen --rust-target 1.85 --no-prepend-enum-name --with-derive-default --no-layout-tests";
-    run(&format!(
-        "{bindgen} --allowlist-item _*(ibv|IBV)_.* \
-         --allowlist-item mlx5dv_(query_device|context_comp_mask) --experimental --wrap-static-fns \
-         --wrap-static-fns-path ./inline --output verbs.rs /usr/include/infiniband/mlx5dv.h"
-    ));
-    run("gcc -O2 -fPIC -c inline.c");
-    run("ar crs libinline.a inline.o");
-
-    run(&format!(
-        "{bindgen} --allowlist-file .*/rdma/.* --output abi.rs abi.h"
-    ));
-
-    println!("cargo:rustc-link-search={dir}");
-    println!("cargo:rustc-link-lib=static=inline");
-    println!("cargo:rustc-link-lib=ibverbs");
-    println!("cargo:rustc-link-lib=mlx5");
+fn main() -> Result<()> {
     println!("cargo:rerun-if-changed=build.rs");
+    let out = PathBuf::from(std::env::var_os("OUT_DIR").context("cargo sets OUT_DIR")?);
+    let mut includes = Vec::new();
+    for library in ["libibverbs", "libmlx5"] {
+        includes.extend(pkg_config::probe_library(library)?.include_paths);
+    }
+
+    // Inline functions have no symbols, so bindgen writes a C wrapper for each.
+    let wrappers = out.join("inline.c");
+    let verbs = "#include <infiniband/mlx5dv.h>\n";
+    bindings(&out.join("verbs.h"), verbs, &includes)?
+        .allowlist_item("_*(ibv|IBV)_.*")
+        .allowlist_item("mlx5dv_(query_device|context_comp_mask)")
+        .wrap_static_fns(true)
+        .wrap_static_fns_path(&wrappers)
+        .generate()?
+        .write_to_file(out.join("verbs.rs"))?;
+    cc::Build::new()
+        .file(wrappers)
+        .includes(&includes)
+        .opt_level(2)
+        .try_compile("inline")?;
+
+    let abi = ABI_HEADERS.map(|header| format!("#include <rdma/{header}.h>\n"));
+    bindings(&out.join("abi.h"), &abi.concat(), &includes)?
+        .allowlist_file(".*/rdma/.*")
+        .generate()?
+        .write_to_file(out.join("abi.rs"))?;
+    Ok(())
 }
