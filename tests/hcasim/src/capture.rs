@@ -4,22 +4,42 @@
 
 use crate::packet::Packet;
 use anyhow::{Context, Result};
+use pcap_file::{
+    pcap::{PcapHeader, PcapPacket, PcapWriter},
+    DataLink, Endianness,
+};
 use std::{
     fs::File,
-    io::Write,
+    io::{self, Write},
     path::Path,
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-const LINK_TYPE_ERF: u32 = 197;
 const ERF_INFINIBAND: u8 = 21;
 const ERF_VARYING_LENGTH: u8 = 4;
 const ERF_HEADER: usize = 16;
 
 pub struct Capture {
     /// `None` once writing has failed.
-    file: Option<File>,
+    writer: Option<PcapWriter<Batch>>,
+}
+
+/// Writes to its file only when flushed. A `BufWriter` would also do so in the middle of a packet.
+struct Batch {
+    file: File,
     pending: Vec<u8>,
+}
+
+impl Write for Batch {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.pending.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.write_all(&self.pending)?;
+        self.pending.clear();
+        Ok(())
+    }
 }
 
 /// The variant CRC, which ends a packet.
@@ -31,50 +51,62 @@ fn vcrc(bytes: &[u8]) -> u16 {
     })
 }
 
+/// The ERF record of `packet`, seen at `time` since the epoch.
+fn erf_record(packet: &Packet, time: Duration) -> Vec<u8> {
+    let mut bytes = packet.to_bytes();
+    bytes.extend(vcrc(&bytes).to_le_bytes());
+    // Seconds, as a fixed-point number with 32 bits of fraction.
+    let stamp = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
+    let (record_len, lost, wire_len) = (ERF_HEADER + bytes.len(), 0, bytes.len());
+    let counts = [record_len, lost, wire_len].map(|count| (count as u16).to_be_bytes());
+    [
+        &stamp.to_le_bytes()[..],
+        &[ERF_INFINIBAND, ERF_VARYING_LENGTH],
+        counts.as_flattened(),
+        &bytes,
+    ]
+    .concat()
+}
+
 impl Capture {
     pub fn create(path: &Path) -> Result<Self> {
-        // The magic number, version 2.4, two unused words, the longest record and the link type.
-        let header = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 0xffff, LINK_TYPE_ERF].map(u32::to_le_bytes);
-        let file =
-            File::create(path).and_then(|mut file| file.write_all(&header.concat()).map(|()| file));
-        let file = file.with_context(|| format!("cannot write the capture {}", path.display()))?;
-        Ok(Self {
-            file: Some(file),
-            pending: Vec::new(),
-        })
+        let header = PcapHeader {
+            datalink: DataLink::ERF,
+            endianness: Endianness::Little,
+            ..PcapHeader::default()
+        };
+        let start = || -> Result<_> {
+            let (file, pending) = (File::create(path)?, Vec::new());
+            let mut writer = PcapWriter::with_header(Batch { file, pending }, header)?;
+            writer.flush()?;
+            Ok(Some(writer))
+        };
+        let writer =
+            start().with_context(|| format!("cannot write the capture {}", path.display()))?;
+        Ok(Self { writer })
     }
 
     pub fn record(&mut self, packet: &Packet) {
-        let mut bytes = packet.to_bytes();
-        bytes.extend(vcrc(&bytes).to_le_bytes());
         let time = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default();
-        let len = (ERF_HEADER + bytes.len()) as u32;
-        let stamp = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
-
-        let out = &mut self.pending;
-        out.extend(
-            [time.as_secs() as u32, time.subsec_micros(), len, len]
-                .map(u32::to_le_bytes)
-                .concat(),
-        );
-        out.extend(stamp.to_le_bytes());
-        out.extend([ERF_INFINIBAND, ERF_VARYING_LENGTH]);
-        out.extend(
-            [len as u16, 0, bytes.len() as u16]
-                .map(u16::to_be_bytes)
-                .concat(),
-        );
-        out.extend(bytes);
+        self.write(|writer| {
+            let record = erf_record(packet, time);
+            writer.write_packet(&PcapPacket::new(time, record.len() as u32, record)?)?;
+            Ok(())
+        });
     }
 
     /// Writes what has been recorded, so that the file always ends with a whole packet.
     pub fn flush(&mut self) {
-        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(&self.pending)) {
-            log!("the capture stops here: {error}");
-            self.file = None;
+        self.write(|writer| Ok(writer.flush()?));
+    }
+
+    /// The first failure ends the capture, and the model goes on.
+    fn write(&mut self, step: impl FnOnce(&mut PcapWriter<Batch>) -> Result<()>) {
+        if let Some(Err(error)) = self.writer.as_mut().map(step) {
+            log!("the capture stops here: {}", error.root_cause());
+            self.writer = None;
         }
-        self.pending.clear();
     }
 }
