@@ -7,7 +7,7 @@ use crate::model::Model;
 use crate::root::Root;
 use anyhow::{bail, ensure, Context, Result};
 use std::fs::{self, File};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 /// The Debian package that has iPXE.
@@ -22,14 +22,11 @@ pub fn run_ipxe(model: &Model, card: usize, script: &str, limit: Duration) -> Re
     let (console, log) = (path("-console.log"), path("-qemu.log"));
     fs::write(path(""), format!("#!ipxe\n{script}"))?;
 
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = crate::qemu::machine("128M");
     // With no graphics the BIOS uses the serial port. When iPXE has ended there is nothing else to
     // boot, and that ends QEMU.
-    let options = "-nodefaults -no-user-config -display none -run-with exit-with-parent=on \
-        -accel tcg -m 128M -object memory-backend-memfd,id=ram,size=128M,share=on \
-        -machine q35,memory-backend=ram,sata=off,smbus=off,smm=off,graphics=off \
-        -serial stdio -boot reboot-timeout=0 -no-reboot";
-    qemu.args(options.split_whitespace());
+    qemu.args(["-machine", "graphics=off", "-serial", "stdio"]);
+    qemu.args(["-accel", "tcg", "-boot", "reboot-timeout=0"]);
     qemu.args(&model.cards[card].qemu);
     qemu.arg("-kernel").arg(root.path().join(IMAGE));
     qemu.arg("-initrd").arg(path(""));

@@ -45,36 +45,32 @@ pub(crate) fn pci_address(index: usize, card: &Card) -> String {
     format!("0000:{:02x}:{:02x}.0", index + 1, u8::from(!card.express))
 }
 
+/// The bare machine on which Linux and iPXE both run. It shares its `memory` with the model, for the
+/// cards' DMA, and ends when it reboots or when its parent does.
+pub(crate) fn machine(memory: &str) -> Command {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.args(["-display", "none", "-run-with", "exit-with-parent=on"]);
+    let backend = format!("memory-backend-memfd,id=ram,size={memory},share=on");
+    qemu.args(["-m", memory, "-object", &backend]);
+    qemu.args([
+        "-machine",
+        "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
+    ]);
+    qemu
+}
+
 /// The command that boots a guest. `files` is its `/rhca`, and QEMU connects to the sockets
 /// `console`, `agent` and `monitor`, whose paths start with `sockets`.
 pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &str) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = machine(&config.memory);
     let mut arguments = format!("{KERNEL_ARGUMENTS} {}", config.arguments);
-    qemu.args([
-        "-nodefaults",
-        "-no-user-config",
-        "-no-reboot",
-        "-display",
-        "none",
-    ]);
-    qemu.args(["-run-with", "exit-with-parent=on"]);
     qemu.args(if kvm_works() {
         ["-accel", "kvm", "-cpu", "host"]
     } else {
         ["-accel", "tcg", "-cpu", "max,la57=off"]
     });
-    qemu.args(["-smp", &config.cpus.to_string(), "-m", &config.memory]);
-    qemu.args([
-        "-object",
-        &format!(
-            "memory-backend-memfd,id=ram,size={},share=on",
-            config.memory
-        ),
-    ]);
-    qemu.args([
-        "-machine",
-        "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
-    ]);
+    qemu.args(["-smp", &config.cpus.to_string()]);
     // After a bus reset Linux waits for a faster port to report its link, which QEMU's never does.
     qemu.args(["-global", "pcie-root-port.x-speed=5"]);
     if config.kernel.sanitized {
