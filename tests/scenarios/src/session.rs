@@ -6,7 +6,7 @@ use crate::check::{find, last_lines};
 use crate::soak::Progress;
 use crate::suite::Scenario;
 use crate::Options;
-use anyhow::{anyhow, ensure, Context, Result};
+use anyhow::{anyhow, bail, ensure, Context, Result};
 use std::time::Duration;
 use vm::{Driver, Family, Guest, Job, Output, Stats};
 
@@ -168,13 +168,28 @@ impl<'a> Session<'a> {
         succeeded(script, self.attempt(script)?)
     }
 
-    /// The same for the `text` of a file in `guest`, with its `arguments`.
+    /// The same for the `text` of a file in `guest`, with its `arguments`. Its first line chooses
+    /// bash, Python, or the shell of [`Session::busybox`].
     pub fn script(&mut self, text: &str, arguments: &[&str]) -> Result<String> {
-        let name = find(text, r"^# Usage: (\S+)")?;
+        let name = script_name(text)?;
         let seconds = self.patience.as_secs().to_string();
-        let shell = ["timeout", "-vk5", &seconds, "bash", "-c", text, name];
-        let job = self.spawn_program(&[&shell, arguments].concat());
+        let interpreter: &[&str] = match find(text, r"\A#!(.*)")? {
+            "/bin/bash" => &["timeout", "-vk5", &seconds, "bash", "-c", text, name],
+            "/usr/bin/python3" => &["timeout", "-vk5", &seconds, "python3", "-c", text],
+            "/busybox sh" => &["/busybox", "sh", "-c", text, name],
+            other => bail!("{name} has the unknown interpreter {other}"),
+        };
+        let job = self.spawn_program(&[interpreter, arguments].concat());
         self.join(&job, &format!("{name} {}", arguments.join(" ")))
+    }
+
+    /// Copies the `text` of a file in `guest` to the guest, for another program to run. Returns
+    /// its path.
+    pub fn install_script(&mut self, text: &str) -> Result<String> {
+        let path = format!("/tmp/{}", script_name(text)?);
+        let write = r#"printf %s "$1" >"$0"; chmod +x "$0""#;
+        let job = self.spawn_program(&["bash", "-ec", write, &path, text]);
+        self.join(&job, &format!("install {path}")).map(|_| path)
     }
 
     /// Runs a script in BusyBox's shell, which starts in a tenth of the time on the debug kernel. It has
@@ -304,6 +319,10 @@ impl<'a> Session<'a> {
         let unloaded = self.unload(self.driver, card);
         result.and_then(|value| unloaded.map(|()| value))
     }
+}
+
+fn script_name(text: &str) -> Result<&str> {
+    find(text, r"^# Usage: (\S+)")
 }
 
 fn succeeded(script: &str, output: Output) -> Result<String> {

@@ -9,6 +9,8 @@ use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use vm::KernelChoice;
 
+const IPOIB_FLUSH: &str = include_str!("../../guest/ipoib-flush");
+
 pub fn debug_machine(cards: &[&'static str], stage: Stage) -> Machine {
     Machine {
         kernel: KernelChoice::Debug,
@@ -115,12 +117,7 @@ pub fn cycles(name: &'static str) -> Suite {
 /// IPoIB unmaps a buffer when it gets that, and says so if it has to give up waiting.
 fn kernel_flush(t: &mut Session<'_>, card: usize) -> Result<()> {
     let (pci, address) = (t.pci(card), t.guest.pci_address(card));
-    let returned = t.busybox(&format!(
-        "modprobe ib_ipoib recv_queue_size=16; cd {pci}/net; set -- *
-        mapped() {{ grep -c '{address} .*DMA_FROM_DEVICE' /sys/kernel/debug/dma-api/dump || true; }}
-        ip link set $1 up; before=$(mapped); ip link set $1 down; echo $((before - $(mapped)))
-        cd /; rmmod ib_ipoib"
-    ))?;
+    let returned = t.script(IPOIB_FLUSH, &[&pci, &address])?;
     lacks(&t.log()?, "not completed|dropped a completion")?;
     has(&returned, &["^16$"])
 }

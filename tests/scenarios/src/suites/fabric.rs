@@ -11,6 +11,9 @@ use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
 use anyhow::{ensure, Result};
 use std::path::PathBuf;
 
+pub const NVME_TARGET: &str = include_str!("../../guest/nvme-target");
+const NVME_ROUND_TRIP: &str = include_str!("../../guest/nvme-round-trip");
+
 const OWN: &str = ADDRESSES[0];
 const PEER: &str = ADDRESSES[1];
 const PORT: &str = "/sys/class/infiniband/*/ports/1";
@@ -233,14 +236,6 @@ fn cable(t: &mut Session<'_>) -> Result<()> {
     t.until("grep PORT_ACTIVE /tmp/events").map(drop)
 }
 
-/// Exports a RAM disk over NVMe as `disk$port`, at `$address`.
-pub const TARGET: &str = "modprobe brd rd_nr=1 rd_size=262144; modprobe nvmet_rdma
-    mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
-    cd /sys/kernel/config/nvmet; disk=$PWD/subsystems/disk$port; mkdir -p $disk/namespaces/1 ports/$port
-    echo 1 >$disk/attr_allow_any_host
-    echo -n /dev/ram0 >$disk/namespaces/1/device_path; echo 1 >$disk/namespaces/1/enable
-    cd ports/$port; echo rdma >addr_trtype; echo ipv4 >addr_adrfam; echo 4420 >addr_trsvcid; echo $address >addr_traddr
-    ln -s $disk subsystems/";
 const REMOVE_TARGET: &str = "cd /sys/kernel/config/nvmet; rm ports/1/subsystems/disk1
     rmdir ports/1 subsystems/disk1/namespaces/1 subsystems/disk1; rmmod brd";
 
@@ -254,15 +249,10 @@ fn nvme(t: &mut Session<'_>, mebibytes: u32, we_are_target: bool) -> Result<()> 
         }
     }
     let address = if we_are_target { OWN } else { PEER };
-    side(t, we_are_target).sh(&format!("port=1 address={address}; {TARGET}"))?;
+    side(t, we_are_target).script(NVME_TARGET, &["1", address])?;
     let dd = format!("dd bs=1M count={mebibytes} status=none");
-    let mut sums = side(t, !we_are_target).sh(&format!(
-        "modprobe nvme_rdma; {dd} if=/dev/urandom of=/tmp/data; cksum </tmp/data
-        nvme connect --transport rdma --traddr {address} --nqn disk1 --keep-alive-tmo 120 >/dev/null
-        until [[ -e /dev/nvme0n1 ]]; do sleep 0.1; done
-        {dd} if=/tmp/data of=/dev/nvme0n1 oflag=direct; rm /tmp/data
-        {dd} if=/dev/nvme0n1 iflag=direct | cksum; nvme disconnect --nqn disk1 >/dev/null"
-    ))?;
+    let mut sums =
+        side(t, !we_are_target).script(NVME_ROUND_TRIP, &[address, &mebibytes.to_string()])?;
     sums += &side(t, we_are_target).sh(&format!("{dd} if=/dev/ram0 | cksum; {REMOVE_TARGET}"))?;
     let sum = find(&sums, &format!(r"^\d+ {}$", mebibytes << 20))?;
     ensure!(

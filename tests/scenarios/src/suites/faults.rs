@@ -11,6 +11,8 @@ use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use std::time::Instant;
 
+const FRAGMENTED_PROBE: &str = include_str!("../../guest/fragmented-probe");
+
 /// The status of a program that SIGKILL has ended.
 const KILLED: u8 = 128 + 9;
 const QUICK: &str = "cmd_timeout_ms=1500";
@@ -41,18 +43,11 @@ fn survived(t: &mut Session<'_>, card: usize, fault: &str, line: &str) -> Result
 }
 
 fn fragmented(t: &mut Session<'_>, card: usize) -> Result<()> {
-    let (bind, rule) = (
-        t.sysfs_command(t.driver, card, "bind"),
-        "/sys/kernel/debug/fail_page_alloc",
+    let (driver, address) = (
+        t.guest.pci_driver(card, t.driver),
+        t.guest.pci_address(card),
     );
-    // Each failure takes one from `times`.
-    let failed = t.sh(&format!(
-        "echo 0 >/sys/bus/pci/drivers_autoprobe; modprobe ib_rhca; cd {rule}
-        echo 0 >verbose; echo N >ignore-gfp-wait; echo Y >task-filter; echo 4 >min-order; echo 1000000 >times
-        echo 100 >probability; trap 'echo 0 >probability' EXIT
-        echo 1 >/proc/self/make-it-fail; {bind}; echo 0 >/proc/self/make-it-fail
-        echo failed: $((1000000 - $(<times)))"
-    ))?;
+    let failed = t.script(FRAGMENTED_PROBE, &[driver, &address])?;
     verbs_test(t, "every-verb", card, card)?;
     t.unload(t.driver, card)?;
     has(&failed, &["^failed: [1-9]"])

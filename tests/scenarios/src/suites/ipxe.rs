@@ -9,6 +9,8 @@ use crate::suite::{Machine, Stage, Suite, ADDRESSES};
 use anyhow::{ensure, Result};
 use std::time::Duration;
 
+const IPXE_SERVER: &str = include_str!("../../guest/ipxe-server");
+
 const CARDS: [&str; 3] = ["arbel", "connectx2", "connectx3"];
 /// The lines of the file, of some 100 bytes each. It goes round each of iPXE's rings several times.
 const LINES: u64 = 4000;
@@ -16,24 +18,9 @@ const LINES: u64 = 4000;
 const MTU: u64 = 2048;
 
 /// Serves a file, and gives its length and last value.
-///
-/// Debian's iPXE has no digests, so the file is a script that checks itself. Each line compares a
-/// variable with the random value that the line before gave it, and iPXE stops where that fails.
 fn serve_file(t: &mut Session<'_>, port: usize) -> Result<(u64, String)> {
-    let seed = t.seed as u16;
-    let text = t.sh(&format!(
-        r##"mkdir -p /tmp/www; cd /tmp/www
-        awk 'BEGIN {{
-            srand({seed}); old = "first"; print "#!ipxe"
-            for (line = 0; line < {LINES}; line++) {{
-                new = ""
-                while (length(new) < 40) new = new sprintf("%04x", rand() * 65536)
-                print "iseq ${{value}} " old " && set value " new; old = new
-            }}
-        }}' >file
-        /busybox httpd -p {port} >/dev/null 2>&1 </dev/null
-        wc -c <file; tail -c41 file"##
-    ))?;
+    let seed = (t.seed as u16).to_string();
+    let text = t.script(IPXE_SERVER, &[&port.to_string(), &seed, &LINES.to_string()])?;
     let (length, last) = text.trim_end().split_once('\n').unwrap_or_default();
     Ok((length.parse()?, last.into()))
 }

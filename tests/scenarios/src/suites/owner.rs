@@ -11,6 +11,8 @@ use std::fs;
 use std::process::Command;
 use vm::{Driver, Output};
 
+const KILL_CARD: &str = include_str!("../../guest/kill-card");
+
 const CARDS: [&str; 3] = [
     "sinai",
     "tests/scenarios/profiles/owned-connectx3.toml",
@@ -394,12 +396,10 @@ fn failed_removal(t: &mut Session<'_>) -> Result<()> {
 /// The card dies while our driver has it, and does not start again.
 fn dead(t: &mut Session<'_>) -> Result<()> {
     let address = t.guest.pci_address(SINAI);
-    let fault = format!("{} --card {SINAI} fault", t.sh("command -v hcactl")?.trim());
+    let (script, hcactl) = (t.install_script(KILL_CARD)?, t.sh("command -v hcactl")?);
     let kill = format!(
-        "if [ -e /sys/kernel/debug/rhca-{address} ]; then
-        {fault} fail:INIT_HCA#all; {fault} catastrophic
-        until [ -e /sys/kernel/debug/rhca-refused-{address} ]; do sleep 0.2; done
-        fi; exec /usr/bin/ibv_devinfo \"$@\""
+        "{script} {} {SINAI} {address}; exec /usr/bin/ibv_devinfo \"$@\"",
+        hcactl.trim()
     );
     let devinfo = with_own("ibv_devinfo", &kill);
     let ran = run(

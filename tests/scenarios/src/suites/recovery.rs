@@ -11,6 +11,9 @@ use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 
+const IPOIB_CONNECT: &str = include_str!("../../guest/ipoib-connect");
+const SA_QUERY: &str = include_str!("../../guest/sa-query");
+
 /// The size of IPoIB's receive queues. In connected mode a buffer has 16 pages, which the sanitizers
 /// track one by one.
 const RECEIVES: u32 = 16;
@@ -33,14 +36,8 @@ const PING: &str = "ping -I $(</tmp/link) -s 3000 10.0.0.2";
 fn connect(t: &mut Session<'_>) -> Result<()> {
     prepare(t)?;
     for card in [1, 0] {
-        t.busybox(&format!(
-            "cd {}/net; set -- *; link=$1; echo $link >/tmp/link; read -r mode <$link/mode
-            if [ $mode != connected ]; then
-                echo connected >$link/mode; ip address add 10.0.0.{}/24 dev $link; ip link set $link up
-            fi",
-            t.pci(card),
-            card + 1
-        ))?;
+        let (pci, address) = (t.pci(card), format!("10.0.0.{}", card + 1));
+        t.script(IPOIB_CONNECT, &[&pci, &address])?;
     }
     t.until(&format!("{PING} -c 1 -W 3")).map(drop)
 }
@@ -246,17 +243,7 @@ fn keeps_receives(t: &mut Session<'_>) -> Result<()> {
 /// QP1 takes a request and refuses to repeat it. Were it refused at once, the CM would not tell its
 /// users that their connections have ended; were it repeated, they would wait for minutes.
 fn repeats_no_mad(t: &mut Session<'_>) -> Result<()> {
-    // Registers an agent on QP1, and sends a Get of the SA's class to LID 1, with a time-out of a
-    // second and 1000 retries. Prints the status that comes back.
-    let query = "import fcntl, os, struct, sys
-umad = os.open(sys.argv[1], os.O_RDWR)
-agent = fcntl.ioctl(umad, 0xc01c1b01, struct.pack('20xB7x', 1))[:4]
-os.write(umad, agent + struct.pack('4I', 0, 1000, 1000, 0) + struct.pack('>IIH26x4B252x', 1, 0x80010000, 1, 1, 3, 2, 1))
-print(os.strerror(struct.unpack_from('4xI', os.read(umad, 1024))[0]))";
-    let status = t.sh(&format!(
-        "cd {}/infiniband_mad; set -- umad*; python3 -c \"{query}\" /dev/infiniband/$1",
-        t.pci(0)
-    ))?;
+    let status = t.script(SA_QUERY, &[&t.pci(0)])?;
     has(&status, &["timed out"])
 }
 

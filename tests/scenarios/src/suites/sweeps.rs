@@ -11,6 +11,8 @@ use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{bail, ensure, Context, Result};
 
+const CHOOSE_ALLOCATIONS: &str = include_str!("../../guest/choose-allocations");
+
 /// How long a hung command is waited for.
 const PARAMETERS: &str = "cmd_timeout_ms=1500";
 
@@ -106,31 +108,12 @@ fn run(
 /// The core makes thousands when it adds or removes a device's files in sysfs, and to the driver
 /// their failures are all one. So a probe and a removal count only those that the driver is at most
 /// ten calls away from.
-///
-/// The checkers' own never count: kmemleak's records, and those of DMA debugging, which would turn
-/// itself off. Nor do entries in `/proc`: the kernel ignores it when it cannot make an interrupt's,
-/// and later warns that they are missing.
 fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
-    let (code, depth) = match phase {
-        Phase::Verbs => ("0 ffffffffffffffff", 32),
-        _ => (
-            r"$(grep '\[ib_rhca]' /tmp/code | cut -c1-16 | sed -n '1p;$p')",
-            10,
-        ),
+    let which = match phase {
+        Phase::Verbs => "all",
+        Phase::Probe | Phase::Removal => "driver",
     };
-    t.sh(&format!(
-        "grep -i ' t ' /proc/kallsyms | sort >/tmp/code
-        set -- {code} $(grep -A1 ' add_dma_entry$' /tmp/code | cut -c1-16)
-        for cache in /sys/kernel/slab/*; do echo 1 >$cache/failslab; done
-        for cache in kmemleak_object proc_dir_entry; do echo 0 >/sys/kernel/slab/$cache/failslab; done
-        cd /sys/kernel/debug; echo Y >failslab/cache-filter; echo 0 >fail_page_alloc/min-order
-        for kind in failslab fail_page_alloc; do
-            echo 0 >$kind/verbose; echo N >$kind/ignore-gfp-wait; echo {depth} >$kind/stacktrace-depth
-            echo 0x$1 >$kind/require-start; echo 0x$2 >$kind/require-end
-            echo 0x$3 >$kind/reject-start; echo 0x$4 >$kind/reject-end
-        done"
-    ))
-    .map(drop)
+    t.script(CHOOSE_ALLOCATIONS, &[which]).map(drop)
 }
 
 /// Tries every place, or `sample` of them.

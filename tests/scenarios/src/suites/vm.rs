@@ -15,6 +15,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use vm::{Config, Driver, Guest, Kernel, KernelChoice, Model, Module, RunDir, FAILED};
 
+const SHOW_SOFTWARE: &str = include_str!("../../guest/show-software");
+const SHOW_DRIVERS: &str = include_str!("../../guest/show-drivers");
+
 fn vm(options: &[&str], script: &str) -> Command {
     let mut vm = command(&["--default-signal=INT", "scripts/vm"]);
     vm.args(["--card", "sinai", "--driver", "c"]);
@@ -73,13 +76,15 @@ fn reports() -> Result<()> {
 /// An added package is set up and runs, and the tool tree is as it was. A module loads when the
 /// kernel asks for it, and a card's driver does not load for the card's id.
 fn software() -> Result<()> {
-    let script = r#"nproc; lsmod | grep -c vfat
-        mount -t vfat /dev/null /tmp; grep -w vfat /proc/filesystems
-        modprobe "$(</sys/bus/pci/devices/0000:01:00.0/modalias)"; echo "mthca: $(lsmod | grep -c mthca)"
-        echo written >/etc/rhca-note; cat /etc/rhca-note; nc -h 2>&1"#;
     let mut vm = command(&["scripts/vm", "--card=sinai", "--driver=none", "--cpus=3"]);
     // Only the package's own script makes the name nc.
-    vm.args(["--package=netcat-openbsd", "--", "bash", "-c", script]);
+    vm.args([
+        "--package=netcat-openbsd",
+        "--",
+        "bash",
+        "-c",
+        SHOW_SOFTWARE,
+    ]);
     has(
         &ends_with(0, &mut vm)?.stdout,
         &[r"\A3\n0\n\tvfat\nmthca: 0\nwritten\nOpenBSD netcat"],
@@ -97,16 +102,8 @@ fn software() -> Result<()> {
 
 /// Each family gets its PCI driver, and an override to the other name works too.
 fn driver_names() -> Result<()> {
-    let script = r#"cd /sys/bus/pci/devices
-        show() { for card in 0000:0[123]:00.0; do
-            echo -n "$(basename "$(readlink $card/driver)"):$(ls $card/infiniband) "; done; echo; }
-        show
-        for card in 0000:0[23]:00.0; do
-            echo $card >$card/driver/unbind; echo ib_rhca >$card/driver_override; echo $card >../drivers_probe
-        done
-        show"#;
     let mut vm = command(&["scripts/vm", "--card=sinai", "--card=connectx3"]);
-    vm.args(["--card=connectx5", "--", "bash", "-ec", script]);
+    vm.args(["--card=connectx5", "--", "bash", "-c", SHOW_DRIVERS]);
     has(
         &ends_with(0, &mut vm)?.stdout,
         &[

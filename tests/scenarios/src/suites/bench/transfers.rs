@@ -9,6 +9,8 @@ use crate::suites::{fabric, tools::on_devices};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
+const IPOIB_PAIR: &str = include_str!("../../../guest/ipoib-pair");
+
 const TURNS: usize = 15;
 
 impl Bench<'_, '_> {
@@ -107,27 +109,25 @@ pub fn idle(bench: &mut Bench<'_, '_>) -> Result<()> {
     Ok(())
 }
 
-/// The script that gives a card's first port an IPoIB address, and sets `$link` to its name.
-fn link(bench: &Bench<'_, '_>, card: usize) -> String {
-    format!(
-        "modprobe ib_ipoib; link=$(ls {}/net | sort -V | head -n 1); address=10.0.{}.{}/24",
-        bench.t.pci(card),
-        card / 2,
-        card % 2 + 1
-    )
+/// The IPoIB address of a card's first port, in a network of 24 bits.
+fn address(card: usize) -> String {
+    format!("10.0.{}.{}", card / 2, card % 2 + 1)
 }
 
 /// Each driver's first card is both host and target.
 pub fn nvme(bench: &mut Bench<'_, '_>) -> Result<()> {
     let mut scripts = [String::new(), String::new()];
     for (side, card) in FIRST.into_iter().enumerate() {
-        let (link, port) = (link(bench, card), side + 1);
+        let (pci, address, port) = (bench.t.pci(card), address(card), (side + 1).to_string());
         bench.t.sh(&format!(
-            "{link}; ip address replace $address dev $link; ip link set $link up; address=${{address%/*}}
-            port={port}; {}; modprobe nvme_rdma
-            nvme connect --transport rdma --traddr $address --nqn disk{port} --keep-alive-tmo 600
-            until [[ -e /dev/nvme{side}n1 ]]; do sleep 0.1; done",
-            fabric::TARGET
+            "modprobe ib_ipoib; link=$(ls {pci}/net | sort -V | head -n 1)
+            ip address replace {address}/24 dev $link; ip link set $link up"
+        ))?;
+        bench.t.script(fabric::NVME_TARGET, &[&port, &address])?;
+        bench.t.sh(&format!(
+            "modprobe nvme_rdma
+            nvme connect --transport rdma --traddr {address} --nqn disk{port} --keep-alive-tmo 600
+            until [[ -e /dev/nvme{side}n1 ]]; do sleep 0.1; done"
         ))?;
         let dd = "dd bs=128K count=128 status=none";
         scripts[side] = format!(
@@ -143,15 +143,11 @@ pub fn nvme(bench: &mut Bench<'_, '_>) -> Result<()> {
 pub fn ipoib(bench: &mut Bench<'_, '_>) -> Result<()> {
     const PINGS: u32 = 2000;
     for (side, card) in FIRST.into_iter().enumerate() {
-        let quiet = "sysctl -qw net.ipv6.conf.{all,default}.disable_ipv6=1";
-        bench.t.sh(&format!(
-            "{quiet}; {}; ip address replace $address dev $link; ip link set $link up
-            {}; ip netns add far{side}; ip netns exec far{side} {quiet}; ip link set $link netns far{side}
-            ip -n far{side} address add $address dev $link; ip -n far{side} link set $link up
-            ip netns exec far{side} iperf3 --server --daemon",
-            link(bench, card),
-            link(bench, card + 1)
-        ))?;
+        let [near, far] = [card, card + 1].map(|card| (bench.t.pci(card), address(card)));
+        let namespace = format!("far{side}");
+        bench
+            .t
+            .script(IPOIB_PAIR, &[&namespace, &near.0, &near.1, &far.0, &far.1])?;
         // Left to the kernel, one driver's two ends may share a processor and the other's not.
         for cpu in 0..2 {
             bench.t.sh(&format!(
