@@ -165,7 +165,7 @@ impl<'a> Checks<'a> {
         let lines = devinfo
             .lines()
             .filter(|line| !line.contains("_guid:") && !line.contains("GID["));
-        Ok(lines.map(|line| format!("{line}\n")).collect())
+        Ok(lines.flat_map(|line| [line, "\n"]).collect())
     }
 
     /// Saves the dump and the log, in case the machine does not survive the next step.

@@ -103,7 +103,7 @@ impl Running {
         let name = Path::new(&argv[0]).file_name().unwrap_or_default();
         let name = name.to_string_lossy().into_owned();
         // In a group of its own it is spared the terminal's signals, which could fail a probe.
-        let child = Command::new(&argv[0])
+        let child = Command::new(argv[0])
             .args(&argv[1..])
             .envs([("PATH", &*path()), ("LC_ALL", "C")])
             .process_group(0)
