@@ -128,7 +128,7 @@ impl Fabric {
     }
 
     pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
-        let ports = self.card(card)?.profile.ports();
+        let ports = self.card(card)?.profile().ports();
         let cable = self
             .cables
             .iter_mut()
@@ -145,7 +145,7 @@ impl Fabric {
 
     pub fn set_time(&mut self, now: Instant) {
         self.now = now;
-        self.cards.iter_mut().for_each(|card| card.now = now);
+        self.cards.iter_mut().for_each(|card| card.set_time(now));
     }
 
     pub fn next(&self) -> Next {
@@ -174,7 +174,7 @@ impl Fabric {
         self.deliver();
         for card in 0..self.cards.len() {
             self.cards[card].step();
-            for (port, packet) in mem::take(&mut self.cards[card].output) {
+            for (port, packet) in self.cards[card].take_output() {
                 self.carry(card, port, packet);
             }
             self.deliver();

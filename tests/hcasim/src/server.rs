@@ -147,8 +147,8 @@ impl ServerBackend for Device {
     ) -> io::Result<()> {
         let mut files = files.into_iter();
         self.with(|card| {
-            let vectors = usize::from(card.profile.pci.msix_vectors);
-            let interrupts = &mut card.interrupts;
+            let vectors = usize::from(card.profile().pci.msix_vectors);
+            let interrupts = card.interrupts();
             match (index, flags & VFIO_IRQ_SET_ACTION_TYPE_MASK) {
                 (VFIO_PCI_INTX_IRQ_INDEX, VFIO_IRQ_SET_ACTION_TRIGGER) => {
                     interrupts.connect_line(files.next())

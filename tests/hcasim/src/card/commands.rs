@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What befalls a command however it was posted: it is counted, waits its time or meets a fault,
-//! runs, and is judged.
+//! Owns the commands in flight, in any family: each is counted, waits its time or meets a fault,
+//! and has its outcome checked for a violation.
 
-use super::{mlx5, reserved, Card};
+use super::{function::Function, mlx5, monitor::Monitor, reserved};
 use crate::{fault::Effect, memory::Denied, stats::Rule};
 use prm::{
     cmd::{Hcr, Status},
@@ -137,8 +137,6 @@ struct InFlight {
 pub struct Commands {
     /// In the order of posting.
     in_flight: Vec<InFlight>,
-    /// A fault has struck since the reset, so the driver cannot be blamed for what it leaves behind.
-    faulted: bool,
 }
 
 impl Commands {
@@ -149,123 +147,118 @@ impl Commands {
             .min()
     }
 
+    /// Forgets the commands in flight, which then never end.
+    pub fn abandon(&mut self) {
+        self.in_flight.clear();
+    }
+
     pub fn in_flight(&self) -> impl Iterator<Item = &Command> {
         self.in_flight.iter().map(|flying| &flying.command)
     }
-}
-
-impl Card {
-    /// Counts a command that has been posted, and says whether the card can take one.
-    pub(super) fn admit_command(&mut self, name: &str) -> bool {
-        *self.stats.commands.entry(name.into()).or_default() += 1;
-        if self.state.catastrophic {
-            return false;
-        }
-        let (rule, detail) = if self.now < self.ready_at {
-            (Rule::AfterReset, "the card is still in reset")
-        } else if !self.config.enabled() {
-            (
-                Rule::PciDisabled,
-                "the BARs are unset, or bus mastering is off",
-            )
-        } else {
-            return true;
-        };
-        self.violation(rule, Some(name), detail.into());
-        false
-    }
 
     /// Puts a command in flight for up to `longest_us`, and gives the fault that strikes it.
-    pub(super) fn schedule(&mut self, command: Command, longest_us: u32) -> Option<Effect> {
-        let usual = Duration::from_micros(self.random.u32(0..=longest_us).into());
+    pub fn schedule(
+        &mut self,
+        function: &mut Function,
+        command: Command,
+        longest_us: u32,
+    ) -> Option<Effect> {
+        let usual = Duration::from_micros(function.random.u32(0..=longest_us).into());
         let name = command.name();
-        let effect = self.faults.strike(&name);
+        let effect = function.faults.strike(&name);
         let delay = match effect {
             None | Some(Effect::Fail(_) | Effect::Garbage) => Some(usual),
             Some(Effect::Late(delay) | Effect::Busy(delay)) => Some(delay),
             Some(Effect::Hang | Effect::Stuck) => None,
         };
-        let commands = &mut self.state.commands;
         if let Some(effect) = effect {
-            log!("card{}: fault: {effect:?} strikes {name}", self.index);
-            self.stats.faults_injected += 1;
-            commands.faulted = true;
+            log!(
+                "card{}: fault: {effect:?} strikes {name}",
+                function.monitor.index
+            );
+            function.monitor.stats.faults_injected += 1;
+            function.monitor.faulted = true;
         }
-        commands.in_flight.push(InFlight {
+        self.in_flight.push(InFlight {
             command,
-            due: delay.map(|delay| self.now + delay),
+            due: delay.map(|delay| function.now + delay),
             effect,
         });
-        self.stats.max_in_flight = self.stats.max_in_flight.max(commands.in_flight.len());
+        function.monitor.stats.max_in_flight = function
+            .monitor
+            .stats
+            .max_in_flight
+            .max(self.in_flight.len());
         effect
     }
 
-    pub(super) fn run_commands(&mut self) {
-        while let Some(due) = self
-            .state
-            .commands
-            .next_due()
-            .filter(|&due| due <= self.now)
-        {
-            let in_flight = &mut self.state.commands.in_flight;
-            let place = in_flight
-                .iter()
-                .position(|command| command.due == Some(due))
-                .unwrap_or(0);
-            let InFlight {
-                command, effect, ..
-            } = in_flight.remove(place);
-            self.stats.out_of_order += u64::from(place > 0);
-            match command {
-                Command::Hcr(command) => self.run_hcr(command, effect),
-                Command::Queued(command) => self.run_queued(command, effect),
-            }
-        }
+    /// Takes the command that has been due the longest, with the fault that struck it.
+    pub fn take_due(&mut self, function: &mut Function) -> Option<(Command, Option<Effect>)> {
+        let due = self.next_due().filter(|&due| due <= function.now)?;
+        let in_flight = &mut self.in_flight;
+        let place = in_flight
+            .iter()
+            .position(|command| command.due == Some(due))
+            .unwrap_or(0);
+        let InFlight {
+            command, effect, ..
+        } = in_flight.remove(place);
+        function.monitor.stats.out_of_order += u64::from(place > 0);
+        Some((command, effect))
     }
+}
 
-    /// Records what the driver did wrong in the command `name`, and gives its status.
-    pub(super) fn judge(&mut self, name: &str, outcome: Outcome) -> u8 {
-        let Refusal { status, violation } = outcome.err().unwrap_or(Status::OK.into());
-        if let Some((rule, detail)) = violation {
-            self.blame(rule, name, detail);
-        }
-        self.note_stray_dma(Some(name));
-        status
+/// Counts a command that has been posted, and says whether the card can take one.
+pub fn admit(function: &mut Function, name: &str) -> bool {
+    *function
+        .monitor
+        .stats
+        .commands
+        .entry(name.into())
+        .or_default() += 1;
+    if function.health.catastrophic {
+        return false;
     }
+    let (rule, detail) = if function.now < function.ready_at {
+        (Rule::AfterReset, "the card is still in reset")
+    } else if !function.config.enabled() {
+        (
+            Rule::PciDisabled,
+            "the BARs are unset, or bus mastering is off",
+        )
+    } else {
+        return true;
+    };
+    function.monitor.violation(rule, Some(name), detail.into());
+    false
+}
 
-    /// Records a command's violation, unless it follows from a command that a fault made fail.
-    pub(super) fn blame(&mut self, rule: Rule, name: &str, detail: String) {
-        let consequence = matches!(
-            rule,
-            Rule::Leak | Rule::Order | Rule::ObjectState | Rule::IcmInUse | Rule::Wqe
-        );
-        if consequence && self.state.commands.faulted {
-            log!(
-                "card{}: after a fault: {rule:?} {name}: {detail}",
-                self.index
-            );
-        } else {
-            self.violation(rule, Some(name), detail);
-        }
+/// Records what the driver did wrong in the command `name`, and gives its status.
+pub fn judge(function: &mut Function, name: &str, outcome: Outcome) -> u8 {
+    let Refusal { status, violation } = outcome.err().unwrap_or(Status::OK.into());
+    if let Some((rule, detail)) = violation {
+        function.monitor.blame(rule, name, detail);
     }
+    function.note_stray_dma(Some(name));
+    status
+}
 
-    /// Decodes a structure that the driver wrote, in which no bit may be set that is reserved on this
-    /// chip.
-    pub(super) fn parse<L: Layout>(&self, bytes: &[u8]) -> Outcome<L> {
-        let value = L::decode(bytes);
-        if self.log_commands {
-            log!("card{}:   in {value:x?}", self.index);
-        }
-        let known = reserved::encode_for(self.profile.chip, &value);
-        check_reserved(bytes, known.as_ref())?;
-        Ok(value)
+/// Decodes a structure that the driver wrote, in which no bit may be set that is reserved on this
+/// chip.
+pub fn parse<L: Layout>(function: &Function, bytes: &[u8]) -> Outcome<L> {
+    let value = L::decode(bytes);
+    if function.monitor.log_commands {
+        log!("card{}:   in {value:x?}", function.monitor.index);
     }
+    let known = reserved::encode_for(function.profile.chip, &value);
+    check_reserved(bytes, known.as_ref())?;
+    Ok(value)
+}
 
-    /// Encodes a structure for the driver.
-    pub(super) fn output<L: Layout>(&self, value: L) -> L::Bytes {
-        if self.log_commands {
-            log!("card{}:   out {value:x?}", self.index);
-        }
-        value.encode()
+/// Encodes a structure for the driver.
+pub fn output<L: Layout>(monitor: &Monitor, value: L) -> L::Bytes {
+    if monitor.log_commands {
+        log!("card{}:   out {value:x?}", monitor.index);
     }
+    value.encode()
 }

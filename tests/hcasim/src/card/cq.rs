@@ -1,19 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Completion queues.
+//! Owns the CQs: their commands, their doorbells, and the writing of CQEs.
 
 use super::{
     commands::{not_owned, require, Outcome},
-    eq::{Ring, INDEX_MASK},
+    diagnostics::Errors,
+    eq::{Events, Ring, INDEX_MASK},
+    function::Function,
+    kernel_queues::KernelQueues,
+    limits, mailbox,
     placement::Kind,
     protection::Buffer,
     tables::Tables,
-    Card, Timer,
 };
 use crate::{
     memory::Denied,
     packet::{Extra, Operation},
-    profile::{limit, Chip},
+    profile::{limit, Chip, Profile},
 };
 use prm::{
     cmd::{Hcr, Opcode, Status},
@@ -24,18 +27,22 @@ use prm::{
     wqe::Syndrome,
     Layout,
 };
-use std::time::{Duration, Instant};
+use rustc_hash::FxHashMap;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 /// A context's status after an overflow.
 const OVERFLOWED: u8 = 9;
 /// SW2HW_CQ's opcode modifier when software has prepared the ring.
 const PREPARED: u8 = 1;
 
-/// What a completion says, in any family's terms.
+/// What a CQE says, in any family's terms.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Completion {
     pub qpn: u32,
-    /// The request's offset in its buffer on InfiniHost, and its counter or index on ConnectX.
+    /// The WQE's offset in its buffer on InfiniHost, and its counter or index on ConnectX.
     pub wqe: u32,
     pub is_send: bool,
     /// A send's opcode, or the BTH opcode of a receive's last packet.
@@ -169,9 +176,9 @@ pub struct Cq {
     producer: u32,
     /// As last read from the record, or as Tavor's doorbells have set it.
     consumer: u32,
-    /// The entries since the last event.
+    /// The CQEs since the last event.
     fresh: u32,
-    /// The producer index after the last solicited entry, if there is one since the last event.
+    /// The producer index after the last solicited CQE, if there is one since the last event.
     solicited: Option<u32>,
     armed: Option<Armed>,
     /// The sequence number of the last event. No more are sent until the driver shows that it saw it.
@@ -183,7 +190,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    /// The entries that software has not consumed.
+    /// The CQEs that software has not consumed.
     fn unread(&mut self, tables: &Tables) -> Result<u32, Denied> {
         match tables.chip {
             Chip::Tavor => {}
@@ -208,7 +215,7 @@ impl Cq {
         }
     }
 
-    /// One entry is always kept free.
+    /// One CQE is always kept free.
     fn is_full(&mut self, tables: &Tables) -> Result<bool, Denied> {
         let most = self.ring.size() - 1;
         if self.ignore_overrun
@@ -229,34 +236,36 @@ impl Cq {
     }
 }
 
-impl Card {
-    fn check_cq_size(&self, log_size: u8) -> Outcome {
-        let most = limit!(self.profile, log_max_cq_size).min(22);
-        require!(
-            u64::from(log_size) <= most,
-            Parameter,
-            BAD_PARAM,
-            "a CQ of 2^{log_size} entries, with a limit of 2^{most}"
-        );
-        Ok(())
+/// The CQs that the card owns, by their index in their table.
+#[derive(Default)]
+pub struct Cqs {
+    pub queues: FxHashMap<u32, Cq>,
+    /// The CQs whose events moderation holds back, each with its deadline.
+    pub timers: BTreeSet<(Instant, u32)>,
+}
+
+impl Cqs {
+    pub fn has_cq(&self, tables: &Tables, cqn: u32) -> bool {
+        self.queues
+            .contains_key(&tables.placement.index(Kind::Cq, cqn))
     }
 
-    pub(super) fn has_cq(&self, cqn: u32) -> bool {
-        self.state
-            .cqs
-            .contains_key(&self.tables.placement.index(Kind::Cq, cqn))
-    }
-
-    pub(super) fn sw2hw_cq(&mut self, command: &Hcr) -> Outcome {
+    pub fn sw2hw_cq(
+        &mut self,
+        function: &mut Function,
+        events: &Events,
+        kernel_queues: &KernelQueues,
+        command: &Hcr,
+    ) -> Outcome {
         let cqn = command.in_modifier & INDEX_MASK;
-        let index = self.tables.usable(Kind::Cq, cqn)?;
+        let index = function.tables.usable(Kind::Cq, cqn)?;
         require!(
-            !self.has_cq(cqn),
+            !self.has_cq(&function.tables, cqn),
             ObjectState,
             BAD_RES_STATE,
             "the card owns CQ {cqn:#x} already"
         );
-        let format = self.tables.placement.cqe;
+        let format = function.tables.placement.cqe;
         // The members that both families' contexts have.
         macro_rules! cq {
             ($context:ident, $buffer:expr, $record:expr) => {
@@ -286,27 +295,36 @@ impl Card {
                 }
             };
         }
-        let cq = if self.profile.chip == Chip::Connectx {
-            let context: connectx::CqContext = self.input(command)?;
+        let cq = if function.profile.chip == Chip::Connectx {
+            let context: connectx::CqContext = mailbox::input(function, command)?;
             Cq {
                 timestamps: context.timestamps,
                 period: Duration::from_micros(context.period.into()),
                 max_count: context.max_count.into(),
                 ..cq!(
                     context,
-                    self.tables
+                    function
+                        .tables
                         .ring(context.ring, u64::from(context.page_offset) * 32)?,
                     context.record
                 )
             }
         } else {
-            let context: infinihost::CqContext = self.input(command)?;
+            let context: infinihost::CqContext = mailbox::input(function, command)?;
             let mut record = 0;
-            if self.profile.chip == Chip::Memfree {
-                self.tables
+            if function.profile.chip == Chip::Memfree {
+                function
+                    .tables
                     .record_address(context.uar, context.arm_record)?;
-                record = self.tables.record_address(context.uar, context.ci_record)?;
-                self.check_record_gap(context.uar, context.arm_record, context.ci_record)?;
+                record = function
+                    .tables
+                    .record_address(context.uar, context.ci_record)?;
+                kernel_queues.check_record_gap(
+                    function,
+                    context.uar,
+                    context.arm_record,
+                    context.ci_record,
+                )?;
             }
             cq!(
                 context,
@@ -318,30 +336,33 @@ impl Card {
                 record
             )
         };
-        self.check_cq_size(cq.ring.log_size)?;
-        self.check_uar(cq.uar)?;
-        if !self.state.events.has(cq.eqn) {
+        check_cq_size(&function.profile, cq.ring.log_size)?;
+        limits::check_uar(function, cq.uar)?;
+        if !events.has(cq.eqn) {
             return Err(not_owned("EQ", cq.eqn));
         }
-        if self.profile.chip == Chip::Connectx && command.control.op_modifier != PREPARED {
-            cq.ring.prepare(&self.tables, 0)?;
+        if function.profile.chip == Chip::Connectx && command.control.op_modifier != PREPARED {
+            cq.ring.prepare(&function.tables, 0)?;
         }
-        self.state.cqs.insert(index, cq);
-        self.tables.set_live(Kind::Cq, index, true);
+        self.queues.insert(index, cq);
+        function.tables.set_live(Kind::Cq, index, true);
         Ok(())
     }
 
     /// QUERY_CQ, and HW2SW_CQ, which then gives the CQ up.
-    pub(super) fn read_cq(&mut self, command: &Hcr) -> Outcome {
-        let index = self.tables.placement.index(Kind::Cq, command.in_modifier);
+    pub fn read_cq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
+        let index = function
+            .tables
+            .placement
+            .index(Kind::Cq, command.in_modifier);
         let cq = self
-            .state
-            .cqs
+            .queues
             .get(&index)
             .ok_or_else(|| not_owned("CQ", command.in_modifier))?;
         macro_rules! reply {
             ($family:ident) => {
-                self.reply_if_wanted(
+                mailbox::reply_if_wanted(
+                    function,
                     command,
                     $family::CqContext {
                         status: if cq.failed { OVERFLOWED } else { 0 },
@@ -353,24 +374,27 @@ impl Card {
                 )?
             };
         }
-        match self.profile.chip {
+        match function.profile.chip {
             Chip::Connectx => reply!(connectx),
             _ => reply!(infinihost),
         }
         if command.control.opcode == Opcode::HW2SW_CQ {
-            self.state.cqs.remove(&index);
-            self.tables.set_live(Kind::Cq, index, false);
+            self.queues.remove(&index);
+            function.tables.set_live(Kind::Cq, index, false);
         }
         Ok(())
     }
 
-    pub(super) fn modify_cq(&mut self, command: &Hcr) -> Outcome {
-        let index = self.tables.placement.index(Kind::Cq, command.in_modifier);
+    pub fn modify_cq(&mut self, function: &Function, command: &Hcr) -> Outcome {
+        let index = function
+            .tables
+            .placement
+            .index(Kind::Cq, command.in_modifier);
         let missing = || not_owned("CQ", command.in_modifier);
-        let old = self.state.cqs.get(&index).ok_or_else(missing)?.ring;
+        let old = self.queues.get(&index).ok_or_else(missing)?.ring;
         let ring = match (old.buffer, command.control.op_modifier) {
             (Buffer::Region { pd, .. }, _) => {
-                let new: infinihost::CqContext = self.input(command)?;
+                let new: infinihost::CqContext = mailbox::input(function, command)?;
                 Ring {
                     buffer: Buffer::Region {
                         lkey: new.lkey,
@@ -382,9 +406,9 @@ impl Card {
                 }
             }
             (_, connectx::MODIFY_CQ_RESIZE) => {
-                let new: connectx::CqContext = self.input(command)?;
+                let new: connectx::CqContext = mailbox::input(function, command)?;
                 Ring {
-                    buffer: self
+                    buffer: function
                         .tables
                         .ring(new.ring, u64::from(new.page_offset) * 32)?,
                     log_size: new.log_size,
@@ -398,18 +422,18 @@ impl Card {
                     BAD_OP,
                     "opcode modifier {modifier}"
                 );
-                let new: connectx::CqContext = self.input(command)?;
-                let cq = self.state.cqs.get_mut(&index).ok_or_else(missing)?;
+                let new: connectx::CqContext = mailbox::input(function, command)?;
+                let cq = self.queues.get_mut(&index).ok_or_else(missing)?;
                 cq.period = Duration::from_micros(new.period.into());
                 cq.max_count = new.max_count.into();
                 return Ok(());
             }
         };
-        self.check_cq_size(ring.log_size)?;
+        check_cq_size(&function.profile, ring.log_size)?;
 
         let (cq, tables) = (
-            self.state.cqs.get_mut(&index).ok_or_else(missing)?,
-            &self.tables,
+            self.queues.get_mut(&index).ok_or_else(missing)?,
+            &function.tables,
         );
         let unread = cq.unread(tables)?;
         if cq.failed || unread >= ring.size() {
@@ -420,7 +444,7 @@ impl Card {
             }
             .into());
         }
-        // Software copies the unread entries over, and the card goes on after them.
+        // Software copies the unread CQEs over, and the card goes on after them.
         match tables.chip {
             Chip::Connectx => {
                 ring.prepare(tables, cq.producer.wrapping_add(1))?;
@@ -443,40 +467,51 @@ impl Card {
         Ok(())
     }
 
-    /// Writes a completion. If that fails, so does the CQ, and the QP must.
-    pub(super) fn complete(&mut self, cqn: u32, completion: &Completion) -> Result<(), Denied> {
-        let index = self.tables.placement.index(Kind::Cq, cqn);
+    /// Writes a CQE. If that fails, so does the CQ, and the QP must.
+    pub fn complete(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        errors: &mut Errors,
+        cqn: u32,
+        completion: &Completion,
+    ) -> Result<(), Denied> {
+        let index = function.tables.placement.index(Kind::Cq, cqn);
         let time = self
-            .state
-            .cqs
+            .queues
             .get(&index)
             .filter(|cq| cq.timestamps)
-            .map(|_| self.ticks());
-        let entry = match self.tables.chip {
+            .map(|_| function.ticks());
+        let entry = match function.tables.chip {
             Chip::Connectx => completion.connectx(time),
             _ => completion.infinihost(),
         };
-        self.append_entry(
+        self.append_cqe(
+            function,
+            events,
+            errors,
             index,
             entry,
             completion.solicited || completion.error.is_some(),
         )
     }
 
-    pub(super) fn append_entry(
+    pub fn append_cqe(
         &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        errors: &mut Errors,
         index: u32,
         mut entry: [u8; 32],
         solicited: bool,
     ) -> Result<(), Denied> {
         let cq = self
-            .state
-            .cqs
+            .queues
             .get_mut(&index)
             .filter(|cq| !cq.failed)
             .ok_or(Denied)?;
-        let tables = &self.tables;
-        // Every kind of entry has its owner bit where an event has.
+        let tables = &function.tables;
+        // Every kind of CQE has its owner bit where an EQE has.
         let owner = cq.ring.owner(tables, cq.producer);
         Eqe {
             owner,
@@ -490,7 +525,7 @@ impl Card {
                 if solicited {
                     cq.solicited = Some(cq.producer);
                 }
-                self.notify(index);
+                self.notify(function, events, index);
                 return Ok(());
             }
             _ => CQ_ACCESS_VIOLATION,
@@ -498,9 +533,10 @@ impl Card {
         cq.failed = true;
         let number = cq.cqn;
         if syndrome == CQ_OVERRUN {
-            self.count_for_card(|c| &mut c.num_cqovf);
+            errors.count_for_card(|c| &mut c.num_cqovf);
         }
-        self.raise(
+        events.raise(
+            function,
             EventType::CQ_ERROR,
             0,
             ObjectEvent { number, syndrome }.encode(),
@@ -509,8 +545,8 @@ impl Card {
     }
 
     /// Sends a completion event if one is due.
-    fn notify(&mut self, index: u32) {
-        let Some(cq) = self.state.cqs.get_mut(&index) else {
+    fn notify(&mut self, function: &mut Function, events: &mut Events, index: u32) {
+        let Some(cq) = self.queues.get_mut(&index) else {
             return;
         };
         let Some(armed) = cq.armed.filter(|_| cq.unacknowledged.is_none()) else {
@@ -520,9 +556,9 @@ impl Card {
             return;
         }
         if cq.fresh < cq.max_count && !cq.period.is_zero() {
-            let deadline = *cq.deadline.get_or_insert(self.now + cq.period);
-            if self.now < deadline {
-                self.state.timers.insert((deadline, Timer::Cq(index)));
+            let deadline = *cq.deadline.get_or_insert(function.now + cq.period);
+            if function.now < deadline {
+                self.timers.insert((deadline, index));
                 return;
             }
         }
@@ -536,7 +572,8 @@ impl Card {
             }
             .encode(),
         );
-        self.raise_on(
+        events.raise_on(
+            function,
             eqn,
             Eqe {
                 kind: EventType::COMPLETION,
@@ -546,34 +583,48 @@ impl Card {
         );
     }
 
-    pub(super) fn cq_timer(&mut self, index: u32) {
-        self.notify(index);
+    /// Ends a moderation period.
+    pub fn cq_timer(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        time: Instant,
+        index: u32,
+    ) {
+        self.timers.remove(&(time, index));
+        self.notify(function, events, index);
     }
 
     /// Tavor's way of saying that an event was seen.
-    pub(super) fn acknowledge_cq_event(&mut self, cqn: u32) {
-        let index = self.tables.placement.index(Kind::Cq, cqn);
-        if let Some(cq) = self.state.cqs.get_mut(&index) {
+    pub fn acknowledge_cq_event(&mut self, function: &mut Function, events: &mut Events, cqn: u32) {
+        let index = function.tables.placement.index(Kind::Cq, cqn);
+        if let Some(cq) = self.queues.get_mut(&index) {
             cq.unacknowledged = None;
-            self.notify(index);
+            self.notify(function, events, index);
         }
     }
 
-    pub(super) fn ring_cq(&mut self, uar: u32, doorbell: CqDoorbell) {
+    pub fn ring_cq(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        uar: u32,
+        doorbell: CqDoorbell,
+    ) {
         let CqDoorbell {
             sequence,
             command,
             cqn,
             param,
         } = doorbell;
-        let index = self.tables.placement.index(Kind::Cq, cqn);
-        let Some(cq) = self.state.cqs.get_mut(&index).filter(|cq| cq.uar == uar) else {
-            return self.stats.doorbells.ignored += 1;
+        let index = function.tables.placement.index(Kind::Cq, cqn);
+        let Some(cq) = self.queues.get_mut(&index).filter(|cq| cq.uar == uar) else {
+            return function.monitor.stats.doorbells.ignored += 1;
         };
-        self.stats.doorbells.cq += 1;
-        cq.record_arming(&self.tables);
+        function.monitor.stats.doorbells.cq += 1;
+        cq.record_arming(&function.tables);
         let (solicited_only, consumed) = match (
-            self.profile.chip,
+            function.profile.chip,
             TavorCqCommand(command),
             CqCommand(command),
         ) {
@@ -596,7 +647,7 @@ impl Card {
             }
             _ => return,
         };
-        // Entries that software has consumed need no event; those that crossed the doorbell do.
+        // CQEs that software has consumed need no event; those that crossed the doorbell do.
         cq.fresh = cq.fresh.min(ahead(cq.producer, consumed));
         cq.solicited = cq.solicited.filter(|&after| ahead(after, consumed) > 0);
         let solicited_only = solicited_only && cq.armed.is_none_or(|armed| armed.solicited_only);
@@ -604,6 +655,17 @@ impl Card {
             solicited_only,
             sequence,
         });
-        self.notify(index);
+        self.notify(function, events, index);
     }
+}
+
+fn check_cq_size(profile: &Profile, log_size: u8) -> Outcome {
+    let most = limit!(profile, log_max_cq_size).min(22);
+    require!(
+        u64::from(log_size) <= most,
+        Parameter,
+        BAD_PARAM,
+        "a CQ of 2^{log_size} entries, with a limit of 2^{most}"
+    );
+    Ok(())
 }

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Event queues and interrupts.
+//! Owns the EQs: their commands, the writing of EQEs, and when to interrupt.
 
 use super::{
     commands::{not_owned, require, Outcome},
+    function::Function,
+    mailbox,
     mlx5::PagedRing,
     placement::{EntryFormat, Kind},
     protection::Buffer,
     tables::Tables,
-    Card,
 };
 use crate::{memory::Denied, profile::Chip, stats::Rule};
 use prm::{
@@ -83,7 +84,7 @@ impl Ring {
     }
 }
 
-/// Where an EQ's entries lie.
+/// Where an EQ's EQEs lie.
 pub enum EqRing {
     Translated(Ring),
     Paged(PagedRing),
@@ -157,6 +158,8 @@ pub struct Events {
     asserted: bool,
     /// The line is raised though INTx Disable is set.
     despite_disable: bool,
+    /// The token of the last command to end by event.
+    pub last_token: u16,
 }
 
 impl Events {
@@ -197,37 +200,35 @@ impl Events {
     pub fn takes(&self, kind: EventType) -> bool {
         self.routes.contains_key(&kind)
     }
-}
 
-impl Card {
-    pub(super) fn sw2hw_eq(&mut self, command: &Hcr) -> Outcome {
-        let eqn = self.tables.usable(Kind::Eq, command.in_modifier)?;
+    pub fn sw2hw_eq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
+        let eqn = function.tables.usable(Kind::Eq, command.in_modifier)?;
         require!(
-            !self.state.events.has(eqn),
+            !self.has(eqn),
             ObjectState,
             BAD_RES_STATE,
             "the card owns EQ {eqn:#x} already"
         );
-        let chip = self.profile.chip;
+        let chip = function.profile.chip;
         let armed;
         let (context, buffer, log_size, uar, intr) = if chip == Chip::Connectx {
-            let first = 4 * u32::from(self.profile.dev_cap.reserved_uars);
+            let first = 4 * u32::from(function.profile.dev_cap.reserved_uars);
             require!(
                 eqn >= first,
                 Parameter,
                 BAD_RESOURCE,
                 "the doorbell of EQ {eqn} is in firmware's UAR"
             );
-            let context: connectx::EqContext = self.input(command)?;
+            let context: connectx::EqContext = mailbox::input(function, command)?;
             armed = context.state != FIRED;
-            let buffer = self
+            let buffer = function
                 .tables
                 .ring(context.ring, u64::from(context.page_offset) * 32)?;
             (context.encode(), buffer, context.log_size, 0, context.intr)
         } else {
-            let context: infinihost::EqContext = self.input(command)?;
+            let context: infinihost::EqContext = mailbox::input(function, command)?;
             armed = context.state != FIRED;
-            let pin = self.profile.adapter.inta_pin;
+            let pin = function.profile.adapter.inta_pin;
             require!(
                 context.intr >= INFINIHOST_MSIX_BASE || context.intr == pin || !armed,
                 Parameter,
@@ -262,13 +263,13 @@ impl Card {
         let ring = Ring {
             buffer,
             log_size,
-            format: self.tables.placement.eqe,
+            format: function.tables.placement.eqe,
         };
         let usable = match chip {
-            Chip::Connectx => ring.prepare(&self.tables, 0).is_ok(),
+            Chip::Connectx => ring.prepare(&function.tables, 0).is_ok(),
             _ => [0, ring.size() - 1]
                 .iter()
-                .all(|&index| ring.is_returned(&self.tables, index)),
+                .all(|&index| ring.is_returned(&function.tables, index)),
         };
         require!(
             usable,
@@ -281,23 +282,19 @@ impl Card {
             armed,
             ..Eq::new(EqRing::Translated(ring), uar, intr)
         };
-        self.state.events.add(eqn, eq);
-        self.tables.set_live(Kind::Eq, eqn, true);
+        self.add(eqn, eq);
+        function.tables.set_live(Kind::Eq, eqn, true);
         Ok(())
     }
 
     /// QUERY_EQ, and HW2SW_EQ, which then gives the EQ up.
-    pub(super) fn read_eq(&mut self, command: &Hcr) -> Outcome {
+    pub fn read_eq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
         let eqn = command.in_modifier;
-        let eq = self
-            .state
-            .events
-            .queues
-            .get(&eqn)
-            .ok_or_else(|| not_owned("EQ", eqn))?;
+        let eq = self.queues.get(&eqn).ok_or_else(|| not_owned("EQ", eqn))?;
         let (consumer_index, producer_index) = (eq.consumer & INDEX_MASK, eq.producer & INDEX_MASK);
-        match self.profile.chip {
-            Chip::Connectx => self.reply_if_wanted(
+        match function.profile.chip {
+            Chip::Connectx => mailbox::reply_if_wanted(
+                function,
                 command,
                 connectx::EqContext {
                     consumer_index,
@@ -305,7 +302,8 @@ impl Card {
                     ..Layout::decode(&eq.context)
                 },
             ),
-            _ => self.reply_if_wanted(
+            _ => mailbox::reply_if_wanted(
+                function,
                 command,
                 infinihost::EqContext {
                     consumer_index,
@@ -315,36 +313,35 @@ impl Card {
             ),
         }?;
         if command.control.opcode == Opcode::HW2SW_EQ {
-            self.remove_eq(eqn);
-            self.tables.set_live(Kind::Eq, eqn, false);
+            self.remove_eq(function, eqn);
+            function.tables.set_live(Kind::Eq, eqn, false);
         }
         Ok(())
     }
 
-    pub(super) fn remove_eq(&mut self, eqn: u32) {
-        let events = &mut self.state.events;
-        events.queues.remove(&eqn);
-        events.routes.retain(|_, route| *route != eqn);
-        events.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
-        events.asserted &= !events.queues.is_empty();
-        self.update_line();
+    pub fn remove_eq(&mut self, function: &mut Function, eqn: u32) {
+        self.queues.remove(&eqn);
+        self.routes.retain(|_, route| *route != eqn);
+        self.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
+        self.asserted &= !self.queues.is_empty();
+        self.update_line(function);
     }
 
-    pub(super) fn map_eq(&mut self, command: &Hcr) -> Outcome {
+    pub fn map_eq(&mut self, command: &Hcr) -> Outcome {
         let eqn = command.in_modifier & !MAP_EQ_UNMAP;
-        let events = &mut self.state.events;
-        if !events.has(eqn) {
+        if !self.has(eqn) {
             return Err(not_owned("EQ", eqn));
         }
         let mapped = command.in_modifier & MAP_EQ_UNMAP == 0;
-        events.route(command.in_param, mapped.then_some(eqn));
+        self.route(command.in_param, mapped.then_some(eqn));
         Ok(())
     }
 
     /// Sends an event to the EQ that was chosen for its type, if any.
-    pub(super) fn raise(&mut self, kind: EventType, subtype: u8, data: [u8; 24]) {
-        if let Some(&eqn) = self.state.events.routes.get(&kind) {
+    pub fn raise(&mut self, function: &mut Function, kind: EventType, subtype: u8, data: [u8; 24]) {
+        if let Some(&eqn) = self.routes.get(&kind) {
             self.raise_on(
+                function,
                 eqn,
                 Eqe {
                     kind,
@@ -357,8 +354,9 @@ impl Card {
     }
 
     /// Sends an event about a QP or an SRQ.
-    pub(super) fn raise_for(&mut self, kind: EventType, number: u32) {
+    pub fn raise_for(&mut self, function: &mut Function, kind: EventType, number: u32) {
         self.raise(
+            function,
             kind,
             0,
             ObjectEvent {
@@ -369,29 +367,31 @@ impl Card {
         );
     }
 
-    pub(super) fn raise_on(&mut self, eqn: u32, event: Eqe) {
-        let Some(eq) = self.state.events.queues.get_mut(&eqn) else {
+    pub fn raise_on(&mut self, function: &mut Function, eqn: u32, event: Eqe) {
+        let Some(eq) = self.queues.get_mut(&eqn) else {
             return;
         };
         if eq.backlog.len() >= MAX_BACKLOG {
-            return self.violation(Rule::EqOverflow, None, format!("EQ {eqn} is full"));
+            return function
+                .monitor
+                .violation(Rule::EqOverflow, None, format!("EQ {eqn} is full"));
         }
-        self.stats.events_held += u64::from(eq.is_full());
+        function.monitor.stats.events_held += u64::from(eq.is_full());
         eq.backlog.push_back(event);
-        self.service_eq(eqn);
+        self.service_eq(function, eqn);
     }
 
-    /// Writes the events that there is room for, and interrupts if that is due.
-    fn service_eq(&mut self, eqn: u32) {
-        let Some(eq) = self.state.events.queues.get_mut(&eqn) else {
+    /// Writes the EQEs that there is room for, and interrupts if that is due.
+    fn service_eq(&mut self, function: &mut Function, eqn: u32) {
+        let Some(eq) = self.queues.get_mut(&eqn) else {
             return;
         };
         while !eq.is_full() {
             let Some(event) = eq.backlog.pop_front() else {
                 break;
             };
-            if eq.ring.write(&self.tables, eq.producer, event).is_err() {
-                return self.violation(
+            if eq.ring.write(&function.tables, eq.producer, event).is_err() {
+                return function.monitor.violation(
                     Rule::StrayDma,
                     None,
                     format!("the ring of EQ {eqn} has gone"),
@@ -403,102 +403,104 @@ impl Card {
         if eq.armed && eq.unread() > 0 {
             eq.armed = false;
             let intr = eq.intr;
-            self.interrupt(eqn, intr);
+            self.interrupt(function, eqn, intr);
         }
     }
 
     /// Interrupts as a card does whose driver has taken an event before the interrupt for it.
-    pub(super) fn interrupt_for_nothing(&mut self) {
-        let queues = self.state.events.queues.iter_mut();
+    pub fn interrupt_spuriously(&mut self, function: &mut Function) {
+        let queues = self.queues.iter_mut();
         let armed = Vec::from_iter(
             queues.filter_map(|(&eqn, eq)| std::mem::take(&mut eq.armed).then_some((eqn, eq.intr))),
         );
         for (eqn, intr) in armed {
-            self.interrupt(eqn, intr);
+            self.interrupt(function, eqn, intr);
         }
     }
 
-    fn interrupt(&mut self, eqn: u32, intr: u16) {
-        let vector = match self.profile.chip {
-            Chip::Connectx => self.config.msix_enabled().then_some(intr),
+    fn interrupt(&mut self, function: &mut Function, eqn: u32, intr: u16) {
+        let vector = match function.profile.chip {
+            Chip::Connectx => function.config.msix_enabled().then_some(intr),
             _ => intr.checked_sub(INFINIHOST_MSIX_BASE.into()),
         };
         match vector {
-            Some(_) if self.faults.drop_msix || !self.config.msix_enabled() => return,
-            None if self.faults.drop_intx => return,
+            Some(_) if function.faults.drop_msix || !function.config.msix_enabled() => return,
+            None if function.faults.drop_intx => return,
             Some(vector) => {
-                self.stats.interrupts_by_kind.msix += 1;
-                self.interrupts.send(vector.into());
+                function.monitor.stats.interrupts_by_kind.msix += 1;
+                function.interrupts.send(vector.into());
             }
             None => {
-                self.stats.interrupts_by_kind.intx += 1;
-                self.state.events.cause |= 1u32.checked_shl(eqn).unwrap_or(0);
-                self.state.events.asserted = true;
-                self.update_line();
+                function.monitor.stats.interrupts_by_kind.intx += 1;
+                self.cause |= 1u32.checked_shl(eqn).unwrap_or(0);
+                self.asserted = true;
+                self.update_line(function);
             }
         }
-        self.stats.interrupts += 1;
+        function.monitor.stats.interrupts += 1;
     }
 
-    pub(super) fn update_line(&mut self) {
-        let disabled = self.config.intx_disabled();
-        let raised = self.state.events.asserted
-            && self.profile.adapter.inta_pin != NOT_WIRED
-            && !self.config.msix_enabled()
-            && (!disabled || self.profile.pci.ignores_intx_disable);
+    pub fn update_line(&mut self, function: &mut Function) {
+        let disabled = function.config.intx_disabled();
+        let raised = self.asserted
+            && function.profile.adapter.inta_pin != NOT_WIRED
+            && !function.config.msix_enabled()
+            && (!disabled || function.profile.pci.ignores_intx_disable);
         // QEMU obeys the bit itself, so a guest never sees the storm that a machine would.
-        let before = std::mem::replace(&mut self.state.events.despite_disable, raised && disabled);
-        self.stats.intx_while_disabled += u64::from(raised && disabled && !before);
-        self.interrupts.set_line(raised);
+        let before = std::mem::replace(&mut self.despite_disable, raised && disabled);
+        function.monitor.stats.intx_while_disabled += u64::from(raised && disabled && !before);
+        function.interrupts.set_line(raised);
     }
 
-    pub(super) fn clear_interrupt(&mut self, pins: u64) {
-        if (pins >> (self.profile.adapter.inta_pin & 63)) & 1 != 0 {
-            self.state.events.asserted = false;
-            self.update_line();
+    pub fn clear_interrupt(&mut self, function: &mut Function, pins: u64) {
+        if (pins >> (function.profile.adapter.inta_pin & 63)) & 1 != 0 {
+            self.asserted = false;
+            self.update_line(function);
         }
     }
 
-    pub(super) fn arm_eq(&mut self, eqn: u32) {
-        if let Some(eq) = self.state.events.queues.get_mut(&eqn) {
+    pub fn arm_eq(&mut self, function: &mut Function, eqn: u32) {
+        if let Some(eq) = self.queues.get_mut(&eqn) {
             eq.armed = true;
-            self.service_eq(eqn);
+            self.service_eq(function, eqn);
         }
     }
 
     /// Only the bits of `index` that choose an entry count, since Tavor drivers give no more.
-    pub(super) fn set_eq_consumer(&mut self, eqn: u32, index: u32) {
-        if let Some(eq) = self.state.events.queues.get_mut(&eqn) {
+    pub fn set_eq_consumer(&mut self, function: &mut Function, eqn: u32, index: u32) {
+        if let Some(eq) = self.queues.get_mut(&eqn) {
             eq.consumer = eq
                 .producer
                 .wrapping_sub(eq.producer.wrapping_sub(index) & (eq.ring.size() - 1));
-            self.service_eq(eqn);
+            self.service_eq(function, eqn);
         }
     }
 
-    pub(super) fn ring_tavor_eq(&mut self, uar: u32, doorbell: TavorEqDoorbell) {
+    /// Takes a Tavor's EQ doorbell, and gives the CQ whose event it acknowledges, if any.
+    pub fn ring_tavor_eq(
+        &mut self,
+        function: &mut Function,
+        uar: u32,
+        doorbell: TavorEqDoorbell,
+    ) -> Option<u32> {
         let eqn = doorbell.eqn.into();
-        let Some(eq) = self
-            .state
-            .events
-            .queues
-            .get_mut(&eqn)
-            .filter(|eq| eq.uar == uar)
-        else {
-            return self.stats.doorbells.ignored += 1;
+        let Some(eq) = self.queues.get_mut(&eqn).filter(|eq| eq.uar == uar) else {
+            function.monitor.stats.doorbells.ignored += 1;
+            return None;
         };
         match doorbell.command {
             TavorEqCommand::INCREMENT_CI => {
                 let next = eq.consumer.wrapping_add(1);
-                self.set_eq_consumer(eqn, next);
+                self.set_eq_consumer(function, eqn, next);
             }
-            TavorEqCommand::SET_CI => self.set_eq_consumer(eqn, doorbell.param),
+            TavorEqCommand::SET_CI => self.set_eq_consumer(function, eqn, doorbell.param),
             TavorEqCommand::ARM | TavorEqCommand::ALWAYS_ARM => {
                 eq.always_armed = doorbell.command == TavorEqCommand::ALWAYS_ARM;
-                self.arm_eq(eqn);
+                self.arm_eq(function, eqn);
             }
-            TavorEqCommand::DISARM_CQ => self.acknowledge_cq_event(doorbell.param),
-            _ => self.stats.doorbells.ignored += 1,
+            TavorEqCommand::DISARM_CQ => return Some(doorbell.param),
+            _ => function.monitor.stats.doorbells.ignored += 1,
         }
+        None
     }
 }

@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The rules for queues that only a driver can write, which are those on the UAR of QP0 and QP1.
+//! Owns the rules for WQEs that only a driver can write, which are those of the queues on the UAR
+//! of QP0 and QP1.
 
 use super::{
     commands::{require, Outcome},
+    function::Function,
+    monitor::Monitor,
     qp::Qp,
     receive_queue::{Receive, LONGEST_ENTRY},
     reserved::encode_for,
     send_queue::{Request, SendQueue},
-    tables::PAGE,
-    Card,
+    tables::{Tables, PAGE},
 };
 use crate::{memory::Denied, profile::Chip, stats::Rule};
 use prm::{
@@ -46,25 +48,25 @@ fn flags_flaw(chip: Chip, service: Service, word: [u8; 4]) -> Option<String> {
     })
 }
 
-impl Card {
-    fn is_kernel_uar(&self, uar: u32) -> bool {
-        self.state.kernel_uar == Some(uar)
-    }
+/// Tells the kernel's queues from those of processes.
+#[derive(Default)]
+pub struct KernelQueues {
+    /// The UAR of QP0 and QP1, which no process has.
+    pub uar: Option<u32>,
+}
 
-    /// Learns the kernel's UAR from a new QP, if that is QP0 or QP1.
-    pub(super) fn note_kernel_uar(&mut self, qpn: u32, uar: u32) {
-        if qpn > 1 && self.state.special_qps.contains(&(qpn & !1)) {
-            self.state.kernel_uar = Some(uar);
-        }
+impl KernelQueues {
+    fn is_kernel_uar(&self, uar: u32) -> bool {
+        self.uar == Some(uar)
     }
 
     /// A mem-free card scans a UAR's records for doorbells that it has missed. Those that go with a
     /// doorbell, such as `low`, must end at a separator or an unmapped page, before any such as `high`.
-    pub(super) fn check_record_gap(&self, uar: u32, low: u32, high: u32) -> Outcome {
-        if self.profile.chip != Chip::Memfree || !self.is_kernel_uar(uar) {
+    pub fn check_record_gap(&self, function: &Function, uar: u32, low: u32, high: u32) -> Outcome {
+        if function.profile.chip != Chip::Memfree || !self.is_kernel_uar(uar) {
             return Ok(());
         }
-        let tables = &self.tables;
+        let tables = &function.tables;
         let between = tables.record_address(uar, low)?..tables.record_address(uar, high)?;
         let ends_group = |address| {
             let mut bytes = [0; DoorbellRecord::SIZE];
@@ -81,9 +83,9 @@ impl Card {
         Ok(())
     }
 
-    /// Judges a send that has just been fetched.
-    pub(super) fn judge_send(&mut self, qp: &Qp, request: &Request) {
-        let (chip, attributes) = (self.profile.chip, &qp.attributes);
+    /// Checks a send WQE that has just been fetched.
+    pub fn check_send_wqe(&mut self, function: &mut Function, qp: &Qp, request: &Request) {
+        let (chip, attributes) = (function.profile.chip, &qp.attributes);
         let Some(queue) = qp
             .sends
             .as_ref()
@@ -95,47 +97,16 @@ impl Card {
         if flaw.is_none() && chip == Chip::Connectx && !attributes.no_prefetch {
             // iPXE, which asks for no reserved L_Key, stamps its queues only when it makes them.
             let stamps = attributes.reserved_lkey && queue.stride < UNSTAMPED_STRIDE;
-            flaw = self
-                .prefetch_flaw(queue, request.id, stamps)
-                .unwrap_or(None);
+            flaw = prefetch_flaw(&function.tables, queue, request.id, stamps).unwrap_or(None);
         }
         if let Some(flaw) = flaw {
             let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
-            self.blame(Rule::Wqe, "", detail);
+            function.monitor.blame(Rule::Wqe, "", detail);
         }
     }
 
-    /// What a card that reads ahead from WQE `counter` could take for a request.
-    fn prefetch_flaw(
-        &self,
-        queue: &SendQueue,
-        counter: u32,
-        stamps: bool,
-    ) -> Result<Option<String>, Denied> {
-        let ahead = PREFETCH.div_ceil(queue.stride);
-        let is_posted = |counter| queue.is_posted(&self.tables, counter);
-        let room = queue.size().saturating_sub(ahead + 1);
-        if is_posted(counter.wrapping_add(room))? {
-            return Ok(Some(format!(
-                "fewer than {} WQEs are kept free as headroom",
-                ahead + 1
-            )));
-        }
-        let last = counter.wrapping_add(ahead);
-        let mut flaw = is_posted(last)?.then(|| format!("WQE {last} is the card's already"));
-        let lines = (0..queue.stride).step_by(INLINE_ALIGN).skip(1);
-        for offset in lines.filter(|_| stamps) {
-            if queue.word(&self.tables, last, offset)? != STAMP.to_be_bytes() {
-                flaw = Some(format!("WQE {last} has no stamp at {offset:#x}"));
-            }
-        }
-        // The driver may be writing it once it has posted the one before, so that is read last.
-        let may_be_written = is_posted(last.wrapping_sub(1))?;
-        Ok(flaw.filter(|_| !may_be_written))
-    }
-
-    /// Judges a receive that has just been fetched. An XRC target takes those of processes.
-    pub(super) fn judge_receive(&mut self, qp: &Qp, receive: &Receive) {
+    /// Checks a receive WQE that has just been fetched. An XRC target takes those of processes.
+    pub fn check_receive_wqe(&mut self, monitor: &mut Monitor, qp: &Qp, receive: &Receive) {
         if !self.is_kernel_uar(qp.attributes.uar) || qp.attributes.service == Service::XRC {
             return;
         }
@@ -145,7 +116,36 @@ impl Card {
                 "QP {:#x}, receive: key {:#x} does not end a scatter list",
                 qp.qpn, entry.lkey
             );
-            self.blame(Rule::Wqe, "", detail);
+            monitor.blame(Rule::Wqe, "", detail);
         }
     }
+}
+
+/// What a card that reads ahead from WQE `counter` could take for a request.
+fn prefetch_flaw(
+    tables: &Tables,
+    queue: &SendQueue,
+    counter: u32,
+    stamps: bool,
+) -> Result<Option<String>, Denied> {
+    let ahead = PREFETCH.div_ceil(queue.stride);
+    let is_posted = |counter| queue.is_posted(tables, counter);
+    let room = queue.size().saturating_sub(ahead + 1);
+    if is_posted(counter.wrapping_add(room))? {
+        return Ok(Some(format!(
+            "fewer than {} WQEs are kept free as headroom",
+            ahead + 1
+        )));
+    }
+    let last = counter.wrapping_add(ahead);
+    let mut flaw = is_posted(last)?.then(|| format!("WQE {last} is the card's already"));
+    let lines = (0..queue.stride).step_by(INLINE_ALIGN).skip(1);
+    for offset in lines.filter(|_| stamps) {
+        if queue.word(tables, last, offset)? != STAMP.to_be_bytes() {
+            flaw = Some(format!("WQE {last} has no stamp at {offset:#x}"));
+        }
+    }
+    // The driver may be writing it once it has posted the one before, so that is read last.
+    let may_be_written = is_posted(last.wrapping_sub(1))?;
+    Ok(flaw.filter(|_| !may_be_written))
 }

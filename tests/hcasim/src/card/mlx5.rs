@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The mlx5 generation: a card that can be started, queried and stopped, and has no data path.
+//! Owns the registers of an mlx5 card, which can be started, queried and stopped, and has no data
+//! path.
 //!
-//! Its registers are here. [`queue`] carries commands to [`firmware`], which makes [`objects`]
-//! and reads [`counters`].
+//! [`queue`] carries commands to [`firmware`], which makes [`objects`] and reads [`counters`].
 
 mod counters;
 mod firmware;
@@ -11,14 +11,16 @@ mod objects;
 mod queue;
 
 pub use objects::PagedRing;
-pub use queue::Queued;
+pub use queue::{run_queued, Queued};
 
-use super::Card;
-use crate::stats::{Objects, Rule};
+use super::{commands::Commands, function::Function, transport::Transport};
+use crate::stats::Rule;
+use firmware::Firmware;
 use prm::{
-    mlx5::{self, Health, HealthCounter, NicInterface, QueueAddress, Readiness},
+    mlx5::{self, Health, HealthCounter, QueueAddress, Readiness},
     Layout,
 };
+use queue::CommandQueue;
 use std::time::Duration;
 
 const PAGE: u64 = 1 << mlx5::PAGE_SHIFT;
@@ -29,70 +31,42 @@ const START_TIME: Duration = Duration::from_millis(5);
 /// [`Health::syndrome`] after an internal error.
 const INTERNAL_ERROR: u8 = 1;
 
-/// What the PCI function has been given and told since it started.
+/// What an mlx5 function has been given and told since it started.
 #[derive(Default)]
-pub struct Function {
-    /// The [`QueueAddress`], as the driver has written it.
-    queue: [u8; QueueAddress::SIZE],
-    firmware: firmware::Firmware,
-    objects: objects::Numbers,
+pub struct Mlx5 {
+    queue: CommandQueue,
+    pub firmware: Firmware,
 }
 
-impl Function {
-    pub fn mapped_bytes(&self) -> u64 {
-        self.firmware.pages.len() as u64 * PAGE
-    }
-
-    /// The objects that only this generation has, and its keys.
-    pub fn objects(&self) -> Objects {
-        Objects {
-            pd: self.objects.pds.len(),
-            uar: self.objects.uars.len(),
-            counter_set: self.objects.counter_sets.len(),
-            mpt: self.objects.keys.len(),
-            ..Default::default()
-        }
-    }
-}
-
-impl Card {
-    fn queue_address(&self) -> QueueAddress {
-        let shape = self.profile.mlx5.command_queue;
-        QueueAddress {
-            page: QueueAddress::decode(&self.state.mlx5.queue).page,
-            interface_mode: match self.state.nic_disabled {
-                true => NicInterface::DISABLED,
-                false => shape.interface_mode,
-            },
-            ..shape
-        }
-    }
-
-    pub(super) fn read_mlx5_register(&self, offset: usize) -> u32 {
-        let failed = self.state.catastrophic;
+impl Mlx5 {
+    pub fn read_register(&self, function: &Function, offset: usize) -> u32 {
+        let failed = function.health.catastrophic;
         let health = Health {
             rfr: failed,
-            syndrome: match failed || self.faults.firmware_assert {
+            syndrome: match failed || function.faults.firmware_assert {
                 true => INTERNAL_ERROR,
                 false => 0,
             },
         };
         let readiness = Readiness {
-            initializing: self.now < self.ready_at,
+            initializing: function.now < function.ready_at,
         };
-        let last_beat = self.faults.health_stalled_at.unwrap_or(self.now);
+        let last_beat = function.faults.health_stalled_at.unwrap_or(function.now);
         let beats = HealthCounter {
             count: match failed {
                 true => 0,
-                false => (last_beat - self.started).as_millis() as u32,
+                false => (last_beat - function.started).as_millis() as u32,
             },
         };
         let registers: [(usize, &[u8]); 6] = [
-            (mlx5::REVISION, &self.profile.mlx5.revision.encode()),
-            (mlx5::QUEUE_ADDRESS, &self.queue_address().encode()),
+            (mlx5::REVISION, &function.profile.mlx5.revision.encode()),
+            (
+                mlx5::QUEUE_ADDRESS,
+                &self.queue.queue_address(function).encode(),
+            ),
             (mlx5::READINESS, &readiness.encode()),
             (mlx5::HEALTH, &health.encode()),
-            (mlx5::CLOCK, &self.ticks().to_be_bytes()),
+            (mlx5::CLOCK, &function.ticks().to_be_bytes()),
             (mlx5::HEALTH_COUNTER, &beats.encode()),
         ];
         let word = registers
@@ -101,19 +75,31 @@ impl Card {
         word.map_or(0, |word| u32::from_be_bytes(*word))
     }
 
-    pub(super) fn write_mlx5_bar(&mut self, offset: u64, data: &[u8]) {
+    pub fn write_bar(
+        &mut self,
+        function: &mut Function,
+        transport: &mut Transport,
+        commands: &mut Commands,
+        offset: u64,
+        data: &[u8],
+    ) {
         const QUEUE_ADDRESS_LOW: usize = mlx5::QUEUE_ADDRESS + 4;
         if offset / PAGE >= FIRST_UAR.into() {
-            if self.hears_doorbells() {
-                self.write_mlx5_uar(offset, data);
+            if function.hears_doorbells() {
+                objects::write_uar(function, &mut transport.events, offset, data);
             }
             return;
         }
         match (offset as usize, <[u8; 4]>::try_from(data)) {
-            (mlx5::QUEUE_ADDRESS, Ok(high)) => self.state.mlx5.queue[..4].copy_from_slice(&high),
-            (QUEUE_ADDRESS_LOW, Ok(low)) => self.start_function(low),
-            (mlx5::COMMAND_DOORBELL, Ok(slots)) => self.ring_commands(u32::from_be_bytes(slots)),
-            _ => self.violation(
+            (mlx5::QUEUE_ADDRESS, Ok(high)) => self.queue.address[..4].copy_from_slice(&high),
+            (QUEUE_ADDRESS_LOW, Ok(low)) => self.start_function(function, transport, commands, low),
+            (mlx5::COMMAND_DOORBELL, Ok(slots)) => self.queue.ring_commands(
+                function,
+                &transport.events,
+                commands,
+                u32::from_be_bytes(slots),
+            ),
+            _ => function.monitor.violation(
                 Rule::Register,
                 None,
                 format!("a write of {data:02x?} at {offset:#x} in BAR 0"),
@@ -122,12 +108,20 @@ impl Card {
     }
 
     /// A new command queue starts the function afresh, whatever its last driver left.
-    fn start_function(&mut self, low: [u8; 4]) {
-        if self.now < self.ready_at {
+    fn start_function(
+        &mut self,
+        function: &mut Function,
+        transport: &mut Transport,
+        commands: &mut Commands,
+        low: [u8; 4],
+    ) {
+        if function.now < function.ready_at {
             let detail = "the queue's address was written while firmware was initialising";
-            return self.violation(Rule::AfterReset, None, detail.into());
+            return function
+                .monitor
+                .violation(Rule::AfterReset, None, detail.into());
         }
-        let mut queue = self.state.mlx5.queue;
+        let mut queue = self.queue.address;
         queue[4..].copy_from_slice(&low);
         let plain = QueueAddress {
             page: QueueAddress::decode(&queue).page,
@@ -135,14 +129,13 @@ impl Card {
         };
         if plain.encode() != queue {
             let detail = format!("the queue's address {queue:02x?} is not that of a page");
-            return self.violation(Rule::Register, None, detail);
+            return function.monitor.violation(Rule::Register, None, detail);
         }
-        self.state = super::State {
-            catastrophic: self.state.catastrophic,
-            nic_disabled: self.state.nic_disabled,
-            ..Default::default()
-        };
-        self.state.mlx5.queue = queue;
-        self.ready_at = self.now + START_TIME;
+        transport.clear();
+        commands.abandon();
+        function.monitor.restart();
+        self.firmware = Firmware::default();
+        self.queue.address = queue;
+        function.ready_at = function.now + START_TIME;
     }
 }

@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A card's ports, and the agents that MAD_IFC reaches.
+//! Owns a card's ports, the packets that leave them, and the agents that MAD_IFC reaches.
 
 use super::{
     commands::{require, Outcome},
-    Card,
+    eq::Events,
+    function::Function,
+    limits::port_number,
+    mailbox,
 };
 use crate::{
     agent::{self, Data, Performance, Port},
-    packet::Packet,
+    packet::{Packet, MANAGEMENT_VL},
     profile::{Chip, Profile},
 };
 use prm::{
@@ -25,6 +28,7 @@ use prm::{
     },
     Layout,
 };
+use std::collections::VecDeque;
 
 const LOCAL_CHANGE_TRAP: u16 = 144;
 
@@ -34,16 +38,20 @@ pub struct CardPort {
     pub enabled: bool,
 }
 
+/// A card as the fabric sees it.
 pub struct Node {
     pub guid: u64,
     pub system_image_guid: u64,
     description: Data,
     pub ports: Vec<CardPort>,
-    /// A port has been brought up since the reset, which can change the clock.
-    clock_changed: bool,
+
     traps: u64,
     /// MAD_DEMUX has let firmware answer the subnet manager.
     pub answers_smps: bool,
+    /// Packets on their way to the switch, each with its port.
+    pub output: Vec<(u8, Packet)>,
+    /// Packets that the card has sent to itself, each with its port.
+    pub looped: VecDeque<(u8, Packet)>,
 }
 
 /// A number of data VLs as PortInfo codes it.
@@ -103,55 +111,42 @@ impl Node {
             },
             description: agent::description(&profile.description),
             ports: (1..=profile.ports()).map(port).collect(),
-            clock_changed: false,
+
             traps: 0,
             answers_smps: false,
+            output: Vec::new(),
+            looped: VecDeque::new(),
         }
     }
-}
 
-impl Card {
-    /// Checks a port's number. The functions that take a `u8` need one that has passed.
-    pub(super) fn port_number(&self, number: u32) -> Outcome<u8> {
-        require!(
-            (1..=self.profile.ports().into()).contains(&number),
-            Parameter,
-            BAD_PARAM,
-            "there is no port {number}"
-        );
-        Ok(number as u8)
+    pub fn disable_ports(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.enabled = false);
     }
 
-    pub(super) fn port(&self, number: u8) -> &Port {
-        &self.node.ports[usize::from(number) - 1].link
+    pub fn port(&self, number: u8) -> &Port {
+        &self.ports[usize::from(number) - 1].link
     }
 
-    pub(crate) fn port_mut(&mut self, number: u8) -> &mut Port {
-        &mut self.node.ports[usize::from(number) - 1].link
-    }
-
-    pub(super) fn clock_mhz(&self) -> u16 {
-        match self.node.clock_changed {
-            true => self.profile.clock_mhz_after_init_port,
-            false => self.profile.clock_mhz,
-        }
+    pub fn port_mut(&mut self, number: u8) -> &mut Port {
+        &mut self.ports[usize::from(number) - 1].link
     }
 
     /// Whether a port would have a link, and whether it wants to train it again.
-    pub(crate) fn take_link_wish(&mut self, number: u8) -> (bool, bool) {
-        let alive = !self.is_dead();
-        let port = &mut self.node.ports[usize::from(number) - 1];
+    pub fn take_link_wish(&mut self, function: &Function, number: u8) -> (bool, bool) {
+        let alive = !function.is_dead();
+        let port = &mut self.ports[usize::from(number) - 1];
         (
             alive && port.enabled && !port.link.is_disabled(),
             std::mem::take(&mut port.link.retrain),
         )
     }
 
-    pub(crate) fn set_link(&mut self, port: u8, up: bool) {
+    pub fn set_link(&mut self, function: &mut Function, events: &mut Events, port: u8, up: bool) {
         let was_active = self.port(port).info.state == PortState::ACTIVE;
         self.port_mut(port).set_link(up);
-        if was_active && !self.is_dead() {
-            self.raise(
+        if was_active && !function.is_dead() {
+            events.raise(
+                function,
                 EventType::PORT_CHANGE,
                 PORT_DOWN,
                 PortEvent { port }.encode(),
@@ -159,10 +154,11 @@ impl Card {
         }
     }
 
-    pub(super) fn query_port(&mut self, command: &Hcr) -> Outcome {
-        let number = self.port_number(command.in_modifier)?;
-        let given = self.profile.query_port[usize::from(number) - 1];
-        self.reply(
+    pub fn query_port(&mut self, function: &Function, command: &Hcr) -> Outcome {
+        let number = port_number(&function.profile, command.in_modifier)?;
+        let given = function.profile.query_port[usize::from(number) - 1];
+        mailbox::reply(
+            function,
             command,
             connectx::QueryPort {
                 link_up: self.port(number).is_up(),
@@ -171,11 +167,11 @@ impl Card {
         )
     }
 
-    pub(super) fn init_port(&mut self, command: &Hcr) -> Outcome {
-        let number = self.port_number(command.in_modifier)?;
-        if self.profile.chip != Chip::Connectx {
-            let init: infinihost::InitIb = self.input(command)?;
-            let (limits, port) = (&self.profile.dev_lim, self.port(number));
+    pub fn init_port(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
+        let number = port_number(&function.profile, command.in_modifier)?;
+        if function.profile.chip != Chip::Connectx {
+            let init: infinihost::InitIb = mailbox::input(function, command)?;
+            let (limits, port) = (&function.profile.dev_lim, self.port(number));
             require!(
                 (1..=limits.max_mtu).contains(&init.mtu_cap)
                     && (1..=limits.max_vl).contains(&init.vl_cap)
@@ -192,34 +188,34 @@ impl Card {
                 port.set_guid(init.guid0);
             }
             if init.set_node_guid {
-                self.node.guid = init.node_guid;
+                self.guid = init.node_guid;
             }
             if init.set_system_image_guid {
-                self.node.system_image_guid = init.system_image_guid;
+                self.system_image_guid = init.system_image_guid;
             }
         }
-        self.node.clock_changed = true;
-        self.node.ports[usize::from(number) - 1].enabled = true;
+        function.clock_changed = true;
+        self.ports[usize::from(number) - 1].enabled = true;
         Ok(())
     }
 
-    pub(super) fn close_port(&mut self, command: &Hcr) -> Outcome {
-        let number = self.port_number(command.in_modifier)?;
-        self.node.ports[usize::from(number) - 1].enabled = false;
+    pub fn close_port(&mut self, profile: &Profile, command: &Hcr) -> Outcome {
+        let number = port_number(profile, command.in_modifier)?;
+        self.ports[usize::from(number) - 1].enabled = false;
         Ok(())
     }
 
-    pub(super) fn set_port(&mut self, command: &Hcr) -> Outcome {
-        let number = self.port_number(command.in_modifier)?;
-        let (capability_mask, reset_violations) = if self.profile.chip == Chip::Connectx {
+    pub fn set_port(&mut self, function: &Function, command: &Hcr) -> Outcome {
+        let number = port_number(&function.profile, command.in_modifier)?;
+        let (capability_mask, reset_violations) = if function.profile.chip == Chip::Connectx {
             require!(
                 command.control.op_modifier == 0,
                 Parameter,
                 BAD_OP,
                 "the model's ports are InfiniBand only"
             );
-            let set: connectx::SetPort = self.input(command)?;
-            let most = self.profile.query_port[usize::from(number) - 1];
+            let set: connectx::SetPort = mailbox::input(function, command)?;
+            let most = function.profile.query_port[usize::from(number) - 1];
             if set.set_vl_cap && set.vl_cap > most.max_vl {
                 return Err(Status::EXCEED_LIM.into());
             }
@@ -232,14 +228,14 @@ impl Card {
                 info.neighbor_mtu = info.neighbor_mtu.min(info.mtu_cap);
             }
             let mask = match set.reset_capability_mask {
-                true => self.profile.port_info.capability_mask,
+                true => function.profile.port_info.capability_mask,
                 false => set.capability_mask,
             };
             (mask, set.reset_qkey_violations)
         } else {
-            let set: infinihost::SetIb = self.input(command)?;
+            let set: infinihost::SetIb = mailbox::input(function, command)?;
             if set.set_system_image_guid {
-                self.node.system_image_guid = set.system_image_guid;
+                self.system_image_guid = set.system_image_guid;
             }
             (set.capability_mask, set.reset_qkey_violations)
         };
@@ -253,10 +249,10 @@ impl Card {
         Ok(())
     }
 
-    pub(super) fn set_node(&mut self, command: &Hcr) -> Outcome {
-        let text = self.read_mailbox(command, size_of::<Data>())?;
-        self.node.description.copy_from_slice(&text);
-        (1..=self.profile.ports()).for_each(|number| self.send_change_trap(number, true));
+    pub fn set_node(&mut self, function: &Function, command: &Hcr) -> Outcome {
+        let text = mailbox::read(function, command, size_of::<Data>())?;
+        self.description.copy_from_slice(&text);
+        (1..=function.profile.ports()).for_each(|number| self.send_change_trap(number, true));
         Ok(())
     }
 
@@ -275,48 +271,46 @@ impl Card {
             notice.details[5] = description.into();
             notice.details[6..10].copy_from_slice(&info.capability_mask.to_be_bytes());
             notice.details[11] = description.into();
-            self.node.traps += 1;
-            let trap = agent::trap(notice, info.mkey, self.node.traps);
-            self.state
-                .looped
+            self.traps += 1;
+            let trap = agent::trap(notice, info.mkey, self.traps);
+            self.looped
                 .push_back((number, Packet::management(0, 0, info.lid, &trap.encode())));
         }
     }
 
-    pub(super) fn mad_ifc(&mut self, command: &Hcr) -> Outcome {
-        let via = self.port_number(command.in_modifier & 0xff)?;
-        let request = self.read_mailbox(command, MAD_SIZE)?;
+    pub fn mad_ifc(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        command: &Hcr,
+    ) -> Outcome {
+        let via = port_number(&function.profile, command.in_modifier & 0xff)?;
+        let request = mailbox::read(function, command, MAD_SIZE)?;
         let header = MadHeader::decode(&request);
-        if self.log_commands {
-            log!("card{}:   in {header:x?}", self.index);
+        if function.monitor.log_commands {
+            log!("card{}:   in {header:x?}", function.monitor.index);
         }
         let reply = match header.class {
             _ if header.method == Method::TRAP_REPRESS => Some([0; MAD_SIZE]),
             Class::SUBNET | Class::SUBNET_DIRECTED
-                if header.method == Method::SET && self.profile.mad_demux.is_secure_host() =>
+                if header.method == Method::SET && function.profile.mad_demux.is_secure_host() =>
             {
                 None
             }
             Class::SUBNET | Class::SUBNET_DIRECTED => {
                 let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
-                let reply = self.answer_smp(via, &Smp::decode(&request), check_key);
+                let reply =
+                    self.answer_smp(function, events, via, &Smp::decode(&request), check_key);
                 reply.map(|smp| smp.encode())
             }
             Class::PERFORMANCE => {
                 let agent = Performance {
-                    capability_mask: self.profile.pma_capability_mask,
-                    capability_mask2: self.profile.pma_capability_mask2,
+                    capability_mask: function.profile.pma_capability_mask,
+                    capability_mask2: function.profile.pma_capability_mask2,
                 };
                 agent.answer(&request, |port| {
                     let port = if port == 0 { via } else { port };
-                    Some(
-                        &mut self
-                            .node
-                            .ports
-                            .get_mut(usize::from(port) - 1)?
-                            .link
-                            .counters,
-                    )
+                    Some(&mut self.ports.get_mut(usize::from(port) - 1)?.link.counters)
                 })
             }
             _ => {
@@ -330,22 +324,40 @@ impl Card {
                 Some(reply)
             }
         };
-        self.write_mailbox(command, &reply.ok_or(Status::BAD_PKT)?)
+        mailbox::write(&function.tables, command, &reply.ok_or(Status::BAD_PKT)?)
     }
 
     /// The reply to an SMP that came in by port `via`, unless it is dropped.
-    pub(super) fn answer_smp(&mut self, via: u8, request: &Smp, check_key: bool) -> Option<Smp> {
+    pub fn answer_smp(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        via: u8,
+        request: &Smp,
+        check_key: bool,
+    ) -> Option<Smp> {
         agent::answer(
             self,
-            |card| &mut card.port_mut(via).info,
+            |node| &mut node.port_mut(via).info,
             request,
             check_key,
-            |card, attribute, set| card.attribute(via, attribute, request.header.modifier, set),
+            |node, attribute, set| {
+                node.attribute(
+                    function,
+                    events,
+                    via,
+                    attribute,
+                    request.header.modifier,
+                    set,
+                )
+            },
         )
     }
 
     fn attribute(
         &mut self,
+        function: &mut Function,
+        events: &mut Events,
         via: u8,
         attribute: SubnetAttribute,
         modifier: u32,
@@ -353,11 +365,13 @@ impl Card {
     ) -> Result<Data, MadStatus> {
         let (high, low) = ((modifier >> 16) as usize, (modifier & 0xffff) as usize);
         let (number, index) = match attribute {
-            SubnetAttribute::NODE_DESCRIPTION if set.is_none() => return Ok(self.node.description),
-            SubnetAttribute::NODE_INFO if set.is_none() => return Ok(self.node_info(via).encode()),
+            SubnetAttribute::NODE_DESCRIPTION if set.is_none() => return Ok(self.description),
+            SubnetAttribute::NODE_INFO if set.is_none() => {
+                return Ok(self.node_info(&function.profile, via).encode())
+            }
             SubnetAttribute::PORT_INFO | SubnetAttribute::MLNX_PORT_INFO => match low {
                 0 => (via, 0),
-                _ if low <= self.profile.ports().into() => (low as u8, 0),
+                _ if low <= function.profile.ports().into() => (low as u8, 0),
                 _ => return Err(MadStatus::BAD_VALUE),
             },
             SubnetAttribute::VL_ARBITRATION => (via, high),
@@ -369,30 +383,38 @@ impl Card {
             return Ok(before);
         }
         let after = port.attribute(attribute, index, via, set)?;
-        self.report_change(number, attribute, index as u32, &before, &after);
+        self.report_change(
+            function,
+            events,
+            number,
+            attribute,
+            index as u32,
+            [&before, &after],
+        );
         Ok(after)
     }
 
-    fn node_info(&self, via: u8) -> NodeInfo {
+    fn node_info(&self, profile: &Profile, via: u8) -> NodeInfo {
         NodeInfo {
-            num_ports: self.profile.ports(),
-            system_image_guid: self.node.system_image_guid,
-            node_guid: self.node.guid,
+            num_ports: profile.ports(),
+            system_image_guid: self.system_image_guid,
+            node_guid: self.guid,
             port_guid: self.port(via).guid(0),
             partition_cap: self.port(via).pkey_count() as u16,
             local_port: via,
-            ..self.profile.node_info
+            ..profile.node_info
         }
     }
 
     /// Sends the events for what the subnet manager has set.
     fn report_change(
         &mut self,
+        function: &mut Function,
+        events: &mut Events,
         port: u8,
         attribute: SubnetAttribute,
         block: u32,
-        before: &Data,
-        after: &Data,
+        [before, after]: [&Data; 2],
     ) {
         // One bit for each entry of `size` bytes that differs.
         let differences = |size: usize| {
@@ -405,7 +427,8 @@ impl Card {
             SubnetAttribute::PORT_INFO => {
                 let (old, new) = (PortInfo::decode(before), PortInfo::decode(after));
                 if old.state != new.state && new.state == PortState::ACTIVE {
-                    self.raise(
+                    events.raise(
+                        function,
                         EventType::PORT_CHANGE,
                         PORT_ACTIVE,
                         PortEvent { port }.encode(),
@@ -454,7 +477,7 @@ impl Card {
                     .encode(),
                 )
             }
-            SubnetAttribute::SL_TO_VL if self.profile.dev_cap.sl_to_vl_event => (
+            SubnetAttribute::SL_TO_VL if function.profile.dev_cap.sl_to_vl_event => (
                 PortManagement::SL_TO_VL,
                 SlToVlEvent {
                     port,
@@ -464,8 +487,38 @@ impl Card {
             ),
             _ => return,
         };
-        if self.profile.dev_cap.flags & cap::PORT_MANAGEMENT_EVENT != 0 {
-            self.raise(EventType::PORT_MANAGEMENT, subtype.0, data);
+        if function.profile.dev_cap.flags & cap::PORT_MANAGEMENT_EVENT != 0 {
+            events.raise(function, EventType::PORT_MANAGEMENT, subtype.0, data);
+        }
+    }
+
+    /// Sends a packet out of a port, or back into the card if it is for that port.
+    pub fn transmit(&mut self, function: &mut Function, number: u8, mut packet: Packet) {
+        if port_number(&function.profile, number.into()).is_err() {
+            return;
+        }
+        packet.seal();
+        function.monitor.stats.packets.sent += 1;
+        let port = self.port_mut(number);
+        let smp = packet.is_smp() && packet.bth.qpn == 0;
+        if smp && port.has_lid(packet.lrh.dlid) {
+            return self.looped.push_back((number, packet));
+        }
+        let passes = if smp {
+            port.is_up()
+        } else {
+            port.info.state == PortState::ACTIVE && packet.lrh.vl != MANAGEMENT_VL
+        };
+        if !passes {
+            port.counters.transmit_discards += 1;
+        } else if port.has_lid(packet.lrh.dlid) {
+            self.looped.push_back((number, packet));
+        } else {
+            port.counters.sent(&packet);
+            if packet.is_multicast() {
+                self.looped.push_back((number, packet.clone()));
+            }
+            self.output.push((number, packet));
         }
     }
 }

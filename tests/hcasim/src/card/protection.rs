@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keys, regions and windows (the MPT), and the pages behind them (the MTT).
+//! Owns the MPT (keys, regions and windows) and the MTT (the pages behind them).
 //!
 //! Both tables are read from context memory at each use, because drivers write to them directly.
 
 use super::{
-    commands::{not_owned, require, Outcome},
+    commands::{not_owned, parse, require, Outcome},
+    function::Function,
+    limits, mailbox,
     placement::Kind,
     tables::Tables,
-    Card,
 };
 use crate::{memory::Denied, profile::Chip};
 use prm::{
@@ -66,7 +67,7 @@ pub enum Buffer {
 #[derive(Default)]
 pub struct Regions {
     owned: FxHashSet<u32>,
-    /// Entries given back by HW2SW_MPT. A ConnectX driver can hand one over again by editing it.
+    /// MPT entries given back by HW2SW_MPT. A ConnectX driver can hand one over again by editing it.
     released: FxHashSet<u32>,
     /// For each bound window, the address in its region at which it starts.
     bound: FxHashMap<u32, u64>,
@@ -100,7 +101,7 @@ impl Tables {
         Ok(bytes)
     }
 
-    /// An entry that the card owns, in ConnectX's form, and its index. `key` is as the MPT holds it.
+    /// An MPT entry that the card owns, in ConnectX's form, and its index. `key` is as the MPT holds it.
     fn entry(&self, key: u32) -> Result<(u32, Mpt), Denied> {
         let index = self.placement.index(Kind::Mpt, key);
         if !self.regions.owned.contains(&index) {
@@ -123,7 +124,7 @@ impl Tables {
         owned.any(|&index| self.entry(index).is_ok_and(|(_, mpt)| mpt.physical))
     }
 
-    /// The entry of a key that is in force in `pd`.
+    /// The MPT entry of a key that is in force in `pd`.
     fn valid_entry(&self, key: u32, pd: u32) -> Result<(u32, Mpt), Denied> {
         let found = self.entry(key)?;
         let (_, mpt) = &found;
@@ -419,7 +420,7 @@ impl Tables {
         )
     }
 
-    /// Changes who owns an entry, in the card's books and in the entry's first bits.
+    /// Changes who owns an MPT entry, in the card's books and in the entry's first bits.
     fn hand_over(
         &mut self,
         index: u32,
@@ -447,129 +448,126 @@ fn offset_in(mpt: &Mpt, address: u64, len: u64) -> Option<u64> {
     (offset.checked_add(len)? <= mpt.length || mpt.len64).then_some(offset)
 }
 
-impl Card {
-    pub(super) fn sw2hw_mpt(&mut self, command: &Hcr) -> Outcome {
-        let index = self.tables.usable(Kind::Mpt, command.in_modifier)?;
-        require!(
-            !self.tables.regions.owned.contains(&index),
-            ObjectState,
-            BAD_RES_STATE,
-            "the card owns MPT entry {index:#x} already"
-        );
-        let placement = &self.tables.placement;
-        let (bytes, mtt, log_page_size) = if self.profile.chip == Chip::Connectx {
-            let mpt: Mpt = self.input(command)?;
-            (
-                mpt.encode(),
-                placement.mtt_base.wrapping_add(mpt.mtt_address),
-                mpt.log_page_size,
-            )
-        } else {
-            let mpt: infinihost::Mpt = self.input(command)?;
-            (
-                mpt.encode(),
-                mpt.mtt_address,
-                u32::from(mpt.log_page_size) + 12,
-            )
-        };
-        // The flags and the key lie alike in both families.
-        let mpt = Mpt::decode(&bytes);
-        let key = mpt.key;
-        require!(
-            placement.index(Kind::Mpt, key) == index,
-            Parameter,
-            BAD_PARAM,
-            "key {key:#x} is not for entry {index:#x}"
-        );
-        require!(
-            !placement.sinai_keys || ((key >> 23) ^ (key >> 3)) & 1 == 0,
-            Parameter,
-            BAD_PARAM,
-            "bit 23 of key {key:#x} does not repeat bit 3"
-        );
-        if mpt.region && !mpt.physical {
-            self.tables
-                .require_mapped(mtt, "the region's first translation")?;
-            self.check_mtt(mtt)?;
-            // A fast region is given its page size when it is registered.
-            if mpt.status != MPT_FREE {
-                self.check_page_size(log_page_size)?;
-            }
-        }
-        self.check_pd(mpt.pd)?;
-        let status = if mpt.status == MPT_FREE {
-            MPT_FREE
-        } else {
-            MPT_VALID
-        };
-        Ok(self.tables.hand_over(index, bytes, status)?)
-    }
-
-    pub(super) fn query_mpt(&mut self, command: &Hcr) -> Outcome {
-        let index = self.tables.usable(Kind::Mpt, command.in_modifier)?;
-        self.write_mailbox(command, &self.tables.mpt_bytes(index)?)
-    }
-
-    pub(super) fn hw2sw_mpt(&mut self, command: &Hcr) -> Outcome {
-        let index = self.tables.usable(Kind::Mpt, command.in_modifier)?;
-        let (_, mpt) = self
+pub fn sw2hw_mpt(function: &mut Function, command: &Hcr) -> Outcome {
+    let index = function.tables.usable(Kind::Mpt, command.in_modifier)?;
+    require!(
+        !function.tables.regions.owned.contains(&index),
+        ObjectState,
+        BAD_RES_STATE,
+        "the card owns MPT entry {index:#x} already"
+    );
+    let placement = &function.tables.placement;
+    let (bytes, mtt, log_page_size) = if function.profile.chip == Chip::Connectx {
+        let mpt: Mpt = mailbox::input(function, command)?;
+        (
+            mpt.encode(),
+            placement.mtt_base.wrapping_add(mpt.mtt_address),
+            mpt.log_page_size,
+        )
+    } else {
+        let mpt: infinihost::Mpt = mailbox::input(function, command)?;
+        (
+            mpt.encode(),
+            mpt.mtt_address,
+            u32::from(mpt.log_page_size) + 12,
+        )
+    };
+    // The flags and the key lie alike in both families.
+    let mpt = Mpt::decode(&bytes);
+    let key = mpt.key;
+    require!(
+        placement.index(Kind::Mpt, key) == index,
+        Parameter,
+        BAD_PARAM,
+        "key {key:#x} is not for entry {index:#x}"
+    );
+    require!(
+        !placement.sinai_keys || ((key >> 23) ^ (key >> 3)) & 1 == 0,
+        Parameter,
+        BAD_PARAM,
+        "bit 23 of key {key:#x} does not repeat bit 3"
+    );
+    if mpt.region && !mpt.physical {
+        function
             .tables
-            .entry(index)
-            .map_err(|_| not_owned("MPT entry", index))?;
-        if mpt.region && mpt.window_count > 0 {
-            return Err(Status::REG_BOUND.into());
-        }
-        self.tables.unbind(index, &mpt)?;
-        self.tables
-            .hand_over(index, self.tables.mpt_bytes(index)?, MPT_SOFTWARE_OWNS)?;
-        match command.control.op_modifier & 1 {
-            // iPXE asks for the entry, and gives no mailbox.
-            0 if command.out_param != 0 => self.query_mpt(command),
-            _ => Ok(()),
+            .require_mapped(mtt, "the region's first translation")?;
+        limits::check_mtt(function, mtt)?;
+        // A fast region is given its page size when it is registered.
+        if mpt.status != MPT_FREE {
+            limits::check_page_size(&function.profile, log_page_size)?;
         }
     }
+    limits::check_pd(&function.profile, mpt.pd)?;
+    let status = if mpt.status == MPT_FREE {
+        MPT_FREE
+    } else {
+        MPT_VALID
+    };
+    Ok(function.tables.hand_over(index, bytes, status)?)
+}
 
-    /// Nothing is cached, so this only notices the entries that the driver has made valid in place.
-    pub(super) fn sync_tpt(&mut self, _: &Hcr) -> Outcome {
-        let tables = &mut self.tables;
-        for index in Vec::from_iter(tables.regions.released.iter().copied()) {
-            let Ok(bytes) = tables.mpt_bytes(index) else {
-                continue;
-            };
-            let mpt = Mpt::decode(&bytes);
-            if mpt.status == MPT_VALID
-                && mpt.region
-                && tables.placement.index(Kind::Mpt, mpt.key) == index
-            {
-                tables.recorder.note("mpt", "edited", &bytes);
-                tables.hand_over(index, bytes, MPT_VALID)?;
-            }
-        }
-        Ok(())
-    }
+pub fn query_mpt(tables: &Tables, command: &Hcr) -> Outcome {
+    let index = tables.usable(Kind::Mpt, command.in_modifier)?;
+    mailbox::write(tables, command, &tables.mpt_bytes(index)?)
+}
 
-    pub(super) fn write_mtt(&mut self, command: &Hcr) -> Outcome {
-        let bytes = self.read_mailbox(
-            command,
-            WriteMtt::SIZE + command.in_modifier as usize * MTT_ENTRY as usize,
-        )?;
-        let (header, entries) = bytes.split_at(WriteMtt::SIZE);
-        let mut address = self.parse::<WriteMtt>(header)?.address;
-        let base = self.tables.placement.mtt_base;
-        if self.profile.chip == Chip::Connectx {
-            address = base.wrapping_add(address);
-        }
-        require!(
-            address >= base && address % MTT_ENTRY == 0,
-            Parameter,
-            BAD_PARAM,
-            "{address:#x} is not an entry of the MTT"
-        );
-        for entry in entries.chunks(MTT_ENTRY as usize) {
-            self.tables.require_mapped(address, "a translation")?;
-            self.tables.write_context(address, entry)?;
-            address = address.wrapping_add(MTT_ENTRY);
-        }
-        Ok(())
+pub fn hw2sw_mpt(tables: &mut Tables, command: &Hcr) -> Outcome {
+    let index = tables.usable(Kind::Mpt, command.in_modifier)?;
+    let (_, mpt) = tables
+        .entry(index)
+        .map_err(|_| not_owned("MPT entry", index))?;
+    if mpt.region && mpt.window_count > 0 {
+        return Err(Status::REG_BOUND.into());
     }
+    tables.unbind(index, &mpt)?;
+    tables.hand_over(index, tables.mpt_bytes(index)?, MPT_SOFTWARE_OWNS)?;
+    match command.control.op_modifier & 1 {
+        // iPXE asks for the entry, and gives no mailbox.
+        0 if command.out_param != 0 => query_mpt(tables, command),
+        _ => Ok(()),
+    }
+}
+
+/// Nothing is cached, so this only notices the entries that the driver has made valid in place.
+pub fn sync_tpt(tables: &mut Tables) -> Outcome {
+    for index in Vec::from_iter(tables.regions.released.iter().copied()) {
+        let Ok(bytes) = tables.mpt_bytes(index) else {
+            continue;
+        };
+        let mpt = Mpt::decode(&bytes);
+        if mpt.status == MPT_VALID
+            && mpt.region
+            && tables.placement.index(Kind::Mpt, mpt.key) == index
+        {
+            tables.recorder.note("mpt", "edited", &bytes);
+            tables.hand_over(index, bytes, MPT_VALID)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn write_mtt(function: &mut Function, command: &Hcr) -> Outcome {
+    let bytes = mailbox::read(
+        function,
+        command,
+        WriteMtt::SIZE + command.in_modifier as usize * MTT_ENTRY as usize,
+    )?;
+    let (header, entries) = bytes.split_at(WriteMtt::SIZE);
+    let mut address = parse::<WriteMtt>(function, header)?.address;
+    let base = function.tables.placement.mtt_base;
+    if function.profile.chip == Chip::Connectx {
+        address = base.wrapping_add(address);
+    }
+    require!(
+        address >= base && address % MTT_ENTRY == 0,
+        Parameter,
+        BAD_PARAM,
+        "{address:#x} is not an entry of the MTT"
+    );
+    for entry in entries.chunks(MTT_ENTRY as usize) {
+        function.tables.require_mapped(address, "a translation")?;
+        function.tables.write_context(address, entry)?;
+        address = address.wrapping_add(MTT_ENTRY);
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Receive queues, a QP's own or shared, in the three formats.
+//! Owns the fetching of receive WQEs, from a QP's own queue or an SRQ, in the three formats.
 
 use super::{protection::Buffer, tables::Tables};
 use crate::memory::Denied;
@@ -16,20 +16,20 @@ use std::collections::VecDeque;
 /// InfiniHost counts offsets in these, and every family sizes in [`SIZE_UNIT`]s.
 pub const ADDRESS_UNIT: u32 = 64;
 pub const SIZE_UNIT: usize = 16;
-/// The most doorbells that a queue remembers. No queue holds more requests.
+/// The most doorbells that a queue remembers. No queue holds more WQEs.
 pub const MAX_CHAINS: usize = 1 << 16;
 /// What a scatter entry's byte count of 0 stands for.
 pub const LONGEST_ENTRY: u32 = 1 << 31;
 
-/// A receive request.
+/// A receive WQE.
 #[derive(Clone, Debug)]
 pub struct Receive {
-    /// What its completion calls it.
+    /// What its CQE calls it.
     pub id: u32,
     pub scatter: Vec<DataSegment>,
 }
 
-/// Requests that one Tavor doorbell announced.
+/// The WQEs of one Tavor doorbell.
 #[derive(Clone, Copy)]
 pub struct Chain {
     offset: u32,
@@ -37,7 +37,7 @@ pub struct Chain {
     count: u32,
 }
 
-/// How the card learns of requests.
+/// How the card learns of WQEs.
 pub enum Source {
     Doorbells {
         chains: VecDeque<Chain>,
@@ -94,7 +94,8 @@ impl ReceiveQueue {
         }
     }
 
-    pub fn announce(&mut self, doorbell: TavorReceiveDoorbell) {
+    /// Notes a Tavor's doorbell, which describes the first WQE of a chain.
+    pub fn ring_chain(&mut self, doorbell: TavorReceiveDoorbell) {
         if let Source::Doorbells { chains, posted } = &mut self.source {
             let count = if doorbell.count == 0 {
                 TAVOR_MAX_RECEIVES_PER_DOORBELL
@@ -112,7 +113,7 @@ impl ReceiveQueue {
         }
     }
 
-    /// The requests that are waiting.
+    /// The WQEs that are waiting.
     pub fn available(&self, tables: &Tables) -> Result<u32, Denied> {
         let posted = match self.source {
             Source::Doorbells { posted, .. } => return Ok(posted),
@@ -137,7 +138,7 @@ impl ReceiveQueue {
         Ok(posted.wrapping_sub(self.consumed).into())
     }
 
-    /// Takes the next request, if there is one.
+    /// Takes the next WQE, if there is one.
     pub fn take(&mut self, tables: &Tables) -> Result<Option<Receive>, Denied> {
         if self.available(tables)? == 0 {
             return Ok(None);

@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX's secure host mode, in which the host can neither see nor forge what a subnet manager sets.
+//! Owns ConnectX's secure host mode, in which the host can neither see nor forge what a subnet
+//! manager sets.
 
 use super::{
     commands::{require, Outcome},
-    Card,
+    eq::Events,
+    function::Function,
+    mailbox,
+    ports::Node,
 };
 use crate::packet::Packet;
 use prm::{
@@ -14,61 +18,65 @@ use prm::{
     Layout,
 };
 
-impl Card {
-    pub(super) fn mad_demux(&mut self, command: &Hcr) -> Outcome {
-        let (class, modifier) = (command.in_modifier, command.control.op_modifier);
-        require!(
-            class == u32::from(Class::SUBNET.0)
-                && [MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS].contains(&modifier),
-            Parameter,
-            BAD_PARAM,
-            "modifier {modifier} for class {class:#x}"
-        );
-        let restrictions = self.profile.mad_demux;
-        if modifier == MAD_DEMUX_RESTRICTIONS {
-            return self.reply(command, restrictions);
-        }
-        let masks: MadDemux = self.input(command)?;
-        require!(
-            masks == restrictions,
-            Parameter,
-            BAD_PARAM,
-            "{masks:x?} are not the firmware's restrictions"
-        );
-        self.node.answers_smps = masks.is_secure_host();
-        Ok(())
+pub fn mad_demux(function: &Function, node: &mut Node, command: &Hcr) -> Outcome {
+    let (class, modifier) = (command.in_modifier, command.control.op_modifier);
+    require!(
+        class == u32::from(Class::SUBNET.0)
+            && [MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS].contains(&modifier),
+        Parameter,
+        BAD_PARAM,
+        "modifier {modifier} for class {class:#x}"
+    );
+    let restrictions = function.profile.mad_demux;
+    if modifier == MAD_DEMUX_RESTRICTIONS {
+        return mailbox::reply(function, command, restrictions);
     }
+    let masks: MadDemux = mailbox::input(function, command)?;
+    require!(
+        masks == restrictions,
+        Parameter,
+        BAD_PARAM,
+        "{masks:x?} are not the firmware's restrictions"
+    );
+    node.answers_smps = masks.is_secure_host();
+    Ok(())
+}
 
-    /// Answers an SMP in the host's place, and says whether it was one of those.
-    pub(super) fn consume_smp(&mut self, port: u8, packet: &Packet) -> bool {
-        if !self.node.answers_smps || !packet.is_smp() || packet.payload.len() != MAD_SIZE {
-            return false;
-        }
-        let mut request = Smp::decode(&packet.payload);
-        let header = request.header;
-        if ![Method::GET, Method::SET].contains(&header.method)
-            || SubnetAttribute(header.attribute) == SubnetAttribute::SM_INFO
-        {
-            return false;
-        }
-        let directed = header.class == Class::SUBNET_DIRECTED;
-        if directed {
-            let last = request.return_path.get_mut(usize::from(header.hop_count));
-            match last.filter(|_| !header.returning && header.hop_pointer == header.hop_count) {
-                Some(last) => *last = port,
-                // Only a switch passes one on.
-                None => return true,
-            }
-        }
-        if let Some(mut reply) = self.answer_smp(port, &request, true) {
-            reply.header.returning = directed;
-            let slid = match packet.lrh.dlid {
-                PERMISSIVE_LID => PERMISSIVE_LID,
-                _ => self.port(port).info.lid,
-            };
-            let reply = Packet::management(0, slid, packet.lrh.slid, &reply.encode());
-            self.transmit(port, reply);
-        }
-        true
+/// Answers an SMP in the host's place, and says whether it was one of those.
+pub fn consume_smp(
+    function: &mut Function,
+    node: &mut Node,
+    events: &mut Events,
+    port: u8,
+    packet: &Packet,
+) -> bool {
+    if !node.answers_smps || !packet.is_smp() || packet.payload.len() != MAD_SIZE {
+        return false;
     }
+    let mut request = Smp::decode(&packet.payload);
+    let header = request.header;
+    if ![Method::GET, Method::SET].contains(&header.method)
+        || SubnetAttribute(header.attribute) == SubnetAttribute::SM_INFO
+    {
+        return false;
+    }
+    let directed = header.class == Class::SUBNET_DIRECTED;
+    if directed {
+        let last = request.return_path.get_mut(usize::from(header.hop_count));
+        match last.filter(|_| !header.returning && header.hop_pointer == header.hop_count) {
+            Some(last) => *last = port,
+            // Only a switch passes one on.
+            None => return true,
+        }
+    }
+    if let Some(mut reply) = node.answer_smp(function, events, port, &request, true) {
+        reply.header.returning = directed;
+        let slid = match packet.lrh.dlid {
+            PERMISSIVE_LID => PERMISSIVE_LID,
+            _ => node.port(port).info.lid,
+        };
+        let reply = Packet::management(0, slid, packet.lrh.slid, &reply.encode());
+        node.transmit(function, port, reply);
+    }
+    true
 }

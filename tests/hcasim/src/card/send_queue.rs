@@ -1,12 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Send queues in the three formats, and the requests in them.
+//! Owns the fetching and parsing of send WQEs, in the three formats.
 
 use super::{
     protection::{Access, Buffer, Owner},
     receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT},
     tables::Tables,
-    Card,
 };
 use crate::{memory::Denied, profile::Chip};
 use prm::{
@@ -41,7 +40,7 @@ impl Piece {
     }
 }
 
-/// What a request holds between its first segment and its data.
+/// What a WQE holds between its first segment and its data.
 #[derive(Clone, Debug, Default)]
 pub enum Work {
     #[default]
@@ -61,10 +60,10 @@ pub enum Work {
     Malformed(Syndrome),
 }
 
-/// A send request.
+/// A send WQE, parsed.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
-    /// What its completion calls it.
+    /// What its CQE calls it.
     pub id: u32,
     /// It is the first of those that a doorbell announced.
     pub starts_chain: bool,
@@ -80,7 +79,7 @@ pub struct Request {
     pub len: u64,
 }
 
-/// InfiniHost: the next request of those that one doorbell announced.
+/// InfiniHost: the next WQE of those that one doorbell announced.
 #[derive(Clone, Copy)]
 struct Chain {
     offset: u32,
@@ -138,7 +137,7 @@ impl Segments<'_> {
 }
 
 impl Request {
-    /// Fills in `work` and `data` from the whole descriptor.
+    /// Fills in `work` and `data` from the whole WQE.
     fn parse(
         &mut self,
         tables: &Tables,
@@ -254,10 +253,44 @@ impl SendQueue {
         Ok(word)
     }
 
-    /// ConnectX: whether the owner bit says that request `counter` is there.
+    /// ConnectX: whether the owner bit says that WQE `counter` is there.
     pub fn is_posted(&self, tables: &Tables, counter: u32) -> Result<bool, Denied> {
         let owner = ControlSegment::decode(&self.word(tables, counter, 0)?).owner;
         Ok(owner == (counter & self.size() != 0))
+    }
+
+    /// Notes a ConnectX's doorbell.
+    pub fn ring(&mut self) {
+        self.rung = true;
+    }
+
+    /// Notes an InfiniHost's doorbell, which describes the first WQE of a chain.
+    pub fn ring_chain(&mut self, chip: Chip, words: &[u8]) {
+        if self.chains.len() >= MAX_CHAINS {
+            return;
+        }
+        // The two doorbells differ only in how they say where the first WQE is.
+        let TavorSendDoorbell {
+            address,
+            fence,
+            opcode,
+            size,
+            ..
+        } = Layout::decode(words);
+        let MemfreeSendDoorbell { count, counter, .. } = Layout::decode(words);
+        let counted = (chip == Chip::Memfree).then_some((count, counter));
+        let offset = match counted {
+            Some(_) => self.offset(counter.into()),
+            None => address * ADDRESS_UNIT,
+        };
+        self.chains.push_back(Chain {
+            offset,
+            opcode,
+            size,
+            fence,
+            first: true,
+            counted,
+        });
     }
 
     /// Forgets the doorbells so far.
@@ -266,7 +299,7 @@ impl SendQueue {
         self.rung = false;
     }
 
-    /// Takes the next request, if there is one. It fails only if the queue itself cannot be read.
+    /// Takes the next WQE, if there is one. It fails only if the queue itself cannot be read.
     pub fn take(
         &mut self,
         tables: &Tables,
@@ -288,7 +321,7 @@ impl SendQueue {
         }))
     }
 
-    /// ConnectX: the owner bit says whether a request is there.
+    /// ConnectX: the owner bit says whether a WQE is there.
     fn take_owned(&mut self, tables: &Tables) -> Result<Option<(Request, Vec<u8>)>, Denied> {
         let mut first = [0; ControlSegment::SIZE];
         let offset = self.offset(self.consumed).into();
@@ -324,7 +357,7 @@ impl SendQueue {
         )))
     }
 
-    /// InfiniHost: a doorbell describes a request, and each request the next.
+    /// InfiniHost: a doorbell describes a WQE, and each WQE the next.
     fn take_linked(
         &mut self,
         tables: &Tables,
@@ -399,48 +432,5 @@ impl SendQueue {
             },
             bytes,
         )))
-    }
-}
-
-impl Card {
-    pub(super) fn ring_connectx_send(&mut self, uar: u32, qpn: u32) {
-        self.ring_qp(uar, qpn, |qp| {
-            qp.sends.iter_mut().for_each(|queue| queue.rung = true)
-        });
-    }
-
-    pub(super) fn ring_infinihost_send(&mut self, uar: u32, words: &[u8]) {
-        self.stats.doorbells.send += 1;
-        // The two doorbells differ only in how they say where the first request is.
-        let TavorSendDoorbell {
-            address,
-            fence,
-            opcode,
-            qpn,
-            size,
-        } = Layout::decode(words);
-        let MemfreeSendDoorbell { count, counter, .. } = Layout::decode(words);
-        let counted = (self.profile.chip == Chip::Memfree).then_some((count, counter));
-        self.ring_qp(uar, qpn, |qp| {
-            if let Some(queue) = qp
-                .sends
-                .as_mut()
-                .filter(|queue| queue.chains.len() < MAX_CHAINS)
-            {
-                let offset = if counted.is_some() {
-                    queue.offset(counter.into())
-                } else {
-                    address * ADDRESS_UNIT
-                };
-                queue.chains.push_back(Chain {
-                    offset,
-                    opcode,
-                    size,
-                    fence,
-                    first: true,
-                    counted,
-                });
-            }
-        });
     }
 }

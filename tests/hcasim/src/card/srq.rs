@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Shared receive queues.
+//! Owns the SRQs: their commands, their doorbells and their limit event.
 
 use super::{
     commands::{not_owned, require, Outcome},
-    limits::Shape,
+    eq::Events,
+    function::Function,
+    limits::{self, Shape},
+    mailbox,
+    monitor::Monitor,
     placement::Kind,
     protection::Buffer,
     receive_queue::{Receive, ReceiveQueue, Source, SIZE_UNIT},
-    Card,
 };
 use crate::{
     memory::Denied,
@@ -22,41 +25,48 @@ use prm::{
     regs::TavorReceiveDoorbell,
     Layout,
 };
+use rustc_hash::FxHashMap;
 
-const MAX_DESCRIPTOR_UNITS: u32 = 64;
+const MAX_WQE_UNITS: u32 = 64;
 
 pub struct Srq {
     context: Vec<u8>,
     pub queue: ReceiveQueue,
     pub pd: u32,
     uar: u32,
-    /// XRC: its domain, and the CQ for its completions.
+    /// XRC: its domain, and the CQ for its CQEs.
     pub xrcd: u16,
     pub cqn: u32,
     limit: u16,
 }
 
-impl Card {
-    pub(super) fn sw2hw_srq(&mut self, command: &Hcr) -> Outcome {
+/// The SRQs that the card owns, by number.
+#[derive(Default)]
+pub struct Srqs {
+    pub queues: FxHashMap<u32, Srq>,
+}
+
+impl Srqs {
+    pub fn sw2hw_srq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
         require!(
-            limit!(self.profile, flags) & cap::SRQ != 0,
+            limit!(function.profile, flags) & cap::SRQ != 0,
             UnknownCommand,
             BAD_OP,
             "this firmware has no SRQs"
         );
-        let srqn = self.tables.usable(Kind::Srq, command.in_modifier)?;
+        let srqn = function.tables.usable(Kind::Srq, command.in_modifier)?;
         require!(
-            !self.state.srqs.contains_key(&srqn),
+            !self.queues.contains_key(&srqn),
             ObjectState,
             BAD_RES_STATE,
             "the card owns SRQ {srqn:#x} already"
         );
-        let srq = match self.profile.chip {
+        let srq = match function.profile.chip {
             Chip::Tavor => {
-                let context: TavorSrqContext = self.input(command)?;
+                let context: TavorSrqContext = mailbox::input(function, command)?;
                 let units = context.descriptor_size;
                 require!(
-                    (1..=MAX_DESCRIPTOR_UNITS).contains(&units),
+                    (1..=MAX_WQE_UNITS).contains(&units),
                     Parameter,
                     BAD_PARAM,
                     "descriptors of {units} units"
@@ -79,13 +89,15 @@ impl Card {
                 }
             }
             Chip::Memfree => {
-                let context: MemfreeSrqContext = self.input(command)?;
+                let context: MemfreeSrqContext = mailbox::input(function, command)?;
                 let shape = Shape {
                     log_size: context.log_size,
                     log_stride: context.log_stride,
                 };
-                self.check_srq(shape, 0)?;
-                let record = self.tables.record_address(context.uar, context.record)?;
+                limits::check_srq(&function.profile, shape, 0)?;
+                let record = function
+                    .tables
+                    .record_address(context.uar, context.record)?;
                 let buffer = Buffer::Region {
                     lkey: context.lkey,
                     pd: context.pd,
@@ -113,13 +125,13 @@ impl Card {
                 }
             }
             Chip::Connectx => {
-                let context: connectx::SrqContext = self.input(command)?;
+                let context: connectx::SrqContext = mailbox::input(function, command)?;
                 let shape = Shape {
                     log_size: context.log_size,
                     log_stride: context.log_stride,
                 };
-                self.check_srq(shape, context.xrcd)?;
-                let buffer = self
+                limits::check_srq(&function.profile, shape, context.xrcd)?;
+                let buffer = function
                     .tables
                     .ring(context.ring, u64::from(context.page_offset) * 64)?;
                 let source = Source::Connectx {
@@ -142,30 +154,30 @@ impl Card {
                 }
             }
         };
-        self.check_pd(srq.pd)?;
-        self.state.srqs.insert(srqn, srq);
-        self.tables.set_live(Kind::Srq, srqn, true);
+        limits::check_pd(&function.profile, srq.pd)?;
+        self.queues.insert(srqn, srq);
+        function.tables.set_live(Kind::Srq, srqn, true);
         Ok(())
     }
 
     /// QUERY_SRQ, and HW2SW_SRQ, which then gives the SRQ up.
-    pub(super) fn read_srq(&mut self, command: &Hcr) -> Outcome {
+    pub fn read_srq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
         let srqn = command.in_modifier;
         let srq = self
-            .state
-            .srqs
+            .queues
             .get(&srqn)
             .ok_or_else(|| not_owned("SRQ", srqn))?;
         let query = command.control.opcode == Opcode::QUERY_SRQ;
         // A dying process's doorbell record may be gone before its SRQ.
         let wqe_count = if query {
-            srq.queue.available(&self.tables).unwrap_or(0) as u16
+            srq.queue.available(&function.tables).unwrap_or(0) as u16
         } else {
             0
         };
         let (limit, wqe_counter, context) = (srq.limit, srq.queue.consumed, &srq.context);
-        match self.profile.chip {
-            Chip::Tavor => self.reply_if_wanted(
+        match function.profile.chip {
+            Chip::Tavor => mailbox::reply_if_wanted(
+                function,
                 command,
                 TavorSrqContext {
                     limit,
@@ -173,7 +185,8 @@ impl Card {
                     ..Layout::decode(context)
                 },
             ),
-            Chip::Memfree => self.reply_if_wanted(
+            Chip::Memfree => mailbox::reply_if_wanted(
+                function,
                 command,
                 MemfreeSrqContext {
                     limit,
@@ -182,7 +195,8 @@ impl Card {
                     ..Layout::decode(context)
                 },
             ),
-            Chip::Connectx => self.reply_if_wanted(
+            Chip::Connectx => mailbox::reply_if_wanted(
+                function,
                 command,
                 connectx::SrqContext {
                     limit,
@@ -193,57 +207,52 @@ impl Card {
             ),
         }?;
         if !query {
-            self.state.srqs.remove(&srqn);
-            self.tables.set_live(Kind::Srq, srqn, false);
+            self.queues.remove(&srqn);
+            function.tables.set_live(Kind::Srq, srqn, false);
         }
         Ok(())
     }
 
-    pub(super) fn arm_srq(&mut self, command: &Hcr) -> Outcome {
+    pub fn arm_srq(&mut self, command: &Hcr) -> Outcome {
         let srqn = command.in_modifier;
-        self.state
-            .srqs
+        self.queues
             .get_mut(&srqn)
             .ok_or_else(|| not_owned("SRQ", srqn))?
             .limit = command.in_param as u16;
         Ok(())
     }
 
-    /// Takes a request from an SRQ, and reports when that leaves it below its limit.
-    pub(super) fn take_shared(&mut self, srqn: u32) -> Result<Option<Receive>, Denied> {
-        let srq = self.state.srqs.get_mut(&srqn).ok_or(Denied)?;
-        let taken = srq.queue.take(&self.tables);
+    /// Takes a WQE from an SRQ, and reports when that leaves it below its limit.
+    pub fn take_wqe(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        srqn: u32,
+    ) -> Result<Option<Receive>, Denied> {
+        let srq = self.queues.get_mut(&srqn).ok_or(Denied)?;
+        let taken = srq.queue.take(&function.tables);
         match taken {
-            Err(Denied) => self.raise_for(EventType::SRQ_CATASTROPHIC, srqn),
+            Err(Denied) => events.raise_for(function, EventType::SRQ_CATASTROPHIC, srqn),
             Ok(Some(_))
-                if srq.limit > 0 && srq.queue.available(&self.tables)? < srq.limit.into() =>
+                if srq.limit > 0 && srq.queue.available(&function.tables)? < srq.limit.into() =>
             {
                 srq.limit = 0;
-                self.raise_for(EventType::SRQ_LIMIT, srqn);
+                events.raise_for(function, EventType::SRQ_LIMIT, srqn);
             }
             Ok(_) => {}
         }
         taken
     }
 
-    /// Tavor's receive doorbell. One with no size is for an SRQ.
-    pub(super) fn ring_receive(&mut self, uar: u32, doorbell: TavorReceiveDoorbell) {
-        self.stats.doorbells.receive += 1;
-        if doorbell.size != 0 {
-            return self.ring_qp(uar, doorbell.number, |qp| {
-                qp.receives
-                    .iter_mut()
-                    .for_each(|queue| queue.announce(doorbell))
-            });
-        }
+    /// Tavor's receive doorbell.
+    pub fn ring_srq(&mut self, monitor: &mut Monitor, uar: u32, doorbell: TavorReceiveDoorbell) {
         match self
-            .state
-            .srqs
+            .queues
             .get_mut(&doorbell.number)
             .filter(|srq| srq.uar == uar)
         {
-            Some(srq) => srq.queue.announce(doorbell),
-            None => self.stats.doorbells.ignored += 1,
+            Some(srq) => srq.queue.ring_chain(doorbell),
+            None => monitor.stats.doorbells.ignored += 1,
         }
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Context memory: attached memory on Tavor, and host pages (ICM) on the other chips.
+//! Owns context memory: attached memory on Tavor, and host pages (ICM) on the other chips.
 
 use super::{
     commands::{require, Outcome},
@@ -265,5 +265,33 @@ impl Tables {
                 self.in_use.remove(&page);
             }
         }
+    }
+
+    /// Records how many pages of each table are mapped from its start on, and how many it has.
+    /// INIT_HCA does not give the MTT's size, so that is 0.
+    pub fn record_icm(&self, placement: &Placement) {
+        if !self.recorder.is_on() || self.chip == Chip::Tavor || placement.tables.is_empty() {
+            return;
+        }
+        let note = |name: &str, base: u64, pages: Option<u64>| {
+            let is_mapped = |page: &u64| {
+                let address = base.wrapping_add(page * PAGE);
+                self.read_context(address, &mut [0]).is_ok()
+            };
+            let mapped = (0..pages.unwrap_or(u64::MAX)).take_while(is_mapped).count();
+            let words = [mapped as u32, pages.unwrap_or(0) as u32].map(u32::to_be_bytes);
+            self.recorder
+                .note("icm", name.replace(' ', "-"), &words.concat());
+        };
+        for table in &placement.tables {
+            let count = u64::from(placement.count(table.kind));
+            let name = format!("{:?}/{}", table.kind, table.name);
+            note(
+                &name,
+                table.base,
+                Some((count * table.entry).div_ceil(PAGE)),
+            );
+        }
+        note("MTT", placement.mtt_base, None);
     }
 }

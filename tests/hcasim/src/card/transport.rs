@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Running QPs: scheduling them, moving their packets to and from the ports, and failing them.
+//! Owns the data path: it schedules the QPs, moves their packets to and from the ports, and fails
+//! them.
 
 mod datagram;
 mod offload;
@@ -11,19 +12,28 @@ pub use requester::Requester;
 pub use responder::Responder;
 
 use super::{
-    cq::Completion,
+    cq::{Completion, Cqs},
+    diagnostics::Errors,
+    eq::Events,
+    function::Function,
+    kernel_queues::KernelQueues,
+    limits::port_number,
+    multicast::Groups,
     placement::Kind,
+    ports::Node,
     protection::{Access, Owner},
     qp::{Path, Qp},
     receive_queue::MAX_CHAINS,
+    secure_host,
     send_queue::Piece,
+    srq::Srqs,
     tables::Tables,
-    Card, Timer,
 };
 use crate::{
     memory::Denied,
-    packet::{Operation, Packet, MANAGEMENT_VL, MULTICAST_QPN},
-    profile::Chip,
+    packet::{Operation, Packet, MULTICAST_QPN},
+    profile::{Chip, Profile},
+    stats::Objects,
 };
 use prm::{
     event::EventType,
@@ -32,7 +42,9 @@ use prm::{
     qp::{Migration, QpState, Service},
     wqe::{DataSegment, Syndrome},
 };
+use rustc_hash::FxHashMap;
 use std::{
+    collections::{BTreeSet, VecDeque},
     ops::Range,
     time::{Duration, Instant},
 };
@@ -129,64 +141,177 @@ impl Tables {
     }
 }
 
-impl Card {
+/// An object that waits for a time, by its index in its table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Qp(u32),
+    Cq(u32),
+}
+
+/// The data path: the queues that firmware has made, and the ports that they use.
+pub struct Transport {
+    pub node: Node,
+    pub events: Events,
+    pub cqs: Cqs,
+    pub srqs: Srqs,
+    pub groups: Groups,
+    pub errors: Errors,
+    pub kernel_queues: KernelQueues,
+    /// The QPs that are not in Reset, by their index in their table.
+    pub qps: FxHashMap<u32, Box<Qp>>,
+    /// The numbers of port 1's QP0 and QP1. Port 2's follow them.
+    pub special_qps: [u32; 2],
+    /// The QPs that have work.
+    runnable: VecDeque<u32>,
+    /// The QPs that wait, each with its time.
+    pub timers: BTreeSet<(Instant, u32)>,
+}
+
+impl Transport {
+    pub fn new(profile: &Profile, guid: u64) -> Self {
+        Self {
+            node: Node::new(profile, guid),
+            events: Events::default(),
+            cqs: Cqs::default(),
+            srqs: Srqs::default(),
+            groups: Groups::default(),
+            errors: Errors::default(),
+            kernel_queues: KernelQueues::default(),
+            qps: FxHashMap::default(),
+            special_qps: [0; 2],
+            runnable: VecDeque::new(),
+            timers: BTreeSet::new(),
+        }
+    }
+
+    /// Forgets every object and all work. The ports stay as they are.
+    pub fn clear(&mut self) {
+        self.node.looped.clear();
+        self.events = Events::default();
+        self.cqs = Cqs::default();
+        self.srqs = Srqs::default();
+        self.groups = Groups::default();
+        self.errors = Errors::default();
+        self.kernel_queues = KernelQueues::default();
+        self.qps = FxHashMap::default();
+        self.special_qps = [0; 2];
+        self.runnable.clear();
+        self.timers.clear();
+    }
+
+    /// Whether a QP or a packet waits for its turn.
+    pub fn has_work(&self) -> bool {
+        !(self.runnable.is_empty() && self.node.looped.is_empty() && self.node.output.is_empty())
+    }
+
+    /// The timer that ends first.
+    pub fn next_timer(&self) -> Option<(Instant, Timer)> {
+        let qp = self
+            .timers
+            .first()
+            .map(|&(time, index)| (time, Timer::Qp(index)));
+        let cq = self
+            .cqs
+            .timers
+            .first()
+            .map(|&(time, index)| (time, Timer::Cq(index)));
+        qp.into_iter().chain(cq).min()
+    }
+
+    /// The objects that the card owns.
+    pub fn objects(&self, function: &Function) -> Objects {
+        Objects {
+            eq: self.events.count(),
+            cq: self.cqs.queues.len(),
+            qp: self.qps.len(),
+            srq: self.srqs.queues.len(),
+            mpt: function.tables.regions.count(),
+            mcg: self.groups.count_groups(function),
+            ..Default::default()
+        }
+    }
+
+    /// Serves the timers that have ended.
+    pub fn run_timers(&mut self, function: &mut Function) {
+        while let Some((time, timer)) = self.next_timer().filter(|(time, _)| *time <= function.now)
+        {
+            match timer {
+                Timer::Qp(index) => self.qp_timer(function, time, index),
+                Timer::Cq(index) => self.cqs.cq_timer(function, &mut self.events, time, index),
+            }
+        }
+    }
+
+    /// Delivers the packets that the card has sent to itself.
+    pub fn run_loopback(&mut self, function: &mut Function) {
+        while let Some((port, packet)) = self.node.looped.pop_front() {
+            self.accept(function, port, packet);
+        }
+    }
+
     /// Gives a QP a turn soon.
-    pub(super) fn wake(&mut self, qp: &mut Qp) {
+    pub fn wake(&mut self, qp: &mut Qp) {
         if !std::mem::replace(&mut qp.runnable, true) {
-            self.state.runnable.push_back(qp.qpn);
+            self.runnable.push_back(qp.qpn);
         }
     }
 
     /// Gives a QP a turn no later than `time`.
-    fn wake_at(&mut self, qp: &mut Qp, time: Instant) {
+    fn wake_at(&mut self, tables: &Tables, qp: &mut Qp, time: Instant) {
         if qp.timer.is_none_or(|set| time < set) {
-            let timer = Timer::Qp(self.tables.placement.index(Kind::Qp, qp.qpn));
+            let index = tables.placement.index(Kind::Qp, qp.qpn);
             if let Some(old) = qp.timer.replace(time) {
-                self.state.timers.remove(&(old, timer));
+                self.timers.remove(&(old, index));
             }
-            self.state.timers.insert((time, timer));
+            self.timers.insert((time, index));
         }
     }
 
-    pub(super) fn qp_timer(&mut self, index: u32) {
-        self.with_qp(index, |card, qp| {
+    fn qp_timer(&mut self, function: &mut Function, time: Instant, index: u32) {
+        self.timers.remove(&(time, index));
+        self.with_qp(function, index, |transport, _, qp| {
             qp.timer = None;
-            card.wake(qp);
+            transport.wake(qp);
         });
     }
 
-    pub(super) fn run_next_qp(&mut self) {
-        let Some(qpn) = self.state.runnable.pop_front() else {
+    pub fn run_next_qp(&mut self, function: &mut Function) {
+        let Some(qpn) = self.runnable.pop_front() else {
             return;
         };
-        self.with_qp(qpn, |card, qp| {
+        self.with_qp(function, qpn, |transport, function, qp| {
             qp.runnable = false;
-            card.run_responder(qp);
-            card.run_requester(qp);
-            card.flush(qp);
+            transport.run_responder(function, qp);
+            transport.run_requester(function, qp);
+            transport.flush(function, qp);
         });
     }
 
-    /// Moves a QP to Error, with an event if no completion tells of it. Its next turn flushes it.
-    pub(super) fn fail_qp(&mut self, qp: &mut Qp, event: Option<EventType>) {
+    /// Moves a QP to Error, with an event if no CQE tells of it. Its next turn flushes it.
+    pub fn fail_qp(&mut self, function: &mut Function, qp: &mut Qp, event: Option<EventType>) {
         if qp.state != QpState::ERROR {
             qp.state = QpState::ERROR;
-            qp.responder.failed_at = Some(self.now);
+            qp.responder.failed_at = Some(function.now);
             qp.responder.report_last_wqe = qp.attributes.srqn.is_some();
             if let Some(event) = event {
-                self.raise_for(event, qp.qpn);
+                self.events.raise_for(function, event, qp.qpn);
             }
             self.wake(qp);
         }
     }
 
-    /// Writes a completion of a QP, which fails if its CQ does.
-    fn report(&mut self, qp: &mut Qp, cqn: u32, completion: Completion) {
+    /// Writes a CQE of a QP, which fails if its CQ does.
+    fn report(&mut self, function: &mut Function, qp: &mut Qp, cqn: u32, completion: Completion) {
         if let Some(syndrome) = completion.error {
-            self.count_syndrome(qp, completion.is_send, syndrome);
+            self.errors
+                .count_syndrome(&function.profile, qp, completion.is_send, syndrome);
         }
         if self
+            .cqs
             .complete(
+                function,
+                &mut self.events,
+                &mut self.errors,
                 cqn,
                 &Completion {
                     qpn: qp.qpn,
@@ -195,7 +320,7 @@ impl Card {
             )
             .is_err()
         {
-            self.fail_qp(qp, Some(EventType::WQ_CATASTROPHIC));
+            self.fail_qp(function, qp, Some(EventType::WQ_CATASTROPHIC));
         }
     }
 
@@ -203,6 +328,7 @@ impl Card {
     /// given by its id, and by whether a doorbell of its own announced it.
     fn report_failed(
         &mut self,
+        function: &mut Function,
         qp: &mut Qp,
         is_send: bool,
         requests: &[(u32, bool)],
@@ -213,8 +339,8 @@ impl Card {
         } else {
             qp.attributes.receive_cqn
         };
-        // Tavor writes one entry, and the driver follows the links to the rest.
-        let batch = if self.profile.chip == Chip::Tavor {
+        // Tavor writes one CQE, and the driver follows the links to the rest.
+        let batch = if function.profile.chip == Chip::Tavor {
             MAX_CHAINS
         } else {
             1
@@ -231,44 +357,53 @@ impl Card {
                 doorbell_count,
                 ..Default::default()
             };
-            self.report(qp, cqn, completion);
+            self.report(function, qp, cqn, completion);
             syndrome = Syndrome::FLUSHED;
         }
     }
 
     /// Completes whatever a QP in an error state holds.
-    pub(super) fn flush(&mut self, qp: &mut Qp) {
+    pub fn flush(&mut self, function: &mut Function, qp: &mut Qp) {
         if [QpState::SQ_ERROR, QpState::ERROR].contains(&qp.state) {
-            self.flush_sends(qp, Syndrome::FLUSHED);
+            self.flush_sends(function, qp, Syndrome::FLUSHED);
         }
         let Some(since) = qp.responder.failed_at else {
             return;
         };
-        self.abort_receive(qp, Syndrome::FLUSHED);
+        self.abort_receive(function, qp, Syndrome::FLUSHED);
         if std::mem::take(&mut qp.responder.report_last_wqe) {
-            self.raise_for(EventType::LAST_WQE_REACHED, qp.qpn);
+            self.events
+                .raise_for(function, EventType::LAST_WQE_REACHED, qp.qpn);
         }
         let Some(queue) = &mut qp.receives else {
             return;
         };
-        let taken = std::iter::from_fn(|| queue.take(&self.tables).ok().flatten());
+        let taken = std::iter::from_fn(|| queue.take(&function.tables).ok().flatten());
         let requests = Vec::from_iter(taken.take(MAX_CHAINS).map(|receive| (receive.id, true)));
-        self.report_failed(qp, false, &requests, Syndrome::FLUSHED);
-        if self.profile.chip != Chip::Tavor {
+        self.report_failed(function, qp, false, &requests, Syndrome::FLUSHED);
+        if function.profile.chip != Chip::Tavor {
             // Receives come with no doorbell.
             self.wake_at(
+                &function.tables,
                 qp,
-                self.now + ((self.now - since) / 4).clamp(FLUSH_POLL.start, FLUSH_POLL.end),
+                function.now + ((function.now - since) / 4).clamp(FLUSH_POLL.start, FLUSH_POLL.end),
             );
         }
     }
 
     /// A packet from `qp` along `path`, with no extended headers or payload yet.
-    fn packet(&self, qp: &Qp, path: &Path, operation: Operation, psn: u32) -> Packet {
-        let Ok(number) = self.port_number(path.port.into()) else {
+    fn packet(
+        &self,
+        profile: &Profile,
+        qp: &Qp,
+        path: &Path,
+        operation: Operation,
+        psn: u32,
+    ) -> Packet {
+        let Ok(number) = port_number(profile, path.port.into()) else {
             return Packet::default();
         };
-        let port = self.port(number);
+        let port = self.node.port(number);
         let slid = port.info.lid | u16::from(path.path_bits) & port.path_mask();
         let grh = path.grh.then(|| Grh {
             traffic_class: path.traffic_class,
@@ -301,42 +436,12 @@ impl Card {
         }
     }
 
-    /// Sends a packet out of a port, or back into the card if it is for that port.
-    pub(super) fn transmit(&mut self, number: u8, mut packet: Packet) {
-        if self.port_number(number.into()).is_err() {
-            return;
-        }
-        packet.seal();
-        self.stats.packets.sent += 1;
-        let port = self.port_mut(number);
-        let smp = packet.is_smp() && packet.bth.qpn == 0;
-        if smp && port.has_lid(packet.lrh.dlid) {
-            return self.state.looped.push_back((number, packet));
-        }
-        let passes = if smp {
-            port.is_up()
-        } else {
-            port.info.state == PortState::ACTIVE && packet.lrh.vl != MANAGEMENT_VL
-        };
-        if !passes {
-            port.counters.transmit_discards += 1;
-        } else if port.has_lid(packet.lrh.dlid) {
-            self.state.looped.push_back((number, packet));
-        } else {
-            port.counters.sent(&packet);
-            if packet.is_multicast() {
-                self.state.looped.push_back((number, packet.clone()));
-            }
-            self.output.push((number, packet));
-        }
-    }
-
     /// Takes a packet from the link on a port.
-    pub(crate) fn receive(&mut self, number: u8, packet: Packet) {
-        if self.is_dead() {
+    pub fn receive(&mut self, function: &mut Function, number: u8, packet: Packet) {
+        if function.is_dead() {
             return;
         }
-        let port = self.port_mut(number);
+        let port = self.node.port_mut(number);
         port.counters.received(&packet);
         let for_us = port.has_lid(packet.lrh.dlid);
         let passes = match packet.is_smp() {
@@ -344,64 +449,66 @@ impl Card {
             false => port.info.state >= PortState::ARMED && (for_us || packet.is_multicast()),
         };
         if passes {
-            self.accept(number, packet);
-            self.note_stray_dma(None);
+            self.accept(function, number, packet);
+            function.note_stray_dma(None);
         }
     }
 
     /// Gives a packet to the QPs that it is for.
-    pub(super) fn accept(&mut self, port: u8, packet: Packet) {
-        self.stats.packets.received += 1;
+    fn accept(&mut self, function: &mut Function, port: u8, packet: Packet) {
+        function.monitor.stats.packets.received += 1;
         let qpn = packet.bth.qpn;
-        if packet.is_smp() != (qpn == 0) || self.consume_smp(port, &packet) {
+        if packet.is_smp() != (qpn == 0)
+            || secure_host::consume_smp(function, &mut self.node, &mut self.events, port, &packet)
+        {
             return;
         }
         if packet.is_multicast() {
             let Some(grh) = packet.grh.filter(|_| qpn == MULTICAST_QPN) else {
                 return;
             };
-            let own = self.port(port).has_lid(packet.lrh.slid);
-            for member in self.members(grh.dgid) {
+            let own = self.node.port(port).has_lid(packet.lrh.slid);
+            for member in self.groups.members(function, grh.dgid) {
                 if !(own && member.block_loopback && member.qpn == packet.deth.source_qpn) {
-                    self.deliver(port, member.qpn, packet.clone());
+                    self.deliver(function, port, member.qpn, packet.clone());
                 }
             }
         } else if packet
             .grh
-            .is_none_or(|grh| self.port(port).has_gid(grh.dgid))
+            .is_none_or(|grh| self.node.port(port).has_gid(grh.dgid))
         {
-            match self.state.special_qps.get(qpn as usize) {
-                Some(&first) => self.deliver(port, first + u32::from(port) - 1, packet),
-                None => self.deliver(port, qpn, packet),
+            match self.special_qps.get(qpn as usize) {
+                Some(&first) => self.deliver(function, port, first + u32::from(port) - 1, packet),
+                None => self.deliver(function, port, qpn, packet),
             }
         }
     }
 
-    fn deliver(&mut self, port: u8, qpn: u32, packet: Packet) {
+    fn deliver(&mut self, function: &mut Function, port: u8, qpn: u32, packet: Packet) {
         let smp = packet.is_smp();
-        let taken = self.with_qp(qpn, |card, qp| {
+        let taken = self.with_qp(function, qpn, |transport, function, qp| {
             let ready = ![QpState::INIT, QpState::ERROR].contains(&qp.state);
             if qp.qpn != qpn
                 || !ready
                 || !packet.is_for(qp.attributes.service)
-                || !card.admit(port, qp, &packet)
+                || !transport.admit(function, port, qp, &packet)
             {
                 return;
             }
             match packet.operation() {
                 Some(operation) if operation.is_response() => {
-                    card.take_response(qp, operation, &packet)
+                    transport.take_response(function, qp, operation, &packet)
                 }
-                _ => card.take_request(qp, packet),
+                _ => transport.take_request(function, qp, packet),
             }
         });
         if smp && taken.is_none() {
-            self.port_mut(port).counters.vl15_dropped += 1;
+            self.node.port_mut(port).counters.vl15_dropped += 1;
         }
     }
 
     /// Checks a packet's path and keys against a QP, and follows a request to migrate.
-    fn admit(&mut self, number: u8, qp: &mut Qp, packet: &Packet) -> bool {
+    fn admit(&mut self, function: &mut Function, number: u8, qp: &mut Qp, packet: &Packet) -> bool {
         let datagram = [Service::UD, Service::MLX].contains(&qp.attributes.service);
         match (qp.attributes.migration, packet.bth.migrated) {
             _ if datagram => {}
@@ -410,10 +517,11 @@ impl Card {
                 if (qp.attributes.alternate.port, qp.attributes.alternate.dlid)
                     == (number, packet.lrh.slid) =>
             {
-                self.migrate(qp)
+                self.migrate(function, qp)
             }
             (Migration::ARMED, true) => {
-                self.raise_for(EventType::PATH_MIGRATION_FAILED, qp.qpn);
+                self.events
+                    .raise_for(function, EventType::PATH_MIGRATION_FAILED, qp.qpn);
                 return false;
             }
             _ => {}
@@ -421,8 +529,8 @@ impl Card {
         if qp.attributes.primary.port != number {
             return false;
         }
-        if self.pkey_index(qp, packet).is_none() {
-            let info = &mut self.port_mut(number).info;
+        if self.pkey_index(&function.profile, qp, packet).is_none() {
+            let info = &mut self.node.port_mut(number).info;
             info.pkey_violations = info.pkey_violations.saturating_add(1);
             return false;
         }
@@ -432,7 +540,7 @@ impl Card {
             qp.attributes.qkey
         };
         if datagram && !packet.is_smp() && packet.deth.qkey != qkey {
-            let info = &mut self.port_mut(number).info;
+            let info = &mut self.node.port_mut(number).info;
             info.qkey_violations = info.qkey_violations.saturating_add(1);
             return false;
         }
@@ -440,13 +548,61 @@ impl Card {
     }
 
     /// The entry of the P_Key table that admits a packet. QP0 takes any key, and QP1 any in the table.
-    fn pkey_index(&self, qp: &Qp, packet: &Packet) -> Option<usize> {
-        let port = self.port(self.port_number(qp.attributes.primary.port.into()).ok()?);
+    fn pkey_index(&self, profile: &Profile, qp: &Qp, packet: &Packet) -> Option<usize> {
+        let port = self
+            .node
+            .port(port_number(profile, qp.attributes.primary.port.into()).ok()?);
         let admits = |index: &usize| port.admits(*index, packet.bth.pkey);
         match packet.bth.qpn {
             0 => Some(0),
             1 => (0..port.pkey_count()).find(admits),
             _ => Some(qp.attributes.primary.pkey_index.into()).filter(admits),
+        }
+    }
+
+    /// Runs `act` on a QP, which is out of the card's table meanwhile.
+    pub fn with_qp<T>(
+        &mut self,
+        function: &mut Function,
+        qpn: u32,
+        act: impl FnOnce(&mut Self, &mut Function, &mut Qp) -> T,
+    ) -> Option<T> {
+        let index = function.tables.placement.index(Kind::Qp, qpn);
+        let mut qp = self.qps.remove(&index)?;
+        let result = act(self, function, &mut qp);
+        self.qps.insert(index, qp);
+        Some(result)
+    }
+
+    /// Gives a doorbell to its QP, if it came through that QP's UAR.
+    pub fn ring_qp(
+        &mut self,
+        function: &mut Function,
+        uar: u32,
+        qpn: u32,
+        note: impl FnOnce(&mut Qp),
+    ) {
+        let taken = self.with_qp(function, qpn, |transport, _, qp| {
+            (qp.attributes.uar == uar).then(|| {
+                note(qp);
+                transport.wake(qp);
+            })
+        });
+        function.monitor.stats.doorbells.ignored += u64::from(taken.flatten().is_none());
+    }
+
+    /// Moves a QP to its alternate path.
+    pub fn migrate(&mut self, function: &mut Function, qp: &mut Qp) {
+        qp.attributes.primary = qp.attributes.alternate;
+        qp.attributes.migration = Migration::MIGRATED;
+        self.events
+            .raise_for(function, EventType::PATH_MIGRATED, qp.qpn);
+    }
+
+    /// Learns the kernel's UAR from a new QP, if that is QP0 or QP1.
+    pub fn note_kernel_uar(&mut self, qpn: u32, uar: u32) {
+        if qpn > 1 && self.special_qps.contains(&(qpn & !1)) {
+            self.kernel_queues.uar = Some(uar);
         }
     }
 }

@@ -99,7 +99,7 @@ impl Host {
     }
 
     pub fn chip(&mut self) -> Chip {
-        self.card().profile.chip
+        self.card().profile().chip
     }
 
     pub fn stats(&mut self) -> Stats {

@@ -193,7 +193,7 @@ proptest! {
         let mut host = Host::new(&[card], &Options::default());
         host.start_firmware();
         let mut init = host.init_hca();
-        let Profile { dev_lim, dev_cap, .. } = &mut host.card().profile;
+        let Profile { dev_lim, dev_cap, .. } = host.card().profile_mut();
         let (mut limits, mut caps) = (dev_lim.encode(), dev_cap.encode());
         noise.stir(infinihost::QueryDevLim::FIELDS, &mut limits, 10);
         noise.stir(connectx::QueryDevCap::FIELDS, &mut caps, 10);

@@ -22,13 +22,13 @@ use prm::{
 /// Gives the card a line of a profile, on top of the shipped profile that it was made from.
 fn change(host: &mut Host, line: &str) {
     let card = host.card();
-    let text = format!("base = '{}'\n{line}", card.profile.name);
-    let changed = Profile::parse(&card.profile.name, &text).unwrap();
-    card.profile = changed;
+    let text = format!("base = '{}'\n{line}", card.profile().name);
+    let changed = Profile::parse(&card.profile().name, &text).unwrap();
+    *card.profile_mut() = changed;
 }
 
 fn limit(host: &mut Host, key: &str, value: u32) {
-    let section = match host.card().profile.name.starts_with("connectx") {
+    let section = match host.card().profile().name.starts_with("connectx") {
         true => "query_dev_cap",
         false => "query_dev_lim",
     };

@@ -91,7 +91,7 @@ impl Host {
     /// Gives the first ports of two cards LIDs 1 and 2, and makes them Active.
     pub fn configure_subnet(&mut self) {
         let mut table = [0xff; 64];
-        let second = self.card().profile.ports() + 1;
+        let second = self.card().profile().ports() + 1;
         for (at, port) in [(0, 1), (1, second)] {
             self.at = at;
             self.init_port();
@@ -347,7 +347,7 @@ fn an_sl_that_maps_to_vl15_carries_no_data() {
 #[test]
 fn the_performance_agent_reports_the_profiles_capabilities() {
     let mut host = Host::open("connectx3");
-    host.card().profile.pma_capability_mask2 = (1 << 27) - 1;
+    host.card().profile_mut().pma_capability_mask2 = (1 << 27) - 1;
     let request = smp(
         Class::PERFORMANCE,
         PerformanceAttribute::CLASS_PORT_INFO.0,

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The objects that Linux's driver makes in order to load: UARs, PDs, keys, counter sets and
-//! event queues.
+//! Owns the objects that Linux's driver makes in order to load: UARs, PDs, MKeys, counter sets and
+//! EQs.
 
 use super::{
-    firmware::{page_list, Call},
+    firmware::{arguments, page_list, reply_inline, Call},
     FIRST_UAR, PAGE,
 };
 use crate::{
     card::{
-        commands::{not_owned, require, Outcome},
-        eq::{Eq, EqRing},
-        Card,
+        commands::{not_owned, parse, require, Outcome},
+        eq::{Eq, EqRing, Events},
+        function::Function,
+        monitor::Monitor,
     },
     memory::{Denied, Memory},
 };
@@ -65,7 +66,7 @@ prm::layout! {
         events: u64 = 0x48[63:0],
     }
 
-    /// An entry of an EQ.
+    /// An EQE.
     struct Event[0x40] {
         /// What happened.
         kind: EventType = 0x00[23:16],
@@ -122,114 +123,110 @@ impl PagedRing {
     }
 }
 
-impl Card {
-    /// Replies with the first of `numbers` that is not `taken`.
-    fn grant(
-        &self,
-        call: &mut Call<'_>,
-        mut numbers: Range<u32>,
-        taken: impl Fn(u32) -> bool,
-    ) -> Outcome<u32> {
-        let number = numbers
-            .find(|&number| !taken(number))
-            .ok_or(Status::EXCEED_LIM)?;
-        self.reply_inline(call, Object { number })?;
-        Ok(number)
-    }
-
+impl Numbers {
     /// Takes the number that the command names out of a set.
     fn release(
         &mut self,
+        function: &Function,
         call: &Call<'_>,
         kind: &str,
         set: fn(&mut Numbers) -> &mut BTreeSet<u32>,
     ) -> Outcome {
-        let Object { number } = self.arguments(call)?;
-        match set(&mut self.state.mlx5.objects).remove(&number) {
+        let Object { number } = arguments(function, call)?;
+        match set(self).remove(&number) {
             true => Ok(()),
             false => Err(not_owned(kind, number)),
         }
     }
 
-    pub(super) fn alloc_pd(&mut self, call: &mut Call<'_>) -> Outcome {
-        let pds = &self.state.mlx5.objects.pds;
-        let pd = self.grant(call, 0..1 << self.caps().log_max_pds, |pd| {
-            pds.contains(&pd)
-        })?;
-        self.state.mlx5.objects.pds.insert(pd);
+    pub fn alloc_pd(&mut self, monitor: &Monitor, call: &mut Call<'_>) -> Outcome {
+        let pds = &self.pds;
+        let numbers = 0..1 << call.caps.log_max_pds;
+        let pd = grant(monitor, call, numbers, |pd| pds.contains(&pd))?;
+        self.pds.insert(pd);
         Ok(())
     }
 
-    pub(super) fn dealloc_pd(&mut self, call: &mut Call<'_>) -> Outcome {
-        self.release(call, "PD", |objects| &mut objects.pds)
+    pub fn dealloc_pd(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
+        self.release(function, call, "PD", |objects| &mut objects.pds)
     }
 
-    pub(super) fn alloc_uar(&mut self, call: &mut Call<'_>) -> Outcome {
+    pub fn alloc_uar(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
         require!(
-            self.caps().log_uar_page_size == 0,
+            call.caps.log_uar_page_size == 0,
             Parameter,
             BAD_PARAM,
             "the model has only UARs of 4 KiB"
         );
-        let area = 1u64 << (20 + self.caps().log_uar_area_mib).min(63);
-        let end = (self.profile.pci.register_bar_size().min(area) / PAGE) as u32;
-        let uars = &self.state.mlx5.objects.uars;
-        let uar = self.grant(call, FIRST_UAR..end, |uar| uars.contains(&uar))?;
-        self.state.mlx5.objects.uars.insert(uar);
+        let area = 1u64 << (20 + call.caps.log_uar_area_mib).min(63);
+        let end = (function.profile.pci.register_bar_size().min(area) / PAGE) as u32;
+        let uars = &self.uars;
+        let uar = grant(&function.monitor, call, FIRST_UAR..end, |uar| {
+            uars.contains(&uar)
+        })?;
+        self.uars.insert(uar);
         Ok(())
     }
 
-    pub(super) fn dealloc_uar(&mut self, call: &mut Call<'_>) -> Outcome {
-        self.release(call, "UAR", |objects| &mut objects.uars)
+    pub fn dealloc_uar(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
+        self.release(function, call, "UAR", |objects| &mut objects.uars)
     }
 
-    pub(super) fn alloc_counter_set(&mut self, call: &mut Call<'_>) -> Outcome {
+    pub fn alloc_counter_set(&mut self, monitor: &Monitor, call: &mut Call<'_>) -> Outcome {
         // A number has 8 bits, and 0 stands for no set.
-        let numbers = 1..1 + u32::from(self.caps().max_counter_sets.min(0xff));
-        let sets = &self.state.mlx5.objects.counter_sets;
-        let set = self.grant(call, numbers, |set| sets.contains(&set))?;
-        self.state.mlx5.objects.counter_sets.insert(set);
+        let numbers = 1..1 + u32::from(call.caps.max_counter_sets.min(0xff));
+        let sets = &self.counter_sets;
+        let set = grant(monitor, call, numbers, |set| sets.contains(&set))?;
+        self.counter_sets.insert(set);
         Ok(())
     }
 
-    pub(super) fn dealloc_counter_set(&mut self, call: &mut Call<'_>) -> Outcome {
-        self.release(call, "counter set", |objects| &mut objects.counter_sets)
+    pub fn dealloc_counter_set(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
+        self.release(function, call, "counter set", |objects| {
+            &mut objects.counter_sets
+        })
     }
 
-    pub(super) fn create_mkey(&mut self, call: &mut Call<'_>) -> Outcome {
-        let CreateKey { pd, .. } = self.parse(call.payload(CreateKey::SIZE)?)?;
-        let objects = &self.state.mlx5.objects;
-        if !objects.pds.contains(&pd) {
+    pub fn create_mkey(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
+        let CreateKey { pd, .. } = parse(function, call.payload(CreateKey::SIZE)?)?;
+        if !self.pds.contains(&pd) {
             return Err(not_owned("PD", pd));
         }
         // An index has 24 bits.
-        let indexes = FIRST_KEY..1 << self.caps().log_max_mkeys.min(24);
-        let index = self.grant(call, indexes, |index| objects.keys.contains(&index))?;
-        self.state.mlx5.objects.keys.insert(index);
+        let indexes = FIRST_KEY..1 << call.caps.log_max_mkeys.min(24);
+        let index = grant(&function.monitor, call, indexes, |index| {
+            self.keys.contains(&index)
+        })?;
+        self.keys.insert(index);
         Ok(())
     }
 
-    pub(super) fn destroy_mkey(&mut self, call: &mut Call<'_>) -> Outcome {
-        self.release(call, "key", |objects| &mut objects.keys)
+    pub fn destroy_mkey(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
+        self.release(function, call, "key", |objects| &mut objects.keys)
     }
 
-    pub(super) fn create_eq(&mut self, call: &mut Call<'_>) -> Outcome {
-        let context: CreateEq = self.parse(call.payload(CreateEq::SIZE)?)?;
+    pub fn create_eq(
+        &mut self,
+        function: &Function,
+        events: &mut Events,
+        call: &mut Call<'_>,
+    ) -> Outcome {
+        let context: CreateEq = parse(function, call.payload(CreateEq::SIZE)?)?;
         let CreateEq {
             log_size,
             uar,
             vector,
             ..
         } = context;
-        let caps = self.caps();
+        let caps = call.caps;
         require!(
             (1..=caps.log_max_eq_size).contains(&log_size)
-                && vector < self.profile.pci.msix_vectors,
+                && vector < function.profile.pci.msix_vectors,
             Parameter,
             BAD_PARAM,
             "an EQ of 2^{log_size} entries on vector {vector}"
         );
-        if !self.state.mlx5.objects.uars.contains(&uar) {
+        if !self.uars.contains(&uar) {
             return Err(not_owned("UAR", uar));
         }
         let page_size = PAGE << context.log_page_size;
@@ -242,34 +239,47 @@ impl Card {
         };
         // The doorbell has 8 bits for the number.
         let numbers = 0..1 << caps.log_max_eqs.min(8);
-        let eqn = self.grant(call, numbers, |eqn| self.state.events.has(eqn))?;
-        let events = &mut self.state.events;
+        let eqn = grant(&function.monitor, call, numbers, |eqn| events.has(eqn))?;
         events.add(eqn, Eq::new(EqRing::Paged(ring), uar, vector));
         events.route(context.events, Some(eqn));
         Ok(())
     }
+}
 
-    pub(super) fn destroy_eq(&mut self, call: &mut Call<'_>) -> Outcome {
-        let Object { number } = self.arguments(call)?;
-        if !self.state.events.has(number) {
-            return Err(not_owned("EQ", number));
-        }
-        self.remove_eq(number);
-        Ok(())
+/// Replies with the first of `numbers` that is not `taken`.
+fn grant(
+    monitor: &Monitor,
+    call: &mut Call<'_>,
+    mut numbers: Range<u32>,
+    taken: impl Fn(u32) -> bool,
+) -> Outcome<u32> {
+    let number = numbers
+        .find(|&number| !taken(number))
+        .ok_or(Status::EXCEED_LIM)?;
+    reply_inline(monitor, call, Object { number })?;
+    Ok(number)
+}
+
+pub fn destroy_eq(function: &mut Function, events: &mut Events, call: &mut Call<'_>) -> Outcome {
+    let Object { number } = arguments(function, call)?;
+    if !events.has(number) {
+        return Err(not_owned("EQ", number));
     }
+    events.remove_eq(function, number);
+    Ok(())
+}
 
-    /// Processes can make these writes, so nothing here is a violation.
-    pub(super) fn write_mlx5_uar(&mut self, address: u64, data: &[u8]) {
-        let (uar, offset) = ((address / PAGE) as u32, address % PAGE);
-        let doorbell = EqDoorbell::decode(data);
-        let eqn = doorbell.eqn.into();
-        let for_eq = data.len() == EqDoorbell::SIZE && matches!(offset, ARM_EQ | UPDATE_EQ);
-        if !for_eq || self.state.events.uar(eqn) != Some(uar) {
-            return self.stats.doorbells.ignored += 1;
-        }
-        self.set_eq_consumer(eqn, doorbell.consumer_index);
-        if offset == ARM_EQ {
-            self.arm_eq(eqn);
-        }
+/// Processes can make these writes, so nothing here is a violation.
+pub fn write_uar(function: &mut Function, events: &mut Events, address: u64, data: &[u8]) {
+    let (uar, offset) = ((address / PAGE) as u32, address % PAGE);
+    let doorbell = EqDoorbell::decode(data);
+    let eqn = doorbell.eqn.into();
+    let for_eq = data.len() == EqDoorbell::SIZE && matches!(offset, ARM_EQ | UPDATE_EQ);
+    if !for_eq || events.uar(eqn) != Some(uar) {
+        return function.monitor.stats.doorbells.ignored += 1;
+    }
+    events.set_eq_consumer(function, eqn, doorbell.consumer_index);
+    if offset == ARM_EQ {
+        events.arm_eq(function, eqn);
     }
 }

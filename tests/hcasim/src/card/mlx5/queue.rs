@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The command queue: entries, and the chains of blocks that carry their messages.
+//! Owns the command queue: its entries, and the chains of blocks that carry their messages.
 
-use super::PAGE;
+use super::{firmware::Firmware, PAGE};
 use crate::{
     card::{
-        commands::{require, struck, Command, Outcome, Refusal},
-        Card,
+        commands::{self, require, struck, Command, Commands, Outcome, Refusal},
+        eq::Events,
+        function::Function,
+        noise,
+        transport::Transport,
     },
     fault::Effect,
     stats::Rule,
@@ -14,8 +17,8 @@ use crate::{
 use prm::{
     event::EventType,
     mlx5::{
-        self, BlockControl, CommandHeader, Delivery, Entry, EntryControl, ReplyHeader, Status,
-        BLOCK_DATA_SIZE, BLOCK_SIZE, INLINE_SIZE,
+        self, BlockControl, CommandHeader, Delivery, Entry, EntryControl, NicInterface,
+        QueueAddress, ReplyHeader, Status, BLOCK_DATA_SIZE, BLOCK_SIZE, INLINE_SIZE,
     },
     Layout,
 };
@@ -64,18 +67,37 @@ struct Delivered {
     output: Vec<Block>,
 }
 
-impl Card {
-    pub(super) fn ring_commands(&mut self, slots: u32) {
+/// Where the command queue lies in host memory.
+#[derive(Default)]
+pub struct CommandQueue {
+    /// The [`QueueAddress`], as the driver has written it.
+    pub address: [u8; QueueAddress::SIZE],
+}
+
+impl CommandQueue {
+    pub fn ring_commands(
+        &mut self,
+        function: &mut Function,
+        events: &Events,
+        commands: &mut Commands,
+        slots: u32,
+    ) {
         for slot in (0..u32::BITS).filter(|slot| (slots >> slot) & 1 != 0) {
-            self.stats.posted.doorbell += 1;
-            self.take_entry(slot);
+            function.monitor.stats.posted.doorbell += 1;
+            self.take_entry(function, events, commands, slot);
         }
     }
 
-    fn take_entry(&mut self, slot: u32) {
-        let queue = self.queue_address();
+    fn take_entry(
+        &mut self,
+        function: &mut Function,
+        events: &Events,
+        commands: &mut Commands,
+        slot: u32,
+    ) {
+        let queue = self.queue_address(function);
         if queue.page == 0 || slot >> queue.log_entries != 0 {
-            return self.violation(
+            return function.monitor.violation(
                 Rule::CommandSlots,
                 None,
                 format!("there is no entry {slot}"),
@@ -83,10 +105,10 @@ impl Card {
         }
         let address = (queue.page * PAGE).wrapping_add(u64::from(slot) << queue.log_stride);
         let mut bytes = [0; Entry::SIZE];
-        if self.tables.memory.read(address, &mut bytes).is_err() {
+        if function.tables.memory.read(address, &mut bytes).is_err() {
             return;
         }
-        let by_event = self.state.events.takes(EventType::COMMAND);
+        let by_event = events.takes(EventType::COMMAND);
         let command = Queued {
             slot,
             address,
@@ -94,12 +116,10 @@ impl Card {
             by_event,
         };
         let name = command.name();
-        if !self.admit_command(&name) {
+        if !commands::admit(function, &name) {
             return;
         }
-        let in_use = self
-            .state
-            .commands
+        let in_use = commands
             .in_flight()
             .any(|other| matches!(other, Command::Queued(other) if other.slot == slot));
         let wrong = if in_use {
@@ -107,221 +127,284 @@ impl Card {
         } else if !Entry::decode(&bytes).control.card_owns {
             "is not marked as the card's"
         } else {
-            self.schedule(Command::Queued(command), self.profile.command_delay_us);
+            commands.schedule(
+                function,
+                Command::Queued(command),
+                function.profile.command_delay_us,
+            );
             return;
         };
-        self.violation(
+        function.monitor.violation(
             Rule::CommandSlots,
             Some(&name),
             format!("entry {slot} {wrong}"),
         );
     }
 
-    pub(in crate::card) fn run_queued(&mut self, command: Queued, effect: Option<Effect>) {
-        // A driver that gives up on a command turns bus mastering off before it frees the memory.
-        if !self.config.enabled() {
-            return;
-        }
-        let (name, mut entry) = (command.name(), Entry::decode(&command.bytes));
-        if self.log_commands {
-            log!(
-                "card{}: {name} modifier={:#x} entry={} token={:#x} in={} out={}",
-                self.index,
-                command.header().modifier,
-                command.slot,
-                entry.control.token,
-                entry.input_length,
-                entry.output_length,
-            );
-        }
-        let mut bytes = command.bytes;
-        if self.tables.memory.read(command.address, &mut bytes).is_ok() && bytes != command.bytes {
-            let detail = format!(
-                "entry {} was written before its command ended",
-                command.slot
-            );
-            return self.violation(Rule::GoBit, Some(&name), detail);
-        }
-
-        let outcome = self
-            .read_entry(&command.bytes)
-            .and_then(|Delivered { input, output }| {
-                self.tables.recorder.note("entry", &name, &command.bytes);
-                self.tables.recorder.note("message", &name, &input);
-                let reply = self.run_message(&name, &input, entry.output_length as usize, effect);
-                self.write_reply(&mut entry, output, &reply)
-            });
-        entry.control = EntryControl {
-            delivery: Delivery(self.judge(&name, outcome)),
-            card_owns: false,
-            ..entry.control
-        };
-        if self.checksum() != mlx5::CHECKSUM_DISABLED {
-            entry = entry.signed();
-        }
-        let _ = self.tables.memory.write(command.address, &entry.encode());
-
-        if command.by_event && self.state.events.takes(EventType::COMMAND) {
-            self.stats.completed.event += 1;
-            let ended = CommandsEnded {
-                slots: 1 << command.slot,
-            };
-            self.raise(EventType::COMMAND, 0, ended.encode());
-        } else {
-            self.stats.completed.polled += 1;
+    pub fn queue_address(&self, function: &Function) -> QueueAddress {
+        let shape = function.profile.mlx5.command_queue;
+        QueueAddress {
+            page: QueueAddress::decode(&self.address).page,
+            interface_mode: match function.health.nic_disabled {
+                true => NicInterface::DISABLED,
+                false => shape.interface_mode,
+            },
+            ..shape
         }
     }
+}
 
-    /// Checks an entry and gathers its blocks. A refusal's status is a [`Delivery`].
-    fn read_entry(&self, bytes: &[u8; Entry::SIZE]) -> Outcome<Delivered> {
-        let entry = Entry::decode(bytes);
-        let (input_length, output_length) =
-            (entry.input_length as usize, entry.output_length as usize);
+pub fn run_queued(
+    function: &mut Function,
+    transport: &mut Transport,
+    firmware: &mut Firmware,
+    command: Queued,
+    effect: Option<Effect>,
+) {
+    // A driver that gives up on a command turns bus mastering off before it frees the memory.
+    if !function.config.enabled() {
+        return;
+    }
+    let (name, mut entry) = (command.name(), Entry::decode(&command.bytes));
+    if function.monitor.log_commands {
+        log!(
+            "card{}: {name} modifier={:#x} entry={} token={:#x} in={} out={}",
+            function.monitor.index,
+            command.header().modifier,
+            command.slot,
+            entry.control.token,
+            entry.input_length,
+            entry.output_length,
+        );
+    }
+    let mut bytes = command.bytes;
+    if function
+        .tables
+        .memory
+        .read(command.address, &mut bytes)
+        .is_ok()
+        && bytes != command.bytes
+    {
+        let detail = format!(
+            "entry {} was written before its command ended",
+            command.slot
+        );
+        return function.monitor.violation(Rule::GoBit, Some(&name), detail);
+    }
+
+    let outcome =
+        read_entry(function, firmware, &command.bytes).and_then(|Delivered { input, output }| {
+            function
+                .tables
+                .recorder
+                .note("entry", &name, &command.bytes);
+            function.tables.recorder.note("message", &name, &input);
+            let reply = run_message(
+                function,
+                transport,
+                firmware,
+                &name,
+                &input,
+                entry.output_length as usize,
+                effect,
+            );
+            write_reply(function, firmware, &mut entry, output, &reply)
+        });
+    entry.control = EntryControl {
+        delivery: Delivery(commands::judge(function, &name, outcome)),
+        card_owns: false,
+        ..entry.control
+    };
+    if firmware.checksum(&function.profile) != mlx5::CHECKSUM_DISABLED {
+        entry = entry.signed();
+    }
+    let _ = function
+        .tables
+        .memory
+        .write(command.address, &entry.encode());
+
+    if command.by_event && transport.events.takes(EventType::COMMAND) {
+        function.monitor.stats.completed.event += 1;
+        let ended = CommandsEnded {
+            slots: 1 << command.slot,
+        };
+        transport
+            .events
+            .raise(function, EventType::COMMAND, 0, ended.encode());
+    } else {
+        function.monitor.stats.completed.polled += 1;
+    }
+}
+
+/// Checks an entry and gathers its blocks. A refusal's status is a [`Delivery`].
+fn read_entry(
+    function: &Function,
+    firmware: &Firmware,
+    bytes: &[u8; Entry::SIZE],
+) -> Outcome<Delivered> {
+    let entry = Entry::decode(bytes);
+    let (input_length, output_length) = (entry.input_length as usize, entry.output_length as usize);
+    require!(
+        entry.encode() == *bytes,
+        ReservedField,
+        Delivery::RESERVED_NOT_CLEAR,
+        "the entry is {bytes:02x?}"
+    );
+    require!(
+        entry == entry.signed(),
+        Delivery,
+        Delivery::BAD_SIGNATURE,
+        "the entry's signature is wrong"
+    );
+    require!(
+        entry.transport == mlx5::TRANSPORT_PCI,
+        Delivery,
+        Delivery::BAD_TRANSPORT,
+        "the transport is {}",
+        entry.transport
+    );
+    require!(
+        LENGTHS.contains(&input_length),
+        Delivery,
+        Delivery::BAD_INPUT_LENGTH,
+        "a command of {input_length} bytes"
+    );
+    require!(
+        LENGTHS.contains(&output_length),
+        Delivery,
+        Delivery::BAD_OUTPUT_LENGTH,
+        "a reply of {output_length} bytes"
+    );
+
+    let token = entry.control.token;
+    let mut input = entry.input.to_vec();
+    for block in read_blocks(
+        function,
+        firmware,
+        entry.input_block,
+        input_length,
+        token,
+        Delivery::BAD_INPUT_POINTER,
+    )? {
+        input.extend(block.data);
+    }
+    input.truncate(input_length);
+    let output = read_blocks(
+        function,
+        firmware,
+        entry.output_block,
+        output_length,
+        token,
+        Delivery::BAD_OUTPUT_POINTER,
+    )?;
+    Ok(Delivered { input, output })
+}
+
+/// The blocks of a message of `length` bytes.
+fn read_blocks(
+    function: &Function,
+    firmware: &Firmware,
+    mut address: u64,
+    length: usize,
+    token: u8,
+    bad_pointer: Delivery,
+) -> Outcome<Vec<Block>> {
+    let mut blocks = Vec::new();
+    for number in 0..mlx5::blocks(length) as u32 {
         require!(
-            entry.encode() == *bytes,
-            ReservedField,
-            Delivery::RESERVED_NOT_CLEAR,
-            "the entry is {bytes:02x?}"
+            address != 0 && address % mlx5::BLOCK_ALIGN as u64 == 0,
+            Delivery,
+            (bad_pointer),
+            "block {number} is at {address:#x}"
+        );
+        let mut bytes = [0; BLOCK_SIZE];
+        function
+            .tables
+            .memory
+            .read(address, &mut bytes)
+            .map_err(|_| Refusal::blameless(bad_pointer.0))?;
+        let data = std::array::from_fn(|i| bytes[i]);
+        let control = BlockControl::decode(&bytes[BLOCK_DATA_SIZE..]);
+        require!(
+            control.token == token,
+            Delivery,
+            Delivery::BAD_TOKEN,
+            "block {number} has token {:#x}, not {token:#x}",
+            control.token
         );
         require!(
-            entry == entry.signed(),
+            control.number == number,
+            Delivery,
+            Delivery::BAD_BLOCK_NUMBER,
+            "block {number} has number {}",
+            control.number
+        );
+        // Linux's driver signs no block, so firmware cannot check them until it is told to.
+        require!(
+            firmware.checksum(&function.profile,) != mlx5::CHECKSUM_ENABLED
+                || control == control.signed(&data),
             Delivery,
             Delivery::BAD_SIGNATURE,
-            "the entry's signature is wrong"
+            "block {number}'s signatures are wrong"
         );
-        require!(
-            entry.transport == mlx5::TRANSPORT_PCI,
-            Delivery,
-            Delivery::BAD_TRANSPORT,
-            "the transport is {}",
-            entry.transport
-        );
-        require!(
-            LENGTHS.contains(&input_length),
-            Delivery,
-            Delivery::BAD_INPUT_LENGTH,
-            "a command of {input_length} bytes"
-        );
-        require!(
-            LENGTHS.contains(&output_length),
-            Delivery,
-            Delivery::BAD_OUTPUT_LENGTH,
-            "a reply of {output_length} bytes"
-        );
-
-        let token = entry.control.token;
-        let mut input = entry.input.to_vec();
-        for block in self.read_blocks(
-            entry.input_block,
-            input_length,
-            token,
-            Delivery::BAD_INPUT_POINTER,
-        )? {
-            input.extend(block.data);
-        }
-        input.truncate(input_length);
-        let output = self.read_blocks(
-            entry.output_block,
-            output_length,
-            token,
-            Delivery::BAD_OUTPUT_POINTER,
-        )?;
-        Ok(Delivered { input, output })
+        blocks.push(Block {
+            address,
+            data,
+            control,
+        });
+        address = control.next;
     }
+    Ok(blocks)
+}
 
-    /// The blocks of a message of `length` bytes.
-    fn read_blocks(
-        &self,
-        mut address: u64,
-        length: usize,
-        token: u8,
-        bad_pointer: Delivery,
-    ) -> Outcome<Vec<Block>> {
-        let mut blocks = Vec::new();
-        for number in 0..mlx5::blocks(length) as u32 {
-            require!(
-                address != 0 && address % mlx5::BLOCK_ALIGN as u64 == 0,
-                Delivery,
-                (bad_pointer),
-                "block {number} is at {address:#x}"
-            );
-            let mut bytes = [0; BLOCK_SIZE];
-            self.tables
-                .memory
-                .read(address, &mut bytes)
-                .map_err(|_| Refusal::blameless(bad_pointer.0))?;
-            let data = std::array::from_fn(|i| bytes[i]);
-            let control = BlockControl::decode(&bytes[BLOCK_DATA_SIZE..]);
-            require!(
-                control.token == token,
-                Delivery,
-                Delivery::BAD_TOKEN,
-                "block {number} has token {:#x}, not {token:#x}",
-                control.token
-            );
-            require!(
-                control.number == number,
-                Delivery,
-                Delivery::BAD_BLOCK_NUMBER,
-                "block {number} has number {}",
-                control.number
-            );
-            // Linux's driver signs no block, so firmware cannot check them until it is told to.
-            require!(
-                self.checksum() != mlx5::CHECKSUM_ENABLED || control == control.signed(&data),
-                Delivery,
-                Delivery::BAD_SIGNATURE,
-                "block {number}'s signatures are wrong"
-            );
-            blocks.push(Block {
-                address,
-                data,
-                control,
-            });
-            address = control.next;
-        }
-        Ok(blocks)
+/// Runs a command that has been delivered, and gives its reply of `room` bytes.
+fn run_message(
+    function: &mut Function,
+    transport: &mut Transport,
+    firmware: &mut Firmware,
+    name: &str,
+    input: &[u8],
+    room: usize,
+    effect: Option<Effect>,
+) -> Vec<u8> {
+    let mut reply = vec![0; room];
+    let outcome =
+        struck(effect).and_then(|()| firmware.execute(function, transport, input, &mut reply));
+    let status = Status(commands::judge(function, name, outcome));
+    if function.monitor.log_commands {
+        log!("card{}:   => {status}", function.monitor.index);
     }
+    if effect == Some(Effect::Garbage) && room > ReplyHeader::SIZE {
+        noise::corrupt(function, &mut reply[ReplyHeader::SIZE..]);
+    }
+    ReplyHeader {
+        status,
+        syndrome: 0,
+    }
+    .encode_into(&mut reply);
+    reply
+}
 
-    /// Runs a command that has been delivered, and gives its reply of `room` bytes.
-    fn run_message(
-        &mut self,
-        name: &str,
-        input: &[u8],
-        room: usize,
-        effect: Option<Effect>,
-    ) -> Vec<u8> {
-        let mut reply = vec![0; room];
-        let outcome = struck(effect).and_then(|()| self.execute_mlx5(input, &mut reply));
-        let status = Status(self.judge(name, outcome));
-        if self.log_commands {
-            log!("card{}:   => {status}", self.index);
+fn write_reply(
+    function: &Function,
+    firmware: &Firmware,
+    entry: &mut Entry,
+    blocks: Vec<Block>,
+    reply: &[u8],
+) -> Outcome {
+    let (inline, payload) = reply.split_at(reply.len().min(INLINE_SIZE));
+    entry.output[..inline.len()].copy_from_slice(inline);
+    for (mut block, data) in blocks.into_iter().zip(payload.chunks(BLOCK_DATA_SIZE)) {
+        block.data[..data.len()].copy_from_slice(data);
+        if firmware.checksum(&function.profile) != mlx5::CHECKSUM_DISABLED {
+            block.control = block.control.signed(&block.data);
         }
-        if effect == Some(Effect::Garbage) && room > ReplyHeader::SIZE {
-            self.corrupt(&mut reply[ReplyHeader::SIZE..]);
-        }
-        ReplyHeader {
-            status,
-            syndrome: 0,
-        }
-        .encode_into(&mut reply);
-        reply
+        let bytes = [&block.data[..], &block.control.encode()].concat();
+        function
+            .tables
+            .memory
+            .write(block.address, &bytes)
+            .map_err(|_| Refusal::blameless(Delivery::BAD_OUTPUT_POINTER.0))?;
     }
-
-    fn write_reply(&self, entry: &mut Entry, blocks: Vec<Block>, reply: &[u8]) -> Outcome {
-        let (inline, payload) = reply.split_at(reply.len().min(INLINE_SIZE));
-        entry.output[..inline.len()].copy_from_slice(inline);
-        for (mut block, data) in blocks.into_iter().zip(payload.chunks(BLOCK_DATA_SIZE)) {
-            block.data[..data.len()].copy_from_slice(data);
-            if self.checksum() != mlx5::CHECKSUM_DISABLED {
-                block.control = block.control.signed(&block.data);
-            }
-            let bytes = [&block.data[..], &block.control.encode()].concat();
-            self.tables
-                .memory
-                .write(block.address, &bytes)
-                .map_err(|_| Refusal::blameless(Delivery::BAD_OUTPUT_POINTER.0))?;
-        }
-        Ok(())
-    }
+    Ok(())
 }

@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A QP's context in either family's form, and its attributes in a common one.
+//! Owns the conversion between a QP context, in either family's form, and common attributes.
 
 use super::Qp;
 use crate::{
     card::{
-        commands::{require, Outcome},
+        commands::{parse, require, Outcome},
+        function::Function,
         limits::Shape,
+        mailbox,
         protection::Buffer,
         receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
         send_queue::SendQueue,
         tables::Tables,
-        Card,
     },
     profile::{Chip, Profile},
 };
@@ -308,32 +309,34 @@ impl Context {
     }
 }
 
-impl Card {
-    /// The mailbox of a command that changes a QP.
-    pub(super) fn qp_input(&self, command: &Hcr) -> Outcome<(QpOptions, Context)> {
-        let bytes = self.read_mailbox(command, QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE)?;
-        let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
-        let (context, qpn) = if self.profile.chip == Chip::Connectx {
-            let context: connectx::QpContext = self.parse(context)?;
-            (Context::Connectx(context), context.qpn)
-        } else {
-            let context: infinihost::QpContext = self.parse(context)?;
-            (Context::Infinihost(context), context.qpn)
-        };
-        // iPXE leaves the number out.
-        require!(
-            qpn == 0 || qpn == command.in_modifier & super::NUMBER_MASK,
-            Parameter,
-            BAD_PARAM,
-            "the context is for QP {qpn:#x}"
-        );
-        let migration = context.attributes().migration;
-        require!(
-            migration.name().is_some(),
-            Parameter,
-            BAD_PARAM,
-            "path migration state {migration}"
-        );
-        Ok((self.parse(options)?, context))
-    }
+/// The mailbox of a command that changes a QP.
+pub fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)> {
+    let bytes = mailbox::read(
+        function,
+        command,
+        QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE,
+    )?;
+    let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
+    let (context, qpn) = if function.profile.chip == Chip::Connectx {
+        let context: connectx::QpContext = parse(function, context)?;
+        (Context::Connectx(context), context.qpn)
+    } else {
+        let context: infinihost::QpContext = parse(function, context)?;
+        (Context::Infinihost(context), context.qpn)
+    };
+    // iPXE leaves the number out.
+    require!(
+        qpn == 0 || qpn == command.in_modifier & super::NUMBER_MASK,
+        Parameter,
+        BAD_PARAM,
+        "the context is for QP {qpn:#x}"
+    );
+    let migration = context.attributes().migration;
+    require!(
+        migration.name().is_some(),
+        Parameter,
+        BAD_PARAM,
+        "path migration state {migration}"
+    );
+    Ok((parse(function, options)?, context))
 }

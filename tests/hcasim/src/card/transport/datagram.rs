@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Unreliable datagrams, and the special QPs, whose packets software builds.
+//! Owns the sending and receiving of datagrams, on UD QPs and on the special QPs, whose packets
+//! software builds.
 
-use super::{offload, responder::Refusal};
+use super::{offload, responder::Refusal, Transport};
 use crate::{
-    card::{qp::Qp, send_queue::Request, Card},
+    card::{function::Function, limits::port_number, qp::Qp, send_queue::Request},
     packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
 };
 use prm::{
@@ -21,16 +22,18 @@ const OWN_QKEY: u32 = 1 << 31;
 const MAX_HEADERS: u64 = 128;
 const MAX_LSO: u64 = 1 << 20;
 
-impl Card {
+impl Transport {
     pub(super) fn send_datagram(
         &mut self,
+        function: &mut Function,
         qp: &mut Qp,
         request: &Request,
         target: &DatagramSegment,
         lso: Option<&(u16, Vec<u8>)>,
     ) -> Result<(), Syndrome> {
         let (av, own) = (&target.av, qp.attributes.primary);
-        if av.pd != qp.attributes.pd || (self.tables.placement.check_av_port && av.port != own.port)
+        if av.pd != qp.attributes.pd
+            || (function.tables.placement.check_av_port && av.port != own.port)
         {
             return Err(Syndrome::LOCAL_QP_OPERATION);
         }
@@ -45,7 +48,7 @@ impl Card {
         if !fits {
             return Err(Syndrome::LOCAL_LENGTH);
         }
-        let data = self
+        let data = function
             .tables
             .gather(qp.owner(), &request.data, 0, request.len as usize)?;
         let payloads = match lso {
@@ -59,11 +62,12 @@ impl Card {
             Extra::None
         };
         for mut payload in payloads {
-            if lso.is_some() || (self.tables.placement.checksums && request.flags.l4_checksum) {
+            if lso.is_some() || (function.tables.placement.checksums && request.flags.l4_checksum) {
                 offload::fill_checksums(&mut payload);
             }
             let psn = qp.requester.take_psn();
             let mut packet = self.packet(
+                &function.profile,
                 qp,
                 &own.toward(av),
                 Operation::Send(Position::ONLY, extra),
@@ -80,7 +84,8 @@ impl Card {
                 qkey,
                 source_qpn: qp.qpn,
             };
-            self.transmit(
+            self.node.transmit(
+                function,
                 own.port,
                 Packet {
                     immediate: request.immediate,
@@ -94,6 +99,7 @@ impl Card {
 
     pub(super) fn send_raw(
         &mut self,
+        function: &mut Function,
         qp: &Qp,
         request: &Request,
         flags: MlxFlags,
@@ -101,17 +107,19 @@ impl Card {
         if request.len > qp.mtu() + MAX_HEADERS {
             return Err(Syndrome::LOCAL_LENGTH);
         }
-        let bytes = self
+        let bytes = function
             .tables
             .gather(qp.owner(), &request.data, 0, request.len as usize)?;
-        self.tables.recorder.note("packet", request.opcode, &bytes);
+        function
+            .tables
+            .recorder
+            .note("packet", request.opcode, &bytes);
         let mut packet = Packet::parse(&bytes)
             .filter(|packet| packet.is_for(Service::UD))
             .ok_or(Syndrome::LOCAL_QP_OPERATION)?;
-        let number = self
-            .port_number(qp.attributes.primary.port.into())
+        let number = port_number(&function.profile, qp.attributes.primary.port.into())
             .map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
-        let port = self.port(number);
+        let port = self.node.port(number);
         packet.lrh.vl = if flags.vl15 {
             MANAGEMENT_VL
         } else {
@@ -120,18 +128,28 @@ impl Card {
         if !flags.keep_slid {
             packet.lrh.slid = port.info.lid | packet.lrh.slid & port.path_mask();
         }
-        self.transmit(number, packet);
+        self.node.transmit(function, number, packet);
         Ok(())
     }
 
-    pub(super) fn receive_datagram(&mut self, qp: &mut Qp, packet: &Packet) {
-        if let Err(refusal) = self.place_datagram(qp, packet) {
-            self.refuse(qp, packet.bth.psn, refusal);
+    pub(super) fn receive_datagram(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        packet: &Packet,
+    ) {
+        if let Err(refusal) = self.place_datagram(function, qp, packet) {
+            self.refuse(function, qp, packet.bth.psn, refusal);
         }
     }
 
     /// The first bytes of a receive are kept for a GRH, whether or not there is one.
-    fn place_datagram(&mut self, qp: &mut Qp, packet: &Packet) -> Result<(), Refusal> {
+    fn place_datagram(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
         if !matches!(
             packet.operation(),
             Some(Operation::Send(
@@ -141,14 +159,15 @@ impl Card {
         ) {
             return Err(Refusal::Invalid);
         }
-        self.claim_receive(qp, self.target(qp, packet)?)?;
-        self.fill_receive(qp, Grh::SIZE as u64, &packet.payload)?;
+        self.claim_receive(function, qp, self.target(qp, packet)?)?;
+        self.fill_receive(&function.tables, qp, Grh::SIZE as u64, &packet.payload)?;
         if let Some(grh) = packet.grh {
-            self.fill_receive(qp, 0, &grh.encode())?;
+            self.fill_receive(&function.tables, qp, 0, &grh.encode())?;
         }
         let checksum_ok =
-            self.tables.placement.checksums && offload::checksums_hold(&packet.payload);
+            function.tables.placement.checksums && offload::checksums_hold(&packet.payload);
         self.finish_receive(
+            function,
             qp,
             packet,
             (Grh::SIZE + packet.payload.len()) as u64,

@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The sending half of a QP.
+//! Owns the sending half of a QP: its PSNs, its retries and its send CQEs.
 
-use super::BURST;
+use super::{Transport, BURST};
 use crate::{
     card::{
         cq::Completion,
+        function::Function,
+        limits,
         qp::Qp,
         receive_queue::MAX_CHAINS,
         send_queue::{Piece, Request, Work},
-        Card,
+        tables::Tables,
     },
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
@@ -108,57 +110,61 @@ impl Requester {
     }
 }
 
-impl Card {
-    pub(super) fn run_requester(&mut self, qp: &mut Qp) {
+impl Transport {
+    pub(super) fn run_requester(&mut self, function: &mut Function, qp: &mut Qp) {
         let running = |qp: &Qp| [QpState::RTS, QpState::DRAINING].contains(&qp.state);
         if running(qp)
             && qp
                 .requester
                 .deadline
-                .is_some_and(|deadline| deadline <= self.now)
+                .is_some_and(|deadline| deadline <= function.now)
         {
             qp.requester.deadline = None;
             if !std::mem::take(&mut qp.requester.not_ready) {
-                self.count_for_qp(qp, |c| &mut c.sq_num_to);
-                self.retry(qp);
+                self.errors
+                    .count_for_qp(&function.profile, qp, |c| &mut c.sq_num_to);
+                self.retry(function, qp);
             }
         }
-        if (0..BURST).all(|_| running(qp) && !qp.requester.not_ready && self.send_next(qp)) {
+        if (0..BURST)
+            .all(|_| running(qp) && !qp.requester.not_ready && self.send_next(function, qp))
+        {
             self.wake(qp);
         }
         let requester = &mut qp.requester;
         let exponent = qp.attributes.primary.ack_timeout;
         if requester.unacked < requester.sent && requester.deadline.is_none() && exponent != 0 {
             requester.deadline =
-                Some(self.now + Duration::from_nanos(4096 << exponent).max(MIN_ACK_TIMEOUT));
+                Some(function.now + Duration::from_nanos(4096 << exponent).max(MIN_ACK_TIMEOUT));
         }
         if let Some(deadline) = qp.requester.deadline.filter(|_| running(qp)) {
-            self.wake_at(qp, deadline);
+            self.wake_at(&function.tables, qp, deadline);
         }
-        self.check_drained(qp);
+        self.check_drained(function, qp);
     }
 
-    pub(in crate::card) fn check_drained(&mut self, qp: &mut Qp) {
+    pub fn check_drained(&mut self, function: &mut Function, qp: &mut Qp) {
         if qp.state == QpState::DRAINING && qp.requester.pending.is_empty() {
             qp.state = QpState::SQD;
             if qp.report_drained {
-                self.raise_for(EventType::SQ_DRAINED, qp.qpn);
+                self.events
+                    .raise_for(function, EventType::SQ_DRAINED, qp.qpn);
             }
         }
     }
 
-    /// Takes a request from the send queue. A queue that cannot be read fails its QP.
-    fn fetch(&mut self, qp: &mut Qp) -> Option<Request> {
+    /// Takes a WQE from the send queue. A queue that cannot be read fails its QP.
+    fn fetch_wqe(&mut self, function: &mut Function, qp: &mut Qp) -> Option<Request> {
         let (service, owner) = (qp.attributes.service, qp.owner());
         let queue = qp.sends.as_mut()?;
-        let taken = queue.take(&self.tables, service, owner);
+        let taken = queue.take(&function.tables, service, owner);
         if taken.is_err() {
             queue.abandon();
-            self.fail_qp(qp, Some(EventType::WQ_CATASTROPHIC));
+            self.fail_qp(function, qp, Some(EventType::WQ_CATASTROPHIC));
         }
         let request = taken.ok()??;
-        self.judge_send(qp, &request);
-        Some(self.limit_request(request))
+        self.kernel_queues.check_send_wqe(function, qp, &request);
+        Some(limits::limit_request(&function.profile, request))
     }
 
     /// Gives a new request its PSNs.
@@ -197,13 +203,16 @@ impl Card {
     }
 
     /// Sends one packet, or does one request that needs none. Says whether there may be more to do.
-    fn send_next(&mut self, qp: &mut Qp) -> bool {
+    fn send_next(&mut self, function: &mut Function, qp: &mut Qp) -> bool {
         let cursor = qp.requester.cursor();
         if qp.requester.next - qp.requester.unacked >= WINDOW {
             return false;
         }
         if cursor == qp.requester.pending.len() {
-            let Some(request) = (qp.state == QpState::RTS).then(|| self.fetch(qp)).flatten() else {
+            let Some(request) = (qp.state == QpState::RTS)
+                .then(|| self.fetch_wqe(function, qp))
+                .flatten()
+            else {
                 return false;
             };
             Self::enqueue(qp, request);
@@ -212,7 +221,7 @@ impl Card {
         let pending = &all[cursor];
         if pending.first == pending.end {
             // It waits for all before it, which keeps every kind of fence.
-            return cursor == 0 && self.run_local(qp);
+            return cursor == 0 && self.run_local(function, qp);
         }
         if pending.request.fence || pending.needs_response() {
             let outstanding = all
@@ -235,22 +244,29 @@ impl Card {
         } else {
             qp.requester.next + 1
         };
-        match self.request_packet(qp, pending) {
-            Ok(packet) => self.transmit(qp.attributes.primary.port, packet),
+        match self.request_packet(function, qp, pending) {
+            Ok(packet) => self
+                .node
+                .transmit(function, qp.attributes.primary.port, packet),
             // The error is reported once those before it have completed.
             Err(_) if cursor > 0 => return false,
-            Err(syndrome) => return self.fail_request(qp, syndrome),
+            Err(syndrome) => return self.fail_request(function, qp, syndrome),
         }
         qp.requester.next = next;
         qp.requester.sent = qp.requester.sent.max(next);
         if !qp.is_reliable() {
-            self.acknowledge(qp, next);
+            self.acknowledge(function, qp, next);
         }
         true
     }
 
     /// The packet of `pending` that has the next PSN.
-    fn request_packet(&self, qp: &Qp, pending: &Pending) -> Result<Packet, Syndrome> {
+    fn request_packet(
+        &self,
+        function: &Function,
+        qp: &Qp,
+        pending: &Pending,
+    ) -> Result<Packet, Syndrome> {
         let (request, psn) = (&pending.request, qp.requester.next);
         let offset = (psn - pending.first) * qp.mtu();
         let position = Position {
@@ -272,6 +288,7 @@ impl Card {
             _ => Operation::Send(position, extra),
         };
         let mut packet = self.packet(
+            &function.profile,
             qp,
             &qp.attributes.primary,
             operation,
@@ -304,7 +321,7 @@ impl Card {
                 }
             }
             _ => {
-                packet.payload = self.tables.gather(
+                packet.payload = function.tables.gather(
                     qp.owner(),
                     &request.data,
                     offset,
@@ -316,33 +333,41 @@ impl Card {
     }
 
     /// Does the oldest request, which needs no answer from a peer.
-    fn run_local(&mut self, qp: &mut Qp) -> bool {
+    fn run_local(&mut self, function: &mut Function, qp: &mut Qp) -> bool {
         let Some(pending) = qp.requester.pending.pop_front() else {
             return false;
         };
         let (request, owner) = (&pending.request, qp.owner());
         let refused = |Denied| Syndrome::WINDOW_BIND;
         let result = match &request.work {
-            Work::Datagram(target, lso) => self.send_datagram(qp, request, target, lso.as_ref()),
-            Work::Raw(flags) => self.send_raw(qp, request, *flags),
-            Work::Bind(bind) => self.tables.bind(owner, bind).map_err(refused),
+            Work::Datagram(target, lso) => {
+                self.send_datagram(function, qp, request, target, lso.as_ref())
+            }
+            Work::Raw(flags) => self.send_raw(function, qp, request, *flags),
+            Work::Bind(bind) => function.tables.bind(owner, bind).map_err(refused),
             Work::Register(_) if !qp.attributes.fast_register => Err(Syndrome::LOCAL_QP_OPERATION),
-            Work::Register(region) => self.tables.fast_register(owner, region).map_err(refused),
-            Work::Invalidate(key) => self.tables.invalidate(owner, *key, false).map_err(refused),
+            Work::Register(region) => function
+                .tables
+                .fast_register(owner, region)
+                .map_err(refused),
+            Work::Invalidate(key) => function
+                .tables
+                .invalidate(owner, *key, false)
+                .map_err(refused),
             Work::Malformed(syndrome) => Err(*syndrome),
             _ => Ok(()),
         };
         match result {
-            Ok(()) => self.finish(qp, request),
+            Ok(()) => self.finish(function, qp, request),
             Err(syndrome) => {
                 qp.requester.pending.push_front(pending);
-                self.fail_request(qp, syndrome);
+                self.fail_request(function, qp, syndrome);
             }
         }
         result.is_ok()
     }
 
-    fn finish(&mut self, qp: &mut Qp, request: &Request) {
+    fn finish(&mut self, function: &mut Function, qp: &mut Qp, request: &Request) {
         if request.flags.signaled.0 || qp.attributes.signal_all_sends {
             let completion = Completion {
                 wqe: request.id,
@@ -351,39 +376,39 @@ impl Card {
                 byte_count: request.len as u32,
                 ..Default::default()
             };
-            self.report(qp, qp.attributes.send_cqn, completion);
+            self.report(function, qp, qp.attributes.send_cqn, completion);
         }
     }
 
     /// Fails the oldest request, and with it the send queue or the whole QP. Always gives false.
-    fn fail_request(&mut self, qp: &mut Qp, syndrome: Syndrome) -> bool {
+    fn fail_request(&mut self, function: &mut Function, qp: &mut Qp, syndrome: Syndrome) -> bool {
         if qp.is_reliable() {
-            self.fail_qp(qp, None);
+            self.fail_qp(function, qp, None);
         } else if qp.state != QpState::ERROR {
             qp.state = QpState::SQ_ERROR;
         }
-        self.flush_sends(qp, syndrome);
+        self.flush_sends(function, qp, syndrome);
         false
     }
 
     /// Completes every send with an error, the oldest with `syndrome`.
-    pub(super) fn flush_sends(&mut self, qp: &mut Qp, syndrome: Syndrome) {
+    pub(super) fn flush_sends(&mut self, function: &mut Function, qp: &mut Qp, syndrome: Syndrome) {
         let taken = qp
             .requester
             .pending
             .drain(..)
             .map(|pending| pending.request);
         let mut requests = Vec::from_iter(taken.map(|request| (request.id, request.starts_chain)));
-        let queued = std::iter::from_fn(|| self.fetch(qp)).take(MAX_CHAINS);
+        let queued = std::iter::from_fn(|| self.fetch_wqe(function, qp)).take(MAX_CHAINS);
         requests.extend(queued.map(|request| (request.id, request.starts_chain)));
         // What is left can only be a chain that links to itself.
         qp.sends.iter_mut().for_each(|queue| queue.abandon());
         qp.requester.start(qp.requester.next_psn());
-        self.report_failed(qp, true, &requests, syndrome);
+        self.report_failed(function, qp, true, &requests, syndrome);
     }
 
     /// Notes that every PSN before `end` has arrived, and completes the requests that this ends.
-    fn acknowledge(&mut self, qp: &mut Qp, end: u64) {
+    fn acknowledge(&mut self, function: &mut Function, qp: &mut Qp, end: u64) {
         let requester = &mut qp.requester;
         if end <= requester.unacked {
             return;
@@ -399,30 +424,36 @@ impl Card {
             .is_some_and(|pending| pending.first < pending.end && pending.end <= end)
         {
             if let Some(done) = qp.requester.pending.pop_front() {
-                self.finish(qp, &done.request);
+                self.finish(function, qp, &done.request);
             }
         }
     }
 
     /// Goes back to the oldest packet that has not been acknowledged, if retries are left.
-    fn retry(&mut self, qp: &mut Qp) {
+    fn retry(&mut self, function: &mut Function, qp: &mut Qp) {
         if qp.requester.retries >= qp.attributes.retry_count {
             if qp.attributes.migration != Migration::ARMED {
-                self.fail_request(qp, Syndrome::RETRY_EXCEEDED);
+                self.fail_request(function, qp, Syndrome::RETRY_EXCEEDED);
                 return;
             }
-            self.migrate(qp);
+            self.migrate(function, qp);
             qp.requester.retries = 0;
         } else {
             qp.requester.retries += 1;
         }
-        self.stats.packets.retries += 1;
+        function.monitor.stats.packets.retries += 1;
         let requester = &mut qp.requester;
         (requester.next, requester.retrying, requester.deadline) = (requester.unacked, true, None);
     }
 
     /// Takes an ACK, a NAK, or the response to a read or an atomic.
-    pub(super) fn take_response(&mut self, qp: &mut Qp, operation: Operation, packet: &Packet) {
+    pub(super) fn take_response(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        operation: Operation,
+        packet: &Packet,
+    ) {
         let requester = &qp.requester;
         let psn = requester.unacked
             + u64::from(packet.bth.psn.wrapping_sub(requester.unacked as u32) & PSN_MASK);
@@ -440,7 +471,7 @@ impl Card {
             .take_while(|pending| pending.first < end)
             .find(|pending| pending.needs_response());
         let reach = unanswered.map_or(end, |pending| pending.first.max(qp.requester.unacked));
-        self.acknowledge(qp, reach);
+        self.acknowledge(function, qp, reach);
         if qp.state == QpState::ERROR || (plain_ack && reach == end) {
             return;
         }
@@ -451,49 +482,54 @@ impl Card {
             Nak::from_code(packet.aeth.code),
         ) {
             (Operation::Ack, NAK, Some(Nak::Sequence)) => {
-                self.count_for_qp(qp, |c| &mut c.sq_num_oos);
+                self.errors
+                    .count_for_qp(&function.profile, qp, |c| &mut c.sq_num_oos);
                 None
             }
             _ if reach < end => None,
-            (Operation::Ack, RNR_NAK, _) => return self.wait_for_receiver(qp, packet.aeth.code),
+            (Operation::Ack, RNR_NAK, _) => {
+                return self.wait_for_receiver(function, qp, packet.aeth.code)
+            }
             (Operation::Ack, NAK, Some(Nak::InvalidRequest)) => {
                 Some(Syndrome::REMOTE_INVALID_REQUEST)
             }
             (Operation::Ack, NAK, Some(Nak::RemoteAccess)) => Some(Syndrome::REMOTE_ACCESS),
             (Operation::Ack, NAK, Some(Nak::RemoteOperation)) => Some(Syndrome::REMOTE_OPERATION),
             (Operation::Ack, ..) => Some(Syndrome::BAD_RESPONSE),
-            _ => match self.place_response(qp, operation, packet) {
-                Ok(()) => return self.acknowledge(qp, psn + 1),
+            _ => match self.place_response(&function.tables, qp, operation, packet) {
+                Ok(()) => return self.acknowledge(function, qp, psn + 1),
                 Err(syndrome) => Some(syndrome),
             },
         };
         match syndrome {
-            Some(syndrome) => drop(self.fail_request(qp, syndrome)),
+            Some(syndrome) => drop(self.fail_request(function, qp, syndrome)),
             None if qp.requester.retrying || qp.requester.not_ready => {}
-            None => self.retry(qp),
+            None => self.retry(function, qp),
         }
     }
 
-    fn wait_for_receiver(&mut self, qp: &mut Qp, code: u8) {
-        self.count_for_qp(qp, |c| &mut c.sq_num_rnr);
+    fn wait_for_receiver(&mut self, function: &mut Function, qp: &mut Qp, code: u8) {
+        self.errors
+            .count_for_qp(&function.profile, qp, |c| &mut c.sq_num_rnr);
         let (requester, most) = (&mut qp.requester, qp.attributes.primary.rnr_retry);
         if requester.not_ready {
             return;
         }
         if most != FOREVER && requester.rnr_retries >= most {
-            self.fail_request(qp, Syndrome::RNR_RETRY_EXCEEDED);
+            self.fail_request(function, qp, Syndrome::RNR_RETRY_EXCEEDED);
             return;
         }
         // A wait that has no end must not keep a host processor busy.
         let floor = Duration::from_micros(10 << requester.rnr_retries.min(7));
         requester.rnr_retries = requester.rnr_retries.saturating_add(1);
         (requester.next, requester.retries, requester.not_ready) = (requester.unacked, 0, true);
-        requester.deadline = Some(self.now + rnr_wait(code).max(floor));
+        requester.deadline = Some(function.now + rnr_wait(code).max(floor));
     }
 
     /// Writes the data of a response to the oldest request.
     fn place_response(
         &self,
+        tables: &Tables,
         qp: &Qp,
         operation: Operation,
         packet: &Packet,
@@ -515,7 +551,6 @@ impl Card {
             Piece::Entry(entry) => Some(*entry),
             Piece::Inline(_) => None,
         });
-        self.tables
-            .scatter(qp.owner(), &Vec::from_iter(entries), offset, data)
+        tables.scatter(qp.owner(), &Vec::from_iter(entries), offset, data)
     }
 }

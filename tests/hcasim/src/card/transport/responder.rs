@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The receiving half of a connected QP.
+//! Owns the receiving half of a connected QP: its PSNs, its receive WQEs and their CQEs.
 
 mod replies;
 
-use super::BURST;
+use super::{Transport, BURST};
 use crate::{
     card::{
         cq::Completion,
+        function::Function,
+        limits::{self, port_number},
         protection::{Access, Owner},
         qp::Qp,
         receive_queue::Receive,
-        Card,
+        tables::Tables,
     },
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
@@ -35,7 +37,7 @@ const NO_CREDITS: u8 = 0x1f;
 /// The most atomics whose results are kept for a retry.
 const HISTORY: usize = 128;
 /// A Tavor receive doorbell is a posted write, which on this bus can be overtaken by a packet that
-/// was sent after it. So a packet that finds no request waits this long, looking this often.
+/// was sent after it. So a packet that finds no WQE waits this long, looking this often.
 const DOORBELL_GRACE: Duration = Duration::from_millis(10);
 const DOORBELL_POLL: Duration = Duration::from_micros(200);
 const MAX_HELD: usize = 4096;
@@ -61,7 +63,7 @@ pub(super) enum Refusal {
     NotReady,
     Invalid,
     Access,
-    /// The receive request is at fault.
+    /// The receive WQE is at fault.
     Receive(Syndrome),
     /// The receive queue cannot be read.
     Broken,
@@ -75,7 +77,7 @@ pub struct Responder {
     resyncing: bool,
     established: bool,
     message: Option<Message>,
-    /// The receive request in use.
+    /// The receive WQE in use.
     receive: Option<(Receive, Target)>,
     replies: VecDeque<Reply>,
     /// Recent atomics' PSNs and results.
@@ -121,34 +123,37 @@ fn combine(operation: Operation, packet: &Packet, old: u64) -> u64 {
     }
 }
 
-impl Card {
-    pub(super) fn run_responder(&mut self, qp: &mut Qp) {
+impl Transport {
+    pub(super) fn run_responder(&mut self, function: &mut Function, qp: &mut Qp) {
         while let Some((until, packet)) = qp.responder.held.pop_front() {
-            if self.now < until && self.lacks_receive(qp, &packet) {
+            if function.now < until && self.lacks_receive(&function.tables, qp, &packet) {
                 qp.responder.held.push_front((until, packet));
-                self.wake_at(qp, self.now + DOORBELL_POLL);
+                self.wake_at(&function.tables, qp, function.now + DOORBELL_POLL);
                 break;
             }
-            self.process(qp, &packet);
+            self.process(function, qp, &packet);
         }
-        if (0..BURST).all(|_| self.send_reply(qp)) {
+        if (0..BURST).all(|_| self.send_reply(function, qp)) {
             self.wake(qp);
         }
     }
 
-    pub(super) fn take_request(&mut self, qp: &mut Qp, packet: Packet) {
+    pub(super) fn take_request(&mut self, function: &mut Function, qp: &mut Qp, packet: Packet) {
         let held = qp.responder.held.len();
-        if held == 0 && !(self.profile.chip == Chip::Tavor && self.lacks_receive(qp, &packet)) {
-            self.process(qp, &packet);
+        if held == 0
+            && !(function.profile.chip == Chip::Tavor
+                && self.lacks_receive(&function.tables, qp, &packet))
+        {
+            self.process(function, qp, &packet);
         } else if held < MAX_HELD {
             qp.responder
                 .held
-                .push_back((self.now + DOORBELL_GRACE, packet));
+                .push_back((function.now + DOORBELL_GRACE, packet));
             self.wake(qp);
         }
     }
 
-    fn lacks_receive(&self, qp: &Qp, packet: &Packet) -> bool {
+    fn lacks_receive(&self, tables: &Tables, qp: &Qp, packet: &Packet) -> bool {
         let needs = matches!(
             packet.operation(),
             Some(
@@ -159,23 +164,24 @@ impl Card {
         let shared = qp
             .attributes
             .srqn
-            .and_then(|srqn| self.state.srqs.get(&srqn))
+            .and_then(|srqn| self.srqs.queues.get(&srqn))
             .map(|srq| &srq.queue);
         needs
             && shared
                 .or(qp.receives.as_ref())
-                .is_some_and(|queue| queue.available(&self.tables) == Ok(0))
+                .is_some_and(|queue| queue.available(tables) == Ok(0))
     }
 
-    fn process(&mut self, qp: &mut Qp, packet: &Packet) {
+    fn process(&mut self, function: &mut Function, qp: &mut Qp, packet: &Packet) {
         if qp.state == QpState::ERROR {
             return;
         }
         if [Service::UD, Service::MLX].contains(&qp.attributes.service) {
-            return self.receive_datagram(qp, packet);
+            return self.receive_datagram(function, qp, packet);
         }
         if qp.state == QpState::RTR && !std::mem::replace(&mut qp.responder.established, true) {
-            self.raise_for(EventType::COMM_ESTABLISHED, qp.qpn);
+            self.events
+                .raise_for(function, EventType::COMM_ESTABLISHED, qp.qpn);
         }
         let psn = packet.bth.psn;
         let lead = psn.wrapping_sub(qp.responder.expected) & PSN_MASK;
@@ -184,33 +190,54 @@ impl Card {
                 // The message in progress is lost, and the next that starts is taken.
                 qp.responder.message = None;
             } else if lead > PSN_MASK / 2 {
-                self.count_for_qp(qp, |c| &mut c.rq_num_dup);
-                return self.answer_duplicate(qp, packet);
+                self.errors
+                    .count_for_qp(&function.profile, qp, |c| &mut c.rq_num_dup);
+                return self.answer_duplicate(function, qp, packet);
             } else {
                 if !std::mem::replace(&mut qp.responder.resyncing, true) {
-                    self.count_for_qp(qp, |c| &mut c.rq_num_oos);
-                    self.answer(qp, qp.responder.expected, NAK, Nak::Sequence as u8, None);
+                    self.errors
+                        .count_for_qp(&function.profile, qp, |c| &mut c.rq_num_oos);
+                    self.answer(
+                        function,
+                        qp,
+                        qp.responder.expected,
+                        NAK,
+                        Nak::Sequence as u8,
+                        None,
+                    );
                 }
                 return;
             }
         }
         qp.responder.resyncing = false;
-        match self.carry_out(qp, packet) {
+        match self.carry_out(function, qp, packet) {
             Ok(psns) => qp.responder.expected = psn.wrapping_add(psns) & PSN_MASK,
-            Err(refusal) => self.refuse(qp, psn, refusal),
+            Err(refusal) => self.refuse(function, qp, psn, refusal),
         }
     }
 
-    pub(super) fn refuse(&mut self, qp: &mut Qp, psn: u32, refusal: Refusal) {
+    pub(super) fn refuse(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        psn: u32,
+        refusal: Refusal,
+    ) {
         match (&refusal, qp.attributes.service) {
             (Refusal::NotReady, Service::UD | Service::MLX) => {
-                self.count_for_card(|c| &mut c.rq_num_udsdprd)
+                self.errors.count_for_card(|c| &mut c.rq_num_udsdprd)
             }
             _ if !qp.is_reliable() => {}
-            (Refusal::NotReady, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rnr),
-            (Refusal::Invalid, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rire),
-            (Refusal::Access, _) => self.count_for_qp(qp, |c| &mut c.rq_num_rae),
-            // A receive WQE's error is counted with its completion.
+            (Refusal::NotReady, _) => self
+                .errors
+                .count_for_qp(&function.profile, qp, |c| &mut c.rq_num_rnr),
+            (Refusal::Invalid, _) => self
+                .errors
+                .count_for_qp(&function.profile, qp, |c| &mut c.rq_num_rire),
+            (Refusal::Access, _) => self
+                .errors
+                .count_for_qp(&function.profile, qp, |c| &mut c.rq_num_rae),
+            // A receive WQE's error is counted with its CQE.
             _ => {}
         }
         let (nak, event, syndrome) = match refusal {
@@ -218,9 +245,16 @@ impl Card {
                 return qp.responder.message = None
             }
             Refusal::NotReady => {
-                self.stats.packets.rnr_naks += 1;
+                function.monitor.stats.packets.rnr_naks += 1;
                 qp.responder.resyncing = true;
-                return self.answer(qp, psn, RNR_NAK, qp.attributes.min_rnr_timer, None);
+                return self.answer(
+                    function,
+                    qp,
+                    psn,
+                    RNR_NAK,
+                    qp.attributes.min_rnr_timer,
+                    None,
+                );
             }
             Refusal::Invalid => (
                 Nak::InvalidRequest,
@@ -243,14 +277,14 @@ impl Card {
             Refusal::Receive(syndrome) => (Nak::RemoteOperation, None, syndrome),
         };
         if qp.is_reliable() {
-            self.answer(qp, psn, NAK, nak as u8, None);
+            self.answer(function, qp, psn, NAK, nak as u8, None);
         }
-        self.abort_receive(qp, syndrome);
-        // A datagram that is too long costs its request, but anyone could have sent it.
+        self.abort_receive(function, qp, syndrome);
+        // A datagram that is too long costs its WQE, but anyone could have sent it.
         if !(syndrome == Syndrome::LOCAL_LENGTH
             && [Service::UD, Service::MLX].contains(&qp.attributes.service))
         {
-            self.fail_qp(qp, event);
+            self.fail_qp(function, qp, event);
         }
     }
 
@@ -268,8 +302,8 @@ impl Card {
         };
         if xrc {
             let srq = self
-                .state
                 .srqs
+                .queues
                 .get(&packet.xrc_srq)
                 .filter(|srq| srq.xrcd == qp.attributes.xrcd && srq.cqn != 0);
             let srq = srq.ok_or(Refusal::Access)?;
@@ -278,40 +312,55 @@ impl Card {
         Ok(target)
     }
 
-    /// Makes sure that the QP has a receive request in hand.
-    pub(super) fn claim_receive(&mut self, qp: &mut Qp, mut target: Target) -> Result<(), Refusal> {
+    /// Makes sure that the QP has a receive WQE in hand.
+    pub(super) fn claim_receive(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        mut target: Target,
+    ) -> Result<(), Refusal> {
         if qp.responder.receive.is_none() {
             let taken = match (target.srqn, &mut qp.receives) {
                 (Some(srqn), _) => {
-                    target.owner.pd = self.state.srqs.get(&srqn).ok_or(Refusal::Broken)?.pd;
-                    self.take_shared(srqn)
+                    target.owner.pd = self.srqs.queues.get(&srqn).ok_or(Refusal::Broken)?.pd;
+                    self.srqs.take_wqe(function, &mut self.events, srqn)
                 }
-                (None, Some(queue)) => queue.take(&self.tables),
+                (None, Some(queue)) => queue.take(&function.tables),
                 (None, None) => Ok(None),
             };
             let taken = taken.map_err(|Denied| Refusal::Broken)?;
             let mut receive = taken.ok_or(Refusal::NotReady)?;
-            self.judge_receive(qp, &receive);
-            receive.scatter.truncate(self.max_scatter());
+            self.kernel_queues
+                .check_receive_wqe(&mut function.monitor, qp, &receive);
+            receive
+                .scatter
+                .truncate(limits::max_scatter(&function.profile));
             qp.responder.receive = Some((receive, target));
         }
         Ok(())
     }
 
-    /// Writes to the receive request in hand.
-    pub(super) fn fill_receive(&self, qp: &Qp, offset: u64, data: &[u8]) -> Result<(), Refusal> {
+    /// Writes to the receive WQE in hand.
+    pub(super) fn fill_receive(
+        &self,
+        tables: &Tables,
+        qp: &Qp,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Refusal> {
         let (receive, target) = qp.responder.receive.as_ref().ok_or(Refusal::Invalid)?;
-        self.tables
+        tables
             .scatter(target.owner, &receive.scatter, offset, data)
             .map_err(Refusal::Receive)
     }
 
-    fn end_receive(&mut self, qp: &mut Qp, mut completion: Completion) {
+    fn end_receive(&mut self, function: &mut Function, qp: &mut Qp, mut completion: Completion) {
         if let Some((receive, target)) = qp.responder.receive.take() {
             if qp.attributes.service == Service::XRC {
                 completion.remote_qpn = target.srqn.unwrap_or(0);
             }
             self.report(
+                function,
                 qp,
                 target.cqn,
                 Completion {
@@ -322,8 +371,14 @@ impl Card {
         }
     }
 
-    pub(super) fn abort_receive(&mut self, qp: &mut Qp, syndrome: Syndrome) {
+    pub(super) fn abort_receive(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        syndrome: Syndrome,
+    ) {
         self.end_receive(
+            function,
             qp,
             Completion {
                 error: Some(syndrome),
@@ -332,9 +387,10 @@ impl Card {
         );
     }
 
-    /// Completes the receive request in hand, with the message that `packet` ends.
+    /// Completes the receive WQE in hand, with the message that `packet` ends.
     pub(super) fn finish_receive(
         &mut self,
+        function: &mut Function,
         qp: &mut Qp,
         packet: &Packet,
         len: u64,
@@ -347,7 +403,7 @@ impl Card {
             byte_count: len as u32,
             solicited: packet.bth.solicited,
             immediate: extra.then_some(packet.immediate),
-            pkey_index: self.pkey_index(qp, packet).unwrap_or(0) as u16,
+            pkey_index: self.pkey_index(&function.profile, qp, packet).unwrap_or(0) as u16,
             remote_qpn: if datagram {
                 packet.deth.source_qpn
             } else {
@@ -355,49 +411,50 @@ impl Card {
             },
             remote_lid: packet.lrh.slid,
             sl: packet.lrh.sl,
-            path_bits: self
-                .port_number(qp.attributes.primary.port.into())
+            path_bits: port_number(&function.profile, qp.attributes.primary.port.into())
                 .map_or(0, |port| {
-                    (packet.lrh.dlid & self.port(port).path_mask()) as u8
+                    (packet.lrh.dlid & self.node.port(port).path_mask()) as u8
                 }),
             grh: datagram && packet.grh.is_some(),
             checksum_ok,
             ..Default::default()
         };
-        self.end_receive(qp, completion);
+        self.end_receive(function, qp, completion);
     }
 
     /// Does what a packet in sequence asks, and gives the number of PSNs that it takes.
-    fn carry_out(&mut self, qp: &mut Qp, packet: &Packet) -> Result<u32, Refusal> {
+    fn carry_out(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        packet: &Packet,
+    ) -> Result<u32, Refusal> {
         let target = self.target(qp, packet)?;
         let psn = packet.bth.psn;
         match packet.operation().ok_or(Refusal::Invalid)? {
-            Operation::Send(position, extra) => {
-                self.place(qp, target, packet, position, extra, false)?
-            }
-            Operation::Write(position, extra) => {
-                self.place(qp, target, packet, position, extra, true)?
+            Operation::Send(position, extra) | Operation::Write(position, extra) => {
+                self.place(function, qp, target, packet, position, extra)?
             }
             _ if !qp.is_reliable() || qp.responder.message.is_some() => {
                 return Err(Refusal::Invalid)
             }
             Operation::ReadRequest => {
-                self.start_read(qp, target, packet)?;
+                self.start_read(function, qp, target, packet)?;
                 qp.responder.count_message();
                 return Ok(u64::from(packet.reth.length).div_ceil(qp.mtu()).max(1) as u32);
             }
             operation => {
-                let original = self.run_atomic(qp, target, operation, packet)?;
+                let original = self.run_atomic(&function.tables, qp, target, operation, packet)?;
                 let responder = &mut qp.responder;
                 responder.atomics.truncate(HISTORY - 1);
                 responder.atomics.push_front((psn, original));
                 responder.count_message();
-                self.answer(qp, psn, ACK, NO_CREDITS, Some(original));
+                self.answer(function, qp, psn, ACK, NO_CREDITS, Some(original));
                 return Ok(1);
             }
         }
         if packet.bth.ack_request && qp.is_reliable() {
-            self.answer(qp, psn, ACK, NO_CREDITS, None);
+            self.answer(function, qp, psn, ACK, NO_CREDITS, None);
         }
         Ok(1)
     }
@@ -405,13 +462,14 @@ impl Card {
     /// Places one packet of a send or a write.
     fn place(
         &mut self,
+        function: &mut Function,
         qp: &mut Qp,
         target: Target,
         packet: &Packet,
         position: Position,
         extra: Extra,
-        write: bool,
     ) -> Result<(), Refusal> {
+        let write = matches!(packet.operation(), Some(Operation::Write(..)));
         let message = match (qp.responder.message, position.first) {
             (Some(message), false) if message.write.is_some() == write => message,
             (old, true) if old.is_none() || !qp.is_reliable() => Message {
@@ -435,7 +493,7 @@ impl Card {
             }
             // With no data there is nothing for a key to guard.
             let span = (total > 0).then(|| {
-                self.tables.resolve(
+                function.tables.resolve(
                     target.owner,
                     reth.rkey,
                     Access::RemoteWrite,
@@ -445,17 +503,20 @@ impl Card {
             });
             let span = span.transpose().map_err(|Denied| Refusal::Access)?;
             if extra == Extra::Immediate {
-                self.claim_receive(qp, target)?;
+                self.claim_receive(function, qp, target)?;
             }
             span.map_or(Ok(()), |span| {
-                self.tables.write(span, message.received, &packet.payload)
+                function
+                    .tables
+                    .write(span, message.received, &packet.payload)
             })
             .map_err(|Denied| Refusal::Access)?;
         } else {
-            self.claim_receive(qp, target)?;
-            self.fill_receive(qp, message.received, &packet.payload)?;
+            self.claim_receive(function, qp, target)?;
+            self.fill_receive(&function.tables, qp, message.received, &packet.payload)?;
             if extra == Extra::Invalidate {
-                self.tables
+                function
+                    .tables
                     .invalidate(target.owner, packet.immediate, true)
                     .map_err(|Denied| Refusal::Access)?;
             }
@@ -467,20 +528,26 @@ impl Card {
         if position.last {
             qp.responder.count_message();
             if !write || extra == Extra::Immediate {
-                self.finish_receive(qp, packet, received, false);
+                self.finish_receive(function, qp, packet, received, false);
             }
         }
         Ok(())
     }
 
-    fn start_read(&mut self, qp: &mut Qp, target: Target, packet: &Packet) -> Result<(), Refusal> {
+    fn start_read(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        target: Target,
+        packet: &Packet,
+    ) -> Result<(), Refusal> {
         let reth = packet.reth;
         if !qp.attributes.remote_read || u64::from(reth.length) > 1 << qp.attributes.log_max_message
         {
             return Err(Refusal::Invalid);
         }
         if reth.length > 0 {
-            let span = self.tables.resolve(
+            let span = function.tables.resolve(
                 target.owner,
                 reth.rkey,
                 Access::RemoteRead,
@@ -490,6 +557,7 @@ impl Card {
             span.map_err(|Denied| Refusal::Access)?;
         }
         self.queue_reply(
+            function,
             qp,
             Reply::Read {
                 psn: packet.bth.psn,
@@ -504,6 +572,7 @@ impl Card {
     /// INIT_HCA said that the host is little-endian, so the value is kept in that order.
     fn run_atomic(
         &mut self,
+        tables: &Tables,
         qp: &Qp,
         target: Target,
         operation: Operation,
@@ -516,7 +585,6 @@ impl Card {
         {
             return Err(Refusal::Invalid);
         }
-        let tables = &self.tables;
         let span = tables.resolve(
             target.owner,
             packet.atomic.rkey,

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What a responder sends back: ACKs, NAKs, and the data of reads and atomics.
+//! Owns what a responder sends back: ACKs, NAKs, and the data of reads and atomics.
 
 use super::{Refusal, NO_CREDITS};
 use crate::{
     card::{
+        function::Function,
         protection::{Access, Owner},
         qp::Qp,
-        Card,
+        transport::Transport,
     },
     packet::{Operation, Packet, Position, ACK, PSN_MASK},
 };
@@ -31,9 +32,14 @@ pub(super) enum Reply {
     },
 }
 
-impl Card {
+impl Transport {
     /// Answers a packet that has been carried out already.
-    pub(super) fn answer_duplicate(&mut self, qp: &mut Qp, packet: &Packet) {
+    pub(super) fn answer_duplicate(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        packet: &Packet,
+    ) {
         let psn = packet.bth.psn;
         match packet.operation() {
             Some(Operation::ReadRequest) => {
@@ -45,25 +51,26 @@ impl Card {
                 });
                 if let Err(refusal) = self
                     .target(qp, packet)
-                    .and_then(|target| self.start_read(qp, target, packet))
+                    .and_then(|target| self.start_read(function, qp, target, packet))
                 {
-                    self.refuse(qp, psn, refusal);
+                    self.refuse(function, qp, psn, refusal);
                 }
             }
             Some(operation) if operation.is_atomic() => {
                 if let Some(&(_, original)) =
                     qp.responder.atomics.iter().find(|(done, _)| *done == psn)
                 {
-                    self.answer(qp, psn, ACK, NO_CREDITS, Some(original));
+                    self.answer(function, qp, psn, ACK, NO_CREDITS, Some(original));
                 }
             }
-            _ if packet.bth.ack_request => self.answer(qp, psn, ACK, NO_CREDITS, None),
+            _ if packet.bth.ack_request => self.answer(function, qp, psn, ACK, NO_CREDITS, None),
             _ => {}
         }
     }
 
     pub(super) fn answer(
         &mut self,
+        function: &mut Function,
         qp: &mut Qp,
         psn: u32,
         kind: u8,
@@ -76,6 +83,7 @@ impl Card {
             msn: qp.responder.msn,
         };
         self.queue_reply(
+            function,
             qp,
             Reply::Ack {
                 psn,
@@ -86,13 +94,13 @@ impl Card {
     }
 
     /// Answers go out in order. One with none before it starts at once.
-    pub(super) fn queue_reply(&mut self, qp: &mut Qp, reply: Reply) {
+    pub(super) fn queue_reply(&mut self, function: &mut Function, qp: &mut Qp, reply: Reply) {
         let replies = &mut qp.responder.replies;
         if replies.len() < MAX_REPLIES {
             replies.push_back(reply);
         }
         if replies.len() == 1 {
-            self.send_reply(qp);
+            self.send_reply(function, qp);
         }
         if !qp.responder.replies.is_empty() {
             self.wake(qp);
@@ -100,7 +108,7 @@ impl Card {
     }
 
     /// Sends one packet of an answer, if there is one to send.
-    pub(super) fn send_reply(&mut self, qp: &mut Qp) -> bool {
+    pub(super) fn send_reply(&mut self, function: &mut Function, qp: &mut Qp) -> bool {
         let path = qp.attributes.primary;
         let packet = match qp.responder.replies.pop_front() {
             None => return false,
@@ -117,7 +125,7 @@ impl Card {
                 Packet {
                     aeth,
                     original: original.unwrap_or(0),
-                    ..self.packet(qp, &path, operation, psn)
+                    ..self.packet(&function.profile, qp, &path, operation, psn)
                 }
             }
             Some(Reply::Read {
@@ -130,16 +138,17 @@ impl Card {
                 let mut payload = vec![0; len as usize];
                 // The key is checked for each packet, since the region can go at any time.
                 let span = || {
-                    self.tables
+                    function
+                        .tables
                         .resolve(owner, reth.rkey, Access::RemoteRead, reth.address, len)
                 };
                 if len > 0
                     && span()
-                        .and_then(|span| self.tables.read(span, 0, &mut payload))
+                        .and_then(|span| function.tables.read(span, 0, &mut payload))
                         .is_err()
                 {
                     qp.responder.replies.clear();
-                    self.refuse(qp, psn, Refusal::Access);
+                    self.refuse(function, qp, psn, Refusal::Access);
                     return false;
                 }
                 let rest = Reth {
@@ -167,11 +176,11 @@ impl Card {
                 Packet {
                     aeth,
                     payload,
-                    ..self.packet(qp, &path, operation, psn)
+                    ..self.packet(&function.profile, qp, &path, operation, psn)
                 }
             }
         };
-        self.transmit(path.port, packet);
+        self.node.transmit(function, path.port, packet);
         true
     }
 }
