@@ -2,42 +2,23 @@
 
 //! Owns the parts of one adapter, and passes the host's accesses, packets and time to them.
 //!
-//! A part owns its state, and its methods are given the other parts that they need:
+//! A part owns its state, and its methods are given the other parts that they need. From the
+//! bottom:
 //!
-//! - [`function`] is the PCI function: configuration space, DMA, interrupts and health. Its
-//!   [`tables`] reach ICM, the MPT and the MTT, and its [`monitor`] keeps the violations.
-//! - [`transport`] is the data path. It runs the QPs, and holds the EQs ([`eq`]), CQs ([`cq`]),
-//!   SRQs ([`srq`]), multicast groups and [`ports`].
-//! - [`hcr`] is the firmware of InfiniHost and ConnectX, and [`mlx5`] that of mlx5. Both keep their
-//!   commands in flight in [`commands`].
-//! - [`registers`] and [`doorbells`] decode the BARs.
+//! - [`function`] is the PCI function: configuration space, DMA, interrupts and health.
+//! - [`transport`] is the data path: EQs, CQs, SRQs, QPs, multicast groups and ports.
+//! - [`hcr`] is the firmware of InfiniHost and ConnectX, and [`mlx5`] that of mlx5. They make the
+//!   transport's objects, and keep their commands in flight in [`commands`].
+//! - [`registers`] decodes the BARs.
 
-mod boot;
 mod commands;
-mod cq;
-mod diagnostics;
-mod doorbells;
-mod eq;
 mod function;
 mod hcr;
-mod kernel_queues;
-mod limits;
-mod mailbox;
 mod mlx5;
-mod monitor;
-mod multicast;
 mod noise;
-mod placement;
-mod ports;
-mod protection;
-mod qp;
-mod receive_queue;
+mod outcome;
 mod registers;
 pub(crate) mod reserved;
-mod secure_host;
-mod send_queue;
-mod srq;
-mod tables;
 mod transport;
 
 use crate::{
@@ -52,9 +33,8 @@ use crate::{
     stats::Stats,
 };
 use commands::{Command, Commands};
-use doorbells::Doorbells;
 use function::Function;
-use hcr::Firmware;
+use hcr::{doorbells::Doorbells, Firmware};
 use mlx5::Mlx5;
 use std::time::Instant;
 use transport::Transport;

@@ -2,9 +2,14 @@
 
 //! Owns the PCI function: its configuration space, DMA, interrupts, clock, resets and health.
 //!
-//! Every other part of a card reaches the host through it.
+//! Every other part of a card reaches the host through it. [`tables`] and [`protection`] translate
+//! ICM addresses and keys, and [`monitor`] keeps the violations.
 
-use super::{monitor::Monitor, tables::Tables};
+pub mod monitor;
+pub mod placement;
+pub mod protection;
+pub mod tables;
+
 use crate::{
     fabric::Options,
     fault::Faults,
@@ -15,8 +20,11 @@ use crate::{
     recorder::Recorder,
     stats::Rule,
 };
+use monitor::Monitor;
 use prm::infinihost::ErrorType;
 use std::time::{Duration, Instant};
+use tables::Tables;
+
 /// How long after a reset commands are refused. A driver must wait a second, but it counts from
 /// its write, and the model from when that write arrives.
 const RESET_TIME: Duration = Duration::from_millis(750);

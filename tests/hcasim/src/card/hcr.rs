@@ -1,23 +1,36 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the HCR, the command register of InfiniHost and ConnectX, and gives each command to the
-//! part that it concerns.
+//! Owns the firmware of InfiniHost and ConnectX, which takes its commands through the HCR.
+//!
+//! The register and the choice of a handler are here. [`boot`] starts and stops the card, and the
+//! other modules have the commands for one kind of object each.
+
+mod boot;
+mod cq;
+mod diagnostics;
+pub mod doorbells;
+mod eq;
+mod mailbox;
+mod mpt;
+mod multicast;
+mod ports;
+mod qp;
+mod srq;
 
 use super::{
-    boot::{Boot, Stage},
-    commands::{self, struck, unknown_command, Command, Commands, Outcome},
-    eq::Events,
+    commands::{self, Command, Commands},
     function::Function,
-    limits,
-    mailbox::{self, command_name},
-    noise, protection, qp, secure_host,
-    transport::Transport,
+    noise,
+    outcome::{struck, unknown_command, Outcome},
+    transport::{eq::Events, limits, Transport},
 };
 use crate::{
     fault::{Effect, Warning},
     profile::{firmware, Chip, Family},
     stats::Rule,
 };
+use boot::{Boot, Stage};
+use mailbox::command_name;
 use prm::{
     cmd::{Control, Hcr, Opcode, Status, HCR_CONTROL},
     event::{self, CableEvent, CommandEvent, EventType, TemperatureEvent},
@@ -88,12 +101,7 @@ impl Firmware {
         }
     }
 
-    pub fn post_by_doorbell(
-        &mut self,
-        function: &mut Function,
-        commands: &mut Commands,
-        command: Hcr,
-    ) {
+    fn post_by_doorbell(&mut self, function: &mut Function, commands: &mut Commands, command: Hcr) {
         function.monitor.stats.posted.doorbell += 1;
         if command.control.go && command.control.event {
             self.post(function, commands, command);
@@ -219,37 +227,32 @@ impl Firmware {
         // The rest need an open card. An unknown command is reported as such at any stage.
         let open = self.boot.require_stage(Stage::Open);
         match opcode {
-            Opcode::SW2HW_MPT => open.and_then(|()| protection::sw2hw_mpt(function, command)),
-            Opcode::HW2SW_MPT => {
-                open.and_then(|()| protection::hw2sw_mpt(&mut function.tables, command))
+            Opcode::SW2HW_MPT => open.and_then(|()| mpt::sw2hw_mpt(function, command)),
+            Opcode::HW2SW_MPT => open.and_then(|()| mpt::hw2sw_mpt(&mut function.tables, command)),
+            Opcode::QUERY_MPT => open.and_then(|()| mpt::query_mpt(&function.tables, command)),
+            Opcode::WRITE_MTT => open.and_then(|()| mpt::write_mtt(function, command)),
+            Opcode::SYNC_TPT => open.and_then(|()| function.tables.sync_tpt()),
+            Opcode::MAP_EQ => open.and_then(|()| eq::map_eq(&mut transport.events, command)),
+            Opcode::SW2HW_EQ => {
+                open.and_then(|()| eq::sw2hw_eq(function, &mut transport.events, command))
             }
-            Opcode::QUERY_MPT => {
-                open.and_then(|()| protection::query_mpt(&function.tables, command))
-            }
-            Opcode::WRITE_MTT => open.and_then(|()| protection::write_mtt(function, command)),
-            Opcode::SYNC_TPT => open.and_then(|()| protection::sync_tpt(&mut function.tables)),
-            Opcode::MAP_EQ => open.and_then(|()| transport.events.map_eq(command)),
-            Opcode::SW2HW_EQ => open.and_then(|()| transport.events.sw2hw_eq(function, command)),
             Opcode::HW2SW_EQ | Opcode::QUERY_EQ => {
-                open.and_then(|()| transport.events.read_eq(function, command))
+                open.and_then(|()| eq::read_eq(function, &mut transport.events, command))
             }
-            Opcode::SW2HW_CQ => open.and_then(|()| {
-                transport.cqs.sw2hw_cq(
-                    function,
-                    &transport.events,
-                    &transport.kernel_queues,
-                    command,
-                )
-            }),
+            Opcode::SW2HW_CQ => open.and_then(|()| cq::sw2hw_cq(function, transport, command)),
             Opcode::HW2SW_CQ | Opcode::QUERY_CQ => {
-                open.and_then(|()| transport.cqs.read_cq(function, command))
+                open.and_then(|()| cq::read_cq(function, &mut transport.cqs, command))
             }
-            Opcode::RESIZE_CQ => open.and_then(|()| transport.cqs.modify_cq(function, command)),
-            Opcode::SW2HW_SRQ => open.and_then(|()| transport.srqs.sw2hw_srq(function, command)),
+            Opcode::RESIZE_CQ => {
+                open.and_then(|()| cq::modify_cq(function, &mut transport.cqs, command))
+            }
+            Opcode::SW2HW_SRQ => {
+                open.and_then(|()| srq::sw2hw_srq(function, &mut transport.srqs, command))
+            }
             Opcode::HW2SW_SRQ | Opcode::QUERY_SRQ => {
-                open.and_then(|()| transport.srqs.read_srq(function, command))
+                open.and_then(|()| srq::read_srq(function, &mut transport.srqs, command))
             }
-            Opcode::ARM_SRQ => open.and_then(|()| transport.srqs.arm_srq(command)),
+            Opcode::ARM_SRQ => open.and_then(|()| srq::arm_srq(&mut transport.srqs, command)),
             Opcode::RST2INIT_QP => open.and_then(|()| qp::create_qp(function, transport, command)),
             Opcode::INIT2INIT_QP
             | Opcode::INIT2RTR_QP
@@ -265,31 +268,31 @@ impl Firmware {
             Opcode::CONF_SPECIAL_QP => {
                 open.and_then(|()| qp::conf_special_qp(&function.profile, transport, command))
             }
-            Opcode::INIT_IB => open.and_then(|()| transport.node.init_port(function, command)),
-            Opcode::CLOSE_IB => {
-                open.and_then(|()| transport.node.close_port(&function.profile, command))
+            Opcode::INIT_IB => {
+                open.and_then(|()| ports::init_port(function, &mut transport.node, command))
             }
-            Opcode::SET_IB => open.and_then(|()| transport.node.set_port(function, command)),
-            Opcode::MAD_IFC => open.and_then(|()| {
-                transport
-                    .node
-                    .mad_ifc(function, &mut transport.events, command)
-            }),
-            Opcode::READ_MGM => {
-                open.and_then(|()| transport.groups.read_mgm(&function.tables, command))
+            Opcode::CLOSE_IB => open
+                .and_then(|()| ports::close_port(&function.profile, &mut transport.node, command)),
+            Opcode::SET_IB => {
+                open.and_then(|()| ports::set_port(function, &mut transport.node, command))
             }
-            Opcode::WRITE_MGM => open.and_then(|()| transport.groups.write_mgm(function, command)),
+            Opcode::MAD_IFC => open.and_then(|()| ports::mad_ifc(function, transport, command)),
+            Opcode::READ_MGM => open
+                .and_then(|()| multicast::read_mgm(&function.tables, &transport.groups, command)),
+            Opcode::WRITE_MGM => {
+                open.and_then(|()| multicast::write_mgm(function, &mut transport.groups, command))
+            }
             Opcode::MGID_HASH => {
-                open.and_then(|()| transport.groups.mgid_hash(function, command, result))
+                open.and_then(|()| multicast::mgid_hash(function, command, result))
             }
             Opcode::MAD_DEMUX if function.profile.dev_cap.mad_demux => {
-                open.and_then(|()| secure_host::mad_demux(function, &mut transport.node, command))
+                open.and_then(|()| ports::mad_demux(function, &mut transport.node, command))
             }
             Opcode::SET_NODE if connectx => {
-                open.and_then(|()| transport.node.set_node(function, command))
+                open.and_then(|()| ports::set_node(function, &mut transport.node, command))
             }
             Opcode::DIAG_RPRT if connectx => {
-                open.and_then(|()| transport.errors.diag_rprt(function, command))
+                open.and_then(|()| diagnostics::diag_rprt(function, &transport.errors, command))
             }
             Opcode::QUERY_IF_STAT if connectx => {
                 open?;

@@ -10,7 +10,6 @@ mod firmware;
 mod objects;
 mod queue;
 
-pub use objects::PagedRing;
 pub use queue::{run_queued, Queued};
 
 use super::{commands::Commands, function::Function, transport::Transport};

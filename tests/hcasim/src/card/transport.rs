@@ -3,31 +3,31 @@
 //! Owns the data path: it schedules the QPs, moves their packets to and from the ports, and fails
 //! them.
 
+pub mod cq;
 mod datagram;
+pub mod diagnostics;
+pub mod eq;
+mod kernel_queues;
+pub mod limits;
+pub mod multicast;
 mod offload;
+pub mod ports;
+pub mod qp;
+pub mod receive_queue;
 mod requester;
 mod responder;
+mod secure_host;
+pub mod send_queue;
+pub mod srq;
 
 pub use requester::Requester;
 pub use responder::Responder;
 
-use super::{
-    cq::{Completion, Cqs},
-    diagnostics::Errors,
-    eq::Events,
-    function::Function,
-    kernel_queues::KernelQueues,
-    limits::port_number,
-    multicast::Groups,
+use super::function::{
     placement::Kind,
-    ports::Node,
     protection::{Access, Owner},
-    qp::{Path, Qp},
-    receive_queue::MAX_CHAINS,
-    secure_host,
-    send_queue::Piece,
-    srq::Srqs,
     tables::Tables,
+    Function,
 };
 use crate::{
     memory::Denied,
@@ -35,6 +35,13 @@ use crate::{
     profile::{Chip, Profile},
     stats::Objects,
 };
+use cq::{Completion, Cqs};
+use diagnostics::Errors;
+use eq::Events;
+use kernel_queues::KernelQueues;
+use limits::port_number;
+use multicast::Groups;
+use ports::Node;
 use prm::{
     event::EventType,
     mad::{PortState, PERMISSIVE_LID},
@@ -42,7 +49,11 @@ use prm::{
     qp::{Migration, QpState, Service},
     wqe::{DataSegment, Syndrome},
 };
+use qp::{Path, Qp};
+use receive_queue::MAX_CHAINS;
 use rustc_hash::FxHashMap;
+use send_queue::Piece;
+use srq::Srqs;
 use std::{
     collections::{BTreeSet, VecDeque},
     ops::Range,
@@ -79,66 +90,64 @@ fn overlaps<P>(
     Ok(())
 }
 
-impl Tables {
-    /// Reads `len` bytes at `offset` in a message.
-    fn gather(
-        &self,
-        owner: Owner,
-        pieces: &[Piece],
-        offset: u64,
-        len: usize,
-    ) -> Result<Vec<u8>, Syndrome> {
-        let mut data = vec![0; len];
-        overlaps(
-            pieces,
-            Piece::len,
-            offset,
-            len,
-            |piece, at, part| match piece {
-                Piece::Inline(bytes) => {
-                    data[part.clone()].copy_from_slice(&bytes[at as usize..][..part.len()]);
-                    Ok(())
-                }
-                Piece::Entry(entry) => {
-                    let span = self.resolve(
-                        owner,
-                        entry.lkey,
-                        Access::LocalRead,
-                        entry.address,
-                        entry.byte_count.into(),
-                    )?;
-                    self.read(span, at, &mut data[part])
-                }
-            },
-        )?;
-        Ok(data)
-    }
-
-    /// Writes `data` at `offset` in a message.
-    fn scatter(
-        &self,
-        owner: Owner,
-        entries: &[DataSegment],
-        offset: u64,
-        data: &[u8],
-    ) -> Result<(), Syndrome> {
-        overlaps(
-            entries,
-            |entry| entry.byte_count.into(),
-            offset,
-            data.len(),
-            |entry, at, part| {
-                let span = self.resolve(
+/// Reads `len` bytes at `offset` in a message.
+fn gather(
+    tables: &Tables,
+    owner: Owner,
+    pieces: &[Piece],
+    offset: u64,
+    len: usize,
+) -> Result<Vec<u8>, Syndrome> {
+    let mut data = vec![0; len];
+    overlaps(
+        pieces,
+        Piece::len,
+        offset,
+        len,
+        |piece, at, part| match piece {
+            Piece::Inline(bytes) => {
+                data[part.clone()].copy_from_slice(&bytes[at as usize..][..part.len()]);
+                Ok(())
+            }
+            Piece::Entry(entry) => {
+                let span = tables.resolve(
                     owner,
                     entry.lkey,
-                    Access::LocalWrite,
-                    entry.address.wrapping_add(at),
-                    part.len() as u64,
+                    Access::LocalRead,
+                    entry.address,
+                    entry.byte_count.into(),
                 )?;
-                self.write(span, 0, &data[part])
-            },
-        )
-    }
+                tables.read(span, at, &mut data[part])
+            }
+        },
+    )?;
+    Ok(data)
+}
+
+/// Writes `data` at `offset` in a message.
+fn scatter(
+    tables: &Tables,
+    owner: Owner,
+    entries: &[DataSegment],
+    offset: u64,
+    data: &[u8],
+) -> Result<(), Syndrome> {
+    overlaps(
+        entries,
+        |entry| entry.byte_count.into(),
+        offset,
+        data.len(),
+        |entry, at, part| {
+            let span = tables.resolve(
+                owner,
+                entry.lkey,
+                Access::LocalWrite,
+                entry.address.wrapping_add(at),
+                part.len() as u64,
+            )?;
+            tables.write(span, 0, &data[part])
+        },
+    )
 }
 
 /// An object that waits for a time, by its index in its table.

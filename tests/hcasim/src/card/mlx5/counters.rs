@@ -8,8 +8,9 @@ use super::{
     objects::Numbers,
 };
 use crate::card::{
-    commands::{check_reserved, not_owned, parse, require, Outcome},
+    commands::parse,
     function::Function,
+    outcome::{check_reserved, not_owned, require, Outcome},
 };
 use prm::{
     mlx5::{

@@ -9,12 +9,10 @@ use super::{
 };
 use crate::{
     card::{
-        commands::{self, check_reserved, parse, require, unknown_command, Outcome},
-        function::Function,
-        monitor::Monitor,
-        ports::Node,
-        tables::Tables,
-        transport::Transport,
+        commands::{self, parse},
+        function::{monitor::Monitor, tables::Tables, Function},
+        outcome::{check_reserved, require, unknown_command, Outcome},
+        transport::{ports::Node, Transport},
     },
     profile::Profile,
     stats::{Objects, Rule},

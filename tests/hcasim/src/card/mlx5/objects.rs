@@ -9,12 +9,12 @@ use super::{
 };
 use crate::{
     card::{
-        commands::{not_owned, parse, require, Outcome},
-        eq::{Eq, EqRing, Events},
-        function::Function,
-        monitor::Monitor,
+        commands::parse,
+        function::{monitor::Monitor, tables::Tables, Function},
+        outcome::{not_owned, require, Outcome},
+        transport::eq::{Eq, EqRing, Events},
     },
-    memory::{Denied, Memory},
+    memory::Denied,
 };
 use prm::{
     cmd::Status,
@@ -97,14 +97,18 @@ pub struct Numbers {
 }
 
 /// An EQ's ring, whose pages are listed in the command that made it.
-pub struct PagedRing {
+struct PagedRing {
     pages: Vec<u64>,
     page_size: u64,
-    pub size: u32,
+    size: u32,
 }
 
-impl PagedRing {
-    pub fn write(&self, memory: &Memory, index: u32, event: Eqe) -> Result<(), Denied> {
+impl EqRing for PagedRing {
+    fn size(&self) -> u32 {
+        self.size
+    }
+
+    fn write_eqe(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied> {
         let offset = u64::from(index % self.size) * Event::SIZE as u64;
         let page = self
             .pages
@@ -116,7 +120,7 @@ impl PagedRing {
             data: event.data,
             owner: index & self.size != 0,
         };
-        memory.write(
+        tables.memory.write(
             (page * PAGE).wrapping_add(offset % self.page_size),
             &event.encode(),
         )
@@ -240,7 +244,7 @@ impl Numbers {
         // The doorbell has 8 bits for the number.
         let numbers = 0..1 << caps.log_max_eqs.min(8);
         let eqn = grant(&function.monitor, call, numbers, |eqn| events.has(eqn))?;
-        events.add(eqn, Eq::new(EqRing::Paged(ring), uar, vector));
+        events.add(eqn, Eq::new(ring, uar, vector));
         events.route(context.events, Some(eqn));
         Ok(())
     }

@@ -5,11 +5,11 @@
 use super::{firmware::Firmware, PAGE};
 use crate::{
     card::{
-        commands::{self, require, struck, Command, Commands, Outcome, Refusal},
-        eq::Events,
+        commands::{self, Command, Commands},
         function::Function,
         noise,
-        transport::Transport,
+        outcome::{require, struck, Outcome, Refusal},
+        transport::{eq::Events, Transport},
     },
     fault::Effect,
     stats::Rule,

@@ -3,9 +3,12 @@
 //! Owns the sending and receiving of datagrams, on UD QPs and on the special QPs, whose packets
 //! software builds.
 
-use super::{offload, responder::Refusal, Transport};
+use super::{
+    gather, limits::port_number, offload, qp::Qp, responder::Refusal, send_queue::Request,
+    Transport,
+};
 use crate::{
-    card::{function::Function, limits::port_number, qp::Qp, send_queue::Request},
+    card::function::Function,
     packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
 };
 use prm::{
@@ -48,9 +51,13 @@ impl Transport {
         if !fits {
             return Err(Syndrome::LOCAL_LENGTH);
         }
-        let data = function
-            .tables
-            .gather(qp.owner(), &request.data, 0, request.len as usize)?;
+        let data = gather(
+            &function.tables,
+            qp.owner(),
+            &request.data,
+            0,
+            request.len as usize,
+        )?;
         let payloads = match lso {
             Some((mss, headers)) => offload::segment(headers, &data, usize::from(*mss))
                 .ok_or(Syndrome::LOCAL_QP_OPERATION)?,
@@ -107,9 +114,13 @@ impl Transport {
         if request.len > qp.mtu() + MAX_HEADERS {
             return Err(Syndrome::LOCAL_LENGTH);
         }
-        let bytes = function
-            .tables
-            .gather(qp.owner(), &request.data, 0, request.len as usize)?;
+        let bytes = gather(
+            &function.tables,
+            qp.owner(),
+            &request.data,
+            0,
+            request.len as usize,
+        )?;
         function
             .tables
             .recorder

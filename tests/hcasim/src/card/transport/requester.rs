@@ -2,17 +2,17 @@
 
 //! Owns the sending half of a QP: its PSNs, its retries and its send CQEs.
 
-use super::{Transport, BURST};
+use super::{
+    cq::Completion,
+    gather, limits,
+    qp::Qp,
+    receive_queue::MAX_CHAINS,
+    scatter,
+    send_queue::{Piece, Request, Work},
+    Transport, BURST,
+};
 use crate::{
-    card::{
-        cq::Completion,
-        function::Function,
-        limits,
-        qp::Qp,
-        receive_queue::MAX_CHAINS,
-        send_queue::{Piece, Request, Work},
-        tables::Tables,
-    },
+    card::function::{tables::Tables, Function},
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
 };
@@ -321,7 +321,8 @@ impl Transport {
                 }
             }
             _ => {
-                packet.payload = function.tables.gather(
+                packet.payload = gather(
+                    &function.tables,
                     qp.owner(),
                     &request.data,
                     offset,
@@ -551,6 +552,6 @@ impl Transport {
             Piece::Entry(entry) => Some(*entry),
             Piece::Inline(_) => None,
         });
-        tables.scatter(qp.owner(), &Vec::from_iter(entries), offset, data)
+        scatter(tables, qp.owner(), &Vec::from_iter(entries), offset, data)
     }
 }

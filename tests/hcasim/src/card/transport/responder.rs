@@ -4,16 +4,18 @@
 
 mod replies;
 
-use super::{Transport, BURST};
+use super::{
+    cq::Completion,
+    limits::{self, port_number},
+    qp::Qp,
+    receive_queue::Receive,
+    scatter, Transport, BURST,
+};
 use crate::{
-    card::{
-        cq::Completion,
-        function::Function,
-        limits::{self, port_number},
+    card::function::{
         protection::{Access, Owner},
-        qp::Qp,
-        receive_queue::Receive,
         tables::Tables,
+        Function,
     },
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
@@ -349,9 +351,7 @@ impl Transport {
         data: &[u8],
     ) -> Result<(), Refusal> {
         let (receive, target) = qp.responder.receive.as_ref().ok_or(Refusal::Invalid)?;
-        tables
-            .scatter(target.owner, &receive.scatter, offset, data)
-            .map_err(Refusal::Receive)
+        scatter(tables, target.owner, &receive.scatter, offset, data).map_err(Refusal::Receive)
     }
 
     fn end_receive(&mut self, function: &mut Function, qp: &mut Qp, mut completion: Completion) {

@@ -5,10 +5,11 @@
 use super::{Refusal, NO_CREDITS};
 use crate::{
     card::{
-        function::Function,
-        protection::{Access, Owner},
-        qp::Qp,
-        transport::Transport,
+        function::{
+            protection::{Access, Owner},
+            Function,
+        },
+        transport::{qp::Qp, Transport},
     },
     packet::{Operation, Packet, Position, ACK, PSN_MASK},
 };

@@ -2,8 +2,10 @@
 
 //! Owns the fetching of receive WQEs, from a QP's own queue or an SRQ, in the three formats.
 
-use super::{protection::Buffer, tables::Tables};
-use crate::memory::Denied;
+use crate::{
+    card::function::{protection::Buffer, tables::Tables},
+    memory::Denied,
+};
 use prm::{
     connectx::{ReceiveRecord, SrqNextSegment},
     infinihost::{Link, NextSegment, RecordType, TAVOR_MAX_RECEIVES_PER_DOORBELL},

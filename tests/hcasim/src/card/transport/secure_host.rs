@@ -3,44 +3,12 @@
 //! Owns ConnectX's secure host mode, in which the host can neither see nor forge what a subnet
 //! manager sets.
 
-use super::{
-    commands::{require, Outcome},
-    eq::Events,
-    function::Function,
-    mailbox,
-    ports::Node,
-};
-use crate::packet::Packet;
+use super::{eq::Events, ports::Node};
+use crate::{card::function::Function, packet::Packet};
 use prm::{
-    cmd::Hcr,
-    connectx::{MadDemux, MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS},
     mad::{Class, Method, Smp, SubnetAttribute, MAD_SIZE, PERMISSIVE_LID},
     Layout,
 };
-
-pub fn mad_demux(function: &Function, node: &mut Node, command: &Hcr) -> Outcome {
-    let (class, modifier) = (command.in_modifier, command.control.op_modifier);
-    require!(
-        class == u32::from(Class::SUBNET.0)
-            && [MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS].contains(&modifier),
-        Parameter,
-        BAD_PARAM,
-        "modifier {modifier} for class {class:#x}"
-    );
-    let restrictions = function.profile.mad_demux;
-    if modifier == MAD_DEMUX_RESTRICTIONS {
-        return mailbox::reply(function, command, restrictions);
-    }
-    let masks: MadDemux = mailbox::input(function, command)?;
-    require!(
-        masks == restrictions,
-        Parameter,
-        BAD_PARAM,
-        "{masks:x?} are not the firmware's restrictions"
-    );
-    node.answers_smps = masks.is_secure_host();
-    Ok(())
-}
 
 /// Answers an SMP in the host's place, and says whether it was one of those.
 pub fn consume_smp(

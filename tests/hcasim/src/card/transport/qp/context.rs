@@ -5,19 +5,17 @@
 use super::Qp;
 use crate::{
     card::{
-        commands::{parse, require, Outcome},
-        function::Function,
-        limits::Shape,
-        mailbox,
-        protection::Buffer,
-        receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
-        send_queue::SendQueue,
-        tables::Tables,
+        function::{protection::Buffer, tables::Tables},
+        outcome::Outcome,
+        transport::{
+            limits::Shape,
+            receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
+            send_queue::SendQueue,
+        },
     },
     profile::{Chip, Profile},
 };
 use prm::{
-    cmd::Hcr,
     connectx,
     infinihost::{self, RecordType},
     qp::{Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
@@ -307,36 +305,4 @@ impl Context {
         };
         [&[0; QP_CONTEXT_OFFSET][..], &context].concat()
     }
-}
-
-/// The mailbox of a command that changes a QP.
-pub fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)> {
-    let bytes = mailbox::read(
-        function,
-        command,
-        QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE,
-    )?;
-    let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
-    let (context, qpn) = if function.profile.chip == Chip::Connectx {
-        let context: connectx::QpContext = parse(function, context)?;
-        (Context::Connectx(context), context.qpn)
-    } else {
-        let context: infinihost::QpContext = parse(function, context)?;
-        (Context::Infinihost(context), context.qpn)
-    };
-    // iPXE leaves the number out.
-    require!(
-        qpn == 0 || qpn == command.in_modifier & super::NUMBER_MASK,
-        Parameter,
-        BAD_PARAM,
-        "the context is for QP {qpn:#x}"
-    );
-    let migration = context.attributes().migration;
-    require!(
-        migration.name().is_some(),
-        Parameter,
-        BAD_PARAM,
-        "path migration state {migration}"
-    );
-    Ok((parse(function, options)?, context))
 }

@@ -2,16 +2,15 @@
 
 //! Owns the multicast table: MGM entries hashed by GID, with chains for collisions.
 
-use super::{
-    commands::{parse, require, Outcome},
-    function::Function,
-    limits, mailbox,
-    placement::Kind,
-    tables::Tables,
+use crate::{
+    card::{
+        function::{tables::Tables, Function},
+        outcome::{require, Outcome},
+    },
+    profile::{Chip, Profile},
 };
-use crate::profile::{Chip, Profile};
 use prm::{
-    cmd::{Hcr, Mgm, MgmMember},
+    cmd::{Mgm, MgmMember},
     Layout,
 };
 use rustc_hash::FxHashMap;
@@ -19,7 +18,7 @@ use rustc_hash::FxHashMap;
 /// The MGM entries that have been written, by index.
 #[derive(Default)]
 pub struct Groups {
-    entries: FxHashMap<u32, Vec<u8>>,
+    pub entries: FxHashMap<u32, Vec<u8>>,
 }
 
 impl Groups {
@@ -54,41 +53,9 @@ impl Groups {
             .count()
     }
 
-    pub fn mgid_hash(&mut self, function: &Function, command: &Hcr, result: &mut u64) -> Outcome {
-        *result = hash(&function.tables, &mailbox::read(function, command, 16)?).into();
-        Ok(())
-    }
-
-    pub fn read_mgm(&mut self, tables: &Tables, command: &Hcr) -> Outcome {
-        let index = tables.usable(Kind::Mgm, command.in_modifier)?;
-        let empty = vec![0; tables.placement.mgm_entry];
-        mailbox::write(tables, command, self.entries.get(&index).unwrap_or(&empty))
-    }
-
-    pub fn write_mgm(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let index = function.tables.usable(Kind::Mgm, command.in_modifier)?;
-        let placement = &function.tables.placement;
-        let entry = mailbox::read(function, command, placement.mgm_entry)?;
-        let next = parse::<Mgm>(function, &entry)?.next_index;
-        let overflow = placement.hash_size..placement.count(Kind::Mgm);
-        require!(
-            next == 0 || overflow.contains(&next),
-            Parameter,
-            BAD_PARAM,
-            "entry {index:#x} links to {next:#x}, outside {overflow:x?}"
-        );
-        limits::check_members(
-            &function.profile,
-            members_of(&function.profile, &entry).count(),
-        )?;
-        self.check_links(function, index, &entry)?;
-        self.entries.insert(index, entry);
-        Ok(())
-    }
-
     /// A card follows the chains between any two commands. So an entry must be written before it is
     /// linked, and unlinked before it stops being its group's.
-    fn check_links(&self, function: &Function, index: u32, entry: &[u8]) -> Outcome {
+    pub fn check_links(&self, function: &Function, index: u32, entry: &[u8]) -> Outcome {
         let (entries, new) = (&self.entries, Mgm::decode(entry));
         let next = new.next_index;
         let has_members = |entry: &Vec<u8>| members_of(&function.profile, entry).next().is_some();
@@ -113,11 +80,11 @@ impl Groups {
     }
 }
 
-fn hash(tables: &Tables, gid: &[u8]) -> u32 {
+pub fn hash(tables: &Tables, gid: &[u8]) -> u32 {
     crc32fast::hash(gid) % tables.placement.hash_size
 }
 
-fn members_of<'a>(profile: &Profile, entry: &'a [u8]) -> impl Iterator<Item = MgmMember> + 'a {
+pub fn members_of<'a>(profile: &Profile, entry: &'a [u8]) -> impl Iterator<Item = MgmMember> + 'a {
     let count = (profile.chip == Chip::Connectx).then(|| Mgm::decode(entry).members as usize);
     let slots = entry[Mgm::SIZE..]
         .chunks(MgmMember::SIZE)

@@ -2,12 +2,15 @@
 
 //! Owns the fetching and parsing of send WQEs, in the three formats.
 
-use super::{
-    protection::{Access, Buffer, Owner},
-    receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT},
-    tables::Tables,
+use super::receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT};
+use crate::{
+    card::function::{
+        protection::{Access, Buffer, Owner},
+        tables::Tables,
+    },
+    memory::Denied,
+    profile::Chip,
 };
-use crate::{memory::Denied, profile::Chip};
 use prm::{
     connectx::{
         ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, SendFlags,

@@ -1,25 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the CQs: their commands, their doorbells, and the writing of CQEs.
+//! Owns the CQs: their doorbells, the writing of CQEs, and when a completion event is due.
 
 use super::{
-    commands::{not_owned, require, Outcome},
     diagnostics::Errors,
     eq::{Events, Ring, INDEX_MASK},
-    function::Function,
-    kernel_queues::KernelQueues,
-    limits, mailbox,
-    placement::Kind,
-    protection::Buffer,
-    tables::Tables,
 };
 use crate::{
+    card::{
+        function::{placement::Kind, tables::Tables, Function},
+        outcome::Outcome,
+    },
     memory::Denied,
     packet::{Extra, Operation},
-    profile::{limit, Chip, Profile},
+    profile::Chip,
 };
 use prm::{
-    cmd::{Hcr, Opcode, Status},
+    cmd::Status,
     connectx::{self, CqRecord, CqeError, CqeTimestamp, ReceiveOpcode},
     event::{Eqe, EventType, ObjectEvent, CQ_ACCESS_VIOLATION, CQ_OVERRUN},
     infinihost,
@@ -32,11 +29,6 @@ use std::{
     collections::BTreeSet,
     time::{Duration, Instant},
 };
-
-/// A context's status after an overflow.
-const OVERFLOWED: u8 = 9;
-/// SW2HW_CQ's opcode modifier when software has prepared the ring.
-const PREPARED: u8 = 1;
 
 /// What a CQE says, in any family's terms.
 #[derive(Clone, Copy, Debug, Default)]
@@ -164,15 +156,15 @@ struct Armed {
 
 pub struct Cq {
     cqn: u32,
-    context: Vec<u8>,
-    ring: Ring,
-    uar: u32,
-    eqn: u32,
+    pub context: Vec<u8>,
+    pub ring: Ring,
+    pub uar: u32,
+    pub eqn: u32,
     /// Where the consumer index is: in context memory on a mem-free card, on the bus on a ConnectX.
     record: u64,
-    timestamps: bool,
-    ignore_overrun: bool,
-    failed: bool,
+    pub timestamps: bool,
+    pub ignore_overrun: bool,
+    pub failed: bool,
     producer: u32,
     /// As last read from the record, or as Tavor's doorbells have set it.
     consumer: u32,
@@ -190,6 +182,75 @@ pub struct Cq {
 }
 
 impl Cq {
+    /// An empty CQ that is neither armed nor moderated.
+    pub fn new(cqn: u32, context: Vec<u8>, ring: Ring, uar: u32, eqn: u32, record: u64) -> Self {
+        Self {
+            cqn,
+            context,
+            ring,
+            uar,
+            eqn,
+            record,
+            timestamps: false,
+            ignore_overrun: false,
+            failed: false,
+            producer: 0,
+            consumer: 0,
+            fresh: 0,
+            solicited: None,
+            armed: None,
+            unacknowledged: None,
+            period: Duration::ZERO,
+            max_count: 0,
+            deadline: None,
+        }
+    }
+
+    /// Holds each event back for `period_us`, or until there are `max_count` CQEs.
+    pub fn moderate(&mut self, period_us: u64, max_count: u32) {
+        (self.period, self.max_count) = (Duration::from_micros(period_us), max_count);
+    }
+
+    /// The consumer index and the producer index, as a context reports them.
+    pub fn indexes(&self) -> (u32, u32) {
+        (self.consumer & INDEX_MASK, self.producer & INDEX_MASK)
+    }
+
+    /// Moves the CQ to `ring`, which must have room for the unread CQEs.
+    pub fn resize(&mut self, tables: &Tables, ring: Ring) -> Outcome {
+        let old = self.ring;
+        let unread = self.unread(tables)?;
+        if self.failed || unread >= ring.size() {
+            return Err(if self.failed {
+                Status::BAD_RES_STATE
+            } else {
+                Status::BAD_SIZE
+            }
+            .into());
+        }
+        // Software copies the unread CQEs over, and the card goes on after them.
+        match tables.chip {
+            Chip::Connectx => {
+                ring.prepare(tables, self.producer.wrapping_add(1))?;
+                let last = connectx::Cqe {
+                    opcode: connectx::CQE_RESIZE,
+                    owner: old.owner(tables, self.producer),
+                    ..Default::default()
+                };
+                self.append(tables, &last.encode())?;
+            }
+            Chip::Tavor => {
+                // Its indexes have no bits beyond the ring's.
+                self.producer &= old.size() - 1;
+                self.consumer = self.producer.wrapping_sub(unread);
+                self.solicited = self.solicited.map(|_| self.producer);
+            }
+            Chip::Memfree => {}
+        }
+        self.ring = ring;
+        Ok(())
+    }
+
     /// The CQEs that software has not consumed.
     fn unread(&mut self, tables: &Tables) -> Result<u32, Denied> {
         match tables.chip {
@@ -248,223 +309,6 @@ impl Cqs {
     pub fn has_cq(&self, tables: &Tables, cqn: u32) -> bool {
         self.queues
             .contains_key(&tables.placement.index(Kind::Cq, cqn))
-    }
-
-    pub fn sw2hw_cq(
-        &mut self,
-        function: &mut Function,
-        events: &Events,
-        kernel_queues: &KernelQueues,
-        command: &Hcr,
-    ) -> Outcome {
-        let cqn = command.in_modifier & INDEX_MASK;
-        let index = function.tables.usable(Kind::Cq, cqn)?;
-        require!(
-            !self.has_cq(&function.tables, cqn),
-            ObjectState,
-            BAD_RES_STATE,
-            "the card owns CQ {cqn:#x} already"
-        );
-        let format = function.tables.placement.cqe;
-        // The members that both families' contexts have.
-        macro_rules! cq {
-            ($context:ident, $buffer:expr, $record:expr) => {
-                Cq {
-                    cqn,
-                    context: $context.encode().into(),
-                    ring: Ring {
-                        buffer: $buffer,
-                        log_size: $context.log_size,
-                        format,
-                    },
-                    uar: $context.uar,
-                    eqn: $context.eqn.into(),
-                    record: $record,
-                    timestamps: false,
-                    ignore_overrun: $context.ignore_overrun,
-                    failed: false,
-                    producer: 0,
-                    consumer: 0,
-                    fresh: 0,
-                    solicited: None,
-                    armed: None,
-                    unacknowledged: None,
-                    period: Duration::ZERO,
-                    max_count: 0,
-                    deadline: None,
-                }
-            };
-        }
-        let cq = if function.profile.chip == Chip::Connectx {
-            let context: connectx::CqContext = mailbox::input(function, command)?;
-            Cq {
-                timestamps: context.timestamps,
-                period: Duration::from_micros(context.period.into()),
-                max_count: context.max_count.into(),
-                ..cq!(
-                    context,
-                    function
-                        .tables
-                        .ring(context.ring, u64::from(context.page_offset) * 32)?,
-                    context.record
-                )
-            }
-        } else {
-            let context: infinihost::CqContext = mailbox::input(function, command)?;
-            let mut record = 0;
-            if function.profile.chip == Chip::Memfree {
-                function
-                    .tables
-                    .record_address(context.uar, context.arm_record)?;
-                record = function
-                    .tables
-                    .record_address(context.uar, context.ci_record)?;
-                kernel_queues.check_record_gap(
-                    function,
-                    context.uar,
-                    context.arm_record,
-                    context.ci_record,
-                )?;
-            }
-            cq!(
-                context,
-                Buffer::Region {
-                    lkey: context.lkey,
-                    pd: context.pd,
-                    start: context.start
-                },
-                record
-            )
-        };
-        check_cq_size(&function.profile, cq.ring.log_size)?;
-        limits::check_uar(function, cq.uar)?;
-        if !events.has(cq.eqn) {
-            return Err(not_owned("EQ", cq.eqn));
-        }
-        if function.profile.chip == Chip::Connectx && command.control.op_modifier != PREPARED {
-            cq.ring.prepare(&function.tables, 0)?;
-        }
-        self.queues.insert(index, cq);
-        function.tables.set_live(Kind::Cq, index, true);
-        Ok(())
-    }
-
-    /// QUERY_CQ, and HW2SW_CQ, which then gives the CQ up.
-    pub fn read_cq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
-        let index = function
-            .tables
-            .placement
-            .index(Kind::Cq, command.in_modifier);
-        let cq = self
-            .queues
-            .get(&index)
-            .ok_or_else(|| not_owned("CQ", command.in_modifier))?;
-        macro_rules! reply {
-            ($family:ident) => {
-                mailbox::reply_if_wanted(
-                    function,
-                    command,
-                    $family::CqContext {
-                        status: if cq.failed { OVERFLOWED } else { 0 },
-                        log_size: cq.ring.log_size,
-                        consumer_index: cq.consumer & INDEX_MASK,
-                        producer_index: cq.producer & INDEX_MASK,
-                        ..Layout::decode(&cq.context)
-                    },
-                )?
-            };
-        }
-        match function.profile.chip {
-            Chip::Connectx => reply!(connectx),
-            _ => reply!(infinihost),
-        }
-        if command.control.opcode == Opcode::HW2SW_CQ {
-            self.queues.remove(&index);
-            function.tables.set_live(Kind::Cq, index, false);
-        }
-        Ok(())
-    }
-
-    pub fn modify_cq(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let index = function
-            .tables
-            .placement
-            .index(Kind::Cq, command.in_modifier);
-        let missing = || not_owned("CQ", command.in_modifier);
-        let old = self.queues.get(&index).ok_or_else(missing)?.ring;
-        let ring = match (old.buffer, command.control.op_modifier) {
-            (Buffer::Region { pd, .. }, _) => {
-                let new: infinihost::CqContext = mailbox::input(function, command)?;
-                Ring {
-                    buffer: Buffer::Region {
-                        lkey: new.lkey,
-                        pd,
-                        start: new.start,
-                    },
-                    log_size: new.log_size,
-                    ..old
-                }
-            }
-            (_, connectx::MODIFY_CQ_RESIZE) => {
-                let new: connectx::CqContext = mailbox::input(function, command)?;
-                Ring {
-                    buffer: function
-                        .tables
-                        .ring(new.ring, u64::from(new.page_offset) * 32)?,
-                    log_size: new.log_size,
-                    ..old
-                }
-            }
-            (_, modifier) => {
-                require!(
-                    modifier == connectx::MODIFY_CQ_MODERATE,
-                    Parameter,
-                    BAD_OP,
-                    "opcode modifier {modifier}"
-                );
-                let new: connectx::CqContext = mailbox::input(function, command)?;
-                let cq = self.queues.get_mut(&index).ok_or_else(missing)?;
-                cq.period = Duration::from_micros(new.period.into());
-                cq.max_count = new.max_count.into();
-                return Ok(());
-            }
-        };
-        check_cq_size(&function.profile, ring.log_size)?;
-
-        let (cq, tables) = (
-            self.queues.get_mut(&index).ok_or_else(missing)?,
-            &function.tables,
-        );
-        let unread = cq.unread(tables)?;
-        if cq.failed || unread >= ring.size() {
-            return Err(if cq.failed {
-                Status::BAD_RES_STATE
-            } else {
-                Status::BAD_SIZE
-            }
-            .into());
-        }
-        // Software copies the unread CQEs over, and the card goes on after them.
-        match tables.chip {
-            Chip::Connectx => {
-                ring.prepare(tables, cq.producer.wrapping_add(1))?;
-                let last = connectx::Cqe {
-                    opcode: connectx::CQE_RESIZE,
-                    owner: old.owner(tables, cq.producer),
-                    ..Default::default()
-                };
-                cq.append(tables, &last.encode())?;
-            }
-            Chip::Tavor => {
-                // Its indexes have no bits beyond the ring's.
-                cq.producer &= old.size() - 1;
-                cq.consumer = cq.producer.wrapping_sub(unread);
-                cq.solicited = cq.solicited.map(|_| cq.producer);
-            }
-            Chip::Memfree => {}
-        }
-        cq.ring = ring;
-        Ok(())
     }
 
     /// Writes a CQE. If that fails, so does the CQ, and the QP must.
@@ -657,15 +501,4 @@ impl Cqs {
         });
         self.notify(function, events, index);
     }
-}
-
-fn check_cq_size(profile: &Profile, log_size: u8) -> Outcome {
-    let most = limit!(profile, log_max_cq_size).min(22);
-    require!(
-        u64::from(log_size) <= most,
-        Parameter,
-        BAD_PARAM,
-        "a CQ of 2^{log_size} entries, with a limit of 2^{most}"
-    );
-    Ok(())
 }

@@ -3,11 +3,11 @@
 //! Owns context memory: attached memory on Tavor, and host pages (ICM) on the other chips.
 
 use super::{
-    commands::{require, Outcome},
     placement::{Kind, Placement},
     protection::Regions,
 };
 use crate::{
+    card::outcome::{require, Outcome},
     memory::{Denied, Memory},
     profile::{Chip, Profile},
     recorder::Recorder,

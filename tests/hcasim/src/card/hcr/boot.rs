@@ -3,17 +3,18 @@
 //! Owns the stage of bring-up of an InfiniHost or a ConnectX, and the commands that start it, give
 //! it ICM and stop it.
 
-use super::{
-    commands::{parse, require, Outcome},
-    function::Function,
-    limits::port_number,
-    mailbox,
-    placement::Placement,
-    ports::Node,
-    tables::{Tables, PAGE},
-    transport::Transport,
-};
+use super::{mailbox, ports};
 use crate::{
+    card::{
+        commands::parse,
+        function::{
+            placement::Placement,
+            tables::{Tables, PAGE},
+            Function,
+        },
+        outcome::{require, Outcome},
+        transport::{limits::port_number, ports::Node, Transport},
+    },
     profile::{firmware, limit, Chip, Profile},
     stats::{Objects, Rule},
 };
@@ -144,7 +145,7 @@ impl Boot {
             }
             (Opcode::QUERY_PORT, Connectx) => self
                 .firmware_runs()
-                .and_then(|()| transport.node.query_port(function, command)),
+                .and_then(|()| ports::query_port(function, &transport.node, command)),
             (Opcode::QUERY_FUNC, Connectx) => self.query_func(function, command),
             (Opcode::SENSE_PORT, Connectx) => port_number(&function.profile, command.in_modifier)
                 .map(|_| *result = connectx::PORT_TYPE_IB),

@@ -1,22 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the EQs: their commands, the writing of EQEs, and when to interrupt.
+//! Owns the EQs: their doorbells, the writing of EQEs, and when to interrupt.
 
-use super::{
-    commands::{not_owned, require, Outcome},
-    function::Function,
-    mailbox,
-    mlx5::PagedRing,
-    placement::{EntryFormat, Kind},
-    protection::Buffer,
-    tables::Tables,
+use crate::{
+    card::function::{placement::EntryFormat, protection::Buffer, tables::Tables, Function},
+    memory::Denied,
+    profile::Chip,
+    stats::Rule,
 };
-use crate::{memory::Denied, profile::Chip, stats::Rule};
 use prm::{
-    cmd::{Hcr, Opcode, MAP_EQ_UNMAP},
-    connectx,
-    event::{Eqe, EventType, ObjectEvent, LOG_MAX_EQ_SIZE},
-    infinihost,
+    event::{Eqe, EventType, ObjectEvent},
     regs::{TavorEqCommand, TavorEqDoorbell, INFINIHOST_MSIX_BASE},
     Layout,
 };
@@ -26,8 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 pub const INDEX_MASK: u32 = 0xff_ffff;
 /// The consumer index comes by a posted write and so lags, and events wait for it, up to this many.
 const MAX_BACKLOG: usize = 1 << 16;
-/// The state of an EQ that does not interrupt until it is armed; not on Tavor.
-const FIRED: u8 = 0xa;
+
 /// The `inta_pin` of a board on which INTx goes nowhere.
 const NOT_WIRED: u8 = 0xff;
 
@@ -84,38 +76,33 @@ impl Ring {
     }
 }
 
-/// Where an EQ's EQEs lie.
-pub enum EqRing {
-    Translated(Ring),
-    Paged(PagedRing),
+/// Where an EQ's EQEs lie, and how they are laid out. The firmware that makes the EQ chooses.
+pub trait EqRing: Send {
+    /// How many EQEs it has room for.
+    fn size(&self) -> u32;
+
+    /// Writes the EQE at `index`, and gives it to software.
+    fn write_eqe(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied>;
 }
 
-impl EqRing {
+impl EqRing for Ring {
     fn size(&self) -> u32 {
-        match self {
-            Self::Translated(ring) => ring.size(),
-            Self::Paged(ring) => ring.size,
-        }
+        Ring::size(self)
     }
 
-    fn write(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied> {
-        match self {
-            Self::Translated(ring) => {
-                let owner = ring.owner(tables, index);
-                ring.write(tables, index, &Eqe { owner, ..event }.encode())
-            }
-            Self::Paged(ring) => ring.write(&tables.memory, index, event),
-        }
+    fn write_eqe(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied> {
+        let owner = self.owner(tables, index);
+        self.write(tables, index, &Eqe { owner, ..event }.encode())
     }
 }
 
 pub struct Eq {
-    context: Vec<u8>,
-    ring: EqRing,
+    pub context: Vec<u8>,
+    ring: Box<dyn EqRing>,
     uar: u32,
     /// As the context has it.
     intr: u16,
-    armed: bool,
+    pub armed: bool,
     always_armed: bool,
     producer: u32,
     consumer: u32,
@@ -124,10 +111,10 @@ pub struct Eq {
 
 impl Eq {
     /// An empty queue that is not armed.
-    pub fn new(ring: EqRing, uar: u32, intr: u16) -> Self {
+    pub fn new(ring: impl EqRing + 'static, uar: u32, intr: u16) -> Self {
         Self {
             context: Vec::new(),
-            ring,
+            ring: Box::new(ring),
             uar,
             intr,
             armed: false,
@@ -136,6 +123,11 @@ impl Eq {
             consumer: 0,
             backlog: VecDeque::new(),
         }
+    }
+
+    /// The consumer index and the producer index, as a context reports them.
+    pub fn indexes(&self) -> (u32, u32) {
+        (self.consumer & INDEX_MASK, self.producer & INDEX_MASK)
     }
 
     fn is_full(&self) -> bool {
@@ -171,6 +163,10 @@ impl Events {
         self.queues.contains_key(&eqn)
     }
 
+    pub fn get(&self, eqn: u32) -> Option<&Eq> {
+        self.queues.get(&eqn)
+    }
+
     pub fn uar(&self, eqn: u32) -> Option<u32> {
         self.queues.get(&eqn).map(|eq| eq.uar)
     }
@@ -201,140 +197,12 @@ impl Events {
         self.routes.contains_key(&kind)
     }
 
-    pub fn sw2hw_eq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
-        let eqn = function.tables.usable(Kind::Eq, command.in_modifier)?;
-        require!(
-            !self.has(eqn),
-            ObjectState,
-            BAD_RES_STATE,
-            "the card owns EQ {eqn:#x} already"
-        );
-        let chip = function.profile.chip;
-        let armed;
-        let (context, buffer, log_size, uar, intr) = if chip == Chip::Connectx {
-            let first = 4 * u32::from(function.profile.dev_cap.reserved_uars);
-            require!(
-                eqn >= first,
-                Parameter,
-                BAD_RESOURCE,
-                "the doorbell of EQ {eqn} is in firmware's UAR"
-            );
-            let context: connectx::EqContext = mailbox::input(function, command)?;
-            armed = context.state != FIRED;
-            let buffer = function
-                .tables
-                .ring(context.ring, u64::from(context.page_offset) * 32)?;
-            (context.encode(), buffer, context.log_size, 0, context.intr)
-        } else {
-            let context: infinihost::EqContext = mailbox::input(function, command)?;
-            armed = context.state != FIRED;
-            let pin = function.profile.adapter.inta_pin;
-            require!(
-                context.intr >= INFINIHOST_MSIX_BASE || context.intr == pin || !armed,
-                Parameter,
-                BAD_PARAM,
-                "interrupt {} is neither MSI-X nor pin {pin}",
-                context.intr
-            );
-            let pd = if chip == Chip::Tavor {
-                context.tavor_pd
-            } else {
-                context.memfree_pd
-            };
-            let buffer = Buffer::Region {
-                lkey: context.lkey,
-                pd,
-                start: context.start,
-            };
-            (
-                context.encode(),
-                buffer,
-                context.log_size,
-                context.uar,
-                context.intr.into(),
-            )
-        };
-        require!(
-            (1..=LOG_MAX_EQ_SIZE).contains(&log_size),
-            Parameter,
-            BAD_PARAM,
-            "an EQ of 2^{log_size} entries"
-        );
-        let ring = Ring {
-            buffer,
-            log_size,
-            format: function.tables.placement.eqe,
-        };
-        let usable = match chip {
-            Chip::Connectx => ring.prepare(&function.tables, 0).is_ok(),
-            _ => [0, ring.size() - 1]
-                .iter()
-                .all(|&index| ring.is_returned(&function.tables, index)),
-        };
-        require!(
-            usable,
-            Parameter,
-            BAD_PARAM,
-            "the ring cannot be reached, or its entries are not the card's"
-        );
-        let eq = Eq {
-            context: context.into(),
-            armed,
-            ..Eq::new(EqRing::Translated(ring), uar, intr)
-        };
-        self.add(eqn, eq);
-        function.tables.set_live(Kind::Eq, eqn, true);
-        Ok(())
-    }
-
-    /// QUERY_EQ, and HW2SW_EQ, which then gives the EQ up.
-    pub fn read_eq(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
-        let eqn = command.in_modifier;
-        let eq = self.queues.get(&eqn).ok_or_else(|| not_owned("EQ", eqn))?;
-        let (consumer_index, producer_index) = (eq.consumer & INDEX_MASK, eq.producer & INDEX_MASK);
-        match function.profile.chip {
-            Chip::Connectx => mailbox::reply_if_wanted(
-                function,
-                command,
-                connectx::EqContext {
-                    consumer_index,
-                    producer_index,
-                    ..Layout::decode(&eq.context)
-                },
-            ),
-            _ => mailbox::reply_if_wanted(
-                function,
-                command,
-                infinihost::EqContext {
-                    consumer_index,
-                    producer_index,
-                    ..Layout::decode(&eq.context)
-                },
-            ),
-        }?;
-        if command.control.opcode == Opcode::HW2SW_EQ {
-            self.remove_eq(function, eqn);
-            function.tables.set_live(Kind::Eq, eqn, false);
-        }
-        Ok(())
-    }
-
     pub fn remove_eq(&mut self, function: &mut Function, eqn: u32) {
         self.queues.remove(&eqn);
         self.routes.retain(|_, route| *route != eqn);
         self.cause &= !1u32.checked_shl(eqn).unwrap_or(0);
         self.asserted &= !self.queues.is_empty();
         self.update_line(function);
-    }
-
-    pub fn map_eq(&mut self, command: &Hcr) -> Outcome {
-        let eqn = command.in_modifier & !MAP_EQ_UNMAP;
-        if !self.has(eqn) {
-            return Err(not_owned("EQ", eqn));
-        }
-        let mapped = command.in_modifier & MAP_EQ_UNMAP == 0;
-        self.route(command.in_param, mapped.then_some(eqn));
-        Ok(())
     }
 
     /// Sends an event to the EQ that was chosen for its type, if any.
@@ -390,7 +258,11 @@ impl Events {
             let Some(event) = eq.backlog.pop_front() else {
                 break;
             };
-            if eq.ring.write(&function.tables, eq.producer, event).is_err() {
+            if eq
+                .ring
+                .write_eqe(&function.tables, eq.producer, event)
+                .is_err()
+            {
                 return function.monitor.violation(
                     Rule::StrayDma,
                     None,

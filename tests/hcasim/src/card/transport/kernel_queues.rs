@@ -4,16 +4,24 @@
 //! of QP0 and QP1.
 
 use super::{
-    commands::{require, Outcome},
-    function::Function,
-    monitor::Monitor,
     qp::Qp,
     receive_queue::{Receive, LONGEST_ENTRY},
-    reserved::encode_for,
     send_queue::{Request, SendQueue},
-    tables::{Tables, PAGE},
 };
-use crate::{memory::Denied, profile::Chip, stats::Rule};
+use crate::{
+    card::{
+        function::{
+            monitor::Monitor,
+            tables::{Tables, PAGE},
+            Function,
+        },
+        outcome::{require, Outcome},
+        reserved::encode_for,
+    },
+    memory::Denied,
+    profile::Chip,
+    stats::Rule,
+};
 use prm::{
     connectx::{self, INLINE_ALIGN, STAMP},
     infinihost::{self, DoorbellRecord, RecordType},

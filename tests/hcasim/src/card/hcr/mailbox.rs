@@ -2,12 +2,17 @@
 
 //! Owns access to the mailboxes of HCR commands: reading, writing and recording them.
 
-use super::{
-    commands::{self, parse, require, Outcome},
-    function::Function,
-    tables::{Tables, PAGE},
+use crate::{
+    card::{
+        commands::{self, parse},
+        function::{
+            tables::{Tables, PAGE},
+            Function,
+        },
+        outcome::{require, Outcome},
+    },
+    profile::{Chip, Profile},
 };
-use crate::profile::{Chip, Profile};
 use prm::{
     cmd::{Hcr, Opcode, MAILBOX_SIZE},
     infinihost,

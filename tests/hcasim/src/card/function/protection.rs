@@ -4,16 +4,14 @@
 //!
 //! Both tables are read from context memory at each use, because drivers write to them directly.
 
-use super::{
-    commands::{not_owned, parse, require, Outcome},
-    function::Function,
-    limits, mailbox,
-    placement::Kind,
-    tables::Tables,
+use super::{placement::Kind, tables::Tables};
+use crate::{
+    card::outcome::{require, Outcome},
+    memory::Denied,
+    profile::Chip,
 };
-use crate::{memory::Denied, profile::Chip};
 use prm::{
-    cmd::{Hcr, Status, WriteMtt, MTT_PRESENT},
+    cmd::MTT_PRESENT,
     connectx::{self, FastRegisterSegment, Mpt, MPT_FREE, MPT_SOFTWARE_OWNS, MPT_VALID},
     infinihost,
     wqe::BindSegment,
@@ -22,7 +20,7 @@ use prm::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
-const MTT_ENTRY: u64 = 8;
+pub const MTT_ENTRY: u64 = 8;
 const PAGE_SIZES: Range<u32> = 9..64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +72,10 @@ pub struct Regions {
 }
 
 impl Regions {
+    pub fn owns(&self, index: u32) -> bool {
+        self.owned.contains(&index)
+    }
+
     pub fn count(&self) -> usize {
         self.owned.len()
     }
@@ -95,14 +97,14 @@ impl Tables {
             .wrapping_add(u64::from(index) * self.placement.mpt_entry)
     }
 
-    fn mpt_bytes(&self, index: u32) -> Result<[u8; Mpt::SIZE], Denied> {
+    pub fn mpt_bytes(&self, index: u32) -> Result<[u8; Mpt::SIZE], Denied> {
         let mut bytes = [0; Mpt::SIZE];
         self.read_context(self.mpt_address(index), &mut bytes)?;
         Ok(bytes)
     }
 
     /// An MPT entry that the card owns, in ConnectX's form, and its index. `key` is as the MPT holds it.
-    fn entry(&self, key: u32) -> Result<(u32, Mpt), Denied> {
+    pub fn entry(&self, key: u32) -> Result<(u32, Mpt), Denied> {
         let index = self.placement.index(Kind::Mpt, key);
         if !self.regions.owned.contains(&index) {
             return Err(Denied);
@@ -286,7 +288,7 @@ impl Tables {
     }
 
     /// Takes a window off its region, if it is bound to one.
-    fn unbind(&mut self, index: u32, window: &Mpt) -> Result<(), Denied> {
+    pub fn unbind(&mut self, index: u32, window: &Mpt) -> Result<(), Denied> {
         if self.regions.bound.remove(&index).is_none() {
             return Ok(());
         }
@@ -421,7 +423,7 @@ impl Tables {
     }
 
     /// Changes who owns an MPT entry, in the card's books and in the entry's first bits.
-    fn hand_over(
+    pub fn hand_over(
         &mut self,
         index: u32,
         mut bytes: [u8; Mpt::SIZE],
@@ -440,134 +442,28 @@ impl Tables {
         self.set_live(Kind::Mpt, index, owned);
         Ok(())
     }
+
+    /// Nothing is cached, so this only notices the entries that the driver has made valid in place.
+    pub fn sync_tpt(&mut self) -> Outcome {
+        for index in Vec::from_iter(self.regions.released.iter().copied()) {
+            let Ok(bytes) = self.mpt_bytes(index) else {
+                continue;
+            };
+            let mpt = Mpt::decode(&bytes);
+            if mpt.status == MPT_VALID
+                && mpt.region
+                && self.placement.index(Kind::Mpt, mpt.key) == index
+            {
+                self.recorder.note("mpt", "edited", &bytes);
+                self.hand_over(index, bytes, MPT_VALID)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Where a range starts in a region or window, if all of it is inside.
 fn offset_in(mpt: &Mpt, address: u64, len: u64) -> Option<u64> {
     let offset = address.checked_sub(mpt.start)?;
     (offset.checked_add(len)? <= mpt.length || mpt.len64).then_some(offset)
-}
-
-pub fn sw2hw_mpt(function: &mut Function, command: &Hcr) -> Outcome {
-    let index = function.tables.usable(Kind::Mpt, command.in_modifier)?;
-    require!(
-        !function.tables.regions.owned.contains(&index),
-        ObjectState,
-        BAD_RES_STATE,
-        "the card owns MPT entry {index:#x} already"
-    );
-    let placement = &function.tables.placement;
-    let (bytes, mtt, log_page_size) = if function.profile.chip == Chip::Connectx {
-        let mpt: Mpt = mailbox::input(function, command)?;
-        (
-            mpt.encode(),
-            placement.mtt_base.wrapping_add(mpt.mtt_address),
-            mpt.log_page_size,
-        )
-    } else {
-        let mpt: infinihost::Mpt = mailbox::input(function, command)?;
-        (
-            mpt.encode(),
-            mpt.mtt_address,
-            u32::from(mpt.log_page_size) + 12,
-        )
-    };
-    // The flags and the key lie alike in both families.
-    let mpt = Mpt::decode(&bytes);
-    let key = mpt.key;
-    require!(
-        placement.index(Kind::Mpt, key) == index,
-        Parameter,
-        BAD_PARAM,
-        "key {key:#x} is not for entry {index:#x}"
-    );
-    require!(
-        !placement.sinai_keys || ((key >> 23) ^ (key >> 3)) & 1 == 0,
-        Parameter,
-        BAD_PARAM,
-        "bit 23 of key {key:#x} does not repeat bit 3"
-    );
-    if mpt.region && !mpt.physical {
-        function
-            .tables
-            .require_mapped(mtt, "the region's first translation")?;
-        limits::check_mtt(function, mtt)?;
-        // A fast region is given its page size when it is registered.
-        if mpt.status != MPT_FREE {
-            limits::check_page_size(&function.profile, log_page_size)?;
-        }
-    }
-    limits::check_pd(&function.profile, mpt.pd)?;
-    let status = if mpt.status == MPT_FREE {
-        MPT_FREE
-    } else {
-        MPT_VALID
-    };
-    Ok(function.tables.hand_over(index, bytes, status)?)
-}
-
-pub fn query_mpt(tables: &Tables, command: &Hcr) -> Outcome {
-    let index = tables.usable(Kind::Mpt, command.in_modifier)?;
-    mailbox::write(tables, command, &tables.mpt_bytes(index)?)
-}
-
-pub fn hw2sw_mpt(tables: &mut Tables, command: &Hcr) -> Outcome {
-    let index = tables.usable(Kind::Mpt, command.in_modifier)?;
-    let (_, mpt) = tables
-        .entry(index)
-        .map_err(|_| not_owned("MPT entry", index))?;
-    if mpt.region && mpt.window_count > 0 {
-        return Err(Status::REG_BOUND.into());
-    }
-    tables.unbind(index, &mpt)?;
-    tables.hand_over(index, tables.mpt_bytes(index)?, MPT_SOFTWARE_OWNS)?;
-    match command.control.op_modifier & 1 {
-        // iPXE asks for the entry, and gives no mailbox.
-        0 if command.out_param != 0 => query_mpt(tables, command),
-        _ => Ok(()),
-    }
-}
-
-/// Nothing is cached, so this only notices the entries that the driver has made valid in place.
-pub fn sync_tpt(tables: &mut Tables) -> Outcome {
-    for index in Vec::from_iter(tables.regions.released.iter().copied()) {
-        let Ok(bytes) = tables.mpt_bytes(index) else {
-            continue;
-        };
-        let mpt = Mpt::decode(&bytes);
-        if mpt.status == MPT_VALID
-            && mpt.region
-            && tables.placement.index(Kind::Mpt, mpt.key) == index
-        {
-            tables.recorder.note("mpt", "edited", &bytes);
-            tables.hand_over(index, bytes, MPT_VALID)?;
-        }
-    }
-    Ok(())
-}
-
-pub fn write_mtt(function: &mut Function, command: &Hcr) -> Outcome {
-    let bytes = mailbox::read(
-        function,
-        command,
-        WriteMtt::SIZE + command.in_modifier as usize * MTT_ENTRY as usize,
-    )?;
-    let (header, entries) = bytes.split_at(WriteMtt::SIZE);
-    let mut address = parse::<WriteMtt>(function, header)?.address;
-    let base = function.tables.placement.mtt_base;
-    if function.profile.chip == Chip::Connectx {
-        address = base.wrapping_add(address);
-    }
-    require!(
-        address >= base && address % MTT_ENTRY == 0,
-        Parameter,
-        BAD_PARAM,
-        "{address:#x} is not an entry of the MTT"
-    );
-    for entry in entries.chunks(MTT_ENTRY as usize) {
-        function.tables.require_mapped(address, "a translation")?;
-        function.tables.write_context(address, entry)?;
-        address = address.wrapping_add(MTT_ENTRY);
-    }
-    Ok(())
 }

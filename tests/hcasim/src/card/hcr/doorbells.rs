@@ -2,11 +2,15 @@
 
 //! Owns the decoding of writes to the UARs of InfiniHost and ConnectX: doorbells and BlueFlame.
 
-use super::{
-    commands::Commands, function::Function, hcr::Firmware, send_queue::SendQueue,
-    transport::Transport,
+use super::Firmware;
+use crate::{
+    card::{
+        commands::Commands,
+        function::Function,
+        transport::{send_queue::SendQueue, Transport},
+    },
+    profile::{limit, Chip},
 };
-use crate::profile::{limit, Chip};
 use prm::{
     cmd::{Hcr, DOORBELL_WORDS},
     connectx::ControlSegment,

@@ -1,31 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns a card's ports, the packets that leave them, and the agents that MAD_IFC reaches.
+//! Owns a card's ports, the packets that leave them, and their subnet management agent.
 
-use super::{
-    commands::{require, Outcome},
-    eq::Events,
-    function::Function,
-    limits::port_number,
-    mailbox,
-};
+use super::{eq::Events, limits::port_number};
 use crate::{
-    agent::{self, Data, Performance, Port},
+    agent::{self, Data, Port},
+    card::function::Function,
     packet::{Packet, MANAGEMENT_VL},
     profile::{Chip, Profile},
 };
 use prm::{
-    cmd::{cap, Hcr, Status, MAD_IFC_IGNORE_MKEY},
-    connectx,
+    cmd::cap,
     event::{
         EventType, PortEvent, PortInfoEvent, PortManagement, SlToVlEvent, TableEvent, PORT_ACTIVE,
         PORT_DOWN,
     },
-    infinihost,
-    mad::{
-        Class, MadHeader, MadStatus, Method, NodeInfo, Notice, PortInfo, PortState, Smp,
-        SubnetAttribute, MAD_SIZE,
-    },
+    mad::{MadStatus, NodeInfo, Notice, PortInfo, PortState, Smp, SubnetAttribute},
     Layout,
 };
 use std::collections::VecDeque;
@@ -42,7 +32,7 @@ pub struct CardPort {
 pub struct Node {
     pub guid: u64,
     pub system_image_guid: u64,
-    description: Data,
+    pub description: Data,
     pub ports: Vec<CardPort>,
 
     traps: u64,
@@ -55,7 +45,7 @@ pub struct Node {
 }
 
 /// A number of data VLs as PortInfo codes it.
-fn vl_code(count: u8) -> u8 {
+pub fn vl_code(count: u8) -> u8 {
     match count {
         15.. => 5,
         _ => count.max(1).ilog2() as u8 + 1,
@@ -154,110 +144,8 @@ impl Node {
         }
     }
 
-    pub fn query_port(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let number = port_number(&function.profile, command.in_modifier)?;
-        let given = function.profile.query_port[usize::from(number) - 1];
-        mailbox::reply(
-            function,
-            command,
-            connectx::QueryPort {
-                link_up: self.port(number).is_up(),
-                ..given
-            },
-        )
-    }
-
-    pub fn init_port(&mut self, function: &mut Function, command: &Hcr) -> Outcome {
-        let number = port_number(&function.profile, command.in_modifier)?;
-        if function.profile.chip != Chip::Connectx {
-            let init: infinihost::InitIb = mailbox::input(function, command)?;
-            let (limits, port) = (&function.profile.dev_lim, self.port(number));
-            require!(
-                (1..=limits.max_mtu).contains(&init.mtu_cap)
-                    && (1..=limits.max_vl).contains(&init.vl_cap)
-                    && init.port_width & !limits.max_port_width == 0
-                    && usize::from(init.max_gids) <= port.guid_count()
-                    && usize::from(init.max_pkeys) <= port.pkey_count(),
-                Parameter,
-                BAD_PARAM,
-                "{init:x?} is outside the limits"
-            );
-            let port = self.port_mut(number);
-            (port.info.mtu_cap, port.info.vl_cap) = (init.mtu_cap, init.vl_cap);
-            if init.set_guid0 {
-                port.set_guid(init.guid0);
-            }
-            if init.set_node_guid {
-                self.guid = init.node_guid;
-            }
-            if init.set_system_image_guid {
-                self.system_image_guid = init.system_image_guid;
-            }
-        }
-        function.clock_changed = true;
-        self.ports[usize::from(number) - 1].enabled = true;
-        Ok(())
-    }
-
-    pub fn close_port(&mut self, profile: &Profile, command: &Hcr) -> Outcome {
-        let number = port_number(profile, command.in_modifier)?;
-        self.ports[usize::from(number) - 1].enabled = false;
-        Ok(())
-    }
-
-    pub fn set_port(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let number = port_number(&function.profile, command.in_modifier)?;
-        let (capability_mask, reset_violations) = if function.profile.chip == Chip::Connectx {
-            require!(
-                command.control.op_modifier == 0,
-                Parameter,
-                BAD_OP,
-                "the model's ports are InfiniBand only"
-            );
-            let set: connectx::SetPort = mailbox::input(function, command)?;
-            let most = function.profile.query_port[usize::from(number) - 1];
-            if set.set_vl_cap && set.vl_cap > most.max_vl {
-                return Err(Status::EXCEED_LIM.into());
-            }
-            let info = &mut self.port_mut(number).info;
-            if set.set_vl_cap {
-                info.vl_cap = vl_code(set.vl_cap);
-            }
-            if set.set_mtu_cap {
-                info.mtu_cap = set.mtu_cap.min(most.max_mtu);
-                info.neighbor_mtu = info.neighbor_mtu.min(info.mtu_cap);
-            }
-            let mask = match set.reset_capability_mask {
-                true => function.profile.port_info.capability_mask,
-                false => set.capability_mask,
-            };
-            (mask, set.reset_qkey_violations)
-        } else {
-            let set: infinihost::SetIb = mailbox::input(function, command)?;
-            if set.set_system_image_guid {
-                self.system_image_guid = set.system_image_guid;
-            }
-            (set.capability_mask, set.reset_qkey_violations)
-        };
-        let info = &mut self.port_mut(number).info;
-        if reset_violations {
-            info.qkey_violations = 0;
-        }
-        if std::mem::replace(&mut info.capability_mask, capability_mask) != capability_mask {
-            self.send_change_trap(number, false);
-        }
-        Ok(())
-    }
-
-    pub fn set_node(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let text = mailbox::read(function, command, size_of::<Data>())?;
-        self.description.copy_from_slice(&text);
-        (1..=function.profile.ports()).for_each(|number| self.send_change_trap(number, true));
-        Ok(())
-    }
-
     /// Firmware cannot send a trap itself. It gives it to QP0 as if from LID 0, and the driver does.
-    fn send_change_trap(&mut self, number: u8, description: bool) {
+    pub fn send_change_trap(&mut self, number: u8, description: bool) {
         let info = self.port(number).info;
         if info.state == PortState::ACTIVE && info.sm_lid != 0 {
             let mut notice = Notice {
@@ -276,55 +164,6 @@ impl Node {
             self.looped
                 .push_back((number, Packet::management(0, 0, info.lid, &trap.encode())));
         }
-    }
-
-    pub fn mad_ifc(
-        &mut self,
-        function: &mut Function,
-        events: &mut Events,
-        command: &Hcr,
-    ) -> Outcome {
-        let via = port_number(&function.profile, command.in_modifier & 0xff)?;
-        let request = mailbox::read(function, command, MAD_SIZE)?;
-        let header = MadHeader::decode(&request);
-        if function.monitor.log_commands {
-            log!("card{}:   in {header:x?}", function.monitor.index);
-        }
-        let reply = match header.class {
-            _ if header.method == Method::TRAP_REPRESS => Some([0; MAD_SIZE]),
-            Class::SUBNET | Class::SUBNET_DIRECTED
-                if header.method == Method::SET && function.profile.mad_demux.is_secure_host() =>
-            {
-                None
-            }
-            Class::SUBNET | Class::SUBNET_DIRECTED => {
-                let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
-                let reply =
-                    self.answer_smp(function, events, via, &Smp::decode(&request), check_key);
-                reply.map(|smp| smp.encode())
-            }
-            Class::PERFORMANCE => {
-                let agent = Performance {
-                    capability_mask: function.profile.pma_capability_mask,
-                    capability_mask2: function.profile.pma_capability_mask2,
-                };
-                agent.answer(&request, |port| {
-                    let port = if port == 0 { via } else { port };
-                    Some(&mut self.ports.get_mut(usize::from(port) - 1)?.link.counters)
-                })
-            }
-            _ => {
-                let mut reply = [0; MAD_SIZE];
-                MadHeader {
-                    method: Method::GET_RESPONSE,
-                    status: MadStatus::BAD_ATTRIBUTE,
-                    ..header
-                }
-                .encode_into(&mut reply);
-                Some(reply)
-            }
-        };
-        mailbox::write(&function.tables, command, &reply.ok_or(Status::BAD_PKT)?)
     }
 
     /// The reply to an SMP that came in by port `via`, unless it is dropped.

@@ -1,24 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns ConnectX's counts of transport errors, which DIAG_RPRT reads.
+//! Owns ConnectX's counts of transport errors.
 
-use super::{
-    commands::{require, Outcome},
-    function::Function,
-    limits::port_number,
-    mailbox,
-    qp::Qp,
-};
+use super::{limits::port_number, qp::Qp};
 use crate::profile::Profile;
-use prm::{
-    cmd::Hcr,
-    connectx::{Diagnostics, DIAGNOSTICS_BY_PORT, TRANSPORT_ERRORS},
-    wqe::Syndrome,
-};
+use prm::{connectx::Diagnostics, wqe::Syndrome};
 use std::collections::BTreeMap;
 
 /// DIAG_RPRT's port for the whole card.
-const CARD: u8 = 0;
+pub const CARD: u8 = 0;
 
 /// Picks one counter.
 type Counter = fn(&mut Diagnostics) -> &mut u32;
@@ -26,7 +16,7 @@ type Counter = fn(&mut Diagnostics) -> &mut u32;
 /// The counts of the card, and of each port.
 #[derive(Default)]
 pub struct Errors {
-    counts: BTreeMap<u8, Diagnostics>,
+    pub counts: BTreeMap<u8, Diagnostics>,
 }
 
 impl Errors {
@@ -75,28 +65,5 @@ impl Errors {
             _ => return,
         };
         self.count_for_qp(profile, qp, counter);
-    }
-
-    pub fn diag_rprt(&mut self, function: &Function, command: &Hcr) -> Outcome {
-        let kind = command.control.op_modifier;
-        require!(
-            kind == TRANSPORT_ERRORS,
-            Parameter,
-            BAD_PARAM,
-            "the model has no report {kind}"
-        );
-        let by_port = function.profile.dev_cap.flags3 & DIAGNOSTICS_BY_PORT != 0;
-        let port = match command.in_modifier {
-            0 => CARD,
-            port => {
-                require!(by_port, Parameter, BAD_PARAM, "ports have no counters");
-                port_number(&function.profile, port)?
-            }
-        };
-        let mut counts = self.counts.get(&port).copied().unwrap_or_default();
-        if !by_port {
-            (counts.rq_num_dup, counts.sq_num_to) = (0, 0);
-        }
-        mailbox::reply(function, command, counts)
     }
 }

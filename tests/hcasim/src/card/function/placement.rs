@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Where INIT_HCA puts the context tables.
+//! Owns the places that INIT_HCA gives the context tables, and their checks.
 
-use super::commands::{require, Outcome};
-use crate::profile::{limit, Chip, Profile};
+use crate::{
+    card::outcome::{require, Outcome},
+    profile::{limit, Chip, Profile},
+};
 use prm::{cmd::MAILBOX_SIZE, connectx, infinihost, Layout};
 use std::ops::Range;
 

@@ -1,69 +1,51 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns a QP's state, and the commands that change it.
+//! Owns the commands that query a QP and move it between states.
 
-mod context;
-
-pub use context::{Attributes, Path};
-
-use super::{
-    commands::{not_owned, require, Outcome},
-    function::Function,
-    limits, mailbox,
-    placement::Kind,
-    protection::Owner,
-    receive_queue::ReceiveQueue,
-    send_queue::SendQueue,
-    tables::Tables,
-    transport::{Requester, Responder, Transport},
+use super::mailbox;
+use crate::{
+    card::{
+        commands::parse,
+        function::{placement::Kind, tables::Tables, Function},
+        outcome::{not_owned, require, Outcome},
+        transport::{
+            limits,
+            qp::{Context, Qp},
+            Transport,
+        },
+    },
+    profile::{Chip, Profile},
 };
-use crate::profile::{Chip, Profile};
-use context::Context;
 use prm::{
     cmd::{Hcr, Opcode, Status, SQD_EVENT},
-    qp::{Migration, QpOptions, QpState, Service},
+    connectx, infinihost,
+    qp::{Migration, QpOptions, QpState, Service, QP_CONTEXT_OFFSET},
+    Layout,
 };
-use std::time::Instant;
 
 const NUMBER_MASK: u32 = 0xff_ffff;
 /// TO_RST_QP's opcode modifier bit that allows any state, not only Error.
 const FROM_ANY_STATE: u8 = 2;
 
-#[derive(Default)]
-pub struct Qp {
-    pub qpn: u32,
-    pub state: QpState,
-    pub attributes: Attributes,
-    /// What RST2INIT_QP gave.
-    context: Option<Context>,
-    pub sends: Option<SendQueue>,
-    pub receives: Option<ReceiveQueue>,
-    pub requester: Requester,
-    pub responder: Responder,
-    /// Send an event once the send queue has drained.
-    pub report_drained: bool,
-    /// It is in the transport's list of QPs that have work.
-    pub runnable: bool,
-    /// The time of its entry among the transport's timers.
-    pub timer: Option<Instant>,
-}
-
-impl Qp {
-    pub fn owner(&self) -> Owner {
-        Owner {
-            pd: self.attributes.pd,
-            qpn: self.qpn,
-            privileged: self.attributes.reserved_lkey,
-        }
-    }
-
-    pub fn is_reliable(&self) -> bool {
-        [Service::RC, Service::XRC].contains(&self.attributes.service)
-    }
-
-    /// The path MTU in bytes.
-    pub fn mtu(&self) -> u64 {
-        128 << self.attributes.mtu.clamp(1, 5)
+/// `options`, with what a transition always sets.
+fn required(opcode: Opcode, options: QpOptions) -> QpOptions {
+    match opcode {
+        Opcode::INIT2RTR_QP => QpOptions {
+            primary_path: true,
+            sched_queue: true,
+            max_responder: true,
+            min_rnr_timer: true,
+            ..options
+        },
+        Opcode::RTR2RTS_QP => QpOptions {
+            ack_timeout: true,
+            retry_count: true,
+            rnr_retry: true,
+            infinihost_rnr_retry: true,
+            max_requester: true,
+            ..options
+        },
+        _ => options,
     }
 }
 
@@ -77,7 +59,7 @@ fn add_qp(tables: &mut Tables, transport: &mut Transport, qp: Qp) -> Outcome {
 /// RST2INIT_QP.
 pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &Hcr) -> Outcome {
     let qpn = command.in_modifier & NUMBER_MASK;
-    let (_, context) = context::qp_input(function, command)?;
+    let (_, context) = qp_input(function, command)?;
     // A process can claim that its QP is in Reset, so this is no violation.
     if transport.with_qp(function, qpn, |_, _, _| ()).is_some() {
         return Err(Status::BAD_QP_STATE.into());
@@ -146,7 +128,7 @@ pub fn modify_qp(function: &mut Function, transport: &mut Transport, command: &H
         Opcode::SQD2SQD_QP => (&[S::SQD], S::SQD),
         _ => (&[S::SQD], S::RTS),
     };
-    let (options, context) = context::qp_input(function, command)?;
+    let (options, context) = qp_input(function, command)?;
     let new = context.attributes();
     let outcome = transport.with_qp(
         function,
@@ -267,24 +249,34 @@ pub fn conf_special_qp(profile: &Profile, transport: &mut Transport, command: &H
     Ok(())
 }
 
-/// `options`, with what a transition always sets.
-fn required(opcode: Opcode, options: QpOptions) -> QpOptions {
-    match opcode {
-        Opcode::INIT2RTR_QP => QpOptions {
-            primary_path: true,
-            sched_queue: true,
-            max_responder: true,
-            min_rnr_timer: true,
-            ..options
-        },
-        Opcode::RTR2RTS_QP => QpOptions {
-            ack_timeout: true,
-            retry_count: true,
-            rnr_retry: true,
-            infinihost_rnr_retry: true,
-            max_requester: true,
-            ..options
-        },
-        _ => options,
-    }
+/// The mailbox of a command that changes a QP.
+fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)> {
+    let bytes = mailbox::read(
+        function,
+        command,
+        QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE,
+    )?;
+    let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
+    let (context, qpn) = if function.profile.chip == Chip::Connectx {
+        let context: connectx::QpContext = parse(function, context)?;
+        (Context::Connectx(context), context.qpn)
+    } else {
+        let context: infinihost::QpContext = parse(function, context)?;
+        (Context::Infinihost(context), context.qpn)
+    };
+    // iPXE leaves the number out.
+    require!(
+        qpn == 0 || qpn == command.in_modifier & NUMBER_MASK,
+        Parameter,
+        BAD_PARAM,
+        "the context is for QP {qpn:#x}"
+    );
+    let migration = context.attributes().migration;
+    require!(
+        migration.name().is_some(),
+        Parameter,
+        BAD_PARAM,
+        "path migration state {migration}"
+    );
+    Ok((parse(function, options)?, context))
 }

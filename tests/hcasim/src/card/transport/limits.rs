@@ -1,16 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the checks of objects and their queues against a profile's limits. [`super::placement`] has
-//! those of whole tables.
+//! Owns the checks of objects and their queues against a profile's limits.
+//! [`crate::card::function::placement`] has those of whole tables.
 
 use super::{
-    commands::{require, Outcome},
-    function::Function,
     qp::Attributes,
     receive_queue::SIZE_UNIT,
     send_queue::{Piece, Request, Work},
 };
-use crate::profile::{limit, Chip, Profile};
+use crate::{
+    card::{
+        function::Function,
+        outcome::{require, Outcome},
+    },
+    profile::{limit, Chip, Profile},
+};
 use prm::wqe::Syndrome;
 
 /// ConnectX keeps the bits of a PD from this one up for a virtual machine's number. iPXE sets them.

@@ -1,0 +1,50 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Owns a QP's state and attributes.
+
+mod context;
+
+pub use context::{Attributes, Context, Path};
+
+use super::{receive_queue::ReceiveQueue, send_queue::SendQueue, Requester, Responder};
+use crate::card::function::protection::Owner;
+use prm::qp::{QpState, Service};
+use std::time::Instant;
+
+#[derive(Default)]
+pub struct Qp {
+    pub qpn: u32,
+    pub state: QpState,
+    pub attributes: Attributes,
+    /// What RST2INIT_QP gave.
+    pub context: Option<Context>,
+    pub sends: Option<SendQueue>,
+    pub receives: Option<ReceiveQueue>,
+    pub requester: Requester,
+    pub responder: Responder,
+    /// Send an event once the send queue has drained.
+    pub report_drained: bool,
+    /// It is in the transport's list of QPs that have work.
+    pub runnable: bool,
+    /// The time of its entry among the transport's timers.
+    pub timer: Option<Instant>,
+}
+
+impl Qp {
+    pub fn owner(&self) -> Owner {
+        Owner {
+            pd: self.attributes.pd,
+            qpn: self.qpn,
+            privileged: self.attributes.reserved_lkey,
+        }
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        [Service::RC, Service::XRC].contains(&self.attributes.service)
+    }
+
+    /// The path MTU in bytes.
+    pub fn mtu(&self) -> u64 {
+        128 << self.attributes.mtu.clamp(1, 5)
+    }
+}
