@@ -5,14 +5,17 @@
 //! Every count here is small enough to shift, add and multiply in 64 bits. A reply that a driver
 //! cannot use gives an [`Unusable`], which names the field.
 
+mod features;
 mod firmware;
 mod limits;
 mod mlx5;
 
+pub use features::{BlueFlame, Features};
 pub use firmware::{
-    printable, Adapter, CommandDoorbells, ErrorBuffer, Firmware, Location, Memory, Version,
+    printable, Adapter, CommandDoorbells, ErrorBuffer, Firmware, Location, MemfreeEqRegisters,
+    Memory, Version,
 };
-pub use limits::{BlueFlame, EntrySizes, Limits, PortLimits, Supply};
+pub use limits::{EntrySizes, Limits, PortLimits, Supply};
 pub use mlx5::{wanted_pages, QueueShape};
 
 use core::fmt;

@@ -2,7 +2,7 @@
 
 //! QUERY_FW, QUERY_DDR, QUERY_ADAPTER and QUERY_HCA.
 
-use super::{power, require, Checked, Format};
+use super::{limits::INFINIHOST_EQS, power, require, Checked, Format};
 use crate::{cmd, connectx, infinihost};
 use core::fmt;
 
@@ -82,18 +82,8 @@ pub struct Firmware {
     pub commands: u32,
     /// The 4 KiB pages of host memory that it needs; 0 on Tavor.
     pub pages: u32,
-    /// Tavor: where it starts in attached memory.
-    pub start: u64,
     /// The 64-bit register that lowers INTx.
     pub clear_interrupt: Location,
-    /// Mem-free: the offset in BAR 0 of the register that arms event queues.
-    pub eq_arm: u64,
-    /// Mem-free: the offset in BAR 0 of the event queues' consumer indexes.
-    pub eq_consumer: u64,
-    /// InfiniHost: the command doorbells.
-    pub doorbells: CommandDoorbells,
-    /// ConnectX: the clock, if its 8 bytes lie in a BAR.
-    pub clock: Option<Location>,
     /// The error buffer, if it lies in a BAR.
     pub errors: Option<ErrorBuffer>,
 }
@@ -101,6 +91,54 @@ pub struct Firmware {
 /// Whether `len` aligned bytes at `offset` lie in a BAR of `size` bytes.
 fn lies_in(offset: u64, len: u64, size: u64) -> bool {
     offset % 4 == 0 && offset.checked_add(len).is_some_and(|end| end <= size)
+}
+
+/// An InfiniHost reports addresses as it sees them, so only the offset in the BAR of `size` counts.
+fn within(address: u64, size: u64) -> u64 {
+    address & size.wrapping_sub(1)
+}
+
+impl CommandDoorbells {
+    /// From an InfiniHost's reply, given the size of BAR 2 and of the host's pages.
+    pub fn new(raw: &infinihost::QueryFw, uar_bar: u64, page_size: u64) -> Self {
+        if !raw.command_doorbells {
+            return Self::Absent;
+        }
+        let base = within(raw.doorbell_base, uar_bar);
+        let first = base & page_size.wrapping_sub(1);
+        let words = core::array::from_fn(|word| {
+            let bytes = [0, 1].map(|byte| raw.doorbell_offsets[word * 2 + byte]);
+            (first as usize).saturating_add(u16::from_be_bytes(bytes).into())
+        });
+        match words.iter().all(|&word| lies_in(word as u64, 4, page_size)) {
+            true => Self::Present {
+                page: base - first,
+                words,
+            },
+            false => Self::CrossPage(raw.doorbell_base),
+        }
+    }
+}
+
+/// The offsets in BAR 0 of the registers that run a mem-free card's EQs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemfreeEqRegisters {
+    /// The register that arms EQs.
+    pub arm: u64,
+    /// The first of their consumer indexes.
+    pub consumer: u64,
+}
+
+impl MemfreeEqRegisters {
+    /// Checks a mem-free card's reply, given the size of BAR 0.
+    pub fn new(raw: &infinihost::QueryFw, bar: u64) -> Checked<Self> {
+        let fits = |len| move |address| lies_in(within(address, bar), len, bar);
+        let indexes = u64::from(INFINIHOST_EQS) * crate::regs::MEMFREE_EQ_CI_STRIDE as u64;
+        Ok(Self {
+            arm: within(require!(raw.eq_arm_base, fits(8))?, bar),
+            consumer: within(require!(raw.eq_set_ci_base, fits(indexes))?, bar),
+        })
+    }
 }
 
 macro_rules! common {
@@ -119,47 +157,21 @@ macro_rules! common {
 
 impl Firmware {
     /// Checks an InfiniHost's reply. `bars` has the sizes of BARs 0, 2 and 4.
-    pub fn infinihost(
-        raw: &infinihost::QueryFw,
-        format: Format,
-        bars: [u64; 3],
-        page_size: u64,
-    ) -> Checked<Self> {
-        // The addresses are as the card sees them, so only the offset in the BAR counts.
-        let within = |address: u64, bar: usize| address & bars[bar].wrapping_sub(1);
+    pub fn infinihost(raw: &infinihost::QueryFw, format: Format, bars: [u64; 3]) -> Checked<Self> {
         let mut firmware = common!(raw);
         let errors = Location {
             bar: 0,
-            offset: within(raw.error_buffer, 0),
+            offset: within(raw.error_buffer, bars[0]),
         };
         firmware.errors = ErrorBuffer::new(errors, raw.error_buffer_words, bars[0]);
         if format == Format::Tavor {
-            firmware.start = raw.fw_start_or_clear_int;
             firmware.clear_interrupt.offset = crate::regs::TAVOR_CLEAR_INT as u64;
         } else {
             let version = raw.version;
-            let fits = |len| move |address| lies_in(within(address, 0), len, bars[0]);
+            let fits = |address| lies_in(within(address, bars[0]), 8, bars[0]);
             firmware.pages = require!(version.fw_pages, |pages| pages > 0)?.into();
             firmware.clear_interrupt.offset =
-                within(require!(raw.fw_start_or_clear_int, fits(8))?, 0);
-            firmware.eq_arm = within(require!(raw.eq_arm_base, fits(8))?, 0);
-            firmware.eq_consumer = within(require!(raw.eq_set_ci_base, fits(32 * 8))?, 0);
-        }
-        if raw.command_doorbells {
-            let base = within(raw.doorbell_base, 1);
-            let first = base & page_size.wrapping_sub(1);
-            let words = core::array::from_fn(|word| {
-                let bytes = [0, 1].map(|byte| raw.doorbell_offsets[word * 2 + byte]);
-                (first as usize).saturating_add(u16::from_be_bytes(bytes).into())
-            });
-            firmware.doorbells = match words.iter().all(|&word| lies_in(word as u64, 4, page_size))
-            {
-                true => CommandDoorbells::Present {
-                    page: base - first,
-                    words,
-                },
-                false => CommandDoorbells::CrossPage(raw.doorbell_base),
-            };
+                within(require!(raw.fw_start_or_clear_int, fits)?, bars[0]);
         }
         Ok(firmware)
     }
@@ -182,13 +194,22 @@ impl Firmware {
         Ok(Self {
             pages: require!(version.fw_pages, |pages| pages > 0)?.into(),
             clear_interrupt: at(raw.clear_int_bar, clear),
-            clock: lies_in(raw.clock, 8, size(raw.clock_bar)).then(|| at(raw.clock_bar, raw.clock)),
+
             errors: ErrorBuffer::new(
                 at(raw.error_buffer_bar, raw.error_buffer),
                 raw.error_buffer_words,
                 size(raw.error_buffer_bar),
             ),
             ..common!(raw)
+        })
+    }
+
+    /// Where a ConnectX's clock is, if its 8 bytes lie in a BAR.
+    pub fn clock(raw: &connectx::QueryFw, bars: [u64; 3]) -> Option<Location> {
+        let size = *bars.get(usize::from(raw.clock_bar))?;
+        lies_in(raw.clock, 8, size).then_some(Location {
+            bar: u32::from(raw.clock_bar) * 2,
+            offset: raw.clock,
         })
     }
 
@@ -209,13 +230,13 @@ pub struct Memory {
 
 impl Memory {
     /// Tavor's attached memory below the firmware, from QUERY_DDR.
-    pub fn attached(raw: &infinihost::QueryDdr, firmware: &Firmware) -> Checked<Self> {
-        let start = require!(raw.start, |start| start < firmware.start
-            && start % 4096 == 0)?;
-        require!(raw.end, |end| end >= firmware.start)?;
+    pub fn attached(raw: &infinihost::QueryDdr, firmware: &infinihost::QueryFw) -> Checked<Self> {
+        let top = firmware.fw_start_or_clear_int;
+        let start = require!(raw.start, |start| start < top && start % 4096 == 0)?;
+        require!(raw.end, |end| end >= top)?;
         Ok(Self {
             start,
-            size: firmware.start - start,
+            size: top - start,
         })
     }
 }

@@ -6,12 +6,16 @@ use super::{power, require, Checked, Format};
 use crate::{connectx, infinihost};
 
 /// The most event queues that a driver uses on each family.
-const INFINIHOST_EQS: u32 = 32;
+pub(super) const INFINIHOST_EQS: u32 = 32;
 const CONNECTX_EQS: u32 = 128;
 /// Entries that a ConnectX send queue keeps free, at the smallest stride.
 const CONNECTX_SPARE_WQES: u32 = 2048 / 64 + 1;
 /// ConnectX keeps its first 4 KiB UARs for event queues.
 const CONNECTX_EQ_UARS: u32 = 128;
+/// An entry of a scatter or gather list, and also the header of a receive WQE.
+pub(super) const SGE_SIZE: u32 = 16;
+/// The bytes before the gather list in an InfiniHost's WQE for a datagram.
+const DATAGRAM_OVERHEAD: u32 = 64;
 
 /// How many objects of a kind a card can have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,15 +51,6 @@ pub struct EntrySizes {
     pub uar_scratch: u32,
     /// A multicast group.
     pub mcg: u32,
-}
-
-/// ConnectX's write-combining registers for short sends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BlueFlame {
-    /// The size of one; 0 if there are none.
-    pub size: u16,
-    /// How many lie in a page.
-    pub per_page: u16,
 }
 
 /// What a port can do. Codes are those of the PortInfo attribute.
@@ -107,8 +102,6 @@ impl PortLimits {
 pub struct Limits {
     /// Bits of [`crate::cmd::cap`].
     pub flags: u64,
-    /// ConnectX: bits of [`connectx::bmme`].
-    pub memory_flags: u32,
     /// The number of ports: 1 or 2.
     pub ports: u8,
     /// Queue pairs.
@@ -123,8 +116,6 @@ pub struct Limits {
     pub mpts: Supply,
     /// Protection domains.
     pub pds: Supply,
-    /// ConnectX: XRC domains.
-    pub xrcds: Supply,
     /// UARs, of the host's page size.
     pub uars: Supply,
     /// The MTT entries that the firmware keeps; on Tavor, segments.
@@ -147,36 +138,16 @@ pub struct Limits {
     pub max_sge: u32,
     /// Entries in a shared receive's scatter list.
     pub max_srq_sge: u32,
-    /// ConnectX: the bytes that can be received into a WQE.
-    pub max_inline_receive: u32,
     /// The size of a send WQE; on InfiniHost, of any.
     pub max_descriptor: u32,
     /// The reads and atomics that a queue pair has outstanding.
     pub max_requester: u32,
     /// Log2 of the longest message.
     pub log_max_message: u8,
-    /// ConnectX: log2 of the longest segmented send; 0 if there are none.
-    pub log_max_lso: u8,
     /// The code for the longest delay before an acknowledgement.
     pub ack_delay: u8,
     /// A bit for each static rate.
     pub static_rates: u16,
-    /// ConnectX: the L_Key that covers all DMA addresses.
-    pub reserved_lkey: u32,
-    /// ConnectX: the BlueFlame registers.
-    pub blueflame: BlueFlame,
-    /// ConnectX: there is a clock.
-    pub has_clock: bool,
-    /// ConnectX: processes may map it.
-    pub may_map_clock: bool,
-    /// ConnectX: each port has error counters of its own.
-    pub has_port_counters: bool,
-    /// ConnectX: the firmware can report a bad cable.
-    pub has_cable_events: bool,
-    /// ConnectX: the firmware has MAD_DEMUX.
-    pub has_mad_demux: bool,
-    /// ConnectX: a port management event tells of a new SL-to-VL table.
-    pub has_sl_to_vl_events: bool,
 }
 
 macro_rules! entry_size {
@@ -291,13 +262,13 @@ impl Limits {
             limits.max_icm = raw.max_icm_size;
         }
         limits.max_qp_wr = limits.max_wqes;
-        // A datagram has 64 bytes before its gather list, and a receive 16.
-        limits.max_sge = limits.max_sge.min((limits.max_descriptor - 64) / 16);
+        let list = limits.max_descriptor - DATAGRAM_OVERHEAD;
+        limits.max_sge = limits.max_sge.min(list / SGE_SIZE);
         limits.max_srq_sge = match format {
             // Tavor's SRQ WQEs are a power of two long.
             Format::Tavor => limits
                 .max_sge
-                .min((limits.max_descriptor / 2 + 1).next_power_of_two() / 16 - 1),
+                .min((limits.max_descriptor / 2 + 1).next_power_of_two() / SGE_SIZE - 1),
             _ => limits.max_sge,
         };
         Ok(limits)
@@ -313,29 +284,16 @@ impl Limits {
             <= limits.eqs.max.into())?;
         limits.eqs.reserved = limits.eqs.reserved.max(u32::from(uars) * 4);
         limits.uars.reserved = (u64::from(CONNECTX_EQ_UARS) * 4096).div_ceil(page_size) as u32;
-        limits.xrcds = Supply {
-            reserved: u32::from(raw.reserved_xrcds) + 1,
-            max: 1 << 16,
-        };
 
         let receive_sge = u32::from(require!(raw.max_rq_sg, |count| (4..=128).contains(&count))?);
         limits.max_sge = limits.max_sge.min(receive_sge);
         limits.max_srq_sge = receive_sge - 1;
-        limits.max_inline_receive = receive_sge * 16;
+
         limits.max_qp_wr = limits.max_wqes - CONNECTX_SPARE_WQES;
         limits.max_srq_wr -= 1;
         limits.log_max_message = require!(raw.log_max_message, |log| (12..=31).contains(&log))?;
-        limits.log_max_lso = raw.log_max_gso_size;
-        limits.memory_flags = raw.bmme_flags;
-        limits.reserved_lkey = raw.reserved_lkey;
+
         limits.max_icm = raw.max_icm_size;
-        limits.has_clock = raw.timestamps;
-        limits.may_map_clock = raw.map_clock_to_user;
-        limits.has_port_counters = raw.flags3 & connectx::DIAGNOSTICS_BY_PORT != 0;
-        limits.has_cable_events = raw.flags3 & connectx::CABLE_EVENTS != 0;
-        limits.has_mad_demux = raw.mad_demux;
-        limits.has_sl_to_vl_events =
-            raw.sl_to_vl_event && limits.has(crate::cmd::cap::PORT_MANAGEMENT_EVENT);
 
         require!(raw.mtt_entry_size, |size| size == 8)?;
         limits.entry = EntrySizes {
@@ -348,26 +306,11 @@ impl Limits {
             ..limits.entry
         };
 
-        // The BlueFlame pages follow the UARs, one for each.
-        if raw.blueflame && u64::from(limits.uars.max) * page_size * 2 <= uar_bar {
-            let size = power!(raw.log_blueflame_size, 6..=12)?;
-            let per_page =
-                (1u64 << raw.log_blueflame_per_page.min(15)).min(page_size / u64::from(size));
-            limits.blueflame = BlueFlame {
-                size: size as u16,
-                per_page: per_page as u16,
-            };
-        }
         Ok(limits)
     }
 
     /// Whether the card has any of these bits of [`crate::cmd::cap`].
     pub fn has(&self, flags: u64) -> bool {
         self.flags & flags != 0
-    }
-
-    /// Whether the card has all of these bits of [`connectx::bmme`].
-    pub fn has_memory(&self, flags: u32) -> bool {
-        self.memory_flags & flags == flags
     }
 }

@@ -38,6 +38,7 @@ pub(crate) use qp::{KernelQp, QpNumber, QpOps, RESET_FROM_ANY_STATE, SPECIAL_QPS
 pub(crate) use srq::{SrqOps, SrqRequest};
 
 use crate::{prelude::*, queue::OwnerBit};
+use core::fmt;
 
 /// A family that is built on this library.
 pub(crate) trait IcmFamily: Send + Sync + Sized + 'static {
@@ -49,8 +50,13 @@ pub(crate) trait IcmFamily: Send + Sync + Sized + 'static {
     /// Lets the card reach the memory of a kernel queue, for as long as it lives.
     type Mapping: Send + Sync;
 
-    fn hca(&self) -> &hca::Hca;
+    fn hca(&self) -> &Hca;
+
+    /// Shows what the card can do beyond its `Limits`, for debugfs.
+    fn show_features(&self, _: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ok(())
+    }
 
     /// Maps the `memory` of a kernel queue that belongs to `pd`.
-    fn map_queue(&self, pd: &Arc<pool::Number>, memory: &Arc<Buffer>) -> Result<Self::Mapping>;
+    fn map_queue(&self, pd: &Arc<Number>, memory: &Arc<Buffer>) -> Result<Self::Mapping>;
 }

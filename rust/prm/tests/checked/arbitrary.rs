@@ -98,7 +98,9 @@ proptest! {
     fn query_dev_cap(bytes in damaged(dev_cap()), page_size in page_size(), request in request()) {
         if let Ok(limits) = Limits::connectx(&Layout::decode(&bytes), BARS[1], page_size) {
             assert_usable(Format::ConnectX, &limits, &request, page_size);
-            prop_assert!(u64::from(limits.blueflame.size) * u64::from(limits.blueflame.per_page) <= page_size);
+            if let Ok(Features { blueflame, .. }) = Features::new(&Layout::decode(&bytes), &limits, BARS[1], page_size) {
+                prop_assert!(u64::from(blueflame.size) * u64::from(blueflame.per_page) <= page_size);
+            }
         }
     }
 
@@ -109,20 +111,21 @@ proptest! {
             [0x20, 0x30, 0x50].into_iter().for_each(|offset| bytes[offset..][..6].fill(0));
             [0x27, 0x37, 0x47, 0x4f, 0x57].into_iter().for_each(|offset| bytes[offset] &= !3);
         }
-        let parsed = [Format::Tavor, Format::MemFree].map(|format| Firmware::infinihost(&Layout::decode(&bytes), format, BARS, page_size));
+        let parsed = [Format::Tavor, Format::MemFree].map(|format| Firmware::infinihost(&Layout::decode(&bytes), format, BARS));
         for firmware in parsed.into_iter().chain([Firmware::connectx(&Layout::decode(&bytes), BARS)]).flatten() {
             prop_assert!(firmware.commands.is_power_of_two() && firmware.commands <= 256);
-            for at in firmware.clock.into_iter().chain([firmware.clear_interrupt]) {
+            for at in Firmware::clock(&Layout::decode(&bytes), BARS).into_iter().chain([firmware.clear_interrupt]) {
                 prop_assert!(at.offset + 8 <= BARS[at.bar as usize / 2]);
             }
             if let Some(ErrorBuffer { at, words }) = firmware.errors {
                 prop_assert!((1..=16).contains(&words) && at.offset + 4 * words as u64 <= BARS[at.bar as usize / 2]);
             }
-            if let CommandDoorbells::Present { page, words } = firmware.doorbells {
+            let raw = Layout::decode(&bytes);
+            if let CommandDoorbells::Present { page, words } = CommandDoorbells::new(&raw, BARS[1], page_size) {
                 prop_assert!(page + page_size <= BARS[1] && words.iter().all(|&word| word as u64 + 4 <= page_size));
             }
-            let memory = Memory::attached(&Layout::decode(&ddr), &firmware);
-            prop_assert!(memory.map_or(true, |memory| memory.start + memory.size == firmware.start));
+            let memory = Memory::attached(&Layout::decode(&ddr), &raw);
+            prop_assert!(memory.map_or(true, |memory| memory.start + memory.size == raw.fw_start_or_clear_int));
         }
     }
 

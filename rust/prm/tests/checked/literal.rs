@@ -9,7 +9,7 @@ fn supply(reserved: u32, max: u32) -> Supply {
     Supply { reserved, max }
 }
 
-fn sinai_firmware(doorbell_base: u64, page_size: u64) -> Firmware {
+fn sinai_query_fw(doorbell_base: u64) -> infinihost::QueryFw {
     let bytes = mailbox(&[
         (0x00, &[0x05, 0x04, 0, 1, 0, 9, 0, 2]),
         (0x0f, &[4, 0, 0, 0, 1]),
@@ -19,7 +19,7 @@ fn sinai_firmware(doorbell_base: u64, page_size: u64) -> Firmware {
         (0x50, &[0, 0, 0, 4, 0, 8, 0, 12, 0, 16, 0, 20, 0, 24, 0, 28]),
         (0x60, &doorbell_base.to_be_bytes()),
     ]);
-    Firmware::infinihost(&Layout::decode(&bytes), Format::MemFree, BARS, page_size).unwrap()
+    Layout::decode(&bytes)
 }
 
 #[test]
@@ -32,15 +32,27 @@ fn memfree_query_fw() {
             bar: 0,
             offset: 0xf00d8,
         },
-        eq_arm: 0x61748,
-        eq_consumer: 0x72000,
-        doorbells: CommandDoorbells::Present {
-            page: 0x1000,
-            words: [0x20, 0x24, 0x28, 0x2c, 0x30, 0x34, 0x38, 0x3c],
-        },
         ..Default::default()
     };
-    assert_eq!(sinai_firmware(0xd000_1020, 4096), expected);
+    let raw = sinai_query_fw(0xd000_1020);
+    assert_eq!(
+        Firmware::infinihost(&raw, Format::MemFree, BARS),
+        Ok(expected)
+    );
+    assert_eq!(
+        MemfreeEqRegisters::new(&raw, BARS[0]),
+        Ok(MemfreeEqRegisters {
+            arm: 0x61748,
+            consumer: 0x72000
+        })
+    );
+    assert_eq!(
+        CommandDoorbells::new(&raw, BARS[1], 4096),
+        CommandDoorbells::Present {
+            page: 0x1000,
+            words: [0x20, 0x24, 0x28, 0x2c, 0x30, 0x34, 0x38, 0x3c]
+        }
+    );
     assert_eq!(u64::from(expected.version), 0x1_0002_0009);
 }
 
@@ -48,7 +60,7 @@ fn memfree_query_fw() {
 fn doorbells_cross_a_page_by_the_hosts_page_size() {
     let crosses = |base, page_size| {
         matches!(
-            sinai_firmware(base, page_size).doorbells,
+            CommandDoorbells::new(&sinai_query_fw(base), BARS[1], page_size),
             CommandDoorbells::CrossPage(_)
         )
     };
@@ -60,10 +72,14 @@ fn doorbells_cross_a_page_by_the_hosts_page_size() {
 #[test]
 fn tavor_query_fw_and_query_ddr() {
     let bytes = mailbox(&[(0x0f, &[6]), (0x20, &0xe7a0_0000u64.to_be_bytes())]);
-    let firmware =
-        Firmware::infinihost(&Layout::decode(&bytes), Format::Tavor, BARS, 4096).unwrap();
+    let raw = Layout::decode(&bytes);
+    let firmware = Firmware::infinihost(&raw, Format::Tavor, BARS).unwrap();
     assert_eq!(
-        (firmware.commands, firmware.pages, firmware.doorbells),
+        (
+            firmware.commands,
+            firmware.pages,
+            CommandDoorbells::new(&raw, BARS[1], 4096)
+        ),
         (64, 0, CommandDoorbells::Absent)
     );
 
@@ -75,7 +91,7 @@ fn tavor_query_fw_and_query_ddr() {
     let ddr = infinihost::QueryDdr::decode(&bytes);
     assert!(ddr.hidden);
     assert_eq!(
-        Memory::attached(&ddr, &firmware),
+        Memory::attached(&ddr, &raw),
         Ok(Memory {
             start: 0xe000_0000,
             size: 0x7a0_0000
@@ -102,12 +118,15 @@ fn connectx_query_fw_and_query_hca() {
             bar: 0,
             offset: 0xf0058,
         },
-        clock: Some(Location {
-            bar: 2,
-            offset: 0x78f50,
-        }),
         ..Default::default()
     };
+    assert_eq!(
+        Firmware::clock(&Layout::decode(&bytes), BARS),
+        Some(Location {
+            bar: 2,
+            offset: 0x78f50
+        })
+    );
     assert_eq!(
         Firmware::connectx(&Layout::decode(&bytes), BARS),
         Ok(expected)
@@ -191,9 +210,11 @@ fn query_dev_lim() {
 
 #[test]
 fn query_dev_cap() {
-    let limits = Limits::connectx(&Layout::decode(&dev_cap()), BARS[1], 4096).unwrap();
+    let raw = Layout::decode(&dev_cap());
+    let limits = Limits::connectx(&raw, BARS[1], 4096).unwrap();
+    let features = Features::new(&raw, &limits, BARS[1], 4096).unwrap();
     assert_eq!(
-        (limits.flags, limits.memory_flags, limits.reserved_lkey),
+        (limits.flags, features.memory_flags, features.reserved_lkey),
         (0x6000_0000_0007_80cf, 0xcc0, 0x8000)
     );
     assert_eq!(
@@ -201,7 +222,7 @@ fn query_dev_cap() {
         [supply(64, 1 << 23), supply(256, 1 << 23), supply(8, 128)]
     );
     assert_eq!(
-        [limits.uars, limits.xrcds],
+        [limits.uars, features.xrcds],
         [supply(128, 1024), supply(2, 65536)]
     );
     assert_eq!(
@@ -216,19 +237,19 @@ fn query_dev_cap() {
         (
             limits.ports,
             limits.log_max_message,
-            limits.log_max_lso,
+            features.log_max_lso,
             limits.min_page_size
         ),
         (2, 30, 17, 512)
     );
     assert_eq!(
-        limits.blueflame,
+        features.blueflame,
         BlueFlame {
             size: 512,
             per_page: 8
         }
     );
-    assert!(limits.has_clock && limits.may_map_clock);
+    assert!(features.has_clock && features.may_map_clock);
     let entry = limits.entry;
     assert_eq!(
         [

@@ -37,7 +37,7 @@ use core::marker::PhantomData;
 use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use prm::{
-    checked::{Firmware, Format, Limits, Memory},
+    checked::{Features, Firmware, Format, Limits, Location, Memory},
     cmd::cap,
     connectx::{self as layout, bmme},
     profile::Plan,
@@ -52,6 +52,9 @@ const LONG_STRIDE: usize = 64;
 const CACHE_LINE_UNIT: u32 = 16;
 
 pub(crate) struct Mlx4 {
+    pub(crate) features: Features,
+    /// The clock's register.
+    pub(crate) clock: Option<Location>,
     /// The clock's rate in kHz; 0 if there is none.
     clock_khz: Atomic<u32>,
     /// The firmware answers the subnet manager itself, so the driver does not see what that sets.
@@ -78,15 +81,15 @@ pub(crate) fn uar_number(page: u32) -> u32 {
 }
 
 /// Asks for the clock's rate. A failure has been logged, and gives 0.
-fn query_clock_khz(engine: &Engine, limits: &Limits) -> u32 {
-    let reply = limits.has_clock.then(|| engine.run(&QueryHca {}).ok());
+fn query_clock_khz(engine: &Engine, features: &Features) -> u32 {
+    let reply = features.has_clock.then(|| engine.run(&QueryHca {}).ok());
     reply
         .flatten()
         .map_or(0, |reply| Firmware::clock_khz(&reply))
 }
 
 /// The input of INIT_HCA, which tells the card where its tables are.
-fn tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca> {
+fn tables(limits: &Limits, features: &Features, plan: &Plan) -> Result<layout::InitHca> {
     let cache_line = kext::system::cache_line_size() / CACHE_LINE_UNIT;
     Ok(layout::InitHca {
         version: layout::INIT_HCA_VERSION,
@@ -95,7 +98,7 @@ fn tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca> {
         ipoib_checksum: limits.has(cap::IPOIB_CSUM),
         big_endian: cfg!(target_endian = "big"),
         check_av_port: true,
-        recoverable_error_event: limits.has_cable_events,
+        recoverable_error_event: features.has_cable_events,
         qpc_base: plan.qp.base_256(),
         log_qps: plan.qp.log_count(),
         srqc_base: plan.srq.base_256(),
@@ -116,7 +119,7 @@ fn tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca> {
         log_mc_table_size: plan.mcg.log_count(),
         unicast_steering: limits.has(cap::UC_STEERING) && limits.has(cap::MC_STEERING),
         mpt_base: plan.mpt.base,
-        windows: limits.has(cap::MEMORY_WINDOW) || limits.has_memory(bmme::WINDOW_TYPE_2),
+        windows: limits.has(cap::MEMORY_WINDOW) || features.has_memory(bmme::WINDOW_TYPE_2),
         log_mpts: plan.mpt.log_count(),
         mtt_base: plan.mtt.base,
         cmpt_base: plan.cmpt.base,
@@ -148,7 +151,9 @@ impl Family for Mlx4 {
 
     fn start(state: &Arc<CardState>, journal: &Arc<Journal>, (): ()) -> Result<Self> {
         let (card, engine) = (&state.card, &commands::engine(state, journal)?);
-        let firmware = Firmware::connectx(&query_fw(engine)?, card.bar_sizes());
+        let reply = query_fw(engine)?;
+        let clock = Firmware::clock(&reply, card.bar_sizes());
+        let firmware = Firmware::connectx(&reply, card.bar_sizes());
         let firmware = firmware.map_err(|error| card.fail(error))?;
         let area = Area::firmware(engine, firmware.pages)?;
         engine.run(&RunFw {})?;
@@ -161,8 +166,10 @@ impl Family for Mlx4 {
         let _ = engine.run(&ModStatCfg { config });
 
         let reply = engine.run(&QueryDevLim { reply: PhantomData })?;
-        let limits = Limits::connectx(&reply, card.function.bar(UAR_BAR).size, PAGE_SIZE as u64);
-        let limits = limits.map_err(|error| card.fail(error))?;
+        let (uar_bar, page_size) = (card.function.bar(UAR_BAR).size, PAGE_SIZE as u64);
+        let checked = Limits::connectx(&reply, uar_bar, page_size)
+            .and_then(|limits| Ok((limits, Features::new(&reply, &limits, uar_bar, page_size)?)));
+        let (limits, features) = checked.map_err(|error| card.fail(error))?;
         let ports = port::infiniband_ports(engine, limits.ports)?;
         let eq_registers = eq::EqRegisters::map(&card.function, &firmware, &limits)?;
         engine.make_slots(firmware.commands)?;
@@ -173,19 +180,21 @@ impl Family for Mlx4 {
         };
         let plan = icm::hca::plan(card, Format::ConnectX, &limits, icm)?;
         let pools = Pools::new(engine, &limits, &plan, Residence::Icm, None)?;
-        let tables = tables(&limits, &plan)?;
+        let tables = tables(&limits, &features, &plan)?;
         let open = Loan::give(engine, &InitHca { tables }, CloseHca {})?;
-        let clock_khz = query_clock_khz(engine, &limits);
+        let clock_khz = query_clock_khz(engine, &features);
         let described = Described {
             firmware,
             limits,
             ports,
         };
         let hca = Hca::new(engine, described, plan, pools, open, watched)?;
-        let xrcds = limits.xrcds.reserved..limits.xrcds.max;
+        let xrcds = features.xrcds.reserved..features.xrcds.max;
         Ok(Self {
+            features,
+            clock,
             clock_khz: Atomic::new(clock_khz),
-            is_secure_host: port::delegate_smps(engine, &limits)?,
+            is_secure_host: port::delegate_smps(engine, &features)?,
             eq_registers,
             xrcds: Pool::new(engine, Residence::Icm, xrcds, &[], 0)?,
             records: RecordPool::new(

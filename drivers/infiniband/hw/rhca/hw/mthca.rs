@@ -42,7 +42,7 @@ use core::marker::PhantomData;
 use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use prm::{
-    checked::{Firmware, Format, Limits, Memory, PortLimits, Version},
+    checked::{CommandDoorbells, Firmware, Format, Limits, Memory, PortLimits, Version},
     cmd::ICM_PAGE_SHIFT,
     infinihost as layout,
     profile::Plan,
@@ -73,6 +73,14 @@ impl Chip {
     }
 }
 
+/// What a card says while its firmware is started.
+pub(crate) struct Reported {
+    firmware: Firmware,
+    doorbells: CommandDoorbells,
+    /// The attached memory, if the contexts go there.
+    attached: Option<Memory>,
+}
+
 /// One of the two ways in which an InfiniHost works. Each kind of object adds its part as a supertrait.
 pub(crate) trait Mode:
     eq::EqMode + cq::CqMode + srq::SrqMode + mr::KeyMode + wqe::WqeMode
@@ -83,7 +91,7 @@ pub(crate) trait Mode:
     type Booted: Send + Sync;
 
     /// Starts the firmware. Returns too the attached memory that is to hold the tables, if any.
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Self::Booted, Firmware, Option<Memory>)>;
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Self::Booted, Reported)>;
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools>;
 
@@ -91,7 +99,7 @@ pub(crate) trait Mode:
     fn own_tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca>;
 
     /// Makes what the mode needs for the kernel's queues.
-    fn new(hca: &Hca) -> Result<Self>;
+    fn new(booted: &Self::Booted) -> Result<Self>;
 }
 
 pub(crate) struct Mthca<M: Mode> {
@@ -116,9 +124,13 @@ fn check_hidden(card: &Card, memory: &layout::QueryDdr) {
     }
 }
 
-fn query_firmware(engine: &Engine, chip: Chip, format: Format) -> Result<Firmware> {
+fn query_firmware(
+    engine: &Engine,
+    chip: Chip,
+    format: Format,
+) -> Result<(Reported, layout::QueryFw)> {
     let (card, reply) = (engine.card(), query_fw(engine)?);
-    let firmware = Firmware::infinihost(&reply, format, card.bar_sizes(), PAGE_SIZE as u64);
+    let firmware = Firmware::infinihost(&reply, format, card.bar_sizes());
     let firmware = firmware.map_err(|error| card.fail(error))?;
     let (version, last) = (firmware.version, chip.last_firmware());
     if version < last {
@@ -126,7 +138,16 @@ fn query_firmware(engine: &Engine, chip: Chip, format: Format) -> Result<Firmwar
             "firmware {version} is old; if the card misbehaves, try {last}"
         ));
     }
-    Ok(firmware)
+    let doorbells =
+        CommandDoorbells::new(&reply, card.function.bar(UAR_BAR).size, PAGE_SIZE as u64);
+    Ok((
+        Reported {
+            firmware,
+            doorbells,
+            attached: None,
+        },
+        reply,
+    ))
 }
 
 fn describe(engine: &Engine, chip: Chip, format: Format, firmware: Firmware) -> Result<Described> {
@@ -204,14 +225,15 @@ impl<M: Mode> Family for Mthca<M> {
     fn start(state: &Arc<CardState>, journal: &Arc<Journal>, chip: Chip) -> Result<Self> {
         let transport = Arc::new(commands::HcrTransport::new(state), GFP_KERNEL)?;
         let engine = &Engine::new(state, journal, transport.clone())?;
-        let (booted, firmware, attached) = M::boot(engine, chip)?;
+        let (booted, reported) = M::boot(engine, chip)?;
+        let firmware = reported.firmware;
         let watched = function::watch_health(state, &firmware)?;
         let described = describe(engine, chip, M::FORMAT, firmware)?;
         engine.make_slots(firmware.commands)?;
-        transport.offer_doorbells(firmware.doorbells)?;
+        transport.offer_doorbells(reported.doorbells)?;
 
         let limits = &described.limits;
-        let memory = attached.unwrap_or(Memory {
+        let memory = reported.attached.unwrap_or(Memory {
             start: 0,
             size: limits.max_icm,
         });
@@ -222,7 +244,7 @@ impl<M: Mode> Family for Mthca<M> {
         let hca = Hca::new(engine, described, plan, pools, open, watched)?;
         Ok(Self {
             chip,
-            mode: M::new(&hca)?,
+            mode: M::new(&booted)?,
             hca,
             _booted: booted,
         })

@@ -47,10 +47,7 @@ static PROVIDER: Provider = Provider::new(c"mlx4_%d", abi::DRIVER_ID);
 
 /// The clock, if processes may read it. On some cards that would hang the card.
 fn mappable_clock(hw: &Mlx4) -> Option<Location> {
-    hw.hca()
-        .firmware
-        .clock
-        .filter(|_| hw.hca().limits.may_map_clock)
+    hw.clock.filter(|_| hw.features.may_map_clock)
 }
 
 /// The same, if its rate is known too.
@@ -72,10 +69,7 @@ fn extended_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
         let clock = user_clock(hw).map(|clock| clock.offset % PAGE_SIZE as u64);
         let has_clock =
             reply.optional(|r| &mut r.hca_core_clock_offset, clock.unwrap_or(0)) && clock.is_some();
-        reply.optional(
-            |r| &mut r.max_inl_recv_sz,
-            hw.hca().limits.max_inline_receive,
-        );
+        reply.optional(|r| &mut r.max_inl_recv_sz, hw.features.max_inline_receive);
         reply.optional(|r| &mut r.rss_caps, Default::default());
         reply.optional(|r| &mut r.tso_caps, Default::default());
         reply.mandatory(
@@ -87,7 +81,7 @@ fn extended_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
 }
 
 fn context_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
-    let (qp_tab_size, blueflame) = (hw.hca().plan.qp.count, hw.hca().limits.blueflame);
+    let (qp_tab_size, blueflame) = (hw.hca().plan.qp.count, hw.features.blueflame);
     if hw.abi_version() == abi::VERSION_NO_DEV_CAPS {
         let whole = abi::ContextRespV3 {
             qp_tab_size,
@@ -122,19 +116,24 @@ impl DeviceVerbs for Mlx4 {
         }
     }
 
+    fn local_dma_lkey(&self) -> u32 {
+        self.features.reserved_lkey
+    }
+
     fn hca_type(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         write!(out, "MT{}", self.hca().card().function.pci().device_id())
     }
 
     fn query_device(&self, attr: DeviceAttr, user: Option<Udata<'_>>) -> Result<DeviceAttr> {
         user.map_or(Ok(()), |data| extended_reply(self, data))?;
-        let (hca, limits, clock_khz) = (self.hca(), &self.hca().limits, self.clock_khz());
-        let type_2 = if limits.has_memory(bmme::WINDOW_TYPE_2B) {
+        let (hca, clock_khz) = (self.hca(), self.clock_khz());
+        let (limits, features) = (&hca.limits, &self.features);
+        let type_2 = if features.has_memory(bmme::WINDOW_TYPE_2B) {
             DeviceCaps::MEM_WINDOW_2B
         } else {
             DeviceCaps::MEM_WINDOW_2A
         };
-        let has_lso = limits.log_max_lso != 0
+        let has_lso = features.log_max_lso != 0
             && limits.has(cap::BIG_LSO_HEADER)
             && attr.hw_ver != REVISION_A0;
         Ok(DeviceAttr {
@@ -142,13 +141,13 @@ impl DeviceVerbs for Mlx4 {
                 | DeviceCaps::UD_IP_CSUM.when(limits.has(cap::IPOIB_CSUM))
                 | DeviceCaps::XRC.when(limits.has(cap::XRC))
                 | DeviceCaps::MEM_WINDOW.when(limits.has(cap::MEMORY_WINDOW))
-                | type_2.when(limits.has_memory(bmme::WINDOW_TYPE_2))
-                | DeviceCaps::MEM_MGT_EXTENSIONS.when(limits.has_memory(
+                | type_2.when(features.has_memory(bmme::WINDOW_TYPE_2))
+                | DeviceCaps::MEM_MGT_EXTENSIONS.when(features.has_memory(
                     bmme::LOCAL_INVALIDATE | bmme::REMOTE_INVALIDATE | bmme::FAST_REGISTER,
                 )),
             kernel_cap_flags: KernelCaps::BLOCK_MULTICAST_LOOPBACK
                 | KernelCaps::UD_TSO.when(has_lso)
-                | KernelCaps::LOCAL_DMA_LKEY.when(limits.has_memory(bmme::RESERVED_LKEY)),
+                | KernelCaps::LOCAL_DMA_LKEY.when(features.has_memory(bmme::RESERVED_LKEY)),
             vendor_part_id: hca.card().function.pci().device_id().into(),
             max_sge_rd: limits.max_sge.min(MAX_READ_SGE),
             max_ah: i32::MAX as u32,
@@ -172,7 +171,7 @@ impl DeviceVerbs for Mlx4 {
     ) -> Result<Arc<Context>> {
         let (limits, doorbells) = (&self.hca().limits, uar_page(&uar));
         pages.offer(abi::MMAP_UAR, doorbells)?;
-        if limits.blueflame.size != 0 {
+        if self.features.blueflame.size != 0 {
             // The BlueFlame pages follow the UARs, in the same order.
             let blueflame = IoPage {
                 offset: doorbells.offset + u64::from(limits.uars.max) * PAGE_SIZE as u64,
@@ -204,12 +203,12 @@ impl DeviceVerbs for Mlx4 {
 
 impl Verbs for Mlx4 {
     fn install_extras(&self, builder: Builder<IbDevice<Self>>) -> Builder<IbDevice<Self>> {
-        let limits = &self.hca().limits;
+        let (limits, features) = (&self.hca().limits, &self.features);
         builder
-            .counters(true, limits.has_port_counters)
+            .counters(true, features.has_port_counters)
             .xrc(limits.has(cap::XRC))
             .reregistration(true)
-            .fast_registration(limits.has_memory(bmme::FAST_REGISTER))
-            .windows(limits.has(cap::MEMORY_WINDOW) || limits.has_memory(bmme::WINDOW_TYPE_2))
+            .fast_registration(features.has_memory(bmme::FAST_REGISTER))
+            .windows(limits.has(cap::MEMORY_WINDOW) || features.has_memory(bmme::WINDOW_TYPE_2))
     }
 }

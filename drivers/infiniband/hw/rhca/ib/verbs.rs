@@ -121,7 +121,7 @@ impl<F: Verbs> IbFamily for F {
             node_desc: *device.description.lock(),
             ports: device.ports.count(),
             comp_vectors: device.owners.vectors.len().try_into()?,
-            local_dma_lkey: hca.limits.reserved_lkey,
+            local_dma_lkey: hw.local_dma_lkey(),
         };
         let (module, handle) = (crate::this_module(), events.handle.clone());
         let builder = Builder::new(

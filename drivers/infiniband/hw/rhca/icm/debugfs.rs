@@ -12,15 +12,17 @@ use core::fmt::{self, Formatter};
 use prm::mad::{PortInfo, SubnetAttribute};
 
 pub(crate) fn add_files<F: PortOps>(hw: &Arc<F>, folder: &mut Folder) -> Result {
-    folder.file(c"limits", hw.clone(), |hw, f| limits(hw.hca(), f))?;
+    folder.file(c"limits", hw.clone(), |hw, f| limits(&**hw, f))?;
     folder.file(c"icm", hw.clone(), |hw, f| tables(hw.hca(), f))?;
     folder.file(c"dump", hw.clone(), |hw, f| {
         dump(hw.hca(), F::VENDOR_PORT_ATTRIBUTES, f)
     })
 }
 
-fn limits(hca: &Hca, f: &mut Formatter<'_>) -> fmt::Result {
+fn limits(hw: &impl PortOps, f: &mut Formatter<'_>) -> fmt::Result {
+    let hca = hw.hca();
     writeln!(f, "{:#?}\n{:#?}", hca.firmware, hca.limits)?;
+    hw.show_features(f)?;
     hca.ports
         .iter()
         .try_for_each(|port| writeln!(f, "{port:#?}"))

@@ -55,7 +55,7 @@ impl EqOps for Mlx4 {
         let limits = &self.hca.limits;
         let bit = |kind, offered: bool| u64::from(offered) * event_bit(kind);
         bit(EventType::FATAL_WARNING, true)
-            | bit(EventType::RECOVERABLE_ERROR, limits.has_cable_events)
+            | bit(EventType::RECOVERABLE_ERROR, self.features.has_cable_events)
             | bit(
                 EventType::PORT_MANAGEMENT,
                 limits.has(cap::PORT_MANAGEMENT_EVENT),

@@ -15,7 +15,7 @@ use crate::{
     prelude::*,
 };
 use prm::{
-    checked::{Limits, PortLimits},
+    checked::{Features, Limits, PortLimits},
     cmd::Status,
     connectx::{MadDemux, SetPort},
     mad::SubnetAttribute,
@@ -52,8 +52,8 @@ pub(super) fn infiniband_ports(engine: &Engine, count: u8) -> Result<KVec<PortLi
 
 /// Lets the firmware answer the SMPs that it keeps from the host. Returns whether it keeps any, which
 /// is called secure host mode.
-pub(super) fn delegate_smps(engine: &Engine, limits: &Limits) -> Result<bool> {
-    if !limits.has_mad_demux {
+pub(super) fn delegate_smps(engine: &Engine, features: &Features) -> Result<bool> {
+    if !features.has_mad_demux {
         return Ok(false);
     }
     let masks = engine.run(&QueryMadDemux {})?.0;
@@ -109,7 +109,7 @@ impl PortOps for Mlx4 {
         let loan = Loan::give(engine, &InitPort { port }, CloseIb { port })?;
         // Opening a port can change the clock's rate.
         self.clock_khz
-            .store(query_clock_khz(engine, &self.hca.limits), Relaxed);
+            .store(query_clock_khz(engine, &self.features), Relaxed);
         Ok(loan)
     }
 

@@ -8,6 +8,7 @@ use crate::{
     prelude::*,
     queue::{doorbell, PassParity, RECORD_PAGE_SIZE},
 };
+use core::fmt;
 use prm::connectx as layout;
 
 pub(crate) type Record = doorbell::Record<()>;
@@ -54,6 +55,10 @@ impl IcmFamily for Mlx4 {
 
     fn hca(&self) -> &Hca {
         &self.hca
+    }
+
+    fn show_features(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:#?}", self.features)
     }
 
     fn map_queue(&self, _pd: &Arc<Number>, memory: &Arc<Buffer>) -> Result<Mapping> {

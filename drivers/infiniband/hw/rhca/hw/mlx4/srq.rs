@@ -34,9 +34,7 @@ impl SrqOps for Mlx4 {
         memory: &QueueMemory,
     ) -> Result<impl Layout> {
         // A plain SRQ is in the last reserved XRC domain, which no XRC target can be in.
-        let (xrcd, cqn) = request
-            .xrc
-            .unwrap_or((self.hca.limits.xrcds.reserved - 1, 0));
+        let (xrcd, cqn) = request.xrc.unwrap_or((self.features.xrcds.reserved - 1, 0));
         Ok(SrqContext {
             log_size: request.layout.log_count(),
             log_stride: request.layout.log_stride(),

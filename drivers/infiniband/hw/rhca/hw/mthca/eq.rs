@@ -21,7 +21,7 @@ pub(crate) trait EqMode {
     /// The part of an armed EQ's context that depends on the mode.
     fn own_eq_context(pd: u32, uar: u32) -> EqContext;
 
-    fn update_eq(hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
+    fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result;
 
     /// Takes the mask of the EQs that have raised INTx, if the chip has one.
     fn take_intx_cause(registers: &Registers) -> Result<Option<u32>>;
@@ -77,7 +77,7 @@ impl<M: Mode> EqOps for Mthca<M> {
     }
 
     fn update_eq(&self, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
-        M::update_eq(&self.hca, eqn, consumer, size, arm)
+        self.mode.update_eq(&self.hca, eqn, consumer, size, arm)
     }
 
     fn acknowledge_intx(&self) -> Result<Option<u32>> {

@@ -12,7 +12,7 @@ use super::{
     mr::KeyMode,
     query_firmware,
     srq::SrqMode,
-    Chip, Mode, QueueMemory,
+    Chip, Mode, QueueMemory, Reported,
 };
 use crate::{
     cmd::{Engine, Loan},
@@ -25,7 +25,7 @@ use crate::{
 };
 use kext::io::Registers;
 use prm::{
-    checked::{Firmware, Format, Limits, Memory},
+    checked::{Firmware, Format, Limits, MemfreeEqRegisters, Memory},
     cmd::{cap, Status},
     infinihost as layout,
     profile::{Plan, UARC_SIZE},
@@ -39,9 +39,13 @@ const SINAI_SOURCE_BIT: u32 = 3;
 const SINAI_COPY_BIT: u32 = 23;
 
 /// Arbel in its native mode, and Sinai.
-pub(crate) struct MemFree(records::KernelRecords);
+pub(crate) struct MemFree {
+    records: records::KernelRecords,
+    eq_registers: MemfreeEqRegisters,
+}
 
 pub(crate) struct Booted {
+    eq_registers: MemfreeEqRegisters,
     // In teardown order.
     _firmware: Area<UnmapFa>,
     _attached_memory: Option<Loan<SysDis>>,
@@ -62,15 +66,19 @@ impl Mode for MemFree {
 
     type Booted = Booted;
 
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Booted, Firmware, Option<Memory>)> {
-        let firmware = query_firmware(engine, chip, Self::FORMAT)?;
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Booted, Reported)> {
+        let (reported, reply) = query_firmware(engine, chip, Self::FORMAT)?;
+        let (card, [bar, ..]) = (engine.card(), engine.card().bar_sizes());
+        let eq_registers =
+            MemfreeEqRegisters::new(&reply, bar).map_err(|error| card.fail(error))?;
         let attached_memory = enable_attached_memory(engine)?;
         let booted = Booted {
-            _firmware: Area::firmware(engine, firmware.pages)?,
+            eq_registers,
+            _firmware: Area::firmware(engine, reported.firmware.pages)?,
             _attached_memory: attached_memory,
         };
         engine.run(&RunFw {})?;
-        Ok((booted, firmware, None))
+        Ok((booted, reported))
     }
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
@@ -86,8 +94,11 @@ impl Mode for MemFree {
         })
     }
 
-    fn new(_: &Hca) -> Result<Self> {
-        records::KernelRecords::new().map(Self)
+    fn new(booted: &Booted) -> Result<Self> {
+        Ok(Self {
+            records: records::KernelRecords::new()?,
+            eq_registers: booted.eq_registers,
+        })
     }
 }
 
@@ -100,13 +111,13 @@ impl EqMode for MemFree {
         }
     }
 
-    fn update_eq(hca: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {
-        let (registers, firmware) = (&hca.card().registers, &hca.firmware);
-        let offset = firmware.eq_consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;
+    fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {
+        let (registers, at) = (&hca.card().registers, self.eq_registers);
+        let offset = at.consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;
         registers.write32(offset, consumer)?;
         match arm {
             true => registers.write32(
-                firmware.eq_arm as usize + regs::MEMFREE_EQ_ARM,
+                at.arm as usize + regs::MEMFREE_EQ_ARM,
                 1 << (eqn % u32::BITS),
             ),
             false => Ok(()),

@@ -12,7 +12,7 @@ use super::{
     query_firmware,
     queue::RecordMode,
     srq::SrqMode,
-    Chip, Mode, QueueMemory,
+    Chip, Mode, QueueMemory, Reported,
 };
 use crate::{
     cmd::{Cause, Engine, Loan},
@@ -105,13 +105,14 @@ impl Mode for Tavor {
 
     type Booted = Loan<SysDis>;
 
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Loan<SysDis>, Firmware, Option<Memory>)> {
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Loan<SysDis>, Reported)> {
         let enabled = enable_system(engine)?;
-        let firmware = query_firmware(engine, chip, Self::FORMAT)?;
+        let (mut reported, firmware) = query_firmware(engine, chip, Self::FORMAT)?;
         let (card, reply) = (engine.card(), engine.run(&QueryDdr {})?);
         check_hidden(card, &reply);
         let memory = Memory::attached(&reply, &firmware).map_err(|error| card.fail(error))?;
-        Ok((enabled, firmware, Some(memory)))
+        reported.attached = Some(memory);
+        Ok((enabled, reported))
     }
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
@@ -134,7 +135,7 @@ impl Mode for Tavor {
         })
     }
 
-    fn new(_: &Hca) -> Result<Self> {
+    fn new(_: &Self::Booted) -> Result<Self> {
         Ok(Self)
     }
 }

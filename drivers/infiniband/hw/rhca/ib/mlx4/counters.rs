@@ -12,7 +12,10 @@ use crate::{
     prelude::*,
 };
 use core::ops::Range;
-use prm::{checked::Limits, connectx::Diagnostics};
+use prm::{
+    checked::{Features, Limits},
+    connectx::Diagnostics,
+};
 use rdma::counters::{Counter, Counters, Scope};
 
 /// The first counters, which no port has.
@@ -30,8 +33,8 @@ counters! {
 }
 
 /// Which of [`NAMES`] this card has for `scope`.
-fn shown(limits: &Limits, scope: Scope) -> Range<usize> {
-    match (scope, limits.has_port_counters) {
+fn shown(features: &Features, scope: Scope) -> Range<usize> {
+    match (scope, features.has_port_counters) {
         (Scope::Device, true) => 0..NAMES.len(),
         (Scope::Device, false) => 0..NAMES.len() - LATER,
         (Scope::Port(_), true) => CARD_ONLY..NAMES.len(),
@@ -42,7 +45,7 @@ fn shown(limits: &Limits, scope: Scope) -> Range<usize> {
 impl Counters for IbDevice<Mlx4> {
     fn counters(&self, scope: Scope) -> &'static [Counter] {
         NAMES
-            .get(shown(&self.hw.hca().limits, scope))
+            .get(shown(&self.hw.features, scope))
             .unwrap_or_default()
     }
 
@@ -54,7 +57,7 @@ impl Counters for IbDevice<Mlx4> {
         };
         unless_cleared(hca.state(), out, || {
             let reply = hca.engine.run(&DiagRprt { port })?;
-            Ok(values(reply).skip(shown(&hca.limits, scope).start))
+            Ok(values(reply).skip(shown(&self.hw.features, scope).start))
         })
     }
 }

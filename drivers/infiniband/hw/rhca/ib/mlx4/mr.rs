@@ -124,10 +124,10 @@ impl MemoryExtensions for IbDevice<Mlx4> {
         data: Option<Udata<'_>>,
     ) -> Result<Window> {
         data.map_or(Ok(()), Udata::read_nothing)?;
-        let limits = &self.hw.hca().limits;
+
         let is_supported = match kind {
-            WindowType::One => limits.has(cap::MEMORY_WINDOW),
-            WindowType::Two => limits.has_memory(bmme::WINDOW_TYPE_2),
+            WindowType::One => self.hw.hca().limits.has(cap::MEMORY_WINDOW),
+            WindowType::Two => self.hw.features.has_memory(bmme::WINDOW_TYPE_2),
         };
         match is_supported {
             true => self

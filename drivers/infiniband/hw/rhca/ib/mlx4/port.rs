@@ -46,7 +46,7 @@ fn read_sl_to_vl(ports: &Ports<Mlx4>, port: u8) -> Result {
 /// Has the next query of a port read its SL-to-VL table, if the driver learns of a new one in no other
 /// way. The core queries a port before it passes that port's events on.
 fn mark_stale(hw: &Mlx4, state: &Mlx4Port) {
-    if hw.is_secure_host && !hw.hca().limits.has_sl_to_vl_events {
+    if hw.is_secure_host && !hw.features.has_sl_to_vl_events {
         state.is_stale.store(true, Relaxed);
     }
 }
@@ -123,7 +123,7 @@ impl PortVerbs for Mlx4 {
             }
             PortManagement::PKEY_TABLE => raise(PortEvent::PkeyChange, true),
             PortManagement::GUID_INFO => raise(PortEvent::GidChange, true),
-            PortManagement::SL_TO_VL if ports.hw.hca().limits.has_sl_to_vl_events => {
+            PortManagement::SL_TO_VL if ports.hw.features.has_sl_to_vl_events => {
                 let table = SlToVlEvent::decode(&eqe.data).table;
                 state.sl_to_vl.store(u64::from_be_bytes(table), Relaxed);
             }
@@ -133,7 +133,7 @@ impl PortVerbs for Mlx4 {
     }
 
     fn sl_to_vl_was_set(ports: &Ports<Self>, port: u8) -> Result {
-        match ports.hw.hca().limits.has_sl_to_vl_events {
+        match ports.hw.features.has_sl_to_vl_events {
             true => Ok(()),
             false => read_sl_to_vl(ports, port),
         }

@@ -27,13 +27,13 @@ const LSO_ROOM: usize = 128;
 /// The room for a MAD's headers, as inline segments. `mlx4_ib` leaves as much.
 const MAD_HEADER_ROOM: usize = 96;
 
-fn check_options(limits: &Limits, request: &QpRequest<'_>, is_user: bool) -> Result {
+fn check_options(hw: &Mlx4, request: &QpRequest<'_>, is_user: bool) -> Result {
     let is_xrc = matches!(request.kind, QpType::XrcInitiator | QpType::XrcTarget);
     let known_flags = CreateFlags::LSO | CreateFlags::BLOCK_MULTICAST_LOOPBACK;
-    if !request.flags.within(known_flags) || (is_xrc && !limits.has(cap::XRC)) {
+    if !request.flags.within(known_flags) || (is_xrc && !hw.hca().limits.has(cap::XRC)) {
         return Err(EOPNOTSUPP);
     }
-    let may_segment = request.kind == QpType::Ud && !is_user && limits.log_max_lso != 0;
+    let may_segment = request.kind == QpType::Ud && !is_user && hw.features.log_max_lso != 0;
     match (request.flags.has(CreateFlags::LSO) && !may_segment)
         || (!request.has_rq && request.cap.max_recv_wr > 0)
     {
@@ -90,7 +90,7 @@ impl QpVerbs for Mlx4 {
         qpn: u32,
     ) -> Result<(QpLayout, KernelQp<Self>)> {
         let (limits, overhead) = (&self.hca().limits, send_overhead(request));
-        check_options(limits, request, false)?;
+        check_options(self, request, false)?;
         let size = overhead + request.cap.max_send_sge.max(1) * WQE_UNIT;
         if size > limits.max_descriptor {
             return Err(EINVAL);
@@ -113,7 +113,7 @@ impl QpVerbs for Mlx4 {
 
     fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>> {
         let (cap, limits) = (&request.cap, &self.hca().limits);
-        check_options(limits, request, true)?;
+        check_options(self, request, true)?;
         let offer: abi::CreateQp = user
             .data
             .read_at_least(offset_of!(abi::CreateQp, reserved))?;
@@ -126,7 +126,7 @@ impl QpVerbs for Mlx4 {
             true => {
                 cap.max_recv_wr > 0
                     && cap.max_recv_sge > 0
-                    && offer.inl_recv_sz <= limits.max_inline_receive
+                    && offer.inl_recv_sz <= self.features.max_inline_receive
             }
             false => offer.inl_recv_sz == 0,
         };

@@ -100,12 +100,14 @@ fn alternate_path(ports: &Ports<Mlx4>, alt: AltPath) -> Result<QpPath> {
 }
 
 /// The code of the MTU, and log2 of the longest message.
-fn message_sizes(limits: &Limits, t: &Transition<'_>) -> Result<(u8, u8)> {
+fn message_sizes(hw: &Mlx4, t: &Transition<'_>) -> Result<(u8, u8)> {
     Ok(match (t.setup.kind, t.attr.mtu) {
         (QpType::Smi | QpType::Gsi, _) => (MAX_MTU, LOG_MAX_MAD),
-        (QpType::Ud, _) if t.setup.flags.has(CreateFlags::LSO) => (MAX_MTU, limits.log_max_lso),
+        (QpType::Ud, _) if t.setup.flags.has(CreateFlags::LSO) => {
+            (MAX_MTU, hw.features.log_max_lso)
+        }
         (QpType::Ud, _) => (MAX_MTU, LOG_MAX_DATAGRAM),
-        (_, Some(mtu @ 1..=MAX_MTU)) => (mtu, limits.log_max_message),
+        (_, Some(mtu @ 1..=MAX_MTU)) => (mtu, hw.hca().limits.log_max_message),
         (_, Some(_)) => return Err(EINVAL),
         (_, None) => (0, 0),
     })
@@ -142,7 +144,7 @@ impl QpContextVerbs for Mlx4 {
         memory: &QpMemory,
     ) -> Result<(QpOptions, QpContext)> {
         let (setup, attr, QpLayout { send, recv }) = (t.setup, t.attr, t.setup.layout);
-        let (mtu, log_max_message) = message_sizes(&ports.hw.hca().limits, t)?;
+        let (mtu, log_max_message) = message_sizes(&ports.hw, t)?;
         let no_rq = recv.count == 0;
         let (log_rq_size, log_rq_stride) = match no_rq {
             true => NO_RQ_SHAPE,

@@ -34,6 +34,11 @@ pub(crate) trait DeviceVerbs: IcmFamily {
 
     fn abi_version(&self) -> u32;
 
+    /// The L_Key that covers all DMA addresses, if the family has one.
+    fn local_dma_lkey(&self) -> u32 {
+        0
+    }
+
     /// Writes the `hca_type` label.
     fn hca_type(&self, out: &mut dyn fmt::Write) -> fmt::Result;
 

@@ -77,9 +77,9 @@ impl RecordMode for MemFree {
     fn record(&self, hca: &Hca, kind: RecordType, number: u32) -> Result<(u32, Record)> {
         let has_doorbell = matches!(kind, RecordType::CQ_ARM | RecordType::SQ);
         let pool = if has_doorbell {
-            &self.0.from_start
+            &self.records.from_start
         } else {
-            &self.0.from_end
+            &self.records.from_end
         };
         let place = |nth, count: u32| if has_doorbell { nth } else { count - 1 - nth };
         let record = pool.alloc(|nth| {

@@ -38,7 +38,7 @@ impl EqMode for Tavor {
         }
     }
 
-    fn update_eq(hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
+    fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
         ring_eq(
             &hca.doorbells,
             TavorEqCommand::SET_CI,
