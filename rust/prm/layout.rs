@@ -112,6 +112,32 @@ pub struct Field {
     pub name: &'static str,
     /// Where it lies.
     pub place: Place,
+    /// The fields of a nested structure, which lie from `place` on; otherwise none.
+    pub parts: &'static [Field],
+}
+
+/// Whether `field`, in a structure that starts at bit `start`, has a bit from `first` up to `end`.
+const fn covers(field: &Field, start: usize, first: usize, end: usize) -> bool {
+    let own = start + field.place.first_bit();
+    let mut found = field.parts.is_empty() && own < end && first < own + field.place.width();
+    let mut i = 0;
+    while i < field.parts.len() {
+        found |= covers(&field.parts[i], own, first, end);
+        i += 1;
+    }
+    found
+}
+
+/// Whether `other` shares a bit with `field`, whose structure starts at bit `start` of `other`'s.
+const fn collide(field: &Field, start: usize, other: &Field) -> bool {
+    let own = start + field.place.first_bit();
+    let mut found = field.parts.is_empty() && covers(other, 0, own, own + field.place.width());
+    let mut i = 0;
+    while i < field.parts.len() {
+        found |= collide(&field.parts[i], own, other);
+        i += 1;
+    }
+    found
 }
 
 /// Whether all `fields` lie within `size` bytes, and no two share a bit.
@@ -119,16 +145,12 @@ pub struct Field {
 pub const fn well_formed(fields: &[Field], size: usize) -> bool {
     let mut i = 0;
     while i < fields.len() {
-        let a = fields[i].place;
-        if a.end() > size {
+        if fields[i].place.end() > size {
             return false;
         }
         let mut j = 0;
         while j < i {
-            let b = fields[j].place;
-            if a.first_bit() < b.first_bit() + b.width()
-                && b.first_bit() < a.first_bit() + a.width()
-            {
+            if collide(&fields[i], 0, &fields[j]) {
                 return false;
             }
             j += 1;
@@ -144,6 +166,8 @@ pub trait Value: Copy {
     const ZERO: Self;
     /// The most bits that the type holds.
     const BITS: usize;
+    /// Its fields, if it is a structure.
+    const PARTS: &'static [Field] = &[];
 
     /// Reads the field at `place`.
     fn read(bytes: &[u8], place: Place) -> Self;
@@ -249,7 +273,8 @@ pub trait Layout: Value + Debug + Default + PartialEq {
 ///
 /// A number or flag lies at `OFFSET[HIGH:LOW]` or `OFFSET[BIT]`; see [`Place::Bits`]. A byte array
 /// or another layout lies at `OFFSET`. A field that overlaps another, runs past the end or is
-/// wider than its type does not compile.
+/// wider than its type does not compile. Other fields may use the bits that a nested layout
+/// reserves, so what two structures have in common can be a layout of its own.
 ///
 /// ```
 /// use prm::Layout;
@@ -312,7 +337,7 @@ macro_rules! layout {
             impl Layout for $name {
                 const SIZE: usize = $size;
                 const FIELDS: &'static [Field] =
-                    &[$(Field { name: stringify!($field), place: AT.$field },)*];
+                    &[$(Field { name: stringify!($field), place: AT.$field, parts: <$type as Value>::PARTS },)*];
                 type Bytes = [u8; $size];
 
                 #[inline]
@@ -338,6 +363,7 @@ macro_rules! layout {
             impl Value for $name {
                 const ZERO: Self = Self {$($field: Value::ZERO,)*};
                 const BITS: usize = $size * 8;
+                const PARTS: &'static [Field] = <Self as Layout>::FIELDS;
 
                 #[inline]
                 fn read(bytes: &[u8], place: Place) -> Self {

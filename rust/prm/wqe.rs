@@ -155,4 +155,18 @@ layout! {
         /// The length.
         length: u64 = 0x18[63:0],
     }
+
+    /// What a send WQE of QP0 or QP1 repeats of its headers, in its third and fourth words.
+    pub struct MlxRoute[8] {
+        /// Send on VL 15.
+        vl15: bool = 0x00[17],
+        /// Leave the header's SLID as it is. Otherwise the card ORs the port's LID into it.
+        keep_slid: bool = 0x00[16],
+        /// The rate.
+        static_rate: u8 = 0x00[15:12],
+        /// The service level.
+        sl: u8 = 0x00[11:8],
+        /// The DLID.
+        dlid: u16 = 0x04[31:16],
+    }
 }

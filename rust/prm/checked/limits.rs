@@ -139,7 +139,7 @@ pub struct Limits {
     /// Entries in a shared receive's scatter list.
     pub max_srq_sge: u32,
     /// The size of a send WQE; on InfiniHost, of any.
-    pub max_descriptor: u32,
+    pub max_wqe_size: u32,
     /// The reads and atomics that a queue pair has outstanding.
     pub max_requester: u32,
     /// Log2 of the longest message.
@@ -212,7 +212,7 @@ macro_rules! common {
             max_cqes: power!($raw.log_max_cq_size, 1..=24)? - 1,
             max_requester: power!($raw.log_max_requester_per_qp, 0..=7)?,
             max_sge: require!($raw.max_sq_sg, |count| count >= 4)?.into(),
-            max_descriptor: require!($raw.max_sq_desc_size, |size| (256..=1024).contains(&size))?
+            max_wqe_size: require!($raw.max_sq_desc_size, |size| (256..=1024).contains(&size))?
                 .into(),
             ack_delay: $raw.local_ca_ack_delay,
             static_rates: $raw.stat_rate_support,
@@ -253,8 +253,8 @@ impl Limits {
             limits.max_wqes -= 1;
             limits.max_srq_wr -= 1;
         } else {
-            let descriptor = require!(raw.max_rq_desc_size, |size| size >= 256)?;
-            limits.max_descriptor = limits.max_descriptor.min(descriptor.into());
+            let receive = require!(raw.max_rq_desc_size, |size| size >= 256)?;
+            limits.max_wqe_size = limits.max_wqe_size.min(receive.into());
             limits.max_sge = limits
                 .max_sge
                 .min(require!(raw.max_rq_sg, |count| count >= 4)?.into());
@@ -262,13 +262,13 @@ impl Limits {
             limits.max_icm = raw.max_icm_size;
         }
         limits.max_qp_wr = limits.max_wqes;
-        let list = limits.max_descriptor - DATAGRAM_OVERHEAD;
+        let list = limits.max_wqe_size - DATAGRAM_OVERHEAD;
         limits.max_sge = limits.max_sge.min(list / SGE_SIZE);
         limits.max_srq_sge = match format {
             // Tavor's SRQ WQEs are a power of two long.
             Format::Tavor => limits
                 .max_sge
-                .min((limits.max_descriptor / 2 + 1).next_power_of_two() / SGE_SIZE - 1),
+                .min((limits.max_wqe_size / 2 + 1).next_power_of_two() / SGE_SIZE - 1),
             _ => limits.max_sge,
         };
         Ok(limits)

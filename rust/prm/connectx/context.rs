@@ -4,7 +4,7 @@
 
 use crate::{
     layout,
-    qp::{Migration, QpState, Service},
+    qp::{CommonContext, Route},
 };
 
 /// [`EqContext::state`] of a new EQ.
@@ -189,32 +189,12 @@ layout! {
 
     /// A QP's path.
     pub struct QpPath[0x2c] {
+        /// What both families have.
+        route: Route = 0x00,
         /// Loopback and VLAN options of Ethernet ports.
         ethernet_control: u16 = 0x00[31:16],
-        /// The P_Key's index.
-        pkey_index: u8 = 0x00[6:0],
         /// The counter set.
         counter_index: u8 = 0x04[31:24],
-        /// Send a GRH.
-        grh: bool = 0x04[23],
-        /// The low bits of the SLID.
-        path_bits: u8 = 0x04[22:16],
-        /// The DLID.
-        dlid: u16 = 0x04[15:0],
-        /// The wait for an ACK, as an exponent of 4.096 µs; 0 is without end.
-        ack_timeout: u8 = 0x08[31:27],
-        /// The source GID.
-        gid_index: u8 = 0x08[22:16],
-        /// The rate.
-        static_rate: u8 = 0x08[15:8],
-        /// The GRH's hop limit.
-        hop_limit: u8 = 0x08[7:0],
-        /// The GRH's traffic class.
-        traffic_class: u8 = 0x0c[27:20],
-        /// The GRH's flow label.
-        flow_label: u32 = 0x0c[19:0],
-        /// The DGID.
-        dgid: [u8; 16] = 0x10,
         /// Set in every schedule queue but QP0's.
         sched_high: bool = 0x20[31],
         /// Clear for port 1, set for port 2.
@@ -227,18 +207,10 @@ layout! {
 
     /// A queue pair.
     pub struct QpContext[0xf8] {
-        /// The state.
-        state: QpState = 0x00[31:28],
-        /// The transport.
-        service: Service = 0x00[19:16],
-        /// The path migration state.
-        migration: Migration = 0x00[12:11],
+        /// What both families have.
+        common: CommonContext = 0x00,
         /// The protection domain.
         pd: u32 = 0x04[23:0],
-        /// The path MTU, as InfiniBand codes it.
-        mtu: u8 = 0x08[31:29],
-        /// Log2 of the longest message.
-        log_max_message: u8 = 0x08[28:24],
         /// Reserved, but part of what drivers send for a QP with no receive queue. See [`NO_RQ_SHAPE`].
         no_rq: bool = 0x08[23],
         /// Log2 of the receive WQEs.
@@ -253,70 +225,24 @@ layout! {
         log_sq_stride: u8 = 0x08[10:8],
         /// The reserved L_Key may be used.
         reserved_lkey: bool = 0x08[4],
-        /// The UAR of its doorbells.
-        uar: u32 = 0x0c[23:0],
-        /// Its number.
-        qpn: u32 = 0x10[23:0],
-        /// Its peer's number.
-        remote_qpn: u32 = 0x14[23:0],
         /// The primary path.
         primary: QpPath = 0x18,
         /// The alternate path.
         alternate: QpPath = 0x44,
         /// Log2 of the packets between requests for an ACK.
         ack_request_frequency: u8 = 0x70[31:28],
-        /// Log2 of the reads and atomics outstanding.
-        log_max_requester: u8 = 0x70[23:21],
-        /// The retries.
-        retry_count: u8 = 0x70[18:16],
         /// The RNR retries; 7 is without end.
         rnr_retry: u8 = 0x70[15:13],
         /// It may register regions.
         fast_register: bool = 0x70[11],
-        /// The next PSN to send.
-        next_send_psn: u32 = 0x78[23:0],
-        /// The CQ for sends.
-        send_cqn: u32 = 0x7c[23:0],
         /// RoCE v2: the UDP source port.
         roce_entropy: u16 = 0x80[31:16],
-        /// The last PSN acknowledged.
-        last_acked_psn: u32 = 0x88[23:0],
-        /// The send sequence number.
-        ssn: u32 = 0x8c[23:0],
-        /// Log2 of the reads and atomics being answered.
-        log_max_responder: u8 = 0x90[23:21],
-        /// Allow reads.
-        remote_read: bool = 0x90[15],
-        /// Allow writes.
-        remote_write: bool = 0x90[14],
-        /// Allow atomics.
-        remote_atomic: bool = 0x90[13],
         /// Where the queues start in their first page, in 64 bytes.
         page_offset: u8 = 0x90[11:6],
-        /// Send no end-to-end credits, as with an SRQ.
-        no_credits: bool = 0x90[4],
-        /// The wait that an RNR NAK asks for.
-        min_rnr_timer: u8 = 0x94[28:24],
-        /// The next PSN expected.
-        next_receive_psn: u32 = 0x94[23:0],
         /// The XRC domain.
         xrcd: u16 = 0x98[15:0],
-        /// The CQ for receives.
-        receive_cqn: u32 = 0x9c[23:0],
         /// The bus address of its [`super::ReceiveRecord`].
         record: u64 = 0xa0[63:0],
-        /// The Q_Key.
-        qkey: u32 = 0xa8[31:0],
-        /// It receives from an SRQ.
-        use_srq: bool = 0xac[24],
-        /// That SRQ.
-        srqn: u32 = 0xac[23:0],
-        /// The message sequence number.
-        msn: u32 = 0xb0[23:0],
-        /// The receives consumed.
-        rq_wqe_counter: u16 = 0xb4[31:16],
-        /// The send blocks consumed.
-        sq_wqe_counter: u16 = 0xb4[15:0],
         /// Short messages may be written into the receive WQE.
         inline_receive: bool = 0xc0[25],
         /// The buffer's pages. The queue with the larger stride comes first, and the send queue if

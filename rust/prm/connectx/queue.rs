@@ -6,7 +6,7 @@ use crate::{
     codes::codes,
     layout,
     layout::{Place, Value},
-    wqe::{SendOpcode, Syndrome},
+    wqe::{MlxRoute, SendOpcode, Syndrome},
 };
 
 /// The opcode of the last entry in a resized CQ's old ring.
@@ -91,20 +91,12 @@ layout! {
 
     /// The third and fourth words of a send request on QP0 or QP1.
     pub struct MlxFlags[8] {
-        /// Send on VL 15.
-        vl15: bool = 0x00[17],
-        /// Leave the header's SLID as it is.
-        keep_slid: bool = 0x00[16],
-        /// The rate.
-        static_rate: u8 = 0x00[15:12],
-        /// The service level.
-        sl: u8 = 0x00[11:8],
+        /// What both families have.
+        route: MlxRoute = 0x00,
         /// Write a completion.
         signaled: Signaled = 0x00[3:2],
         /// It does not leave the card.
         force_loopback: bool = 0x00[0],
-        /// The DLID.
-        dlid: u16 = 0x04[31:16],
     }
 
     /// The first segment of a send request. Write the first word last. On QP0 and QP1

@@ -4,7 +4,7 @@
 
 use crate::{
     layout,
-    qp::{Migration, QpState, Service},
+    qp::{CommonContext, Route},
 };
 
 /// Bytes in a multicast entry.
@@ -145,7 +145,7 @@ layout! {
         /// The high half of its WQEs' addresses.
         wqe_base: u32 = 0x00[31:0],
         /// A WQE's size in 16 bytes.
-        descriptor_size: u32 = 0x04[31:0],
+        wqe_size: u32 = 0x04[31:0],
         /// 0 while all is well.
         state: u8 = 0x08[31:28],
         /// The protection domain.
@@ -192,52 +192,24 @@ layout! {
 
     /// A QP's path.
     pub struct QpPath[0x20] {
+        /// What both families have.
+        route: Route = 0x00,
         /// The port.
         port: u8 = 0x00[25:24],
-        /// The P_Key's index.
-        pkey_index: u8 = 0x00[6:0],
         /// The RNR retries; 7 is without end.
         rnr_retry: u8 = 0x04[31:29],
-        /// Send a GRH.
-        grh: bool = 0x04[23],
-        /// The low bits of the SLID.
-        path_bits: u8 = 0x04[22:16],
-        /// The DLID.
-        dlid: u16 = 0x04[15:0],
-        /// The wait for an ACK, as an exponent of 4.096 µs; 0 is without end.
-        ack_timeout: u8 = 0x08[31:27],
-        /// The source GID.
-        gid_index: u8 = 0x08[22:16],
-        /// The rate.
-        static_rate: u8 = 0x08[15:8],
-        /// The GRH's hop limit.
-        hop_limit: u8 = 0x08[7:0],
         /// The service level.
         sl: u8 = 0x0c[31:28],
-        /// The GRH's traffic class.
-        traffic_class: u8 = 0x0c[27:20],
-        /// The GRH's flow label.
-        flow_label: u32 = 0x0c[19:0],
-        /// The DGID.
-        dgid: [u8; 16] = 0x10,
     }
 
     /// A queue pair.
     pub struct QpContext[0x100] {
-        /// The state.
-        state: QpState = 0x00[31:28],
-        /// The transport.
-        service: Service = 0x00[19:16],
-        /// The path migration state.
-        migration: Migration = 0x00[12:11],
-        /// Set.
-        descriptor_events: bool = 0x00[8],
+        /// What both families have.
+        common: CommonContext = 0x00,
+        /// A WQE may ask for an event. Drivers always set this.
+        wqe_events: bool = 0x00[8],
         /// Tavor: the schedule queue.
         tavor_sched_queue: u8 = 0x04[3:0],
-        /// The path MTU, as InfiniBand codes it.
-        mtu: u8 = 0x08[31:29],
-        /// Log2 of the longest message.
-        log_max_message: u8 = 0x08[28:24],
         /// Log2 of the receive WQEs.
         log_rq_size: u8 = 0x08[22:19],
         /// Log2 of one in 16 bytes.
@@ -248,12 +220,6 @@ layout! {
         log_sq_stride: u8 = 0x08[10:8],
         /// Mem-free: the schedule queue.
         memfree_sched_queue: u8 = 0x08[3:0],
-        /// The UAR of its doorbells.
-        uar: u32 = 0x0c[23:0],
-        /// Its number.
-        qpn: u32 = 0x10[23:0],
-        /// Its peer's number.
-        remote_qpn: u32 = 0x14[23:0],
         /// The primary path.
         primary: QpPath = 0x20,
         /// The alternate path.
@@ -268,10 +234,6 @@ layout! {
         ack_request_frequency: u8 = 0x70[31:28],
         /// Log2 of the packets in flight.
         flight_limit: u8 = 0x70[27:24],
-        /// Log2 of the reads and atomics outstanding.
-        log_max_requester: u8 = 0x70[23:21],
-        /// The retries.
-        retry_count: u8 = 0x70[18:16],
         /// It may send reads.
         send_read: bool = 0x70[15],
         /// It may send writes.
@@ -282,53 +244,17 @@ layout! {
         ignore_credits: bool = 0x70[4],
         /// Every send completes with an entry.
         signal_all_sends: bool = 0x70[3],
-        /// The next PSN to send.
-        next_send_psn: u32 = 0x78[23:0],
-        /// The CQ for sends.
-        send_cqn: u32 = 0x7c[23:0],
         /// Mem-free: the send queue's offset in the buffer.
         send_wqe_base: u32 = 0x80[31:0],
         /// Mem-free: the send queue's doorbell record.
         send_record: u32 = 0x84[31:0],
-        /// The last PSN acknowledged.
-        last_acked_psn: u32 = 0x88[23:0],
-        /// The send sequence number.
-        ssn: u32 = 0x8c[23:0],
-        /// Log2 of the reads and atomics being answered.
-        log_max_responder: u8 = 0x90[23:21],
-        /// Allow reads.
-        remote_read: bool = 0x90[15],
-        /// Allow writes.
-        remote_write: bool = 0x90[14],
-        /// Allow atomics.
-        remote_atomic: bool = 0x90[13],
-        /// Send no end-to-end credits, as with an SRQ.
-        no_credits: bool = 0x90[4],
         /// Every receive completes with an entry.
         signal_all_receives: bool = 0x90[3],
-        /// The wait that an RNR NAK asks for.
-        min_rnr_timer: u8 = 0x94[28:24],
-        /// The next PSN expected.
-        next_receive_psn: u32 = 0x94[23:0],
         /// The low half of the address of its responder's records.
         rdb_address: u32 = 0x98[31:0],
-        /// The CQ for receives.
-        receive_cqn: u32 = 0x9c[23:0],
         /// Mem-free: the receive queue's offset in the buffer.
         receive_wqe_base: u32 = 0xa0[31:0],
         /// Mem-free: the receive queue's doorbell record.
         receive_record: u32 = 0xa4[31:0],
-        /// The Q_Key.
-        qkey: u32 = 0xa8[31:0],
-        /// It receives from an SRQ.
-        use_srq: bool = 0xac[24],
-        /// That SRQ.
-        srqn: u32 = 0xac[23:0],
-        /// The message sequence number.
-        msn: u32 = 0xb0[23:0],
-        /// Mem-free: the receives consumed.
-        rq_wqe_counter: u16 = 0xb4[31:16],
-        /// Mem-free: the sends consumed.
-        sq_wqe_counter: u16 = 0xb4[15:0],
     }
 }

@@ -5,7 +5,7 @@
 use crate::{
     codes::codes,
     layout,
-    wqe::{SendOpcode, Syndrome},
+    wqe::{MlxRoute, SendOpcode, Syndrome},
 };
 
 /// The opcode of a failed receive.
@@ -80,18 +80,10 @@ layout! {
 
     /// The third and fourth words of a send request on QP0 or QP1.
     pub struct MlxFlags[8] {
-        /// Send on VL 15.
-        vl15: bool = 0x00[17],
-        /// Leave the header's SLID as it is.
-        keep_slid: bool = 0x00[16],
-        /// The rate.
-        static_rate: u8 = 0x00[15:12],
-        /// The service level.
-        sl: u8 = 0x00[11:8],
+        /// What both families have.
+        route: MlxRoute = 0x00,
         /// Write a completion.
         signaled: bool = 0x00[3],
-        /// The DLID.
-        dlid: u16 = 0x04[31:16],
     }
 
     /// The first segment of any request. On QP0 and QP1 [`MlxFlags`] follow the link.

@@ -86,7 +86,7 @@ impl Draft {
     ) -> Result<()> {
         let (bytes, out) = (layout.encode(), &mut self.sections);
         writeln!(out, "\n[{name}]")?;
-        for &Field { name, place } in L::FIELDS.iter().filter(|field| wanted(field.name)) {
+        for &Field { name, place, .. } in L::FIELDS.iter().filter(|field| wanted(field.name)) {
             match (place, place.get(bytes.as_ref())) {
                 (Place::Bytes { offset, len }, _) => {
                     writeln!(out, "{name} = {:?}", &bytes.as_ref()[offset..][..len])

@@ -17,9 +17,10 @@ mod qp_state;
 mod verbs;
 
 use crate::{hw::Family, pci::StopListener, prelude::*, util::Listed};
+use core::fmt::Display;
 use events::DeviceEvents;
 use rdma::{
-    device::{Driver, Registration},
+    device::{Builder, Driver, Identity, Registration},
     name::Place,
 };
 
@@ -27,13 +28,18 @@ use rdma::{
 pub(crate) trait IbFamily: Family {
     type Device: Driver;
 
-    /// Registers the device of a running card, with the verbs that the card has.
-    fn register(
+    /// Makes the device of a running card.
+    fn new_device(
         hw: &Arc<Self>,
         interrupts: &Self::Interrupts,
         events: &Arc<DeviceEvents>,
-        place: &mut Place,
-    ) -> Result<Registration<Self::Device>>;
+    ) -> Result<(Identity, Self::Device)>;
+
+    /// Installs the verbs that the card has.
+    fn install_verbs(&self, builder: Builder<Self::Device>) -> Builder<Self::Device>;
+
+    /// Logs that the device has been registered as `name`.
+    fn announce(&self, name: &dyn Display);
 }
 
 /// What must be done once the device has been unregistered, or could not be registered.
@@ -77,10 +83,12 @@ impl<F: IbFamily> Client<F> {
             own_objects: hw.objects(),
             hw: hw.clone(),
         };
-        Ok(Self {
-            device: F::register(hw, interrupts, &aftercare.events, place)?,
-            aftercare,
-        })
+        let (identity, device) = F::new_device(hw, interrupts, &aftercare.events)?;
+        let (pci, handle) = (state.card.function.pci(), aftercare.events.handle.clone());
+        let builder = Builder::new(crate::this_module(), pci, &identity, place, handle, device)?;
+        let device = hw.install_verbs(builder).register(place)?;
+        hw.announce(&device.name());
+        Ok(Self { device, aftercare })
     }
 
     /// Readies the device's users for its removal, and notes in `place` where they found it.

@@ -17,6 +17,6 @@ pub(crate) use owners::{CqOwner, Owners, PortOwner, QueueOwner};
 pub(crate) use recv::{FreeList, RecvQueue, RecvWqes};
 pub(crate) use ring::{Entry, OwnerBit, OwnerFlag, PassParity, Ring};
 pub(crate) use send::{
-    flags_and_immediate, hand_over, SegmentWriter, SendQueue, CONTROL_SIZE, MAX_WQE_SIZE,
+    flags_and_immediate, hand_over, SendQueue, WqeWriter, WriteOrder, CONTROL_SIZE, MAX_WQE_SIZE,
 };
 pub(crate) use wq::{in_batches, Batch, Outstanding, QpLayout, WqLayout, WQE_UNIT};

@@ -122,10 +122,8 @@ const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
 fn bind(device: &Device<Core<'_>>) -> Result<KBox<dyn Lifecycle>> {
     let mut ids = Iterator::chain(IDS.iter(), OVERRIDE_ONLY_IDS);
     let id = ids.find(|id| (id.0, id.1) == (device.vendor_id(), device.device_id()));
-    let (&(_, _, model), name) = (
-        id.ok_or(ENODEV)?,
-        <DriverModule as kernel::ModuleMetadata>::NAME,
-    );
+    let &(_, _, model) = id.ok_or(ENODEV)?;
+    let name = <DriverModule as kernel::ModuleMetadata>::NAME;
     // SAFETY: Nothing is mapped for DMA yet. The supervisor releases the function if it cannot start
     // and in `unbind`, and before that ends all that makes buffers: its work, and the device's verbs.
     let function = unsafe { kext::pci::Function::enable(device, name) }?;

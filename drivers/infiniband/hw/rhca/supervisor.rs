@@ -62,12 +62,8 @@ impl<F: IbFamily> Sleeper for Watcher<F> {
     fn sleep(&self) -> Result {
         self.enter(ANNOUNCED);
         let stage = || Ok(self.0.task().sleep.load(Acquire));
-        read_poll_timeout(stage, |&stage| stage == ASLEEP, SLEEP_POLL, SLEEP_TIMEOUT)
-            .map(drop)
-            .map_err(|_| {
-                self.wake();
-                EBUSY
-            })
+        let asleep = read_poll_timeout(stage, |&stage| stage == ASLEEP, SLEEP_POLL, SLEEP_TIMEOUT);
+        asleep.map(drop).inspect_err(|_| self.wake()).or(Err(EBUSY))
     }
 
     fn wake(&self) {
@@ -90,10 +86,8 @@ pub(crate) fn supervise<F: IbFamily>(
     });
     let work = Work::new(watch, static_lock_class!())?;
     work.schedule(PERIOD);
-    Ok(KBox::new(
-        Supervisor(Notifier::new(Watcher(work))?),
-        GFP_KERNEL,
-    )?)
+    let supervisor = Supervisor(Notifier::new(Watcher(work))?);
+    Ok(KBox::new(supervisor, GFP_KERNEL)?)
 }
 
 impl<F: IbFamily> Supervisor<F> {

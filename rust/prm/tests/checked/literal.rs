@@ -171,7 +171,7 @@ fn query_dev_lim() {
         (16384, 16384, 131071)
     );
     assert_eq!(
-        (limits.max_sge, limits.max_srq_sge, limits.max_descriptor),
+        (limits.max_sge, limits.max_srq_sge, limits.max_wqe_size),
         (27, 27, 496)
     );
     assert_eq!(
@@ -230,7 +230,7 @@ fn query_dev_cap() {
         (16351, 16383, 4194303)
     );
     assert_eq!(
-        (limits.max_sge, limits.max_srq_sge, limits.max_descriptor),
+        (limits.max_sge, limits.max_srq_sge, limits.max_wqe_size),
         (32, 31, 1008)
     );
     assert_eq!(

@@ -100,7 +100,7 @@ proptest! {
         host.must(Opcode::QUERY_QP, QPN, &[]);
         let mut mailbox = host.read(super::host::OUTBOX, 0x200);
         let fields = if card == "connectx3" { connectx::QpContext::FIELDS } else { infinihost::QpContext::FIELDS };
-        noise.stir(fields, &mut mailbox[8..], 10);
+        noise.stir(&[fields, prm::qp::CommonContext::FIELDS].concat(), &mut mailbox[8..], 10);
         host.immediate(Opcode::TO_RST_QP, 3, QPN, 0);
         for opcode in [Opcode::RST2INIT_QP, Opcode::INIT2RTR_QP, Opcode::RTR2RTS_QP] {
             host.command(opcode, QPN, &mailbox);

@@ -105,15 +105,38 @@ impl End {
         };
         host.must(Opcode::SW2HW_CQ, CQN, &context);
 
+        let common = prm::qp::CommonContext {
+            service: setup.service,
+            migration: prm::qp::Migration::MIGRATED,
+            mtu: 1,
+            log_max_message: 30,
+            uar: UAR,
+            qpn: QPN,
+            remote_qpn: QPN,
+            log_max_requester: 2,
+            retry_count: 7,
+            min_rnr_timer: 12,
+            next_send_psn: FIRST_PSN,
+            next_receive_psn: FIRST_PSN,
+            send_cqn: CQN,
+            receive_cqn: CQN,
+            remote_read: true,
+            remote_write: true,
+            remote_atomic: true,
+            qkey: 0x1234,
+            ..Default::default()
+        };
+        let route = prm::qp::Route {
+            dlid: 2 - host.at as u16,
+            ack_timeout: 12,
+            ..Default::default()
+        };
         macro_rules! context {
             ($family:ident, {$($path:tt)*}, $($member:ident: $value:expr),*) => {
                 encode_for(host.chip(), &$family::QpContext {
-                    service: setup.service, migration: prm::qp::Migration::MIGRATED, mtu: 1, log_max_message: 30,
+                    common, pd: PD,
                     log_rq_size: LOG_DEPTH, log_rq_stride: LOG_STRIDE, log_sq_size: LOG_DEPTH, log_sq_stride: LOG_STRIDE,
-                    uar: UAR, qpn: QPN, remote_qpn: QPN, pd: PD, log_max_requester: 2, retry_count: 7, min_rnr_timer: 12,
-                    next_send_psn: FIRST_PSN, next_receive_psn: FIRST_PSN, send_cqn: CQN, receive_cqn: CQN,
-                    remote_read: true, remote_write: true, remote_atomic: true, qkey: 0x1234,
-                    primary: $family::QpPath { dlid: 2 - host.at as u16, ack_timeout: 12, $($path)* ..Default::default() },
+                    primary: $family::QpPath { route, $($path)* ..Default::default() },
                     $($member: $value,)* ..Default::default()
                 }).to_vec()
             };

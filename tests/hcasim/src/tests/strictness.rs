@@ -43,9 +43,9 @@ fn context<L: Layout>(host: &mut Host, change: impl FnOnce(&mut L)) -> Vec<u8> {
 fn make_qp0(host: &mut Host) -> Status {
     host.must(Opcode::CONF_SPECIAL_QP, QP0, &[]);
     let mailbox = match host.chip() {
-        Chip::Connectx => context(host, |qp: &mut connectx::QpContext| qp.qpn = QP0),
+        Chip::Connectx => context(host, |qp: &mut connectx::QpContext| qp.common.qpn = QP0),
         _ => context(host, |qp: &mut infinihost::QpContext| {
-            (qp.qpn, qp.receive_record) = (QP0, qp.receive_record * 2)
+            (qp.common.qpn, qp.receive_record) = (QP0, qp.receive_record * 2)
         }),
     };
     host.command(Opcode::RST2INIT_QP, QP0, &mailbox)
@@ -126,7 +126,7 @@ fn each_chip_lacks_part_of_the_shared_layouts() {
 fn a_path_has_three_migration_states() {
     let (mut host, ..) = ends("connectx3", false);
     let mailbox = context(&mut host, |qp: &mut connectx::QpContext| {
-        qp.migration = Migration(2)
+        qp.common.migration = Migration(2)
     });
     host.command(Opcode::RTS2RTS_QP, QPN, &mailbox);
     assert_eq!(
@@ -256,7 +256,7 @@ fn two_keys_end_a_list_in_a_tavor_srq_whatever_the_length() {
         let (wqe, data) = (host.alloc(64), host.alloc(8));
         host.register(0x101, PD, data, PAGE, true);
         let srq = infinihost::TavorSrqContext {
-            descriptor_size: 2,
+            wqe_size: 2,
             pd: PD,
             lkey: a.key,
             uar: UAR,
@@ -264,7 +264,7 @@ fn two_keys_end_a_list_in_a_tavor_srq_whatever_the_length() {
         };
         host.must(Opcode::SW2HW_SRQ, SRQN, &srq.encode());
         remake(&mut host, |qp: &mut infinihost::QpContext| {
-            (qp.use_srq, qp.srqn) = (true, SRQN)
+            (qp.common.use_srq, qp.common.srqn) = (true, SRQN)
         });
         let entry = DataSegment {
             inline: false,

@@ -20,7 +20,7 @@ use prm::{
     layout::Place,
     mad::{MadHeader, MAD_SIZE},
     mlx5,
-    qp::{AddressVector, Service, QP_CONTEXT_OFFSET},
+    qp::{AddressVector, CommonContext, Service, QP_CONTEXT_OFFSET},
     regs,
     wqe::{self, DataSegment, DatagramSegment, InlineSegment, RemoteSegment},
     Layout,
@@ -235,18 +235,23 @@ impl Normaliser {
             _ if opcode.to_string().ends_with("_QP") => {
                 let bytes = &mut bytes[QP_CONTEXT_OFFSET..];
                 // All other sizes are a provider's or a client's choice, and so the same.
-                match QpContext::decode(bytes).service {
+                match CommonContext::decode(bytes).service {
                     Service::MLX => apply::<QpContext>(bytes, "log_rq_stride", any),
                     Service::XRC => apply::<QpContext>(bytes, "log_sq_size log_sq_stride", any),
                     _ => {}
                 }
-                apply::<QpContext>(bytes, "pd uar qpn remote_qpn xrcd record", address);
-                apply::<QpContext>(bytes, "send_cqn receive_cqn", serial(&self.cqs));
-                apply::<QpContext>(bytes, "srqn", serial(&self.srqs));
+                apply::<QpContext>(bytes, "pd xrcd record", address);
+                self.common_qp_context(bytes);
                 ring(inside::<QpContext>(bytes, "ring"));
             }
             _ => {}
         }
+    }
+
+    fn common_qp_context(&self, bytes: &mut [u8]) {
+        apply::<CommonContext>(bytes, "uar qpn remote_qpn", address);
+        apply::<CommonContext>(bytes, "send_cqn receive_cqn", serial(&self.cqs));
+        apply::<CommonContext>(bytes, "srqn", serial(&self.srqs));
     }
 
     fn infinihost_context(&self, opcode: Opcode, bytes: &mut [u8]) {
@@ -286,11 +291,9 @@ impl Normaliser {
             }
             _ if opcode.to_string().ends_with("_QP") => {
                 let bytes = &mut bytes[QP_CONTEXT_OFFSET..];
-                let numbers =
-                    "uar qpn remote_qpn pd wqe_lkey rdb_address send_record receive_record";
+                let numbers = "pd wqe_lkey rdb_address send_record receive_record";
                 apply::<QpContext>(bytes, numbers, address);
-                apply::<QpContext>(bytes, "send_cqn receive_cqn", serial(&self.cqs));
-                apply::<QpContext>(bytes, "srqn", serial(&self.srqs));
+                self.common_qp_context(bytes);
             }
             _ => {}
         }

@@ -205,7 +205,7 @@ impl<'a> Reader<'a> {
             return;
         };
         if name.ends_with("_QP") {
-            let context = prm::connectx::QpContext::decode(&mailbox[prm::qp::QP_CONTEXT_OFFSET..]);
+            let context = prm::qp::CommonContext::decode(&mailbox[prm::qp::QP_CONTEXT_OFFSET..]);
             self.transitions.push(format!("{} {name}", context.service));
         }
         // `mlx4_core` clears a whole mailbox. `ib_mthca` leaves old bytes after the structure.

@@ -128,12 +128,14 @@ impl<const N: usize> Reply for Boxed<N> {
 /// Declares commands as `Name { members } = OPCODE -> Reply, |self, inbox| { arguments }`. A command
 /// about a port has `OPCODE on member`, and `[Refusal]` after that gives [`Command::REFUSAL`].
 ///
+/// In place of `OPCODE`, `(member)` says that a member has it.
+///
 /// The caller imports the `Opcode` type that has its family's codes.
 macro_rules! commands {
     ($(
         $(#[$meta:meta])*
         $name:ident $(<$($life:lifetime)? $(,)? $($layout:ident)?>)? { $($member:ident: $type:ty),* }
-            = $opcode:ident $(on $port:ident)? $([$refusal:ident])? -> $reply:ty
+            = $opcode:tt $(on $port:ident)? $([$refusal:ident])? -> $reply:ty
             $(, |$this:ident, $inbox:pat_param| $input:block)?;
     )*) => {$(
         $(#[$meta])*
@@ -147,7 +149,7 @@ macro_rules! commands {
             $(const REFUSAL: $crate::cmd::Refusal = $crate::cmd::Refusal::$refusal;)?
 
             fn opcode(&self) -> $crate::cmd::Code {
-                Opcode::$opcode.into()
+                commands!(@opcode self, $opcode).into()
             }
 
             $(fn port(&self) -> Option<u8> {
@@ -157,6 +159,8 @@ macro_rules! commands {
             commands!(@input $($this, $inbox, $input)?);
         }
     )*};
+    (@opcode $this:ident, ($member:ident)) => { $this.$member };
+    (@opcode $this:ident, $opcode:ident) => { Opcode::$opcode };
     (@input) => {
         fn input(&self, _: &mut $crate::cmd::Inbox<'_>) -> Result<$crate::cmd::Args> {
             Ok(Default::default())

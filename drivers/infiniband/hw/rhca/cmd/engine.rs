@@ -105,10 +105,8 @@ impl Engine {
 
     /// Finishes the command with this `token`, if it is still waited for. Works in any context.
     pub(crate) fn complete(&self, token: u16, outcome: Outcome) {
-        if !self
-            .slots()
-            .is_some_and(|slots| slots.finish(token, outcome))
-        {
+        let finish = |slots: &Slots<_>| slots.finish(token, outcome);
+        if !self.slots().is_some_and(finish) {
             self.card().warn_ratelimited(format_args!(
                 "ignored a late or stray command event, token {token:#x}"
             ));

@@ -65,14 +65,10 @@ impl Mailbox {
     fn pieces(&self, start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let (data, stride) = (self.framing.data.get(), self.framing.stride);
         (start / data..(start + len).div_ceil(data)).map(move |block| {
-            let (from, to) = (
-                start.max(block * data),
-                (start + len).min((block + 1) * data),
-            );
-            (
-                block * stride + from - block * data,
-                from - start..to - start,
-            )
+            let from = start.max(block * data);
+            let to = (start + len).min((block + 1) * data);
+            let place = block * stride + from - block * data;
+            (place, from - start..to - start)
         })
     }
 
@@ -91,10 +87,9 @@ impl Mailbox {
     }
 
     fn payload(&self, len: usize) -> Result<Payload> {
-        let address = if len > 0 {
-            self.memory.dma_address(0)?
-        } else {
-            0
+        let address = match len {
+            0 => 0,
+            _ => self.memory.dma_address(0)?,
         };
         Ok(Payload { address, len })
     }

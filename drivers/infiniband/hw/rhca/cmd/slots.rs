@@ -60,14 +60,12 @@ impl<M: Unpin> Slots<M> {
         let (mut slots, mut finished) = (KVec::new(), KVec::new());
         let count = u16::try_from(count)?;
         for token in 0..count {
-            slots.push(
-                Slot {
-                    state: SlotState::Free,
-                    token,
-                    mailboxes: Some(mailboxes()?),
-                },
-                GFP_KERNEL,
-            )?;
+            let slot = Slot {
+                state: SlotState::Free,
+                token,
+                mailboxes: Some(mailboxes()?),
+            };
+            slots.push(slot, GFP_KERNEL)?;
             finished.push(KBox::pin_init(Completion::new(), GFP_KERNEL)?, GFP_KERNEL)?;
         }
         let init = pin_init!(Self {
@@ -85,14 +83,8 @@ impl<M: Unpin> Slots<M> {
     /// Lets no new command in, and waits for those in flight.
     pub(super) fn close(&self, timeout: Delta) {
         self.table.lock().open = false;
-        let idle = || {
-            Ok(self
-                .table
-                .lock()
-                .slots
-                .iter()
-                .all(|slot| slot.mailboxes.is_some()))
-        };
+        let is_idle = |slot: &Slot<M>| slot.mailboxes.is_some();
+        let idle = || Ok(self.table.lock().slots.iter().all(is_idle));
         // A command that is left will time out by itself, and retire its slot.
         let _ = read_poll_timeout(idle, |&idle| idle, Delta::from_millis(1), timeout);
     }
@@ -109,11 +101,8 @@ impl<M: Unpin> Slots<M> {
 
         let mut table = self.table.lock();
         let open = table.open;
-        let free = table
-            .slots
-            .iter_mut()
-            .enumerate()
-            .find(|(_, slot)| open && slot.state == SlotState::Free);
+        let mut slots = table.slots.iter_mut().enumerate();
+        let free = slots.find(|(_, slot)| open && slot.state == SlotState::Free);
         let Some((index, slot)) = free else {
             // The next waiter must find the same.
             self.free.up();
@@ -186,13 +175,8 @@ impl<M: Unpin> Claim<'_, M> {
     }
 
     fn with_slot<R>(&self, access: impl FnOnce(&mut Slot<M>) -> R) -> Result<R> {
-        self.slots
-            .table
-            .lock()
-            .slots
-            .get_mut(self.index)
-            .map(access)
-            .ok_or(EINVAL)
+        let mut table = self.slots.table.lock();
+        table.slots.get_mut(self.index).map(access).ok_or(EINVAL)
     }
 
     /// The slot's index, and the token of this use.
@@ -232,15 +216,11 @@ impl<M: Unpin> Claim<'_, M> {
         let woken = posted.is_ok() && finished.wait(timeout).is_ok();
 
         let state = self.with_slot(|slot| {
-            let lost = slot.state == SlotState::Posted && posted.is_ok();
-            core::mem::replace(
-                &mut slot.state,
-                if lost {
-                    SlotState::Retired
-                } else {
-                    SlotState::Claimed
-                },
-            )
+            let next = match slot.state {
+                SlotState::Posted if posted.is_ok() => SlotState::Retired,
+                _ => SlotState::Claimed,
+            };
+            core::mem::replace(&mut slot.state, next)
         })?;
         let SlotState::Finished(result) = state else {
             return posted.and(Err(Cause::Timeout));

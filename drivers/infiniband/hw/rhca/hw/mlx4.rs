@@ -16,7 +16,7 @@ pub(crate) mod wqe;
 pub(crate) use port::MAX_MTU;
 pub(crate) use qp::QpMemory;
 pub(crate) use queue::{ring, QueueMemory};
-pub(crate) use wqe::{headroom, Sq, Summary, WqeWriter};
+pub(crate) use wqe::{headroom, put_inline, Sq, Summary, Writer};
 
 use super::Family;
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     icm::{
         self,
         commands::{CloseHca, InitHca, QueryDevLim, RunFw, UnmapFa},
-        query_fw, Area, Described, Hca, Interrupts, Pool, Pools, Residence,
+        query_fw, watch_health, Area, Described, Hca, Hcr, Interrupts, Pool, Pools, Residence,
     },
     params,
     pci::{Card, CardState, UAR_BAR},
@@ -32,12 +32,12 @@ use crate::{
     queue::RecordPool,
     Folder,
 };
-use commands::{ModStatCfg, QueryHca};
+use commands::{ConnectxHcr, ModStatCfg, QueryHca};
 use core::marker::PhantomData;
 use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
 use prm::{
-    checked::{Features, Firmware, Format, Limits, Location, Memory},
+    checked::{Features, Firmware, Format, Limits, Location},
     cmd::cap,
     connectx::{self as layout, bmme},
     profile::Plan,
@@ -82,10 +82,10 @@ pub(crate) fn uar_number(page: u32) -> u32 {
 
 /// Asks for the clock's rate. A failure has been logged, and gives 0.
 fn query_clock_khz(engine: &Engine, features: &Features) -> u32 {
-    let reply = features.has_clock.then(|| engine.run(&QueryHca {}).ok());
-    reply
-        .flatten()
-        .map_or(0, |reply| Firmware::clock_khz(&reply))
+    match features.has_clock.then(|| engine.run(&QueryHca {})) {
+        Some(Ok(reply)) => Firmware::clock_khz(&reply),
+        _ => 0,
+    }
 }
 
 /// The input of INIT_HCA, which tells the card where its tables are.
@@ -150,14 +150,15 @@ impl Family for Mlx4 {
     }
 
     fn start(state: &Arc<CardState>, journal: &Arc<Journal>, (): ()) -> Result<Self> {
-        let (card, engine) = (&state.card, &commands::engine(state, journal)?);
+        let transport = Hcr::new(state, ConnectxHcr)?;
+        let (card, engine) = (&state.card, &Engine::new(state, journal, transport)?);
         let reply = query_fw(engine)?;
         let clock = Firmware::clock(&reply, card.bar_sizes());
         let firmware = Firmware::connectx(&reply, card.bar_sizes());
         let firmware = firmware.map_err(|error| card.fail(error))?;
         let area = Area::firmware(engine, firmware.pages)?;
         engine.run(&RunFw {})?;
-        let watched = function::watch_health(state, &firmware)?;
+        let watched = watch_health(state, &firmware, function::Errors)?;
         let config = layout::ModStatCfg {
             set_page_size: true,
             log_page_size: 0,
@@ -174,11 +175,7 @@ impl Family for Mlx4 {
         let eq_registers = eq::EqRegisters::map(&card.function, &firmware, &limits)?;
         engine.make_slots(firmware.commands)?;
 
-        let icm = Memory {
-            start: 0,
-            size: limits.max_icm,
-        };
-        let plan = icm::hca::plan(card, Format::ConnectX, &limits, icm)?;
+        let plan = icm::hca::plan(card, Format::ConnectX, &limits, None)?;
         let pools = Pools::new(engine, &limits, &plan, Residence::Icm, None)?;
         let tables = tables(&limits, &features, &plan)?;
         let open = Loan::give(engine, &InitHca { tables }, CloseHca {})?;
@@ -189,6 +186,7 @@ impl Family for Mlx4 {
             ports,
         };
         let hca = Hca::new(engine, described, plan, pools, open, watched)?;
+        let queues = hca.plan.qp.count + hca.plan.cq.count + hca.plan.srq.count;
         let xrcds = features.xrcds.reserved..features.xrcds.max;
         Ok(Self {
             features,
@@ -197,10 +195,7 @@ impl Family for Mlx4 {
             is_secure_host: port::delegate_smps(engine, &features)?,
             eq_registers,
             xrcds: Pool::new(engine, Residence::Icm, xrcds, &[], 0)?,
-            records: RecordPool::new(
-                hca.plan.qp.count + hca.plan.cq.count + hca.plan.srq.count,
-                false,
-            )?,
+            records: RecordPool::new(queues, false)?,
             hca,
             _firmware: area,
         })

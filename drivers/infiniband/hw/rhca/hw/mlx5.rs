@@ -55,15 +55,15 @@ impl Reset for ResetMethod {
     }
 }
 
-/// Reads a structure of the initialisation segment, which has at most two words.
+/// Reads a structure of the initialisation segment.
 fn segment<L: Layout>(card: &Card, offset: usize) -> Result<L> {
     const WORD: usize = size_of::<u32>();
-    let mut bytes = [0; 2 * WORD];
-    let offsets = (offset..offset + L::SIZE).step_by(WORD);
-    for (word, offset) in bytes.chunks_exact_mut(WORD).zip(offsets) {
+    let mut bytes = L::default().encode();
+    let offsets = (offset..).step_by(WORD);
+    for (word, offset) in bytes.as_mut().chunks_exact_mut(WORD).zip(offsets) {
         word.copy_from_slice(&card.registers.read32(offset)?.to_be_bytes());
     }
-    Ok(L::decode(&bytes))
+    Ok(L::decode(bytes.as_ref()))
 }
 
 fn wait_until_ready(state: &CardState) -> Result {

@@ -32,19 +32,19 @@ use crate::{
     icm::{
         self,
         commands::{CloseHca, InitHca, QueryDevLim},
-        query_fw, Described, Hca, Interrupts, Pools,
+        query_fw, watch_health, Described, Hca, Hcr, Interrupts, Pools,
     },
     pci::{Card, CardState, MEMORY_BAR, UAR_BAR},
     prelude::*,
     Folder,
 };
 use core::marker::PhantomData;
-use kernel::page::PAGE_SHIFT;
+use kernel::{page::PAGE_SHIFT, sync::SetOnce};
 use kext::pci::Function;
 use prm::{
-    checked::{CommandDoorbells, Firmware, Format, Limits, Memory, PortLimits, Version},
+    checked::{Firmware, Format, Limits, Memory, PortLimits, Version},
     cmd::ICM_PAGE_SHIFT,
-    infinihost as layout,
+    infinihost::{self as layout, QueryFw},
     profile::Plan,
 };
 
@@ -73,13 +73,9 @@ impl Chip {
     }
 }
 
-/// What a card says while its firmware is started.
-pub(crate) struct Reported {
-    firmware: Firmware,
-    doorbells: CommandDoorbells,
-    /// The attached memory, if the contexts go there.
-    attached: Option<Memory>,
-}
+/// What starting the firmware gives: what keeps it running, its reply to QUERY_FW as checked and as
+/// it came, and the attached memory if the contexts go there.
+type Boot<B> = (B, (Firmware, QueryFw), Option<Memory>);
 
 /// One of the two ways in which an InfiniHost works. Each kind of object adds its part as a supertrait.
 pub(crate) trait Mode:
@@ -90,8 +86,7 @@ pub(crate) trait Mode:
     /// Keeps the firmware running.
     type Booted: Send + Sync;
 
-    /// Starts the firmware. Returns too the attached memory that is to hold the tables, if any.
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Self::Booted, Reported)>;
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<Boot<Self::Booted>>;
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools>;
 
@@ -113,22 +108,14 @@ pub(crate) struct Mthca<M: Mode> {
 /// Logs it if the firmware and the PCI function disagree on whether attached `memory` has a BAR.
 fn check_hidden(card: &Card, memory: &layout::QueryDdr) {
     if memory.hidden != (card.function.bar(MEMORY_BAR).size == 0) {
-        let hidden = if memory.hidden {
-            "hidden"
-        } else {
-            "not hidden"
-        };
+        let not = if memory.hidden { "" } else { "not " };
         card.info(format_args!(
-            "the firmware says that attached memory is {hidden}, which does not match PCI config"
+            "the firmware says that attached memory is {not}hidden, which does not match PCI config"
         ));
     }
 }
 
-fn query_firmware(
-    engine: &Engine,
-    chip: Chip,
-    format: Format,
-) -> Result<(Reported, layout::QueryFw)> {
+fn query_firmware(engine: &Engine, chip: Chip, format: Format) -> Result<(Firmware, QueryFw)> {
     let (card, reply) = (engine.card(), query_fw(engine)?);
     let firmware = Firmware::infinihost(&reply, format, card.bar_sizes());
     let firmware = firmware.map_err(|error| card.fail(error))?;
@@ -138,32 +125,20 @@ fn query_firmware(
             "firmware {version} is old; if the card misbehaves, try {last}"
         ));
     }
-    let doorbells =
-        CommandDoorbells::new(&reply, card.function.bar(UAR_BAR).size, PAGE_SIZE as u64);
-    Ok((
-        Reported {
-            firmware,
-            doorbells,
-            attached: None,
-        },
-        reply,
-    ))
+    Ok((firmware, reply))
 }
 
 fn describe(engine: &Engine, chip: Chip, format: Format, firmware: Firmware) -> Result<Described> {
-    let (card, reply) = (
-        engine.card(),
-        engine.run(&QueryDevLim { reply: PhantomData })?,
-    );
+    let card = engine.card();
+    let reply = engine.run(&QueryDevLim { reply: PhantomData })?;
     let uar_bar = card.function.bar(UAR_BAR).size;
     let checked = Limits::infinihost(&reply, format, uar_bar, PAGE_SIZE as u64)
         .and_then(|limits| Ok((limits, PortLimits::infinihost(&reply)?)));
     let (mut limits, port) = checked.map_err(|error| card.fail(error))?;
     if limits.static_rates == 0 {
-        limits.static_rates = if chip == Chip::Sinai {
-            FOUR_RATES
-        } else {
-            TWO_RATES
+        limits.static_rates = match chip {
+            Chip::Sinai => FOUR_RATES,
+            _ => TWO_RATES,
         };
     }
     Ok(Described {
@@ -223,21 +198,17 @@ impl<M: Mode> Family for Mthca<M> {
     }
 
     fn start(state: &Arc<CardState>, journal: &Arc<Journal>, chip: Chip) -> Result<Self> {
-        let transport = Arc::new(commands::HcrTransport::new(state), GFP_KERNEL)?;
-        let engine = &Engine::new(state, journal, transport.clone())?;
-        let (booted, reported) = M::boot(engine, chip)?;
-        let firmware = reported.firmware;
-        let watched = function::watch_health(state, &firmware)?;
+        let hcr = Hcr::new(state, commands::InfinihostHcr(SetOnce::new()))?;
+        let (card, engine) = (&state.card, &Engine::new(state, journal, hcr.clone())?);
+        let (booted, (firmware, reply), attached) = M::boot(engine, chip)?;
+        let watched = watch_health(state, &firmware, function::Errors)?;
         let described = describe(engine, chip, M::FORMAT, firmware)?;
         engine.make_slots(firmware.commands)?;
-        transport.offer_doorbells(reported.doorbells)?;
+        hcr.dialect.offer_doorbells(card, &reply)?;
 
         let limits = &described.limits;
-        let memory = reported.attached.unwrap_or(Memory {
-            start: 0,
-            size: limits.max_icm,
-        });
-        let plan = icm::hca::plan(&state.card, M::FORMAT, limits, memory)?;
+
+        let plan = icm::hca::plan(card, M::FORMAT, limits, attached)?;
         let pools = M::pools(engine, limits, &plan)?;
         let tables = tables::<M>(chip, limits, &plan)?;
         let open = Loan::give(engine, &InitHca { tables }, CloseHca {})?;

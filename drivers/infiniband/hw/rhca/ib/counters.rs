@@ -7,7 +7,7 @@
 
 use crate::{pci::CardState, prelude::*};
 use prm::mad::{Class, MadHeader, Method, MAD_SIZE};
-use rdma::mad::{Outcome, Request};
+use rdma::mad::Request;
 
 /// Fills `out` with the values that `read` gives, or on a stopped card with zeros.
 pub(super) fn unless_cleared<I: Iterator<Item = u64>>(
@@ -17,26 +17,20 @@ pub(super) fn unless_cleared<I: Iterator<Item = u64>>(
 ) -> Result {
     out.fill(0);
     if !state.is_stopped() {
-        out.iter_mut()
-            .zip(read()?)
-            .for_each(|(to, from)| *to = from);
+        for (to, from) in out.iter_mut().zip(read()?) {
+            *to = from;
+        }
     }
     Ok(())
 }
 
-/// The reply if `request` asks for the standard counters of a stopped card.
-pub(super) fn cleared_reply(state: &CardState, request: &Request) -> Option<Outcome> {
-    let header = MadHeader::decode(&request.mad);
+/// A reply with no data to `request`, if that is a Get of a performance attribute.
+pub(super) fn empty_reply(request: &Request) -> Option<[u8; MAD_SIZE]> {
+    let (mut header, mut reply) = (MadHeader::decode(&request.mad), [0; MAD_SIZE]);
     let asks = (header.class, header.method) == (Class::PERFORMANCE, Method::GET);
-    (asks && state.is_stopped()).then(|| {
-        let mut reply = [0; MAD_SIZE];
-        MadHeader {
-            method: Method::GET_RESPONSE,
-            ..header
-        }
-        .encode_into(&mut reply);
-        Outcome::Reply(reply)
-    })
+    header.method = Method::GET_RESPONSE;
+    header.encode_into(&mut reply);
+    asks.then_some(reply)
 }
 
 /// Declares `NAMES`, and `values`, which returns those fields of a `$reply` in the same order.

@@ -40,6 +40,8 @@ const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
 const MAX_READ_WQE_SIZE: u32 = 512;
 const MAX_READ_SGE: u32 =
     (MAX_READ_WQE_SIZE - CONTROL_SIZE - RemoteSegment::SIZE as u32) / WQE_UNIT;
+/// What the specification calls the memory management extensions.
+const EXTENSIONS: u32 = bmme::LOCAL_INVALIDATE | bmme::REMOTE_INVALIDATE | bmme::FAST_REGISTER;
 /// The first revision of the chip has no LSO.
 const REVISION_A0: u32 = 0xa0;
 
@@ -72,10 +74,8 @@ fn extended_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
         reply.optional(|r| &mut r.max_inl_recv_sz, hw.features.max_inline_receive);
         reply.optional(|r| &mut r.rss_caps, Default::default());
         reply.optional(|r| &mut r.tso_caps, Default::default());
-        reply.mandatory(
-            |r| &mut r.comp_mask,
-            u32::from(has_clock) * abi::RESP_CORE_CLOCK_OFFSET,
-        )?;
+        let mask = u32::from(has_clock) * abi::RESP_CORE_CLOCK_OFFSET;
+        reply.mandatory(|r| &mut r.comp_mask, mask)?;
         reply.response_length(|r| &mut r.response_length)
     })
 }
@@ -128,10 +128,9 @@ impl DeviceVerbs for Mlx4 {
         user.map_or(Ok(()), |data| extended_reply(self, data))?;
         let (hca, clock_khz) = (self.hca(), self.clock_khz());
         let (limits, features) = (&hca.limits, &self.features);
-        let type_2 = if features.has_memory(bmme::WINDOW_TYPE_2B) {
-            DeviceCaps::MEM_WINDOW_2B
-        } else {
-            DeviceCaps::MEM_WINDOW_2A
+        let type_2 = match features.has_memory(bmme::WINDOW_TYPE_2B) {
+            true => DeviceCaps::MEM_WINDOW_2B,
+            false => DeviceCaps::MEM_WINDOW_2A,
         };
         let has_lso = features.log_max_lso != 0
             && limits.has(cap::BIG_LSO_HEADER)
@@ -142,9 +141,7 @@ impl DeviceVerbs for Mlx4 {
                 | DeviceCaps::XRC.when(limits.has(cap::XRC))
                 | DeviceCaps::MEM_WINDOW.when(limits.has(cap::MEMORY_WINDOW))
                 | type_2.when(features.has_memory(bmme::WINDOW_TYPE_2))
-                | DeviceCaps::MEM_MGT_EXTENSIONS.when(features.has_memory(
-                    bmme::LOCAL_INVALIDATE | bmme::REMOTE_INVALIDATE | bmme::FAST_REGISTER,
-                )),
+                | DeviceCaps::MEM_MGT_EXTENSIONS.when(features.has_memory(EXTENSIONS)),
             kernel_cap_flags: KernelCaps::BLOCK_MULTICAST_LOOPBACK
                 | KernelCaps::UD_TSO.when(has_lso)
                 | KernelCaps::LOCAL_DMA_LKEY.when(features.has_memory(bmme::RESERVED_LKEY)),

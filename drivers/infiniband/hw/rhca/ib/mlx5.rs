@@ -21,9 +21,9 @@ use prm::{
 use rdma::{
     attr::{DeviceAttr, DeviceCaps, Guid, PortAttr, Speed},
     context::Udata,
-    device::{Builder, Driver, Identity, Label, LinkLayer, Registration},
+    device::{Builder, Driver, Identity, Label, LinkLayer},
     mmap::{IoPage, MapMode, MmapEntries},
-    name::{Place, Provider},
+    name::Provider,
 };
 use rhca_uapi::mlx5 as abi;
 
@@ -58,12 +58,11 @@ pub(crate) struct Mlx5Device {
 impl IbFamily for Mlx5 {
     type Device = Mlx5Device;
 
-    fn register(
+    fn new_device(
         hw: &Arc<Self>,
         (): &(),
-        events: &Arc<DeviceEvents>,
-        place: &mut Place,
-    ) -> Result<Registration<Mlx5Device>> {
+        _: &Arc<DeviceEvents>,
+    ) -> Result<(Identity, Mlx5Device)> {
         let identity = Identity {
             provider: &PROVIDER,
             abi_version: abi::VERSION,
@@ -74,28 +73,19 @@ impl IbFamily for Mlx5 {
             comp_vectors: 0,
             local_dma_lkey: 0,
         };
-        let (card, handle) = (hw.engine().card(), events.handle.clone());
-        let (module, device) = (crate::this_module(), Mlx5Device { hw: hw.clone() });
-        let mut builder = Builder::new(
-            module,
-            card.function.pci(),
-            &identity,
-            place,
-            handle,
-            device,
-        )?;
-        if hw.general.vport_counters {
+        Ok((identity, Mlx5Device { hw: hw.clone() }))
+    }
+
+    fn install_verbs(&self, mut builder: Builder<Mlx5Device>) -> Builder<Mlx5Device> {
+        if self.general.vport_counters {
             builder = builder.agents();
         }
-        let device = builder
-            .counters(false, hw.counter_set.is_some())
-            .register(place)?;
-        card.info(format_args!(
-            "{}: firmware {}; queries only",
-            device.name(),
-            hw.version
-        ));
-        Ok(device)
+        builder.counters(false, self.counter_set.is_some())
+    }
+
+    fn announce(&self, name: &dyn fmt::Display) {
+        let (card, version) = (self.engine().card(), self.version);
+        card.info(format_args!("{name}: firmware {version}; queries only"));
     }
 }
 
@@ -134,10 +124,8 @@ impl Driver for Mlx5Device {
 
     fn query_device(&self, user: Option<Udata<'_>>) -> Result<DeviceAttr> {
         user.map_or(Ok(()), |data| extended_reply(&self.hw, data))?;
-        let (pci, khz) = (
-            self.hw.engine().card().function.pci(),
-            self.hw.general.clock_khz,
-        );
+        let pci = self.hw.engine().card().function.pci();
+        let khz = self.hw.general.clock_khz;
         Ok(DeviceAttr {
             fw_ver: self.hw.version.into(),
             sys_image_guid: Guid(self.hw.vport.system_image_guid),
@@ -210,10 +198,8 @@ impl Driver for Mlx5Device {
             pages.offer(abi::MMAP_CLOCK, clock)?;
         }
         data.reply::<abi::ContextResp>(|reply| {
-            let has_clock = reply.optional(
-                |r| &mut r.hca_core_clock_offset,
-                (hw::CLOCK % PAGE_SIZE) as u64,
-            );
+            let offset = (hw::CLOCK % PAGE_SIZE) as u64;
+            let has_clock = reply.optional(|r| &mut r.hca_core_clock_offset, offset);
             let mask = u32::from(has_clock && MAY_MAP_CLOCK) * abi::RESP_CORE_CLOCK_OFFSET;
             reply.mandatory(|r| &mut r.cache_line_size, kext::system::cache_line_size())?;
             reply.mandatory(|r| &mut r.num_ports, 1)?;

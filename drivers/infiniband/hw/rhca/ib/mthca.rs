@@ -96,15 +96,13 @@ fn user_queue<M: VerbsMode, R>(
         _records: user.context.clone(),
     };
     let (uar, records) = (user.context.uar.value, records()?);
-    Ok((
-        QueueMemory {
-            lkey,
-            pd,
-            uar,
-            records,
-        },
-        queue,
-    ))
+    let memory = QueueMemory {
+        lkey,
+        pd,
+        uar,
+        records,
+    };
+    Ok((memory, queue))
 }
 
 impl<M: VerbsMode> DeviceVerbs for Mthca<M> {

@@ -5,15 +5,16 @@
 use crate::{prelude::*, queue::QpLayout};
 use prm::{
     cmd::Opcode,
-    qp::{self as hw, Migration, QpOptions, Service},
+    qp::{self as hw, CommonContext, Migration, QpOptions, Service},
 };
 use rdma::{
     mr::Access,
     qp::CreateFlags,
-    qp_attr::{MigrationState, QpAttr, QpChange, QpState, QpType},
+    qp_attr::{AltPath, MigrationState, QpAttr, QpChange, QpState, QpType},
 };
 
 /// What never changes about a QP.
+#[derive(Clone, Copy)]
 pub(crate) struct QpSetup {
     pub(super) kind: QpType,
     pub(super) qpn: u32,
@@ -59,26 +60,46 @@ pub(super) fn reported_state(code: hw::QpState) -> Result<QpState> {
     })
 }
 
-pub(super) fn reported_migration(code: Migration) -> Result<MigrationState> {
-    Ok(match code {
+/// The attributes in the `common` part of a context that the card has reported, and in its paths.
+pub(super) fn reported_attributes(
+    common: &CommonContext,
+    primary: AltPath,
+    alternate: AltPath,
+) -> Result<QpAttr> {
+    let access = Access::REMOTE_READ.when(common.remote_read)
+        | Access::REMOTE_WRITE.when(common.remote_write)
+        | Access::REMOTE_ATOMIC.when(common.remote_atomic);
+    let migration = match common.migration {
         Migration::MIGRATED => MigrationState::Migrated,
         Migration::REARM => MigrationState::Rearm,
         Migration::ARMED => MigrationState::Armed,
         _ => return Err(EIO),
+    };
+    Ok(QpAttr {
+        access: Some(access),
+        path: Some(primary.address),
+        pkey_index: Some(primary.pkey_index),
+        timeout: Some(primary.timeout),
+        alt_path: Some(alternate),
+        migration: Some(migration),
+        mtu: Some(common.mtu),
+        qkey: Some(common.qkey),
+        dest_qpn: Some(common.remote_qpn),
+        rq_psn: Some(common.next_receive_psn),
+        sq_psn: Some(common.next_send_psn),
+        retry_count: Some(common.retry_count),
+        min_rnr_timer: Some(common.min_rnr_timer),
+        // Both fields have three bits.
+        max_rd_atomic: Some(1 << common.log_max_requester),
+        max_dest_rd_atomic: Some(1 << common.log_max_responder),
+        ..Default::default()
     })
 }
 
-pub(super) fn reported_access(read: bool, write: bool, atomic: bool) -> Access {
-    Access::REMOTE_READ.when(read)
-        | Access::REMOTE_WRITE.when(write)
-        | Access::REMOTE_ATOMIC.when(atomic)
-}
-
 /// Log2 of the room for `depth` reads and atomics.
-pub(super) fn log_depth(depth: Option<u8>) -> u8 {
-    u32::from(depth.unwrap_or(0))
-        .next_power_of_two()
-        .trailing_zeros() as u8
+fn log_depth(depth: Option<u8>) -> u8 {
+    let room = u32::from(depth.unwrap_or(0)).next_power_of_two();
+    room.trailing_zeros() as u8
 }
 
 fn opcode(from: QpState, to: QpState) -> Result<Opcode> {
@@ -147,12 +168,10 @@ impl QpHistory {
 
     /// What will be known once `attr` has taken the QP to `state`.
     pub(super) fn after(&self, kind: QpType, attr: &QpAttr, state: QpState) -> Self {
+        let port = attr.port.filter(|_| !kind.is_special());
         Self {
             state,
-            port: attr
-                .port
-                .filter(|_| !kind.is_special())
-                .unwrap_or(self.port),
+            port: port.unwrap_or(self.port),
             alt_port: attr.alt_path.map(|alt| alt.address.port).or(self.alt_port),
             access: attr.access.unwrap_or(self.access),
             responder_depth: attr.max_dest_rd_atomic.unwrap_or(self.responder_depth),
@@ -167,7 +186,7 @@ pub(crate) struct Transition<'a> {
     pub(super) opcode: Opcode,
     /// The port afterwards; 0 if the QP has none yet.
     pub(super) port: u8,
-    pub(super) state: hw::QpState,
+    state: hw::QpState,
     /// The remote operations that are allowed afterwards, if that changes.
     access: Option<Access>,
 }
@@ -195,27 +214,57 @@ impl<'a> Transition<'a> {
         })
     }
 
-    /// Whether this transition grants `right`.
-    pub(super) fn allows(&self, right: Access) -> bool {
-        self.access.is_some_and(|access| access.has(right))
-    }
-
-    pub(super) fn service(&self) -> Service {
-        match self.setup.kind {
-            QpType::Rc => Service::RC,
-            QpType::Uc => Service::UC,
-            QpType::Ud => Service::UD,
-            QpType::Smi | QpType::Gsi => Service::MLX,
-            QpType::XrcInitiator | QpType::XrcTarget => Service::XRC,
+    /// The part of the QP's context that the families share. `mtu` is the code of the path MTU.
+    pub(super) fn context(&self, uar: u32, mtu: u8, log_max_message: u8) -> CommonContext {
+        let (setup, attr) = (self.setup, self.attr);
+        let access = self.access.unwrap_or(Access::NONE);
+        CommonContext {
+            state: self.state,
+            service: match setup.kind {
+                QpType::Rc => Service::RC,
+                QpType::Uc => Service::UC,
+                QpType::Ud => Service::UD,
+                QpType::Smi | QpType::Gsi => Service::MLX,
+                QpType::XrcInitiator | QpType::XrcTarget => Service::XRC,
+            },
+            migration: match attr.migration {
+                Some(MigrationState::Rearm) => Migration::REARM,
+                Some(MigrationState::Armed) => Migration::ARMED,
+                Some(MigrationState::Migrated) | None => Migration::MIGRATED,
+            },
+            qpn: setup.qpn,
+            uar,
+            mtu,
+            log_max_message,
+            send_cqn: setup.send_cqn,
+            receive_cqn: setup.recv_cqn,
+            use_srq: setup.srqn.is_some(),
+            no_credits: setup.srqn.is_some(),
+            srqn: setup.srqn.unwrap_or(0),
+            remote_qpn: attr.dest_qpn.unwrap_or(0),
+            qkey: attr.qkey.unwrap_or(0),
+            next_send_psn: attr.sq_psn.unwrap_or(0),
+            next_receive_psn: attr.rq_psn.unwrap_or(0),
+            retry_count: attr.retry_count.unwrap_or(0),
+            min_rnr_timer: attr.min_rnr_timer.unwrap_or(0),
+            log_max_requester: log_depth(attr.max_rd_atomic),
+            log_max_responder: log_depth(attr.max_dest_rd_atomic),
+            remote_read: access.has(Access::REMOTE_READ),
+            remote_write: access.has(Access::REMOTE_WRITE),
+            remote_atomic: access.has(Access::REMOTE_ATOMIC),
+            ..Default::default()
         }
     }
 
-    pub(super) fn migration(&self) -> Migration {
-        match self.attr.migration {
-            Some(MigrationState::Rearm) => Migration::REARM,
-            Some(MigrationState::Armed) => Migration::ARMED,
-            Some(MigrationState::Migrated) | None => Migration::MIGRATED,
-        }
+    /// The primary path and the alternate path, with zeros for what the transition does not set.
+    pub(super) fn paths(&self) -> (AltPath, AltPath) {
+        let mut primary = AltPath {
+            address: self.attr.path.unwrap_or_default(),
+            pkey_index: self.attr.pkey_index.unwrap_or(0),
+            timeout: self.attr.timeout.unwrap_or(0),
+        };
+        primary.address.port = self.port;
+        (primary, self.attr.alt_path.unwrap_or_default())
     }
 
     /// Whether it asks for an event when the send queue has drained.

@@ -17,7 +17,6 @@ pub(super) mod send;
 pub(super) mod srq;
 mod work;
 
-pub(crate) use ah::PATH_BITS_MASK;
 pub(crate) use cq::CqVerbs;
 pub(crate) use device::{uar_page, DeviceVerbs, User, UserQueue};
 pub(crate) use gsi::MadHeaders;
@@ -38,6 +37,7 @@ use crate::{
     queue::{Owners, PortOwner},
     util::Listed,
 };
+use core::fmt::Display;
 use prm::{
     cmd::cap,
     mad::{NodeInfo, SubnetAttribute},
@@ -45,8 +45,7 @@ use prm::{
 use rdma::{
     attr::Guid,
     context::Udata,
-    device::{Builder, Identity, NodeDesc, Registration},
-    name::Place,
+    device::{Builder, Identity, NodeDesc},
 };
 
 /// A family whose device is an [`IbDevice`].
@@ -106,13 +105,11 @@ impl<F: Verbs> IbDevice<F> {
 impl<F: Verbs> IbFamily for F {
     type Device = IbDevice<F>;
 
-    fn register(
+    fn new_device(
         hw: &Arc<F>,
         interrupts: &Interrupts<F>,
         events: &Arc<DeviceEvents>,
-        place: &mut Place,
-    ) -> Result<Registration<IbDevice<F>>> {
-        let (hca, card) = (hw.hca(), hw.hca().card());
+    ) -> Result<(Identity, IbDevice<F>)> {
         let device = IbDevice::new(hw, interrupts.owners(), events)?;
         let identity = Identity {
             provider: F::provider(),
@@ -123,28 +120,18 @@ impl<F: Verbs> IbFamily for F {
             comp_vectors: device.owners.vectors.len().try_into()?,
             local_dma_lkey: hw.local_dma_lkey(),
         };
-        let (module, handle) = (crate::this_module(), events.handle.clone());
-        let builder = Builder::new(
-            module,
-            card.function.pci(),
-            &identity,
-            place,
-            handle,
-            device,
-        )?
-        .agents()
-        .memory()
-        .addresses()
-        .queue_pairs()
-        .completion_queues(F::HAS_CQ_MODERATION)
-        .shared_queues(hca.limits.has(cap::SRQ));
-        let device = hw.install_extras(builder).register(place)?;
-        card.info(format_args!(
-            "{}: firmware {}",
-            device.name(),
-            hca.firmware.version
-        ));
-        Ok(device)
+        Ok((identity, device))
+    }
+
+    fn install_verbs(&self, builder: Builder<IbDevice<F>>) -> Builder<IbDevice<F>> {
+        let builder = builder.agents().memory().addresses().queue_pairs();
+        let builder = builder.completion_queues(F::HAS_CQ_MODERATION);
+        self.install_extras(builder.shared_queues(self.hca().limits.has(cap::SRQ)))
+    }
+
+    fn announce(&self, name: &dyn Display) {
+        let (card, version) = (self.hca().card(), self.hca().firmware.version);
+        card.info(format_args!("{name}: firmware {version}"));
     }
 }
 

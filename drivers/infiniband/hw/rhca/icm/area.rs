@@ -23,9 +23,8 @@ fn map<R: Command>(
 ) -> Result<Loan<R>> {
     let mut entries = KVVec::new();
     pages::map_entries(blocks, address).try_for_each(|entry| entries.push(entry, GFP_KERNEL))?;
-    let mut batches = entries
-        .chunks(MAILBOX_SIZE / MapEntry::SIZE)
-        .map(|entries| Map { opcode, entries });
+    let batches = entries.chunks(MAILBOX_SIZE / MapEntry::SIZE);
+    let mut batches = batches.map(|entries| Map { opcode, entries });
     let loan = Loan::give(engine, &batches.next().ok_or(EINVAL)?, reclaim)?;
     batches.try_for_each(|batch| engine.run(&batch).map(drop))?;
     Ok(loan)
@@ -39,13 +38,8 @@ pub(crate) fn map_at(
     blocks: impl Iterator<Item = (u64, u64)>,
 ) -> Result<Loan<UnmapIcm>> {
     let pages = (size >> ICM_PAGE_SHIFT).try_into()?;
-    map(
-        engine,
-        Opcode::MAP_ICM,
-        blocks,
-        Some(address),
-        UnmapIcm { address, pages },
-    )
+    let reclaim = UnmapIcm { address, pages };
+    map(engine, Opcode::MAP_ICM, blocks, Some(address), reclaim)
 }
 
 /// Memory that is the card's alone until `R` takes it back.
@@ -75,24 +69,16 @@ impl<R: Command> Area<R> {
 impl Area<UnmapFa> {
     /// The memory in which the firmware runs.
     pub(crate) fn firmware(engine: &Arc<Engine>, pages: u32) -> Result<Self> {
-        Self::asked_for(
-            engine,
-            ("fw_pages", pages.into()),
-            Opcode::MAP_FA,
-            UnmapFa {},
-        )
+        let asked = ("fw_pages", pages.into());
+        Self::asked_for(engine, asked, Opcode::MAP_FA, UnmapFa {})
     }
 }
 
 impl Area<UnmapIcmAux> {
     /// The memory in which the firmware keeps track of ICM.
     pub(super) fn auxiliary(engine: &Arc<Engine>, pages: u64) -> Result<Self> {
-        Self::asked_for(
-            engine,
-            ("aux_pages", pages),
-            Opcode::MAP_ICM_AUX,
-            UnmapIcmAux {},
-        )
+        let asked = ("aux_pages", pages);
+        Self::asked_for(engine, asked, Opcode::MAP_ICM_AUX, UnmapIcmAux {})
     }
 }
 

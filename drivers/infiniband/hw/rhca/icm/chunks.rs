@@ -27,13 +27,8 @@ impl<C> Chunks<C> {
 
     /// Adds a user to each chunk of `span`, or after an error to none. `map` maps a missing one.
     pub(super) fn get(&mut self, span: Range<usize>, map: impl Fn(usize) -> Result<C>) -> Result {
-        for (index, place) in self
-            .all
-            .iter_mut()
-            .enumerate()
-            .take(span.end)
-            .skip(span.start)
-        {
+        let places = self.all.iter_mut().enumerate();
+        for (index, place) in places.take(span.end).skip(span.start) {
             let new = || -> Result<_> {
                 let mapping = map(index)?;
                 Ok(KBox::new(Chunk { mapping, users: 0 }, GFP_KERNEL)?)

@@ -41,30 +41,16 @@ commands! {
 commands! {
     /// Its immediate output is the number of auxiliary pages.
     SetIcmSize { bytes: u64 } = SET_ICM_SIZE -> Done, |c, _| { Args::new(c.bytes, 0u32, 0) };
+    /// MAP_FA, MAP_ICM_AUX or MAP_ICM.
+    Map<'a> { opcode: Opcode, entries: &'a [MapEntry] } = (opcode) -> Done, |c, inbox| {
+        c.entries.iter().try_for_each(|entry| inbox.put(entry))?;
+        Args::about(u32::try_from(c.entries.len())?)
+    };
     UnmapFa {} = UNMAP_FA -> Done;
     UnmapIcmAux {} = UNMAP_ICM_AUX -> Done;
     UnmapIcm { address: u64, pages: u32 } = UNMAP_ICM -> Done, |c, _| {
         Args::new(c.address, c.pages, 0)
     };
-}
-
-/// MAP_FA, MAP_ICM_AUX or MAP_ICM.
-pub(super) struct Map<'a> {
-    pub(super) opcode: Opcode,
-    pub(super) entries: &'a [MapEntry],
-}
-
-impl Command for Map<'_> {
-    type Reply = Done;
-
-    fn opcode(&self) -> Code {
-        self.opcode.into()
-    }
-
-    fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args> {
-        self.entries.iter().try_for_each(|entry| inbox.put(entry))?;
-        Ok(Args::about(u32::try_from(self.entries.len())?))
-    }
 }
 
 // Ports.
@@ -99,61 +85,62 @@ commands! {
 
 // EQs, CQs and SRQs.
 commands! {
-    Sw2HwEq<L> { eqn: u32, context: L } = SW2HW_EQ -> Done, |c, inbox| {
-        Args::with_mailbox(inbox, &c.context, c.eqn)?
+    /// SW2HW_EQ, SW2HW_CQ or SW2HW_SRQ.
+    Sw2Hw<L> { opcode: Opcode, number: u32, context: L } = (opcode) -> Done, |c, inbox| {
+        Args::with_mailbox(inbox, &c.context, c.number)?
     };
     MapEq { eqn: u32, events: u64 } = MAP_EQ -> Done, |c, _| { Args::new(c.events, c.eqn, 0) };
     UnmapEq { eqn: u32, events: u64 } = MAP_EQ [Logged] -> Done, |c, _| {
         Args::new(c.events, c.eqn | cmd::MAP_EQ_UNMAP, 0)
     };
-    Sw2HwCq<L> { cqn: u32, context: L } = SW2HW_CQ -> Done, |c, inbox| {
-        Args::with_mailbox(inbox, &c.context, c.cqn)?
-    };
+
     ModifyCq<L> { cqn: u32, context: L, what: u8 } = RESIZE_CQ -> Done, |c, inbox| {
         inbox.put(&c.context)?;
         Args::new(0, c.cqn, c.what)
     };
-    Sw2HwSrq<L> { srqn: u32, context: L } = SW2HW_SRQ -> Done, |c, inbox| {
-        Args::with_mailbox(inbox, &c.context, c.srqn)?
-    };
+
     QuerySrq<L> { srqn: u32, reply: PhantomData<L> } = QUERY_SRQ -> L, |c, _| { Args::about(c.srqn) };
     ArmSrq { srqn: u32, limit: u32 } = ARM_SRQ -> Done, |c, _| { Args::new(c.limit.into(), c.srqn, 0) };
 }
 
-/// Takes queue `number` back from the card, with the command `OPCODE`.
-pub(crate) struct Hw2Sw<const OPCODE: u16> {
+/// HW2SW_EQ, HW2SW_CQ or HW2SW_SRQ.
+pub(super) struct Hw2Sw {
+    opcode: Opcode,
     number: u32,
     with_context: bool,
 }
 
-pub(crate) type Hw2SwEq = Hw2Sw<{ Opcode::HW2SW_EQ.0 }>;
-pub(crate) type Hw2SwCq = Hw2Sw<{ Opcode::HW2SW_CQ.0 }>;
-pub(crate) type Hw2SwSrq = Hw2Sw<{ Opcode::HW2SW_SRQ.0 }>;
+/// The commands that give the card one kind of queue, and that take it back.
+type Handover = (Opcode, Opcode);
+pub(super) const EQ: Handover = (Opcode::SW2HW_EQ, Opcode::HW2SW_EQ);
+pub(super) const CQ: Handover = (Opcode::SW2HW_CQ, Opcode::HW2SW_CQ);
+pub(super) const SRQ: Handover = (Opcode::SW2HW_SRQ, Opcode::HW2SW_SRQ);
 
-impl<const OPCODE: u16> Hw2Sw<OPCODE> {
-    /// Gives the card queue `number` with the command `give`, until the result is dropped.
-    pub(super) fn lend<F: IcmFamily>(
-        hw: &F,
-        number: u32,
-        give: &impl Command,
-    ) -> Result<Loan<Self>> {
-        let with_context = F::READS_CONTEXTS_BACK;
-        Loan::give(
-            &hw.hca().engine,
-            give,
-            Self {
-                number,
-                with_context,
-            },
-        )
-    }
+/// Gives the card the `context` of queue `number`, until the result is dropped.
+pub(super) fn lend<F: IcmFamily>(
+    hw: &F,
+    (opcode, take_back): Handover,
+    number: u32,
+    context: impl Layout,
+) -> Result<Loan<Hw2Sw>> {
+    let reclaim = Hw2Sw {
+        opcode: take_back,
+        number,
+        with_context: F::READS_CONTEXTS_BACK,
+    };
+    let give = Sw2Hw {
+        opcode,
+        number,
+        context,
+    };
+    Loan::give(&hw.hca().engine, &give, reclaim)
 }
 
-impl<const OPCODE: u16> Command for Hw2Sw<OPCODE> {
+impl Command for Hw2Sw {
     type Reply = Done;
 
     fn opcode(&self) -> Code {
-        Opcode(OPCODE).into()
+        self.opcode.into()
     }
 
     fn input(&self, _: &mut Inbox<'_>) -> Result<Args> {
@@ -168,6 +155,12 @@ impl<const OPCODE: u16> Command for Hw2Sw<OPCODE> {
 
 // QPs and multicast.
 commands! {
+    /// Any transition of a QP but that to reset.
+    ModifyQp<L> { opcode: Opcode, qpn: u32, notify_drained: bool, options: QpOptions, context: L }
+        = (opcode) -> Done, |c, inbox| {
+        inbox.put(&c.options)?;
+        Args::with_mailbox(inbox, &c.context, c.qpn | (u32::from(c.notify_drained) * cmd::SQD_EVENT))?
+    };
     ResetQp { qpn: u32, op_modifier: u8 } = TO_RST_QP -> Done, |c, _| {
         Args::new(0, c.qpn, c.op_modifier)
     };
@@ -187,27 +180,4 @@ commands! {
         c.members.iter().try_for_each(|member| inbox.put(member))?;
         Args::about(c.index)
     };
-}
-
-/// Any transition of a QP but that to reset.
-pub(crate) struct ModifyQp<L> {
-    pub(crate) opcode: Opcode,
-    pub(crate) qpn: u32,
-    pub(crate) notify_drained: bool,
-    pub(crate) options: QpOptions,
-    pub(crate) context: L,
-}
-
-impl<L: Layout> Command for ModifyQp<L> {
-    type Reply = Done;
-
-    fn opcode(&self) -> Code {
-        self.opcode.into()
-    }
-
-    fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args> {
-        let event = u32::from(self.notify_drained) * cmd::SQD_EVENT;
-        inbox.put(&self.options)?;
-        Args::with_mailbox(inbox, &self.context, self.qpn | event)
-    }
 }

@@ -3,7 +3,7 @@
 //! A completion queue (CQ) that the card has. It delivers to whoever owns it.
 
 use super::{
-    commands::{Hw2SwCq, Sw2HwCq},
+    commands::{lend, Hw2Sw, CQ},
     IcmFamily, Number,
 };
 use crate::{
@@ -12,6 +12,8 @@ use crate::{
     queue::{CqOwner, Owners},
     util::Listed,
 };
+
+use prm::regs::{CqCommand, CqDoorbell};
 
 /// What a new CQ must be.
 #[derive(Clone, Copy)]
@@ -88,11 +90,17 @@ impl ArmRequest {
         }
     }
 
-    /// Its code in a doorbell that goes with a doorbell record.
-    pub(crate) fn command(self) -> u8 {
-        match self.solicited_only {
-            true => prm::regs::CqCommand::ARM_SOLICITED.0,
-            false => prm::regs::CqCommand::ARM.0,
+    /// The doorbell for it, on a card that has doorbell records.
+    pub(crate) fn doorbell(self, cqn: u32) -> CqDoorbell {
+        let command = match self.solicited_only {
+            true => CqCommand::ARM_SOLICITED,
+            false => CqCommand::ARM,
+        };
+        CqDoorbell {
+            sequence: self.sequence,
+            command: command.0,
+            cqn,
+            param: self.consumer,
         }
     }
 }
@@ -100,7 +108,7 @@ impl ArmRequest {
 /// `B` holds the CQ's memory, which is dropped only when the card has given the CQ back.
 pub(crate) struct Cq<B> {
     // In teardown order.
-    _loan: Loan<Hw2SwCq>,
+    _loan: Loan<Hw2Sw>,
     _listed: Listed<dyn CqOwner>,
     pub(crate) backing: B,
     number: Number,
@@ -126,7 +134,7 @@ impl<B> Cq<B> {
         let listed = vector.cqs.list(cqn, owner)?;
         let context = hw.cq_context(cqn, request, eqs, &memory)?;
         Ok(Self {
-            _loan: Hw2SwCq::lend(hw, cqn, &Sw2HwCq { cqn, context })?,
+            _loan: lend(hw, CQ, cqn, context)?,
             _listed: listed,
             backing,
             number,

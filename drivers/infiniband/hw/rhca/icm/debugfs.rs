@@ -23,16 +23,12 @@ fn limits(hw: &impl PortOps, f: &mut Formatter<'_>) -> fmt::Result {
     let hca = hw.hca();
     writeln!(f, "{:#?}\n{:#?}", hca.firmware, hca.limits)?;
     hw.show_features(f)?;
-    hca.ports
-        .iter()
-        .try_for_each(|port| writeln!(f, "{port:#?}"))
+    let mut ports = hca.ports.iter();
+    ports.try_for_each(|port| writeln!(f, "{port:#?}"))
 }
 
 fn tables(hca: &Hca, f: &mut Formatter<'_>) -> fmt::Result {
-    writeln!(
-        f,
-        "table          used          base   entries  each  mapped_kib"
-    )?;
+    f.write_str("table          used          base   entries  each  mapped_kib\n")?;
     let pools = &hca.pools;
     let all = [
         ("qp", &pools.qps),

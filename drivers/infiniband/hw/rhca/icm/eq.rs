@@ -3,7 +3,7 @@
 //! An event queue (EQ): reading its EQEs, and passing each event to its owner.
 
 use super::{
-    commands::{Hw2SwEq, Sw2HwEq},
+    commands::{lend, Hw2Sw, EQ},
     hcr, IcmFamily, Number,
 };
 use crate::{
@@ -92,23 +92,19 @@ pub(super) fn async_events(limits: &Limits) -> u64 {
         E::PORT_CHANGE,
         E::EEC_CATASTROPHIC,
         E::ECC_DETECTED,
-        E::SRQ_LIMIT,
-        E::SRQ_CATASTROPHIC,
     ];
-    let needs_srqs = |kind| {
-        matches!(
-            kind,
-            E::SRQ_LIMIT | E::SRQ_CATASTROPHIC | E::LAST_WQE_REACHED
-        )
-    };
-    Iterator::chain(others.into_iter(), QP_EVENTS)
-        .filter(|&kind| limits.has(cap::SRQ) || !needs_srqs(kind))
-        .fold(0, |mask, kind| mask | event_bit(kind))
+    let mask = |kinds: &[E]| kinds.iter().fold(0, |mask, &kind| mask | event_bit(kind));
+    let of_srqs = mask(&[E::SRQ_LIMIT, E::SRQ_CATASTROPHIC, E::LAST_WQE_REACHED]);
+    let all = mask(&others) | mask(&QP_EVENTS) | of_srqs;
+    match limits.has(cap::SRQ) {
+        true => all,
+        false => all & !of_srqs,
+    }
 }
 
 pub(super) struct Eq<F: EqOps> {
     // In teardown order.
-    _loan: Loan<Hw2SwEq>,
+    _loan: Loan<Hw2Sw>,
     _mapping: F::Mapping,
     ring: Ring<F::OwnerBit>,
     number: Number,
@@ -148,7 +144,7 @@ impl<F: EqOps> Eq<F> {
         let (eqn, log_size) = (number.value, ring.size.trailing_zeros() as u8);
         let context = hw.eq_context(log_size, &mapping, interrupt)?;
         Ok(Self {
-            _loan: Hw2SwEq::lend(hw, eqn, &Sw2HwEq { eqn, context })?,
+            _loan: lend(hw, EQ, eqn, context)?,
             _mapping: mapping,
             ring,
             number,
@@ -190,13 +186,8 @@ impl<F: EqOps> Eq<F> {
     fn dispatch(&self, hw: &F, owners: &Owners, eqe: &Eqe) -> Result {
         let (hca, card) = (hw.hca(), hw.hca().card());
         let ObjectEvent { number, syndrome } = Layout::decode(&eqe.data);
-        rhca_trace::event(
-            card.function.device(),
-            self.eqn(),
-            &eqe.kind,
-            eqe.subtype,
-            number,
-        );
+        let device = card.function.device();
+        rhca_trace::event(device, self.eqn(), &eqe.kind, eqe.subtype, number);
         match (eqe.kind, eqe.subtype) {
             (EventType::COMPLETION, _) => {
                 hw.acknowledge_completion(self.eqn(), number)?;

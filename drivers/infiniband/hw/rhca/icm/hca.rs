@@ -10,7 +10,7 @@ use super::{
 use crate::{
     cmd::{Command, Engine, Loan},
     params,
-    pci::{Card, CardState, Watched, UAR_BAR},
+    pci::{Card, CardState, ErrorBuffer, Health, Watched, UAR_BAR},
     prelude::*,
     queue::Doorbells,
 };
@@ -38,8 +38,18 @@ pub(crate) fn query_fw<L: Layout>(engine: &Engine) -> Result<L> {
     }
 }
 
-/// Sizes the context tables by the module's parameters, and places them in `memory`.
-pub(crate) fn plan(card: &Card, format: Format, limits: &Limits, memory: Memory) -> Result<Plan> {
+/// Sizes the context tables by the module's parameters, and places them in `attached` memory, or
+/// else in ICM.
+pub(crate) fn plan(
+    card: &Card,
+    format: Format,
+    limits: &Limits,
+    attached: Option<Memory>,
+) -> Result<Plan> {
+    let memory = attached.unwrap_or(Memory {
+        start: 0,
+        size: limits.max_icm,
+    });
     let host = Host {
         page_size: PAGE_SIZE as u64,
         pages: kext::system::total_pages() as u64,
@@ -47,6 +57,16 @@ pub(crate) fn plan(card: &Card, format: Format, limits: &Limits, memory: Memory)
     };
     let request = params::profile().map_err(|error| card.fail(error))?;
     Plan::new(format, limits, &request, host, memory).map_err(|error| card.fail(error))
+}
+
+/// Watches the firmware's error buffer, if it has one, with the family's `check`.
+pub(crate) fn watch_health<H: Health>(
+    state: &Arc<CardState>,
+    firmware: &Firmware,
+    check: fn(ErrorBuffer) -> H,
+) -> Result<Option<Watched>> {
+    let watch = |place| state.watch(check(ErrorBuffer::map(&state.card, place)?));
+    firmware.errors.map(watch).transpose()
 }
 
 /// The numbers of each kind of object, with their tables.
@@ -110,10 +130,8 @@ impl Pools {
 
     /// How many QPs, SRQs, CQs and MPT entries there are.
     pub(crate) fn objects(&self) -> u32 {
-        [&self.qps, &self.srqs, &self.cqs, &self.mpts]
-            .iter()
-            .map(|pool| pool.used())
-            .fold(0, u32::saturating_add)
+        let used = [&self.qps, &self.srqs, &self.cqs, &self.mpts].map(|pool| pool.used());
+        used.into_iter().fold(0, u32::saturating_add)
     }
 }
 

@@ -3,7 +3,7 @@
 //! The host command register (HCR), through which InfiniHost and ConnectX take commands.
 
 use crate::{
-    cmd::{poll, unless_stopped, Cause, Code, Message, Outcome, Ticket},
+    cmd::{poll, unless_stopped, Cause, Code, Mailboxes, Message, Outcome, Ticket, Transport},
     params,
     pci::CardState,
     prelude::*,
@@ -11,6 +11,28 @@ use crate::{
 use prm::cmd::{self, Control, Opcode, Status, HCR_BASE, HCR_CONTROL, HCR_OUT_PARAM};
 
 const WORD: usize = size_of::<u32>();
+
+/// The words of the HCR. The last one starts the command.
+pub(crate) type Words = [u32; cmd::Hcr::SIZE / WORD];
+
+/// How a family's HCR differs from the other's.
+pub(crate) trait Dialect: Send + Sync {
+    /// Whether a bit that flips with each command shows when the card has taken it.
+    const HAS_TOGGLE: bool;
+
+    /// The errno of a status on which the two C drivers do not agree.
+    fn errno(status: Status) -> Error;
+
+    /// What the family's manual calls `opcode`.
+    fn name(opcode: Opcode) -> Option<&'static str> {
+        opcode.name()
+    }
+
+    /// May post a command that completes by event without the HCR. Returns whether it did.
+    fn bypass(&self, _words: Words) -> Result<bool> {
+        Ok(false)
+    }
+}
 
 impl From<Opcode> for Code {
     fn from(opcode: Opcode) -> Self {
@@ -31,8 +53,8 @@ pub(crate) fn outcome(status: Status, immediate: u64) -> Outcome {
     }
 }
 
-/// The errno of a `status` on which the two C drivers agree. Otherwise `own` gives it.
-pub(crate) fn errno(status: Code, own: impl FnOnce(Status) -> Error) -> Error {
+/// The errno that programs get for `status` from the C driver of the family `D`.
+pub(crate) fn errno<D: Dialect>(status: Code) -> Error {
     match Status(status.value as u8) {
         Status::INTERNAL_ERR => EIO,
         Status::BAD_OP => EPERM,
@@ -43,30 +65,22 @@ pub(crate) fn errno(status: Code, own: impl FnOnce(Status) -> Error) -> Error {
         Status::EXCEED_LIM | Status::BAD_SIZE => ENOMEM,
         Status::BAD_NVMEM | Status::BAD_SEG_PARAM => EFAULT,
         Status::LAM_NOT_PRE => EAGAIN,
-        status => own(status),
+        status => D::errno(status),
     }
 }
 
-/// Whether `opcode` is one of the queries that describe a card.
-pub(crate) fn is_dumped(opcode: Code) -> bool {
-    matches!(
-        Opcode(opcode.value),
-        Opcode::QUERY_FW
-            | Opcode::QUERY_DDR
-            | Opcode::ENABLE_LAM
-            | Opcode::QUERY_DEV_LIM
-            | Opcode::QUERY_PORT
-            | Opcode::QUERY_ADAPTER
-            | Opcode::QUERY_HCA
-    )
-}
+/// The queries that describe a card.
+const DUMPED: [Opcode; 7] = [
+    Opcode::QUERY_FW,
+    Opcode::QUERY_DDR,
+    Opcode::ENABLE_LAM,
+    Opcode::QUERY_DEV_LIM,
+    Opcode::QUERY_PORT,
+    Opcode::QUERY_ADAPTER,
+    Opcode::QUERY_HCA,
+];
 
-/// The words of the HCR for a command. The last one starts it.
-pub(crate) fn words(
-    message: &Message,
-    ticket: Ticket,
-    toggle: bool,
-) -> [u32; cmd::Hcr::SIZE / WORD] {
+fn words(message: &Message, ticket: Ticket, toggle: bool) -> Words {
     let bytes = cmd::Hcr {
         in_param: message.args.param | message.inbox.address,
         in_modifier: message.args.modifier,
@@ -87,19 +101,22 @@ pub(crate) fn words(
     })
 }
 
-/// The register. With `HAS_TOGGLE`, a bit that flips with each command shows when the card has taken it.
-pub(crate) struct Hcr<const HAS_TOGGLE: bool> {
+/// The register.
+pub(crate) struct Hcr<D> {
+    pub(crate) dialect: D,
     /// The toggle bit of the last command.
     toggle: Atomic<bool>,
-    pub(crate) state: Arc<CardState>,
+    state: Arc<CardState>,
 }
 
-impl<const HAS_TOGGLE: bool> Hcr<HAS_TOGGLE> {
-    pub(crate) fn new(state: &Arc<CardState>) -> Self {
-        Self {
+impl<D: Dialect> Hcr<D> {
+    pub(crate) fn new(state: &Arc<CardState>, dialect: D) -> Result<Arc<Self>> {
+        let hcr = Self {
+            dialect,
             toggle: Atomic::new(false),
             state: state.clone(),
-        }
+        };
+        Ok(Arc::new(hcr, GFP_KERNEL)?)
     }
 
     fn read(&self, offset: usize) -> Result<u32, Cause> {
@@ -111,35 +128,36 @@ impl<const HAS_TOGGLE: bool> Hcr<HAS_TOGGLE> {
     fn idle_control(&self) -> Result<Option<Control>, Cause> {
         let word = self.read(HCR_CONTROL)?;
         let control = Control::decode(&word.to_be_bytes());
-        let was_taken = !HAS_TOGGLE || control.toggle == self.toggle.load(Relaxed);
+        let was_taken = !D::HAS_TOGGLE || control.toggle == self.toggle.load(Relaxed);
         match word {
             u32::MAX => Err(Cause::Gone),
             _ => Ok((was_taken && !control.go).then_some(control)),
         }
     }
+}
 
-    /// See [`Transport::post`](crate::cmd::Transport::post).
-    pub(crate) fn post(&self, message: &Message, ticket: Ticket) -> Result<(), Cause> {
+impl<D: Dialect> Transport for Hcr<D> {
+    fn post(&self, message: &Message, _: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
+        let (state, registers) = (&self.state, &self.state.card.registers);
+        let bypass = || self.dialect.bypass(words(message, ticket, false));
+        if ticket.by_event && unless_stopped(state, bypass)? {
+            return Ok(());
+        }
         // Firmware that is slow to run a command is as slow to take it.
-        match poll(&self.state, params::command_timeout(), || {
-            self.idle_control()
-        }) {
+        match poll(state, params::command_timeout(), || self.idle_control()) {
             Err(Cause::Timeout) => return Err(Cause::Busy),
             idle => idle?,
         };
-        let toggle = HAS_TOGGLE && !self.toggle.load(Relaxed);
+        let toggle = D::HAS_TOGGLE && !self.toggle.load(Relaxed);
         self.toggle.store(toggle, Relaxed);
-        let registers = &self.state.card.registers;
-        unless_stopped(&self.state, || {
-            let mut words = (HCR_BASE..)
-                .step_by(WORD)
-                .zip(words(message, ticket, toggle));
-            words.try_for_each(|(offset, word)| registers.write32(offset, word))
+        let offsets = (HCR_BASE..).step_by(WORD);
+        let mut writes = offsets.zip(words(message, ticket, toggle));
+        unless_stopped(state, || {
+            writes.try_for_each(|(offset, word)| registers.write32(offset, word))
         })
     }
 
-    /// See [`Transport::poll`](crate::cmd::Transport::poll).
-    pub(crate) fn poll(&self, message: &Message) -> Result<Option<Outcome>, Cause> {
+    fn poll(&self, message: &Message, _: Ticket) -> Result<Option<Outcome>, Cause> {
         let Some(control) = self.idle_control()? else {
             return Ok(None);
         };
@@ -149,5 +167,17 @@ impl<const HAS_TOGGLE: bool> Hcr<HAS_TOGGLE> {
             _ => 0,
         };
         Ok(Some(outcome(control.status, immediate)))
+    }
+
+    fn errno(&self, status: Code) -> Error {
+        errno::<D>(status)
+    }
+
+    fn name(&self, opcode: Code) -> Code {
+        Code::new(opcode.value, D::name(Opcode(opcode.value)))
+    }
+
+    fn is_dumped(&self, opcode: Code) -> bool {
+        DUMPED.contains(&Opcode(opcode.value))
     }
 }

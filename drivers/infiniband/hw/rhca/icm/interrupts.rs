@@ -88,12 +88,8 @@ impl<F: EqOps> Handler<F> {
         let cause = hw.acknowledge_intx().unwrap_or(Some(0));
         let has_fired =
             |eq: &&Eq<F>| cause.is_none_or(|cause| cause & (1 << (eq.eqn() % u32::BITS)) != 0);
-        let had_events = eqs
-            .iter()
-            .filter(has_fired)
-            .filter(|eq| service(eq))
-            .count()
-            > 0;
+        let fired = eqs.iter().filter(has_fired);
+        let had_events = fired.fold(false, |any, eq| any | service(eq));
         // An earlier interrupt may have taken the events that this one is for.
         cause.map_or(had_events, |cause| cause != 0)
     }

@@ -62,9 +62,8 @@ impl<F: MgmOps> GroupTable for CardTable<F> {
             true => *nth < header.members,
             false => member.valid,
         };
-        let mut present = members
-            .zip(0..max_members(&hca.plan))
-            .take_while(is_present);
+        let members = members.zip(0..max_members(&hca.plan));
+        let mut present = members.take_while(is_present);
         present.try_for_each(|(member, _)| group.add(member))
     }
 

@@ -29,19 +29,6 @@ pub(crate) struct Region<'a> {
     pub(crate) length: u64,
 }
 
-impl Region<'_> {
-    /// All DMA addresses.
-    pub(crate) fn physical(pd: u32, rights: Rights) -> Self {
-        Self {
-            pd,
-            rights,
-            mtt: None,
-            iova: 0,
-            length: u64::MAX,
-        }
-    }
-}
-
 /// The part of a family that knows its keys and its MPT entries.
 pub(crate) trait MptOps: IcmFamily {
     type MptEntry: Layout;

@@ -98,11 +98,8 @@ impl MttTable {
     ) -> Result<Mtt> {
         let mtt = self.reserve(count, page_shift)?;
         let mut pages = pages.take(count);
-        let mut batch = KVec::from_elem(
-            0,
-            count.saturating_mul(MTT_ENTRY_SIZE).min(BATCH),
-            GFP_KERNEL,
-        )?;
+        let size = count.saturating_mul(MTT_ENTRY_SIZE).min(BATCH);
+        let mut batch = KVec::from_elem(0, size, GFP_KERNEL)?;
         let mut offset = mtt.offset();
         loop {
             let mut len = 0;
@@ -169,10 +166,8 @@ impl Mtt {
 
 impl Drop for Mtt {
     fn drop(&mut self) {
-        let MttTable {
-            segments, table, ..
-        } = &*self.table;
-        table.put(self.first..self.first + self.segments);
-        segments.lock().free(self.first, order(self.segments));
+        let mtt = &self.table;
+        mtt.table.put(self.first..self.first + self.segments);
+        mtt.segments.lock().free(self.first, order(self.segments));
     }
 }

@@ -19,13 +19,6 @@ pub(crate) enum Residence {
     DenseIcm,
 }
 
-impl Residence {
-    /// The size of a table's chunks, if it has any.
-    pub(super) fn chunks_of(self, size: u64) -> Option<u64> {
-        (self != Self::AttachedMemory).then_some(size)
-    }
-}
-
 #[pin_data]
 pub(crate) struct Pool {
     #[pin]
@@ -49,22 +42,20 @@ impl Pool {
             // The C drivers map a table of up to `LARGE_CHUNK` whole, and firmware may count on that.
             let is_small = place.size <= LARGE_CHUNK;
             let is_bulk = u64::from(mapped) * u64::from(place.entry_size) >= BULK;
-            let size = if is_bulk || is_small {
-                LARGE_CHUNK
-            } else {
-                SMALL_CHUNK
+            let size = match is_bulk || is_small {
+                true => LARGE_CHUNK,
+                false => SMALL_CHUNK,
             };
-            let table = Table::new(engine, place, mapped, residence.chunks_of(size))?;
+            let is_in_icm = residence != Residence::AttachedMemory;
+            let table = Table::new(engine, place, mapped, is_in_icm.then_some(size))?;
             tables.push(table, GFP_KERNEL)?;
         }
         let mut ids = Ids::new(numbers)?;
         if residence == Residence::DenseIcm {
             ids.keep_low();
         }
-        Arc::pin_init(
-            pin_init!(Self { ids <- new_mutex!(ids), tables, engine: engine.clone() }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { ids <- new_mutex!(ids), tables, engine: engine.clone() });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     pub(crate) fn alloc(self: &Arc<Self>) -> Result<Number> {

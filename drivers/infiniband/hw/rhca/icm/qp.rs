@@ -109,7 +109,7 @@ impl<F: QpOps, B> Qp<F, B> {
         })
     }
 
-    pub(crate) fn qpn(&self) -> u32 {
+    fn qpn(&self) -> u32 {
         self.number.qpn
     }
 

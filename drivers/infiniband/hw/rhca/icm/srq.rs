@@ -3,7 +3,7 @@
 //! A shared receive queue (SRQ) that the card has.
 
 use super::{
-    commands::{Hw2SwSrq, Sw2HwSrq},
+    commands::{lend, Hw2Sw, SRQ},
     IcmFamily, Number,
 };
 use crate::{
@@ -53,7 +53,7 @@ pub(crate) trait SrqOps: IcmFamily {
 /// `B` holds the SRQ's memory, which is dropped only when the card has given the SRQ back.
 pub(crate) struct Srq<B> {
     // In teardown order.
-    _loan: Loan<Hw2SwSrq>,
+    _loan: Loan<Hw2Sw>,
     _listed: Listed<dyn QueueOwner>,
     pub(crate) backing: B,
     number: Number,
@@ -74,7 +74,7 @@ impl<B> Srq<B> {
         let listed = owners.srqs.list(srqn, owner)?;
         let context = hw.srq_context(srqn, request, owners.async_eqn, &memory)?;
         Ok(Self {
-            _loan: Hw2SwSrq::lend(hw, srqn, &Sw2HwSrq { srqn, context })?,
+            _loan: lend(hw, SRQ, srqn, context)?,
             _listed: listed,
             backing,
             number,

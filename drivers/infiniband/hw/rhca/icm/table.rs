@@ -64,11 +64,11 @@ impl Table {
     pub(super) fn show(&self, name: &str, used: u32, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let chunks = self.chunks.lock();
         let sizes = chunks.mappings().map(|area| area.memory.size());
-        let (place, kib) = (&self.place, sizes.sum::<usize>() / 1024);
+        let (base, count, size) = (self.place.base, self.place.count, self.place.entry_size);
+        let kib = sizes.sum::<usize>() / 1024;
         writeln!(
             f,
-            "{name:8} {used:10} {:#13x} {:9} {:5} {kib:11}",
-            place.base, place.count, place.entry_size
+            "{name:8} {used:10} {base:#13x} {count:9} {size:5} {kib:11}"
         )
     }
 

@@ -51,16 +51,14 @@ impl Card {
         other_bars: &[u32],
         method: impl Reset,
     ) -> Result<Arc<Self>> {
+        let device = function.device();
         let lacks_one = other_bars.iter().any(|&bar| function.bar(bar).size == 0);
         if function.bar(REGISTER_BAR).size < REGISTER_BAR_SIZE || lacks_one {
-            dev_err!(
-                function.device(),
-                "BAR 0 or BAR 2 is missing or too small\n"
-            );
+            dev_err!(device, "BAR 0 or BAR 2 is missing or too small\n");
             return Err(ENODEV);
         }
         if params::TUNE_PCI.get() != 0 && function.maximise_reads().is_err() {
-            dev_warn!(function.device(), "could not raise the size of DMA reads\n");
+            dev_warn!(device, "could not raise the size of DMA reads\n");
         }
         let registers = Registers::map(&function, REGISTER_BAR, 0, REGISTER_BAR_SIZE)?;
         let config = function.save_config()?;

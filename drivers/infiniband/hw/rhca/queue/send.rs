@@ -2,7 +2,7 @@
 
 //! What a family's send queue does, and the writer of a send WQE's segments.
 
-use super::{Batch, Doorbells, WQE_UNIT};
+use super::{Batch, Doorbells, WqLayout, WQE_UNIT};
 use crate::prelude::*;
 use kernel::sync::barrier::{dma_mb, Write};
 
@@ -28,12 +28,81 @@ pub(crate) trait SendQueue: Send + Sync {
     fn index_of(&self, reference: u32) -> u32;
 }
 
+/// How the bytes of a family's send WQE must reach its memory. The default is as they come.
+pub(crate) trait WriteOrder: Default {
+    /// Writes `bytes` at `offset` in the WQE that lies at `start`.
+    #[inline(always)]
+    fn write(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
+        memory.write(start + offset, bytes)
+    }
+
+    /// Writes what has been held back of that WQE, which has `len` bytes.
+    #[inline(always)]
+    fn finish(&self, _memory: &Buffer, _start: usize, _len: usize) -> Result {
+        Ok(())
+    }
+}
+
+impl WriteOrder for () {}
+
 /// Appends segments to a send WQE. It fails if they do not fit.
-pub(crate) trait SegmentWriter {
-    fn put(&mut self, segment: &impl Layout) -> Result;
+pub(crate) struct WqeWriter<'a, O> {
+    memory: &'a Buffer,
+    start: usize,
+    len: usize,
+    limit: usize,
+    order: O,
+}
+
+impl<'a, O: WriteOrder> WqeWriter<'a, O> {
+    /// Starts WQE `counter` of a queue, just after its first segment.
+    #[inline(always)]
+    pub(crate) fn new(memory: &'a Buffer, layout: &WqLayout, counter: u32) -> Self {
+        Self {
+            memory,
+            start: layout.at(counter) as usize,
+            len: CONTROL_SIZE as usize,
+            limit: MAX_WQE_SIZE.min(1 << layout.shift),
+            order: O::default(),
+        }
+    }
+
+    /// The bytes that the WQE has so far.
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&mut self, bytes: &[u8]) -> Result {
+        if bytes.len() > self.limit - self.len {
+            return Err(EINVAL);
+        }
+        self.order.write(self.memory, self.start, self.len, bytes)?;
+        self.len += bytes.len();
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, segment: &impl Layout) -> Result {
+        self.bytes(segment.encode().as_ref())
+    }
 
     /// Appends the last `bytes` of a segment of any length, and pads it to a [`WQE_UNIT`].
-    fn end_segment(&mut self, bytes: &[u8]) -> Result;
+    pub(crate) fn end_segment(&mut self, bytes: &[u8]) -> Result {
+        self.bytes(bytes)?;
+        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
+        Ok(())
+    }
+
+    /// Writes `flags` as the second half of the first segment. Returns the WQE's size in
+    /// [`WQE_UNIT`]s.
+    #[inline(always)]
+    pub(crate) fn finish(self, flags: [u8; 8]) -> Result<u8> {
+        let offset = self.start + CONTROL_SIZE as usize - flags.len();
+        self.memory.write(offset, &flags)?;
+        self.order.finish(self.memory, self.start, self.len)?;
+        Ok((self.len / WQE_UNIT as usize) as u8)
+    }
 }
 
 /// Writes the two `words` at `offset`. Word `last` hands a WQE to the card, so it comes after all

@@ -130,6 +130,11 @@ impl Outstanding {
         })
     }
 
+    #[inline]
+    fn id(&self, counter: u32) -> Option<&Atomic<u64>> {
+        self.ids.get(self.layout.index(counter) as usize)
+    }
+
     /// The counter of the next request, if there is room for one with `sges` entries.
     #[inline]
     pub(crate) fn next(&self, sges: usize) -> Result<u32> {
@@ -137,18 +142,14 @@ impl Outstanding {
         if head.wrapping_sub(self.tail.load(Acquire)) >= self.layout.max_wr {
             return Err(ENOMEM);
         }
-        (sges <= self.layout.max_sge as usize)
-            .then_some(head)
-            .ok_or(EINVAL)
+        let fits = sges <= self.layout.max_sge as usize;
+        fits.then_some(head).ok_or(EINVAL)
     }
 
     /// Adds the request that [`Self::next`] gave `counter` for, before the card can see it.
     #[inline]
     pub(crate) fn add(&self, counter: u32, id: u64) -> Result {
-        self.ids
-            .get(self.layout.index(counter) as usize)
-            .ok_or(EINVAL)?
-            .store(id, Relaxed);
+        self.id(counter).ok_or(EINVAL)?.store(id, Relaxed);
         self.head.store(counter.wrapping_add(1), Release);
         Ok(())
     }
@@ -163,10 +164,7 @@ impl Outstanding {
             return None;
         }
         let counter = tail.wrapping_add(skipped);
-        let id = self
-            .ids
-            .get(self.layout.index(counter) as usize)?
-            .load(Relaxed);
+        let id = self.id(counter)?.load(Relaxed);
         self.tail.store(counter.wrapping_add(1), Release);
         Some((id, self.layout.at(counter) as usize))
     }

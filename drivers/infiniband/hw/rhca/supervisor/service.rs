@@ -134,11 +134,8 @@ impl<F: IbFamily> Service<F> {
 
     /// Takes the card down until the PCI core has reset it.
     pub(super) fn bus_failed(&mut self) {
-        if let Some(running) = &self.running {
-            running
-                .watchdog
-                .state()
-                .stop("the PCI bus reports an error");
+        if let Some(Running { watchdog, .. }) = &self.running {
+            watchdog.state().stop("the PCI bus reports an error");
         }
         // The ownership stays, as it cannot be given back over a bus that has failed.
         self.take_down();
@@ -162,19 +159,16 @@ impl<F: IbFamily> Service<F> {
     /// Gives the card and its PCI function up for good.
     pub(super) fn release(&mut self) {
         self.take_down();
-        if let Some(card) = self
-            .card
-            .as_ref()
-            .filter(|card| card.function.keeps_memory())
-        {
+        let Some(card) = self.card.take() else {
+            return;
+        };
+        if card.function.keeps_memory() {
             // Earlier resets have failed, and this is the last chance to get that memory back.
             let _ = card.reset();
         }
         self.ownership = None;
         self.place = Place::default();
-        if let Some(card) = self.card.take() {
-            card.function.release();
-        }
+        card.function.release();
     }
 
     /// Restarts the card if it has been stopped. Returns false if the card needs no more watching.

@@ -34,17 +34,12 @@ struct Tick(Arc<Watch>);
 
 impl Task for Tick {
     fn run(&self) -> Option<Delta> {
-        let Watch {
-            checked,
-            may_reset,
-            state,
-        } = &*self.0;
-        let mut checked = checked.lock();
+        let (state, mut checked) = (&self.0.state, self.0.checked.lock());
         if checked.elapsed() >= HEALTH_PERIOD {
             *checked = Instant::now();
             state.check_health();
         }
-        let may_reset = may_reset.lock();
+        let may_reset = self.0.may_reset.lock();
         if *may_reset {
             state.reset_if_stopped();
         }

@@ -48,14 +48,12 @@ impl Buddy {
         let mut levels = KVec::new();
         for runs in (0..=order).rev() {
             let runs = 1u32.checked_shl(runs).ok_or(EINVAL)?;
-            levels.push(
-                Level {
-                    free: Bits::empty(runs)?,
-                    count: 0,
-                    lowest: 0,
-                },
-                GFP_KERNEL,
-            )?;
+            let level = Level {
+                free: Bits::empty(runs)?,
+                count: 0,
+                lowest: 0,
+            };
+            levels.push(level, GFP_KERNEL)?;
         }
         let mut buddy = Self(levels);
         buddy.free(0, order);

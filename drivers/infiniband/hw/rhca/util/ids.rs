@@ -40,11 +40,8 @@ impl Ids {
 
     /// Returns a number, and a tag that differs from the one that it had last time.
     pub(crate) fn alloc(&mut self) -> Result<(u32, u32)> {
-        let free = |start| {
-            self.used
-                .find(start, false)
-                .filter(|&id| id < self.range.end)
-        };
+        let end = self.range.end;
+        let free = |start| self.used.find(start, false).filter(|&id| id < end);
         let sparse = self.keep_low && self.count < self.next.saturating_sub(self.range.start) / 2;
         let id = free(self.next)
             .filter(|id| !sparse || id / WRAP_STEP == (self.next - 1) / WRAP_STEP)

@@ -13,10 +13,8 @@ pub(crate) struct Registry<T: ?Sized> {
 
 impl<T: ?Sized> Registry<T> {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self { entries <- new_spinlock_irq!(RBTree::new()) }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { entries <- new_spinlock_irq!(RBTree::new()) });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// Lists `value` under a `number` that the caller owns, until the result is dropped.

@@ -18,8 +18,8 @@ use crate::{
 };
 use prm::{
     cmd::{Hcr, Opcode, Status, SQD_EVENT},
-    connectx, infinihost,
-    qp::{Migration, QpOptions, QpState, Service, QP_CONTEXT_OFFSET},
+    infinihost,
+    qp::{CommonContext, Migration, QpOptions, QpState, Service, QP_CONTEXT_OFFSET},
     Layout,
 };
 
@@ -92,7 +92,7 @@ pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &H
     if let Context::Infinihost(qp) = &context {
         transport.kernel_queues.check_record_gap(
             function,
-            qp.uar,
+            qp.common.uar,
             qp.send_record,
             qp.receive_record,
         )?;
@@ -257,13 +257,11 @@ fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)>
         QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE,
     )?;
     let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
-    let (context, qpn) = if function.profile.chip == Chip::Connectx {
-        let context: connectx::QpContext = parse(function, context)?;
-        (Context::Connectx(context), context.qpn)
-    } else {
-        let context: infinihost::QpContext = parse(function, context)?;
-        (Context::Infinihost(context), context.qpn)
+    let context = match function.profile.chip {
+        Chip::Connectx => Context::Connectx(parse(function, context)?),
+        _ => Context::Infinihost(parse(function, context)?),
     };
+    let CommonContext { qpn, migration, .. } = *context.common();
     // iPXE leaves the number out.
     require!(
         qpn == 0 || qpn == command.in_modifier & NUMBER_MASK,
@@ -271,7 +269,7 @@ fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)>
         BAD_PARAM,
         "the context is for QP {qpn:#x}"
     );
-    let migration = context.attributes().migration;
+
     require!(
         migration.name().is_some(),
         Parameter,

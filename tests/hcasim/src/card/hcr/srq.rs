@@ -40,12 +40,12 @@ pub fn sw2hw_srq(function: &mut Function, srqs: &mut Srqs, command: &Hcr) -> Out
     let srq = match function.profile.chip {
         Chip::Tavor => {
             let context: TavorSrqContext = mailbox::input(function, command)?;
-            let units = context.descriptor_size;
+            let units = context.wqe_size;
             require!(
                 (1..=MAX_WQE_UNITS).contains(&units),
                 Parameter,
                 BAD_PARAM,
-                "descriptors of {units} units"
+                "WQEs of {units} units"
             );
             let buffer = Buffer::Region {
                 lkey: context.lkey,

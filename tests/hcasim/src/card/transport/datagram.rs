@@ -12,9 +12,9 @@ use crate::{
     packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
 };
 use prm::{
-    connectx::MlxFlags,
     packet::{Deth, Grh},
     qp::Service,
+    wqe::MlxRoute,
     wqe::{DatagramSegment, SendOpcode, Syndrome},
     Layout,
 };
@@ -109,7 +109,7 @@ impl Transport {
         function: &mut Function,
         qp: &Qp,
         request: &Request,
-        flags: MlxFlags,
+        route: MlxRoute,
     ) -> Result<(), Syndrome> {
         if request.len > qp.mtu() + MAX_HEADERS {
             return Err(Syndrome::LOCAL_LENGTH);
@@ -131,12 +131,12 @@ impl Transport {
         let number = port_number(&function.profile, qp.attributes.primary.port.into())
             .map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
         let port = self.node.port(number);
-        packet.lrh.vl = if flags.vl15 {
+        packet.lrh.vl = if route.vl15 {
             MANAGEMENT_VL
         } else {
-            port.vl(flags.sl)
+            port.vl(route.sl)
         };
-        if !flags.keep_slid {
+        if !route.keep_slid {
             packet.lrh.slid = port.info.lid | packet.lrh.slid & port.path_mask();
         }
         self.node.transmit(function, number, packet);

@@ -11,10 +11,10 @@ use crate::{
     memory::Denied,
     profile::Chip,
 };
+use prm::wqe::MlxRoute;
 use prm::{
     connectx::{
-        ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, SendFlags,
-        Signaled,
+        ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, SendFlags, Signaled,
     },
     infinihost::{Link, NextSegment, RecordType, TavorDatagramSegment},
     qp::{AddressVector, Service},
@@ -56,7 +56,7 @@ pub enum Work {
     /// With LSO, the most payload in a packet and the headers of each.
     Datagram(DatagramSegment, Option<(u16, Vec<u8>)>),
     /// The data is a whole packet.
-    Raw(MlxFlags),
+    Raw(MlxRoute),
     Bind(BindSegment),
     Register(FastRegisterSegment),
     Invalidate(u32),
@@ -157,7 +157,7 @@ impl Request {
         self.work = match (self.opcode, service) {
             (Op::NOP, _) => return Ok(()),
             (Op::SEND | Op::SEND_IMM, Service::MLX) => {
-                Work::Raw(MlxFlags::decode(&bytes[SIZE_UNIT - MlxFlags::SIZE..]))
+                Work::Raw(MlxRoute::decode(&bytes[SIZE_UNIT - MlxRoute::SIZE..]))
             }
             (Op::SEND | Op::SEND_IMM, Service::UD) if tables.chip == Chip::Tavor => {
                 let TavorDatagramSegment {
@@ -314,7 +314,7 @@ impl SendQueue {
             _ => self.take_linked(tables, owner.qpn)?,
         };
         Ok(taken.map(|(mut request, bytes)| {
-            request.flags_word = std::array::from_fn(|i| bytes[SIZE_UNIT - MlxFlags::SIZE + i]);
+            request.flags_word = std::array::from_fn(|i| bytes[SIZE_UNIT - MlxRoute::SIZE + i]);
             let (recorder, opcode) = (&tables.recorder, request.opcode);
             recorder.note("send", format_args!("{service}/{opcode}"), &bytes);
             if let Err(syndrome) = request.parse(tables, service, owner, &bytes) {

@@ -1,14 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX's command transport, and the firmware commands that only it has.
+//! ConnectX's dialect of the HCR, and the firmware commands that only it has.
 
 use crate::{
-    cmd::{
-        commands, Args, Boxed, Cause, Code, Done, Engine, Journal, Mailboxes, Message, Outcome,
-        Ticket, Transport,
-    },
-    icm::hcr::{self, Hcr},
-    pci::CardState,
+    cmd::{commands, Args, Boxed, Done},
+    icm::hcr::Dialect,
     prelude::*,
 };
 use prm::{
@@ -46,49 +42,23 @@ commands! {
     SyncTpt {} = SYNC_TPT -> Done;
 }
 
-fn errno(status: Code) -> Error {
-    hcr::errno(status, |status| match status {
-        Status::BAD_PKT => EINVAL,
-        Status::ICM_ERROR => ENFILE,
-        Status::MULTI_FUNC_REQ => EACCES,
-        _ => EIO,
-    })
-}
+pub(super) struct ConnectxHcr;
 
-/// The HCR, with a toggle bit.
-struct HcrTransport(Hcr<true>);
+impl Dialect for ConnectxHcr {
+    const HAS_TOGGLE: bool = true;
 
-impl Transport for HcrTransport {
-    fn post(&self, message: &Message, _: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
-        self.0.post(message, ticket)
+    fn errno(status: Status) -> Error {
+        match status {
+            Status::BAD_PKT => EINVAL,
+            Status::ICM_ERROR => ENFILE,
+            Status::MULTI_FUNC_REQ => EACCES,
+            _ => EIO,
+        }
     }
 
-    fn poll(&self, message: &Message, _: Ticket) -> Result<Option<Outcome>, Cause> {
-        self.0.poll(message)
+    fn name(opcode: Opcode) -> Option<&'static str> {
+        opcode.connectx_name().or(opcode.name())
     }
-
-    fn errno(&self, status: Code) -> Error {
-        errno(status)
-    }
-
-    fn name(&self, opcode: Code) -> Code {
-        Code::new(
-            opcode.value,
-            Opcode(opcode.value).connectx_name().or(opcode.name),
-        )
-    }
-
-    fn is_dumped(&self, opcode: Code) -> bool {
-        hcr::is_dumped(opcode)
-    }
-}
-
-pub(super) fn engine(state: &Arc<CardState>, journal: &Arc<Journal>) -> Result<Arc<Engine>> {
-    Engine::new(
-        state,
-        journal,
-        Arc::new(HcrTransport(Hcr::new(state)), GFP_KERNEL)?,
-    )
 }
 
 #[cfg(kunit)]
@@ -112,7 +82,10 @@ mod tests {
                 0x50 => EACCES,
                 _ => EIO,
             };
-            assert_eq!(errno(Status(status).into()), wanted);
+            assert_eq!(
+                crate::icm::hcr::errno::<ConnectxHcr>(Status(status).into()),
+                wanted
+            );
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::{
 use prm::{
     cmd::cap,
     connectx::{CqContext, CqRecord, MODIFY_CQ_MODERATE, MODIFY_CQ_RESIZE},
-    regs::{CqDoorbell, CQ_DOORBELL},
+    regs::CQ_DOORBELL,
 };
 
 // The words of a CQ's doorbell record.
@@ -85,20 +85,15 @@ impl CqOps for Mlx4 {
     }
 
     fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result {
-        let (sequence, command) = (request.sequence, request.command());
+        let mut doorbell = request.doorbell(cqn);
+        doorbell.param &= INDEX_MASK;
         let words = CqRecord {
-            sequence,
-            command,
-            arm_index: request.consumer & INDEX_MASK,
+            sequence: doorbell.sequence,
+            command: doorbell.command,
+            arm_index: doorbell.param,
             ..Default::default()
         };
         record.write_word(ARM_WORD, &words.encode())?;
-        let doorbell = CqDoorbell {
-            sequence,
-            command,
-            cqn,
-            param: words.arm_index,
-        };
         self.hca.doorbells.ring64(CQ_DOORBELL, doorbell.encode())
     }
 }

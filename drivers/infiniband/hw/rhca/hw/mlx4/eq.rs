@@ -52,14 +52,11 @@ impl EqOps for Mlx4 {
     }
 
     fn own_events(&self) -> u64 {
-        let limits = &self.hca.limits;
+        let has_port_events = self.hca.limits.has(cap::PORT_MANAGEMENT_EVENT);
         let bit = |kind, offered: bool| u64::from(offered) * event_bit(kind);
         bit(EventType::FATAL_WARNING, true)
             | bit(EventType::RECOVERABLE_ERROR, self.features.has_cable_events)
-            | bit(
-                EventType::PORT_MANAGEMENT,
-                limits.has(cap::PORT_MANAGEMENT_EVENT),
-            )
+            | bit(EventType::PORT_MANAGEMENT, has_port_events)
     }
 
     fn interrupt_name(address: &CStr, vector: Option<u32>) -> Result<CString> {
@@ -86,10 +83,8 @@ impl EqOps for Mlx4 {
     }
 
     fn update_eq(&self, eqn: u32, consumer_index: u32, _size: u32, arm: bool) -> Result {
-        let (uar, nth) = (
-            eqn as usize / CONNECTX_EQS_PER_UAR,
-            eqn as usize % CONNECTX_EQS_PER_UAR,
-        );
+        let uar = eqn as usize / CONNECTX_EQS_PER_UAR;
+        let nth = eqn as usize % CONNECTX_EQS_PER_UAR;
         let offset = (uar << UAR_SHIFT)
             + regs::CONNECTX_EQ_DOORBELL
             + nth * regs::CONNECTX_EQ_DOORBELL_STRIDE;
@@ -97,9 +92,8 @@ impl EqOps for Mlx4 {
             arm,
             consumer_index,
         };
-        self.eq_registers
-            .doorbells
-            .ring32(offset, doorbell.encode())
+        let doorbells = &self.eq_registers.doorbells;
+        doorbells.ring32(offset, doorbell.encode())
     }
 
     fn acknowledge_intx(&self) -> Result<Option<u32>> {

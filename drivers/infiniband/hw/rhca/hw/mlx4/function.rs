@@ -3,12 +3,12 @@
 //! ConnectX as a PCI function: its reset, its ownership word and its health check.
 
 use crate::{
-    pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched},
+    pci::{Card, ErrorBuffer, Health, Reset},
     prelude::*,
 };
 use core::fmt;
 use kernel::time::delay::fsleep;
-use prm::{checked::Firmware, regs};
+use prm::regs;
 
 pub(super) struct ResetMethod;
 
@@ -17,10 +17,9 @@ impl Reset for ResetMethod {
         card.prepare_reset()?;
         // A reset must not interrupt a write to the flash. Reading 0 takes the semaphore, and the
         // reset frees it again.
-        card.wait_in_reset(
-            || Ok(card.registers.read32(regs::FLASH_SEMAPHORE)? == 0),
-            "the flash semaphore stays taken, so the card cannot be reset",
-        )?;
+        let take = || Ok(card.registers.read32(regs::FLASH_SEMAPHORE)? == 0);
+        let otherwise = "the flash semaphore stays taken, so the card cannot be reset";
+        card.wait_in_reset(take, otherwise)?;
         card.reset_by_register()?;
         card.restore_config(None)
     }
@@ -53,7 +52,7 @@ impl Drop for Ownership {
     }
 }
 
-struct Errors(ErrorBuffer);
+pub(super) struct Errors(pub(super) ErrorBuffer);
 
 impl Health for Errors {
     fn cause_of_death(&self, _: &Card) -> Option<&'static str> {
@@ -66,10 +65,4 @@ impl fmt::Display for Errors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
-}
-
-/// Watches the firmware's error buffer, if it has one.
-pub(super) fn watch_health(state: &Arc<CardState>, firmware: &Firmware) -> Result<Option<Watched>> {
-    let watch = |place| state.watch(Errors(ErrorBuffer::map(&state.card, place)?));
-    firmware.errors.map(watch).transpose()
 }

@@ -15,7 +15,7 @@ use crate::{
     prelude::*,
 };
 use prm::{
-    checked::{Features, Limits, PortLimits},
+    checked::{Features, PortLimits},
     cmd::Status,
     connectx::{MadDemux, SetPort},
     mad::SubnetAttribute,
@@ -96,11 +96,9 @@ impl PortOps for Mlx4 {
     /// One command places both kinds.
     fn place_special_qps(&self) -> Result<KVec<Loan<ConfSpecialQp>>> {
         let at = |qpn| ConfSpecialQp { qpn, kind: 0 };
+        let loan = Loan::give(&self.hca.engine, &at(self.hca.plan.special_qpn), at(0))?;
         let mut loans = KVec::new();
-        loans.push(
-            Loan::give(&self.hca.engine, &at(self.hca.plan.special_qpn), at(0))?,
-            GFP_KERNEL,
-        )?;
+        loans.push(loan, GFP_KERNEL)?;
         Ok(loans)
     }
 

@@ -45,7 +45,11 @@ impl Mlx4 {
                 inline_receive: false,
             },
             mapping,
-            sq: Sq::new(qpn, buffer.clone(), layout.send),
+            sq: Sq {
+                qpn,
+                memory: buffer.clone(),
+                layout: layout.send,
+            },
             rq: Rq::new(buffer.clone(), layout.recv, record),
             buffer,
         })

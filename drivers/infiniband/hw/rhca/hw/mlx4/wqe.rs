@@ -10,8 +10,8 @@ use super::queue::Record;
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SegmentWriter, SendQueue, WqLayout,
-        CONTROL_SIZE, MAX_WQE_SIZE, WQE_UNIT,
+        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SendQueue, WqLayout, WqeWriter,
+        WriteOrder, MAX_WQE_SIZE,
     },
 };
 use kernel::sync::barrier::{dma_mb, Write};
@@ -36,7 +36,7 @@ pub(crate) fn headroom(shift: u32) -> u32 {
 #[derive(Clone, Copy)]
 pub(crate) struct Summary {
     pub(crate) opcode: SendOpcode,
-    /// In [`WQE_UNIT`]s.
+    /// In [`WQE_UNIT`](crate::queue::WQE_UNIT)s.
     pub(crate) size: u8,
     pub(crate) fence: bool,
     /// Its LSO segment reaches past the WQE's second line.
@@ -44,32 +44,12 @@ pub(crate) struct Summary {
 }
 
 pub(crate) struct Sq {
-    qpn: u32,
-    memory: Arc<Buffer>,
-    layout: WqLayout,
+    pub(crate) qpn: u32,
+    pub(crate) memory: Arc<Buffer>,
+    pub(crate) layout: WqLayout,
 }
 
 impl Sq {
-    pub(crate) fn new(qpn: u32, memory: Arc<Buffer>, layout: WqLayout) -> Self {
-        Self {
-            qpn,
-            memory,
-            layout,
-        }
-    }
-
-    /// Starts WQE `counter`, just after its control segment.
-    #[inline(always)]
-    pub(crate) fn writer(&self, counter: u32) -> WqeWriter<'_> {
-        WqeWriter {
-            memory: &self.memory,
-            start: self.layout.at(counter) as usize,
-            len: CONTROL_SIZE as usize,
-            limit: MAX_WQE_SIZE.min(1 << self.layout.shift),
-            held: Default::default(),
-        }
-    }
-
     fn stamp(&self, counter: u32) -> Result {
         let start = self.layout.at(counter) as usize;
         let mut lines = (0..1 << self.layout.shift).step_by(LINE).skip(1);
@@ -87,8 +67,8 @@ impl SendQueue for Sq {
             ..Default::default()
         };
         (0..self.layout.count).try_for_each(|index| {
-            self.memory
-                .write(self.layout.at(index) as usize, &unposted.encode())?;
+            let start = self.layout.at(index) as usize;
+            self.memory.write(start, &unposted.encode())?;
             self.stamp(index)
         })
     }
@@ -104,12 +84,8 @@ impl SendQueue for Sq {
             size: wqe.size,
             ..Default::default()
         };
-        hand_over(
-            &self.memory,
-            self.layout.at(counter),
-            &control.encode(),
-            OWNER_WORD,
-        )
+        let start = self.layout.at(counter);
+        hand_over(&self.memory, start, &control.encode(), OWNER_WORD)
     }
 
     #[inline]
@@ -124,100 +100,60 @@ impl SendQueue for Sq {
     }
 }
 
-/// Writes the segments of a send WQE. The first word of each line, which replaces a stamp, is held
-/// back until all else is written.
-pub(crate) struct WqeWriter<'a> {
-    memory: &'a Buffer,
-    start: usize,
-    len: usize,
-    limit: usize,
-    held: [[u8; WORD]; MAX_WQE_SIZE.div_ceil(LINE)],
-}
+/// The first word of each line of a WQE. It replaces a stamp, so it is held back until all else is
+/// written.
+#[derive(Default)]
+pub(crate) struct HeldWords([[u8; WORD]; MAX_WQE_SIZE.div_ceil(LINE)]);
 
-impl WqeWriter<'_> {
-    /// The number of lines that it has begun.
-    pub(crate) fn lines(&self) -> usize {
-        self.len.div_ceil(LINE)
-    }
+pub(crate) type Writer<'a> = WqeWriter<'a, HeldWords>;
 
-    /// The bytes up to the next line.
-    #[inline]
-    fn line_room(&self) -> usize {
-        LINE - self.len % LINE
-    }
-
-    /// Writes `bytes`, which end within the current line.
+impl HeldWords {
+    /// Writes `bytes`, which end within the line of `offset`.
     #[inline(always)]
-    fn piece(&mut self, bytes: &[u8]) -> Result {
-        let offset = self.len;
-        if bytes.len() > self.limit - offset {
-            return Err(EINVAL);
-        }
-        self.len = (offset + bytes.len()).next_multiple_of(WORD);
-        let held = self.held.get_mut(offset / LINE);
-        let Some(held) = held.filter(|_| offset % LINE == 0) else {
-            return self.memory.write(self.start + offset, bytes);
+    fn piece(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
+        let Some(held) = self.0.get_mut(offset / LINE).filter(|_| offset % LINE == 0) else {
+            return memory.write(start + offset, bytes);
         };
         *held = core::array::from_fn(|byte| bytes.get(byte).copied().unwrap_or(0));
-        let rest = bytes.get(WORD..).unwrap_or_default();
-        self.memory.write(self.start + offset + WORD, rest)
-    }
-
-    fn bytes(&mut self, mut bytes: &[u8]) -> Result {
-        while !bytes.is_empty() {
-            let (piece, rest) = bytes.split_at(bytes.len().min(self.line_room()));
-            self.piece(piece)?;
-            bytes = rest;
-        }
-        Ok(())
-    }
-
-    /// Appends `data` as inline segments, of which none may cross a line.
-    pub(crate) fn inline(&mut self, mut data: &[u8]) -> Result {
-        while !data.is_empty() {
-            let (piece, rest) =
-                data.split_at(data.len().min(self.line_room() - InlineSegment::SIZE));
-            self.put(&InlineSegment {
-                inline: true,
-                byte_count: piece.len().try_into()?,
-            })?;
-            self.bytes(piece)?;
-            data = rest;
-        }
-        self.end_segment(&[])
-    }
-
-    /// Writes `flags` as the second half of the control segment, and then the words that were held
-    /// back. Returns the WQE's size in [`WQE_UNIT`]s.
-    #[inline(always)]
-    pub(crate) fn finish(self, flags: [u8; 8]) -> Result<u8> {
-        self.memory
-            .write(self.start + CONTROL_SIZE as usize - flags.len(), &flags)?;
-        dma_mb(Write);
-        let held = self.held.iter().enumerate().take(self.lines());
-        for (line, word) in held.skip(1).rev() {
-            self.memory.write(self.start + line * LINE, word)?;
-        }
-        Ok((self.len / WQE_UNIT as usize) as u8)
+        memory.write(start + offset + WORD, bytes.get(WORD..).unwrap_or_default())
     }
 }
 
-impl SegmentWriter for WqeWriter<'_> {
+impl WriteOrder for HeldWords {
     #[inline(always)]
-    fn put(&mut self, segment: &impl Layout) -> Result {
-        let bytes = segment.encode();
+    fn write(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
+        let room = LINE - offset % LINE;
         // Most segments lie within a line, and so compile to a fixed number of stores.
-        match bytes.as_ref().len() <= self.line_room() {
-            true => self.piece(bytes.as_ref()),
-            false => self.bytes(bytes.as_ref()),
-        }
+        let Some((first, rest @ [_, ..])) = bytes.split_at_checked(room) else {
+            return self.piece(memory, start, offset, bytes);
+        };
+        self.piece(memory, start, offset, first)?;
+        let mut lines = rest.chunks(LINE).zip((offset + room..).step_by(LINE));
+        lines.try_for_each(|(line, offset)| self.piece(memory, start, offset, line))
     }
 
-    fn end_segment(&mut self, bytes: &[u8]) -> Result {
-        self.bytes(bytes)?;
-        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
-        Ok(())
+    #[inline(always)]
+    fn finish(&self, memory: &Buffer, start: usize, len: usize) -> Result {
+        dma_mb(Write);
+        let held = self.0.iter().enumerate().take(len.div_ceil(LINE));
+        let mut held = held.skip(1).rev();
+        held.try_for_each(|(line, word)| memory.write(start + line * LINE, word))
     }
+}
+
+/// Appends `data` as inline segments, of which none may cross a line.
+pub(crate) fn put_inline(out: &mut Writer<'_>, mut data: &[u8]) -> Result {
+    while !data.is_empty() {
+        let room = LINE - out.size() % LINE - InlineSegment::SIZE;
+        let (piece, rest) = data.split_at(data.len().min(room));
+        out.put(&InlineSegment {
+            inline: true,
+            byte_count: piece.len().try_into()?,
+        })?;
+        out.bytes(piece)?;
+        data = rest;
+    }
+    out.end_segment(&[])
 }
 
 /// A QP's receive queue, which the card takes in order, or an SRQ, whose WQEs are linked.
@@ -260,9 +196,8 @@ impl<const IS_SRQ: bool> RecvQueue for Rq<IS_SRQ> {
 
     fn link(&self, index: u32, next: u32) -> Result {
         let (offset, next_index) = (self.wqes.layout.at(index) as usize, next.try_into()?);
-        self.wqes
-            .memory
-            .write(offset, &SrqNextSegment { next_index }.encode())
+        let link = SrqNextSegment { next_index };
+        self.wqes.memory.write(offset, &link.encode())
     }
 
     fn publish(&self, _previous: u32, _index: u32, _size: u8) -> Result {

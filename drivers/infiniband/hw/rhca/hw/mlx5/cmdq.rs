@@ -38,11 +38,9 @@ fn link_blocks(mailbox: &Buffer, len: usize, token: u8) -> Result {
             token,
             ..Default::default()
         };
-        mailbox.write(
-            number * hw::BLOCK_ALIGN + hw::BLOCK_DATA_SIZE,
-            &control.encode(),
-        )?;
-        next = mailbox.dma_address(number * hw::BLOCK_ALIGN)?;
+        let start = number * hw::BLOCK_ALIGN;
+        mailbox.write(start + hw::BLOCK_DATA_SIZE, &control.encode())?;
+        next = mailbox.dma_address(start)?;
     }
     Ok(())
 }
@@ -130,14 +128,12 @@ impl Transport for CommandQueue {
             control, output, ..
         } = Entry::decode(&bytes);
         let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
+        let code = Code::new(status.0, status.name());
         Ok(Some(match (control.delivery, status) {
             _ if control.token != card_token(ticket) => Err(Cause::WrongToken),
             (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
             (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
-            (Delivery::OK, _) => Err(Cause::Syndrome(
-                Code::new(status.0, status.name()),
-                syndrome,
-            )),
+            (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
             (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
         }))
     }

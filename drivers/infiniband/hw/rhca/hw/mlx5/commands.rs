@@ -6,7 +6,9 @@ use crate::{
     cmd::{commands, Args, Boxed, Code, Command, Done, Inbox},
     prelude::*,
 };
-use prm::mlx5::{self as hw, CapabilityPage, Opcode, CAPABILITY_PAGE_SIZE};
+use prm::mlx5::{
+    self as hw, AccessRegister, CapabilityPage, Opcode, Register, CAPABILITY_PAGE_SIZE,
+};
 
 /// The pages that one command can give or take.
 pub(super) const PAGES_AT_ONCE: usize = prm::cmd::MAILBOX_SIZE / hw::PageAddress::SIZE;
@@ -24,20 +26,16 @@ fn pages(count: usize) -> Result<[u8; 8]> {
     Ok(hw::Pages { function: 0, count }.encode())
 }
 
-fn read_register(
+/// Reads or writes a `register`. For a read, its `contents` say which port or group is meant.
+fn access(
     inbox: &mut Inbox<'_>,
-    register: hw::Register,
-    which: &impl Layout,
+    direction: u16,
+    register: Register,
+    contents: &impl Layout,
 ) -> Result<Args> {
-    inbox.put(which)?;
-    args(
-        hw::READ_REGISTER,
-        hw::AccessRegister {
-            register,
-            argument: 0,
-        }
-        .encode(),
-    )
+    inbox.put(contents)?;
+    let argument = 0;
+    args(direction, AccessRegister { register, argument }.encode())
 }
 
 commands! {
@@ -54,8 +52,8 @@ commands! {
         args(hw::GIVE_PAGES, pages(c.addresses.len())?)?
     };
     SetEndianness {} = ACCESS_REG -> hw::HostEndianness, |_c, inbox| {
-        inbox.put(&hw::HostEndianness { big: cfg!(target_endian = "big") })?;
-        args(hw::WRITE_REGISTER, hw::AccessRegister { register: hw::Register::HOST_ENDIANNESS, argument: 0 }.encode())?
+        let endianness = hw::HostEndianness { big: cfg!(target_endian = "big") };
+        access(inbox, hw::WRITE_REGISTER, Register::HOST_ENDIANNESS, &endianness)?
     };
     QueryHcaCap { page: CapabilityPage } = QUERY_HCA_CAP -> Boxed<CAPABILITY_PAGE_SIZE>, |c, _| {
         args(c.page.current(), [0; 8])?
@@ -72,15 +70,15 @@ commands! {
     QueryAdapter {} = QUERY_ADAPTER -> hw::Adapter;
     QueryVport {} = QUERY_NIC_VPORT_CONTEXT -> hw::NicVportContext;
     QueryDescription {} = ACCESS_REG -> hw::NodeDescription, |_c, inbox| {
-        read_register(inbox, hw::Register::NODE_DESCRIPTION, &hw::NodeDescription::default())?
+        access(inbox, hw::READ_REGISTER, Register::NODE_DESCRIPTION, &hw::NodeDescription::default())?
     };
     QuerySpeed { port: u8 } = ACCESS_REG on port -> hw::PortSpeed, |c, inbox| {
         let which = hw::PortSpeed { port: c.port, protocols: hw::PROTOCOL_ETHERNET, ..Default::default() };
-        read_register(inbox, hw::Register::PTYS, &which)?
+        access(inbox, hw::READ_REGISTER, Register::PTYS, &which)?
     };
     QueryPortErrors { port: u8 } = ACCESS_REG on port -> hw::PortErrors, |c, inbox| {
         let which = hw::PortErrors { port: c.port, group: hw::INFINIBAND_COUNTERS, ..Default::default() };
-        read_register(inbox, hw::Register::PPCNT, &which)?
+        access(inbox, hw::READ_REGISTER, Register::PPCNT, &which)?
     };
     QueryVportCounters { which: hw::VportCounterQuery } = QUERY_VPORT_COUNTER -> hw::VportCounters, |c, inbox| {
         inbox.bytes(&[0; hw::VPORT_COUNTER_QUERY_SIZE])?;

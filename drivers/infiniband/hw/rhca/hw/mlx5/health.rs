@@ -59,10 +59,8 @@ impl Sensors {
 impl Health for Sensors {
     fn cause_of_death(&self, card: &Card) -> Option<&'static str> {
         let mut bytes = [0; hw::Health::SIZE];
-        for (to, word) in bytes
-            .chunks_exact_mut(size_of::<u32>())
-            .zip(self.buffer.words())
-        {
+        let places = bytes.chunks_exact_mut(size_of::<u32>());
+        for (to, word) in places.zip(self.buffer.words()) {
             to.copy_from_slice(&word.to_be_bytes());
         }
         if bytes == [u8::MAX; hw::Health::SIZE] {

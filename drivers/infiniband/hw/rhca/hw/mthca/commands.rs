@@ -1,18 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! InfiniHost's command transport, and the firmware commands that only it has.
+//! InfiniHost's dialect of the HCR, and the firmware commands that only it has.
 
 use crate::{
-    cmd::{
-        commands, unless_stopped, Args, Cause, Code, Done, Mailboxes, Message, Outcome, Ticket,
-        Transport,
-    },
+    cmd::{commands, Args, Done},
     icm::{
-        hcr::{self, Hcr},
+        hcr::{Dialect, Words},
         MTT_ENTRY_SIZE,
     },
     params,
-    pci::{CardState, UAR_BAR},
+    pci::{Card, UAR_BAR},
     prelude::*,
 };
 use kernel::sync::SetOnce;
@@ -40,44 +37,25 @@ commands! {
     };
 }
 
-fn errno(status: Code) -> Error {
-    hcr::errno(status, |status| match status {
-        Status::DDR_MEM_ERR => ENOMEM,
-        Status::BAD_PKT => EBADMSG,
-        _ => EINVAL,
-    })
-}
-
 /// A page that takes the HCR's words. It has no go bit to wait for, and always completes by event.
-struct DoorbellPage {
+pub(super) struct DoorbellPage {
     registers: Registers,
     offsets: [usize; DOORBELL_WORDS],
 }
 
-/// The HCR, with no toggle bit, and the command doorbells if the firmware has them.
-pub(super) struct HcrTransport {
-    hcr: Hcr<false>,
-    doorbells: SetOnce<DoorbellPage>,
-}
+/// Has the command doorbells, once the firmware has offered them.
+pub(super) struct InfinihostHcr(pub(super) SetOnce<DoorbellPage>);
 
-impl HcrTransport {
-    pub(super) fn new(state: &Arc<CardState>) -> Self {
-        Self {
-            hcr: Hcr::new(state),
-            doorbells: SetOnce::new(),
-        }
-    }
-
+impl InfinihostHcr {
     /// Maps the command doorbells that QUERY_FW has reported. `fw_cmd_doorbell` decides on their use.
-    pub(super) fn offer_doorbells(&self, doorbells: CommandDoorbells) -> Result {
-        let card = &self.hcr.state.card;
-        match doorbells {
+    pub(super) fn offer_doorbells(&self, card: &Card, reply: &layout::QueryFw) -> Result {
+        match CommandDoorbells::new(reply, card.function.bar(UAR_BAR).size, PAGE_SIZE as u64) {
             CommandDoorbells::Absent => {}
             CommandDoorbells::CrossPage(base) => card.warn(format_args!(
                 "command doorbells at {base:#x} cross a page boundary; using the HCR"
             )),
             CommandDoorbells::Present { page, words } => {
-                self.doorbells.populate(DoorbellPage {
+                self.0.populate(DoorbellPage {
                     registers: Registers::map(&card.function, UAR_BAR, page, PAGE_SIZE as u64)?,
                     offsets: words,
                 });
@@ -87,30 +65,27 @@ impl HcrTransport {
     }
 }
 
-impl Transport for HcrTransport {
-    fn post(&self, message: &Message, _: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
-        let is_wanted = ticket.by_event && params::FW_CMD_DOORBELL.get() != 0;
-        let Some(page) = self.doorbells.as_ref().filter(|_| is_wanted) else {
-            return self.hcr.post(message, ticket);
+impl Dialect for InfinihostHcr {
+    const HAS_TOGGLE: bool = false;
+
+    fn errno(status: Status) -> Error {
+        match status {
+            Status::DDR_MEM_ERR => ENOMEM,
+            Status::BAD_PKT => EBADMSG,
+            _ => EINVAL,
+        }
+    }
+
+    fn bypass(&self, words: Words) -> Result<bool> {
+        let is_wanted = params::FW_CMD_DOORBELL.get() != 0;
+        let Some(page) = self.0.as_ref().filter(|_| is_wanted) else {
+            return Ok(false);
         };
         // The page has one more word than the HCR, which is zero.
-        let words = Iterator::chain(hcr::words(message, ticket, false).into_iter(), [0]);
-        let mut writes = page.offsets.iter().zip(words);
-        unless_stopped(&self.hcr.state, || {
-            writes.try_for_each(|(&offset, word)| page.registers.write32(offset, word))
-        })
-    }
-
-    fn poll(&self, message: &Message, _: Ticket) -> Result<Option<Outcome>, Cause> {
-        self.hcr.poll(message)
-    }
-
-    fn errno(&self, status: Code) -> Error {
-        errno(status)
-    }
-
-    fn is_dumped(&self, opcode: Code) -> bool {
-        hcr::is_dumped(opcode)
+        for (word, offset) in Iterator::chain(words.into_iter(), [0]).zip(page.offsets) {
+            page.registers.write32(offset, word)?;
+        }
+        Ok(true)
     }
 }
 
@@ -134,7 +109,10 @@ mod tests {
                 0x30 => EBADMSG,
                 _ => EINVAL,
             };
-            assert_eq!(errno(Status(status).into()), wanted);
+            assert_eq!(
+                crate::icm::hcr::errno::<InfinihostHcr>(Status(status).into()),
+                wanted
+            );
         }
     }
 }

@@ -63,11 +63,8 @@ impl<M: Mode> CqOps for Mthca<M> {
             consumer: consumer_index,
             arm: arm_index,
         };
-        Ok((
-            self.queue_memory(&mapping, indexes),
-            mapping,
-            CqRecords { consumer, arm },
-        ))
+        let memory = self.queue_memory(&mapping, indexes);
+        Ok((memory, mapping, CqRecords { consumer, arm }))
     }
 
     fn cq_context(

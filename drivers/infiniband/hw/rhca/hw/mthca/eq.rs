@@ -82,11 +82,8 @@ impl<M: Mode> EqOps for Mthca<M> {
 
     fn acknowledge_intx(&self) -> Result<Option<u32>> {
         let (hca, registers) = (&self.hca, &self.hca.card().registers);
-        lower_intx(
-            &hca.adapter,
-            registers,
-            hca.firmware.clear_interrupt.offset as usize,
-        )?;
+        let offset = hca.firmware.clear_interrupt.offset as usize;
+        lower_intx(&hca.adapter, registers, offset)?;
         M::take_intx_cause(registers)
     }
 

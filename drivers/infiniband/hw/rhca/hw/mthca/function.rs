@@ -4,12 +4,12 @@
 
 use super::Chip;
 use crate::{
-    pci::{Card, CardState, ErrorBuffer, Health, Reset, Watched},
+    pci::{Card, ErrorBuffer, Health, Reset},
     prelude::*,
 };
 use core::fmt;
 use kext::pci::{Function, SavedConfig};
-use prm::{checked::Firmware, infinihost::CatastrophicError};
+use prm::infinihost::CatastrophicError;
 
 /// The PCI id of a Tavor's own bridge is the card's plus this.
 const BRIDGE_ID_OFFSET: u16 = 2;
@@ -48,7 +48,7 @@ impl Reset for ResetMethod {
     }
 }
 
-struct Errors(ErrorBuffer);
+pub(super) struct Errors(pub(super) ErrorBuffer);
 
 impl Health for Errors {
     fn cause_of_death(&self, _: &Card) -> Option<&'static str> {
@@ -60,19 +60,11 @@ impl fmt::Display for Errors {
     /// The first word says what failed.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)?;
-        match self.0.words().next() {
-            None | Some(0 | u32::MAX) => Ok(()),
-            Some(word) => write!(
-                f,
-                " (type {})",
-                CatastrophicError::decode(&word.to_be_bytes()).kind
-            ),
+        let word = self.0.words().next().unwrap_or(0);
+        if word == 0 || word == u32::MAX {
+            return Ok(());
         }
+        let error = CatastrophicError::decode(&word.to_be_bytes());
+        write!(f, " (type {})", error.kind)
     }
-}
-
-/// Watches the firmware's error buffer, if it has one.
-pub(super) fn watch_health(state: &Arc<CardState>, firmware: &Firmware) -> Result<Option<Watched>> {
-    let watch = |place| state.watch(Errors(ErrorBuffer::map(&state.card, place)?));
-    firmware.errors.map(watch).transpose()
 }

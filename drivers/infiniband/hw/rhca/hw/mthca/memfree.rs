@@ -12,7 +12,7 @@ use super::{
     mr::KeyMode,
     query_firmware,
     srq::SrqMode,
-    Chip, Mode, QueueMemory, Reported,
+    Boot, Chip, Mode, QueueMemory,
 };
 use crate::{
     cmd::{Engine, Loan},
@@ -25,7 +25,7 @@ use crate::{
 };
 use kext::io::Registers;
 use prm::{
-    checked::{Firmware, Format, Limits, MemfreeEqRegisters, Memory},
+    checked::{Format, Limits, MemfreeEqRegisters},
     cmd::{cap, Status},
     infinihost as layout,
     profile::{Plan, UARC_SIZE},
@@ -66,19 +66,19 @@ impl Mode for MemFree {
 
     type Booted = Booted;
 
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Booted, Reported)> {
-        let (reported, reply) = query_firmware(engine, chip, Self::FORMAT)?;
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<Boot<Booted>> {
+        let (firmware, reply) = query_firmware(engine, chip, Self::FORMAT)?;
         let (card, [bar, ..]) = (engine.card(), engine.card().bar_sizes());
         let eq_registers =
             MemfreeEqRegisters::new(&reply, bar).map_err(|error| card.fail(error))?;
         let attached_memory = enable_attached_memory(engine)?;
         let booted = Booted {
             eq_registers,
-            _firmware: Area::firmware(engine, reported.firmware.pages)?,
+            _firmware: Area::firmware(engine, firmware.pages)?,
             _attached_memory: attached_memory,
         };
         engine.run(&RunFw {})?;
-        Ok((booted, reported))
+        Ok((booted, (firmware, reply), None))
     }
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
@@ -115,13 +115,11 @@ impl EqMode for MemFree {
         let (registers, at) = (&hca.card().registers, self.eq_registers);
         let offset = at.consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;
         registers.write32(offset, consumer)?;
-        match arm {
-            true => registers.write32(
-                at.arm as usize + regs::MEMFREE_EQ_ARM,
-                1 << (eqn % u32::BITS),
-            ),
-            false => Ok(()),
+        if arm {
+            let offset = at.arm as usize + regs::MEMFREE_EQ_ARM;
+            registers.write32(offset, 1 << (eqn % u32::BITS))?;
         }
+        Ok(())
     }
 
     fn take_intx_cause(_: &Registers) -> Result<Option<u32>> {
@@ -135,10 +133,8 @@ impl EqMode for MemFree {
 
 impl KeyMode for MemFree {
     fn stored_key(chip: Chip, tagged: u32) -> u32 {
-        let (low_bits, copy) = (
-            tagged % (1 << SINAI_COPY_BIT),
-            (tagged >> SINAI_SOURCE_BIT) & 1,
-        );
+        let low_bits = tagged % (1 << SINAI_COPY_BIT);
+        let copy = (tagged >> SINAI_SOURCE_BIT) & 1;
         match chip {
             Chip::Sinai => low_bits | (copy << SINAI_COPY_BIT),
             _ => tagged,

@@ -58,8 +58,7 @@ impl<M: Mode> SrqOps for Mthca<M> {
 
     fn srq_limit(&self, srqn: u32) -> Result<u16> {
         let reply = PhantomData::<M::SrqContext>;
-        Ok(M::srq_limit(
-            &self.hca.engine.run(&QuerySrq { srqn, reply })?,
-        ))
+        let context = self.hca.engine.run(&QuerySrq { srqn, reply })?;
+        Ok(M::srq_limit(&context))
     }
 }

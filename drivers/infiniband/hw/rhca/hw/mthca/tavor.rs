@@ -12,7 +12,7 @@ use super::{
     query_firmware,
     queue::RecordMode,
     srq::SrqMode,
-    Chip, Mode, QueueMemory, Reported,
+    Boot, Chip, Mode, QueueMemory,
 };
 use crate::{
     cmd::{Cause, Engine, Loan},
@@ -22,7 +22,7 @@ use crate::{
 };
 use kext::io::Registers;
 use prm::{
-    checked::{Firmware, Format, Limits, Memory},
+    checked::{Format, Limits, Memory},
     cmd::Status,
     infinihost::{self as layout, RecordType},
     profile::{Plan, Table},
@@ -45,10 +45,9 @@ fn enable_system(engine: &Arc<Engine>) -> Result<Loan<SysDis>> {
     match failure.cause {
         Cause::Status(_, detail) if failure.is(Status::DDR_MEM_ERR) => {
             let error = layout::DdrError::decode(&detail.to_be_bytes());
-            let source = if error.spd_from_nvmem {
-                "the flash"
-            } else {
-                "the DIMM"
+            let source = match error.spd_from_nvmem {
+                true => "the flash",
+                false => "the DIMM",
             };
             engine.card().error(format_args!(
                 "SYS_EN DDR error: the memory in socket {} is bad (syndrome {:#x}, I2C address {}, SPD data from {source})",
@@ -91,10 +90,8 @@ impl MttWriter for AttachedMtt {
         let offsets = (offset as usize..).step_by(MTT_ENTRY_SIZE);
         for (entry, offset) in entries.chunks_exact(MTT_ENTRY_SIZE).zip(offsets) {
             let entry = u64::from_be_bytes(entry.try_into().map_err(|_| EINVAL)?);
-            self.engine
-                .state
-                .unless_stopped(|| bar.write64(offset, entry))
-                .ok_or(EIO)??;
+            let write = || bar.write64(offset, entry);
+            self.engine.state.unless_stopped(write).ok_or(EIO)??;
         }
         Ok(())
     }
@@ -105,26 +102,20 @@ impl Mode for Tavor {
 
     type Booted = Loan<SysDis>;
 
-    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<(Loan<SysDis>, Reported)> {
+    fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<Boot<Loan<SysDis>>> {
         let enabled = enable_system(engine)?;
-        let (mut reported, firmware) = query_firmware(engine, chip, Self::FORMAT)?;
+        let firmware = query_firmware(engine, chip, Self::FORMAT)?;
         let (card, reply) = (engine.card(), engine.run(&QueryDdr {})?);
         check_hidden(card, &reply);
-        let memory = Memory::attached(&reply, &firmware).map_err(|error| card.fail(error))?;
-        reported.attached = Some(memory);
-        Ok((enabled, reported))
+        let memory = Memory::attached(&reply, &firmware.1).map_err(|error| card.fail(error))?;
+        Ok((enabled, firmware, Some(memory)))
     }
 
     fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
         let writer: KBox<dyn MttWriter> =
             KBox::new(AttachedMtt::new(engine, &plan.mtt)?, GFP_KERNEL)?;
-        Pools::new(
-            engine,
-            limits,
-            plan,
-            Residence::AttachedMemory,
-            Some(writer),
-        )
+        let residence = Residence::AttachedMemory;
+        Pools::new(engine, limits, plan, residence, Some(writer))
     }
 
     fn own_tables(_: &Limits, plan: &Plan) -> Result<layout::InitHca> {
@@ -173,7 +164,7 @@ impl SrqMode for Tavor {
         memory: &QueueMemory<()>,
     ) -> Self::SrqContext {
         layout::TavorSrqContext {
-            descriptor_size: 1 << request.layout.log_stride(),
+            wqe_size: 1 << request.layout.log_stride(),
             pd: request.pd,
             lkey: memory.lkey,
             uar: memory.uar,

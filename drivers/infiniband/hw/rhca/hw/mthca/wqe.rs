@@ -9,8 +9,8 @@ use super::queue::RecordMode;
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SegmentWriter, SendQueue, WqLayout,
-        CONTROL_SIZE, MAX_WQE_SIZE, WQE_UNIT,
+        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SendQueue, WqLayout, WqeWriter,
+        CONTROL_SIZE,
     },
 };
 use prm::{
@@ -31,10 +31,13 @@ const RECEIVE: SendOpcode = SendOpcode(1);
 #[derive(Clone, Copy)]
 pub(crate) struct Summary {
     pub(crate) opcode: SendOpcode,
-    /// In [`WQE_UNIT`]s.
+    /// In [`WQE_UNIT`](crate::queue::WQE_UNIT)s.
     pub(crate) size: u8,
     pub(crate) fence: bool,
 }
+
+/// The card reads no WQE before it is linked, so the order of the writes does not matter.
+pub(super) type Writer<'a> = WqeWriter<'a, ()>;
 
 /// The part of a mode that runs work queues. See [`SendQueue`] and [`RecvQueue`].
 pub(crate) trait WqeMode: RecordMode {
@@ -47,7 +50,7 @@ pub(crate) trait WqeMode: RecordMode {
     fn put_destination(
         sq: &Sq<Self>,
         counter: u32,
-        out: &mut WqeWriter<'_>,
+        out: &mut Writer<'_>,
         to: &DatagramSegment,
     ) -> Result;
 
@@ -74,17 +77,6 @@ pub(crate) struct Sq<M: RecordMode> {
 }
 
 impl<M: RecordMode> Sq<M> {
-    /// Starts WQE `counter`, just after its first segment.
-    #[inline(always)]
-    pub(crate) fn writer(&self, counter: u32) -> WqeWriter<'_> {
-        WqeWriter {
-            memory: &self.memory,
-            start: self.layout.at(counter) as usize,
-            len: CONTROL_SIZE as usize,
-            limit: MAX_WQE_SIZE.min(1 << self.layout.shift),
-        }
-    }
-
     /// Copies `bytes` to the annex of WQE `counter`. Returns their address under [`Self::lkey`].
     pub(crate) fn fill_annex(&self, counter: u32, bytes: &[u8]) -> Result<u64> {
         let offset = self.annexes.at(counter);
@@ -137,46 +129,6 @@ impl<M: WqeMode> SendQueue for Sq<M> {
     #[inline]
     fn index_of(&self, offset: u32) -> u32 {
         self.layout.index_at(offset)
-    }
-}
-
-/// Writes the segments of a send WQE.
-pub(crate) struct WqeWriter<'a> {
-    memory: &'a Buffer,
-    start: usize,
-    len: usize,
-    limit: usize,
-}
-
-impl WqeWriter<'_> {
-    #[inline(always)]
-    fn bytes(&mut self, bytes: &[u8]) -> Result {
-        if bytes.len() > self.limit - self.len {
-            return Err(EINVAL);
-        }
-        self.memory.write(self.start + self.len, bytes)?;
-        self.len += bytes.len();
-        Ok(())
-    }
-
-    /// Writes `flags` after the link. Returns the WQE's size in [`WQE_UNIT`]s.
-    #[inline(always)]
-    pub(crate) fn finish(self, flags: [u8; 8]) -> Result<u8> {
-        self.memory.write(self.start + Link::SIZE, &flags)?;
-        Ok((self.len / WQE_UNIT as usize) as u8)
-    }
-}
-
-impl SegmentWriter for WqeWriter<'_> {
-    #[inline(always)]
-    fn put(&mut self, segment: &impl Layout) -> Result {
-        self.bytes(segment.encode().as_ref())
-    }
-
-    fn end_segment(&mut self, bytes: &[u8]) -> Result {
-        self.bytes(bytes)?;
-        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
-        Ok(())
     }
 }
 

@@ -32,10 +32,8 @@ pub(crate) struct Context {
 
 impl Context {
     pub(super) fn new(uar: Number) -> Result<Arc<Self>> {
-        Arc::pin_init(
-            pin_init!(Self { pages <- new_mutex!(RBTree::new()), uar }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { pages <- new_mutex!(RBTree::new()), uar });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     /// Pins the record of `size` bytes at `address`. Returns its DMA address too.
@@ -54,14 +52,12 @@ impl Context {
         if pages.get(&address).is_none() {
             let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
             let (_pinned, dma_address) = Pinned::record_page(card, pinner, address)?;
-            pages.insert(node.into_node(
-                address,
-                RecordPage {
-                    _pinned,
-                    dma_address,
-                    users: 0,
-                },
-            ));
+            let page = RecordPage {
+                _pinned,
+                dma_address,
+                users: 0,
+            };
+            pages.insert(node.into_node(address, page));
         }
         let page = pages.get_mut(&address).ok_or(EINVAL)?;
         page.users += 1;

@@ -12,10 +12,7 @@ use crate::{
     prelude::*,
 };
 use core::ops::Range;
-use prm::{
-    checked::{Features, Limits},
-    connectx::Diagnostics,
-};
+use prm::{checked::Features, connectx::Diagnostics};
 use rdma::counters::{Counter, Counters, Scope};
 
 /// The first counters, which no port has.
@@ -44,9 +41,8 @@ fn shown(features: &Features, scope: Scope) -> Range<usize> {
 
 impl Counters for IbDevice<Mlx4> {
     fn counters(&self, scope: Scope) -> &'static [Counter] {
-        NAMES
-            .get(shown(&self.hw.features, scope))
-            .unwrap_or_default()
+        let shown = shown(&self.hw.features, scope);
+        NAMES.get(shown).unwrap_or_default()
     }
 
     fn read_counters(&self, scope: Scope, out: &mut [u64]) -> Result {

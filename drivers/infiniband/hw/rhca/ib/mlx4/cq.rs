@@ -61,13 +61,8 @@ impl CqVerbs for Mlx4 {
     fn user_cq(&self, user: &User<'_, Self>, size: u64) -> Result<(QueueMemory, UserQueue<Self>)> {
         let request: abi::CreateCq = user.data.read()?;
         let record = Some((request.db_addr, CqRecord::SIZE));
-        pin_queue(
-            self,
-            user,
-            (request.buf_addr, size),
-            Access::LOCAL_WRITE,
-            record,
-        )
+        let ring = (request.buf_addr, size);
+        pin_queue(self, user, ring, Access::LOCAL_WRITE, record)
     }
 
     fn resized_cq(

@@ -129,12 +129,9 @@ impl MemoryExtensions for IbDevice<Mlx4> {
             WindowType::One => self.hw.hca().limits.has(cap::MEMORY_WINDOW),
             WindowType::Two => self.hw.features.has_memory(bmme::WINDOW_TYPE_2),
         };
-        match is_supported {
-            true => self
-                .hw
-                .window(pd.value, kind == WindowType::Two)
-                .map(Window),
-            false => Err(EOPNOTSUPP),
+        if !is_supported {
+            return Err(EOPNOTSUPP);
         }
+        Ok(Window(self.hw.window(pd.value, kind == WindowType::Two)?))
     }
 }

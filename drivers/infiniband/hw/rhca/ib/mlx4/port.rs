@@ -87,16 +87,15 @@ impl PortVerbs for Mlx4 {
             let vendor = ports.query(port, SubnetAttribute::MLNX_PORT_INFO, port.into())?;
             Ok(MlnxPortInfo::decode(&vendor).link_speed_active & FDR10 != 0)
         };
-        Ok(
-            match (info.link_speed_ext_active, Speed(info.link_speed_active)) {
-                // A link that is down reports anything.
-                _ if info.state == PortState::DOWN => Speed::SDR,
-                (EXTENDED_FDR, _) if has_extended => Speed::FDR,
-                (EXTENDED_EDR, _) if has_extended => Speed::EDR,
-                (_, Speed::QDR) if is_fdr10()? => Speed::FDR10,
-                (_, speed) => speed,
-            },
-        )
+        let speeds = (info.link_speed_ext_active, Speed(info.link_speed_active));
+        Ok(match speeds {
+            // A link that is down reports anything.
+            _ if info.state == PortState::DOWN => Speed::SDR,
+            (EXTENDED_FDR, _) if has_extended => Speed::FDR,
+            (EXTENDED_EDR, _) if has_extended => Speed::EDR,
+            (_, Speed::QDR) if is_fdr10()? => Speed::FDR10,
+            (_, speed) => speed,
+        })
     }
 
     fn became_active(&self, state: &Mlx4Port) {
@@ -140,11 +139,8 @@ impl PortVerbs for Mlx4 {
     }
 
     fn gsi_vl(state: &Mlx4Port, sl: u8) -> u8 {
-        let table = state
-            .sl_to_vl
-            .load(Relaxed)
-            .rotate_left(u32::from(sl) * VL_BITS);
-        (table >> (u64::BITS - VL_BITS)) as u8
+        let table = state.sl_to_vl.load(Relaxed);
+        (table.rotate_left(u32::from(sl) * VL_BITS) >> (u64::BITS - VL_BITS)) as u8
     }
 
     /// Takes the highest code that the card has, and that is not above the one asked for.
@@ -154,9 +150,8 @@ impl PortVerbs for Mlx4 {
         }
         let offered = ports.hw.hca().limits.static_rates;
         let mut codes = LOWEST_RATE..=rate.0.saturating_add(STATIC_RATE_OFFSET).min(HIGHEST_RATE);
-        codes
-            .rfind(|code| offered & (1 << code) != 0)
-            .unwrap_or(LOWEST_RATE)
+        let is_offered = |code: &u8| offered & (1 << code) != 0;
+        codes.rfind(is_offered).unwrap_or(LOWEST_RATE)
     }
 
     fn decode_rate(_: &Ports<Self>, _port: u8, code: u8) -> Rate {

@@ -69,10 +69,8 @@ fn with_receive_queue(
         recv.count = request.cap.max_recv_wr.next_power_of_two();
         recv.max_wr = recv.count;
         recv.max_sge = request.cap.max_recv_sge.next_power_of_two();
-        recv.shift = (recv.max_sge * WQE_UNIT)
-            .max(inline_receive)
-            .checked_ilog2()
-            .unwrap_or(0);
+        let size = (recv.max_sge * WQE_UNIT).max(inline_receive);
+        recv.shift = size.checked_ilog2().unwrap_or(0);
     }
     if recv.shift > send.shift {
         send.offset = recv.size();
@@ -92,20 +90,17 @@ impl QpVerbs for Mlx4 {
         let (limits, overhead) = (&self.hca().limits, send_overhead(request));
         check_options(self, request, false)?;
         let size = overhead + request.cap.max_send_sge.max(1) * WQE_UNIT;
-        if size > limits.max_descriptor {
+        if size > limits.max_wqe_size {
             return Err(EINVAL);
         }
-        let shift = size
-            .next_power_of_two()
-            .trailing_zeros()
-            .max(MIN_SEND_SHIFT);
+        let shift = size.next_power_of_two().ilog2().max(MIN_SEND_SHIFT);
         let count = (request.cap.max_send_wr + headroom(shift)).next_power_of_two();
         let send = WqLayout {
             count,
             shift,
             offset: 0,
             max_wr: count - headroom(shift),
-            max_sge: (limits.max_descriptor.min(1 << shift) - overhead) / WQE_UNIT,
+            max_sge: (limits.max_wqe_size.min(1 << shift) - overhead) / WQE_UNIT,
         };
         let layout = with_receive_queue(limits, request, send, 0);
         Ok((layout, self.kernel_qp(qpn, &layout)?))
@@ -114,14 +109,11 @@ impl QpVerbs for Mlx4 {
     fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>> {
         let (cap, limits) = (&request.cap, &self.hca().limits);
         check_options(self, request, true)?;
-        let offer: abi::CreateQp = user
-            .data
-            .read_at_least(offset_of!(abi::CreateQp, reserved))?;
-        let (log_count, shift) = (
-            u32::from(offer.log_sq_bb_count),
-            u32::from(offer.log_sq_stride),
-        );
-        let max_shift = limits.max_descriptor.next_power_of_two().trailing_zeros();
+        let least = offset_of!(abi::CreateQp, reserved);
+        let offer: abi::CreateQp = user.data.read_at_least(least)?;
+        let log_count = u32::from(offer.log_sq_bb_count);
+        let shift = u32::from(offer.log_sq_stride);
+        let max_shift = limits.max_wqe_size.next_power_of_two().trailing_zeros();
         let receives_fit = match request.has_rq {
             true => {
                 cap.max_recv_wr > 0
@@ -146,14 +138,10 @@ impl QpVerbs for Mlx4 {
             max_sge: cap.max_send_sge,
         };
         let layout = with_receive_queue(limits, request, send, offer.inl_recv_sz);
-        let record = request
-            .has_rq
-            .then_some((offer.db_addr, ReceiveRecord::SIZE));
+        let record = Some((offer.db_addr, ReceiveRecord::SIZE)).filter(|_| request.has_rq);
         let inline_receive = offer.inl_recv_sz != 0;
-        let (ring, access) = (
-            (offer.buf_addr, layout.size().into()),
-            Access::LOCAL_WRITE.when(inline_receive),
-        );
+        let ring = (offer.buf_addr, layout.size().into());
+        let access = Access::LOCAL_WRITE.when(inline_receive);
         let (memory, queue) = pin_queue(self, user, ring, access, record)?;
         Ok(UserQp {
             layout,

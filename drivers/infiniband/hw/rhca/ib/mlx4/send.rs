@@ -4,13 +4,13 @@
 
 use super::mr::page_list;
 use crate::{
-    hw::mlx4::{Mlx4, Sq, Summary, WqeWriter},
+    hw::mlx4::{put_inline, Mlx4, Sq, Summary, Writer},
     ib::verbs::{
         datagram_segment, put_atomic, put_gather_list, put_operation, MadHeaders, Mr, SendRequest,
         SendVerbs,
     },
     prelude::*,
-    queue::{flags_and_immediate, SegmentWriter},
+    queue::flags_and_immediate,
 };
 use prm::{
     connectx::{
@@ -23,8 +23,11 @@ use rdma::{
     wr::{Operation, Registration, SendFlags},
 };
 
-/// An LSO segment that reaches past this many lines of its WQE must be marked.
-const SHORT_LSO_LINES: usize = 2;
+/// An LSO segment that reaches past the first two lines of its WQE must be marked.
+const SHORT_LSO_SIZE: usize = 2 * hw::INLINE_ALIGN;
+
+/// These must wait for the WQEs before them.
+const KEY_CHANGES: [SendOpcode; 2] = [SendOpcode::FAST_REGISTER, SendOpcode::LOCAL_INVALIDATE];
 
 fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegisterSegment> {
     Ok(FastRegisterSegment {
@@ -45,7 +48,7 @@ fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegi
 /// As [`put_operation`], with the operations that only ConnectX has. Their immediate may be a key.
 #[inline(always)]
 fn put_any_operation(
-    out: &mut WqeWriter<'_>,
+    out: &mut Writer<'_>,
     operation: &Operation<'_, Mr<Mlx4>>,
 ) -> Result<(SendOpcode, u32)> {
     let opcode = match operation {
@@ -92,25 +95,23 @@ impl SendVerbs for Mlx4 {
         mad: Option<&MadHeaders>,
         signal_all: bool,
     ) -> Result<Summary> {
-        let (mut out, has) = (sq.writer(counter), |flag| request.flags.has(flag));
+        let mut out = Writer::new(&sq.memory, &sq.layout, counter);
+        let has = |flag| request.flags.has(flag);
         match (mad, &request.destination) {
-            (Some(mad), _) => out.inline(mad.packed.bytes())?,
+            (Some(mad), _) => put_inline(&mut out, mad.packed.bytes())?,
             (None, Some(to)) => out.put(&datagram_segment(to))?,
             (None, None) => {}
         }
         let (opcode, immediate) = put_any_operation(&mut out, &request.operation)?;
-        let big_lso_header = opcode == SendOpcode::LSO && out.lines() > SHORT_LSO_LINES;
+        let big_lso_header = opcode == SendOpcode::LSO && out.size() > SHORT_LSO_SIZE;
         put_gather_list(&mut out, request.sges, mad.is_some())?;
 
         let signaled = Signaled(signal_all || has(SendFlags::SIGNALED));
         let flags = match mad {
             Some(mad) => MlxFlags {
                 signaled,
-                vl15: mad.is_vl15,
-                keep_slid: mad.keep_slid,
-                sl: mad.sl,
-                dlid: mad.dlid,
-                ..Default::default()
+                route: mad.route,
+                force_loopback: false,
             }
             .encode(),
             None => {
@@ -119,10 +120,7 @@ impl SendVerbs for Mlx4 {
                     solicited: has(SendFlags::SOLICITED),
                     ip_checksum: has(SendFlags::CHECKSUM),
                     l4_checksum: has(SendFlags::CHECKSUM),
-                    strong_order: matches!(
-                        opcode,
-                        SendOpcode::FAST_REGISTER | SendOpcode::LOCAL_INVALIDATE
-                    ),
+                    strong_order: KEY_CHANGES.contains(&opcode),
                     ..Default::default()
                 };
                 flags_and_immediate(flags.encode(), immediate)
@@ -150,7 +148,11 @@ mod tests {
 
     fn post(counter: u32, request: &SendRequest<'_, Mlx4>) -> Result<Arc<Buffer>> {
         let memory = Arc::new(Buffer::for_test(LAYOUT.size() as usize)?, GFP_KERNEL)?;
-        let sq = Sq::new(0x48, memory.clone(), LAYOUT);
+        let sq = Sq {
+            qpn: 0x48,
+            memory: memory.clone(),
+            layout: LAYOUT,
+        };
         sq.clear()?;
         sq.publish(
             counter,

@@ -12,13 +12,13 @@ use crate::{
         },
         Family,
     },
-    ib::counters::{cleared_reply, counters, unless_cleared},
+    ib::counters::{counters, empty_reply, unless_cleared},
     prelude::*,
 };
 use prm::{
     mad::{
-        Class, ClassPortInfo, MadHeader, Method, PerformanceAttribute, PortCounters,
-        PortCountersExtended, EXTENDED_COUNTERS, MAD_SIZE, PMA_DATA,
+        ClassPortInfo, MadHeader, PerformanceAttribute as Attribute, PortCounters,
+        PortCountersExtended, EXTENDED_COUNTERS, PMA_DATA,
     },
     mlx5 as hw,
 };
@@ -103,34 +103,21 @@ fn traffic(card: &Mlx5, port: u8) -> Result<PortCountersExtended> {
 /// driver answers.
 impl Agents for Mlx5Device {
     fn process_mad(&self, request: &Request) -> Result<Outcome> {
-        if let Some(reply) = cleared_reply(&self.hw.engine().state, request) {
-            return Ok(reply);
-        }
-        let header = MadHeader::decode(&request.mad);
-        if (header.class, header.method) != (Class::PERFORMANCE, Method::GET) {
+        let Some(mut reply) = empty_reply(request) else {
             return Ok(Outcome::Ignored);
-        }
-        let mut reply = [0; MAD_SIZE];
-        let data = &mut reply[PMA_DATA..];
-        match PerformanceAttribute(header.attribute) {
-            PerformanceAttribute::CLASS_PORT_INFO => ClassPortInfo {
+        };
+        let (hw, port, data) = (&self.hw, request.port, &mut reply[PMA_DATA..]);
+        match Attribute(MadHeader::decode(&request.mad).attribute) {
+            _ if hw.engine().state.is_stopped() => {}
+            Attribute::CLASS_PORT_INFO => ClassPortInfo {
                 capability_mask: EXTENDED_COUNTERS,
                 ..Default::default()
             }
             .encode_into(data),
-            PerformanceAttribute::PORT_COUNTERS => {
-                errors(&self.hw, request.port)?.encode_into(data)
-            }
-            PerformanceAttribute::PORT_COUNTERS_EXTENDED => {
-                traffic(&self.hw, request.port)?.encode_into(data)
-            }
+            Attribute::PORT_COUNTERS => errors(hw, port)?.encode_into(data),
+            Attribute::PORT_COUNTERS_EXTENDED => traffic(hw, port)?.encode_into(data),
             _ => return Ok(Outcome::Ignored),
         }
-        MadHeader {
-            method: Method::GET_RESPONSE,
-            ..header
-        }
-        .encode_into(&mut reply);
         Ok(Outcome::Reply(reply))
     }
 }

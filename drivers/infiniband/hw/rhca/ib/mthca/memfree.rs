@@ -58,14 +58,12 @@ impl VerbsMode for MemFree {
         let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
         let (_pinned, dma_address) = Pinned::record_page(hca.card(), user.memory, address)?;
         let _loan = map_page(hca, &user.context.uar, nth, dma_address)?;
-        pages.insert(node.into_node(
-            nth,
-            RecordPage {
-                _loan,
-                _pinned,
-                address,
-            },
-        ));
+        let page = RecordPage {
+            _loan,
+            _pinned,
+            address,
+        };
+        pages.insert(node.into_node(nth, page));
         Ok(index)
     }
 
@@ -74,11 +72,8 @@ impl VerbsMode for MemFree {
     }
 
     fn rate_code(wanted: u32, full: u32) -> u8 {
-        let is_slow_enough = |&&(_, halvings): &&(u8, u32)| full <= wanted << halvings;
-        RATES
-            .iter()
-            .find(is_slow_enough)
-            .map_or(LOWEST_RATE, |rate| rate.0)
+        let slow_enough = RATES.iter().find(|rate| full <= wanted << rate.1);
+        slow_enough.map_or(LOWEST_RATE, |rate| rate.0)
     }
 
     fn rate_multiple(code: u8, full: u32, offered: u16) -> u32 {

@@ -22,11 +22,11 @@ const INLINE_HEADER_SIZE: u32 = InlineSegment::SIZE as u32;
 /// A queue of `count` WQEs that each have `overhead` bytes and a list of at least `list` bytes. Also
 /// returns the room that each then has for its list.
 fn work_queue(limits: &Limits, count: u32, overhead: u32, list: u32) -> Result<(WqLayout, u32)> {
-    if overhead + list > limits.max_descriptor {
+    if overhead + list > limits.max_wqe_size {
         return Err(EINVAL);
     }
     let stride = (overhead + list).max(1 << LINK_SHIFT).next_power_of_two();
-    let room = stride.min(limits.max_descriptor) - overhead;
+    let room = stride.min(limits.max_wqe_size) - overhead;
     let layout = WqLayout {
         count,
         shift: stride.trailing_zeros(),
@@ -63,18 +63,9 @@ fn layout(
     let list = (cap.max_send_sge * WQE_UNIT)
         .max((INLINE_HEADER_SIZE + cap.max_inline_data).next_multiple_of(WQE_UNIT))
         .max(least_list as u32);
-    let (recv, _) = work_queue(
-        limits,
-        count(cap.max_recv_wr),
-        CONTROL_SIZE,
-        cap.max_recv_sge * WQE_UNIT,
-    )?;
-    let (mut send, room) = work_queue(
-        limits,
-        count(cap.max_send_wr),
-        CONTROL_SIZE + overhead as u32,
-        list,
-    )?;
+    let (sends, receives) = (count(cap.max_send_wr), count(cap.max_recv_wr));
+    let (recv, _) = work_queue(limits, receives, CONTROL_SIZE, cap.max_recv_sge * WQE_UNIT)?;
+    let (mut send, room) = work_queue(limits, sends, CONTROL_SIZE + overhead as u32, list)?;
     send.offset = recv.size().next_multiple_of(1 << send.shift);
     Ok((QpLayout { send, recv }, room - INLINE_HEADER_SIZE))
 }
@@ -94,10 +85,8 @@ impl<M: VerbsMode> QpVerbs for Mthca<M> {
             QpType::Ud => M::AV_ANNEX_SIZE,
             _ => 0,
         };
-        Ok((
-            layout,
-            self.kernel_qp(qpn, request.pd, &layout, annex_size)?,
-        ))
+        let qp = self.kernel_qp(qpn, request.pd, &layout, annex_size)?;
+        Ok((layout, qp))
     }
 
     fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>> {

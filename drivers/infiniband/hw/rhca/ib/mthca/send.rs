@@ -9,7 +9,7 @@ use crate::{
         datagram_segment, put_gather_list, put_operation, MadHeaders, SendRequest, SendVerbs,
     },
     prelude::*,
-    queue::{flags_and_immediate, SegmentWriter},
+    queue::{flags_and_immediate, WqeWriter},
 };
 use prm::{infinihost as hw, wqe::DataSegment};
 use rdma::wr::SendFlags;
@@ -24,7 +24,8 @@ impl<M: VerbsMode> SendVerbs for Mthca<M> {
         mad: Option<&MadHeaders>,
         _signal_all: bool,
     ) -> Result<Summary> {
-        let (mut out, has) = (sq.writer(counter), |flag| request.flags.has(flag));
+        let mut out = WqeWriter::new(&sq.memory, &sq.layout, counter);
+        let has = |flag| request.flags.has(flag);
         match (mad.map(|mad| mad.packed.bytes()), &request.destination) {
             (Some(headers), _) => out.put(&DataSegment {
                 inline: false,
@@ -40,15 +41,7 @@ impl<M: VerbsMode> SendVerbs for Mthca<M> {
 
         let signaled = has(SendFlags::SIGNALED);
         let flags = match mad {
-            Some(mad) => hw::MlxFlags {
-                signaled,
-                vl15: mad.is_vl15,
-                keep_slid: mad.keep_slid,
-                sl: mad.sl,
-                dlid: mad.dlid,
-                ..Default::default()
-            }
-            .encode(),
+            Some(&MadHeaders { route, .. }) => hw::MlxFlags { route, signaled }.encode(),
             None => {
                 let flags = hw::SendFlags {
                     signaled,

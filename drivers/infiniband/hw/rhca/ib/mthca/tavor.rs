@@ -57,17 +57,13 @@ impl VerbsMode for Tavor {
     }
 
     fn rate_code(wanted: u32, _full: u32) -> u8 {
-        RATES
-            .iter()
-            .find(|rate| rate.1 == wanted)
-            .map_or(0, |rate| rate.0)
+        let rate = RATES.iter().find(|rate| rate.1 == wanted);
+        rate.map_or(0, |rate| rate.0)
     }
 
     fn rate_multiple(code: u8, full: u32, _offered: u16) -> u32 {
-        RATES
-            .iter()
-            .find(|rate| rate.0 == code)
-            .map_or(full, |rate| rate.1)
+        let rate = RATES.iter().find(|rate| rate.0 == code);
+        rate.map_or(full, |rate| rate.1)
     }
 
     fn own_qp_context(_: &QpLayout, _: QpRecords<()>, sched_queue: u8) -> QpContext {

@@ -11,7 +11,7 @@ use prm::qp::AddressVector;
 use rdma::ah::{Addresses, AhAttr};
 
 /// A LID has at most seven path bits. The core does not check that.
-pub(crate) const PATH_BITS_MASK: u8 = 0x7f;
+pub(super) const PATH_BITS_MASK: u8 = 0x7f;
 
 pub(crate) struct Ah {
     pub(crate) attr: AhAttr,

@@ -73,10 +73,8 @@ impl<F: Verbs> Backing<F> {
             memory,
             log_size,
         };
-        Ok((
-            memory,
-            Self::User(KBox::pin_init(new_mutex!(cq), GFP_KERNEL)?),
-        ))
+        let cq = KBox::pin_init(new_mutex!(cq), GFP_KERNEL)?;
+        Ok((memory, Self::User(cq)))
     }
 
     fn kernel(

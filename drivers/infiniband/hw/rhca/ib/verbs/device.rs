@@ -170,10 +170,7 @@ impl<F: Verbs> Driver for IbDevice<F> {
             Label::FwVer => write!(out, "{}", hca.firmware.version),
             Label::HcaType => self.hw.hca_type(out),
             Label::HwRev => write!(out, "{:x}", self.hw.revision(&self.node)),
-            Label::BoardId => hca
-                .adapter
-                .board_id()
-                .try_for_each(|letter| out.write_char(letter)),
+            Label::BoardId => hca.adapter.board_id().try_for_each(|c| out.write_char(c)),
         }
     }
 

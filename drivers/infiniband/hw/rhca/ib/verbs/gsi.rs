@@ -4,7 +4,7 @@
 
 use super::ah::Ah;
 use crate::prelude::*;
-use prm::mad::PERMISSIVE_LID;
+use prm::{mad::PERMISSIVE_LID, wqe::MlxRoute};
 use rdma::{
     qp_attr::QpAttr,
     ud_header::{PackedHeaders, UdHeaders},
@@ -14,18 +14,14 @@ use rdma::{
 /// The VL of QP0. In an SL-to-VL table it says that the SL's packets are dropped.
 pub(super) const MANAGEMENT_VL: u8 = 15;
 /// The largest MTU.
-const MAX_PAYLOAD: u16 = 4096;
+const MAX_PAYLOAD: u64 = 4096;
 /// In a request's Q_Key: use the QP's own.
 const OWN_QKEY: u32 = 1 << 31;
 
 /// The headers of a MAD, and what the WQE's control segment must repeat of them.
 pub(crate) struct MadHeaders {
     pub(crate) packed: PackedHeaders,
-    pub(crate) is_vl15: bool,
-    /// The card must leave the SLID as it is. If false, it ORs the port's LID into it.
-    pub(crate) keep_slid: bool,
-    pub(crate) sl: u8,
-    pub(crate) dlid: u16,
+    pub(crate) route: MlxRoute,
 }
 
 /// The attributes of QP0 or QP1 that go into its headers.
@@ -55,41 +51,38 @@ impl SpecialQp {
         if !matches!(request.operation, Operation::Send(None)) || gsi_vl == Some(MANAGEMENT_VL) {
             return Err(EINVAL);
         }
-        let mut lengths = request
-            .sges
-            .iter()
-            .map(|sge| u16::try_from(sge.length).ok());
-        let payload = lengths.try_fold(0u16, |sum, length| sum.checked_add(length?));
+        let payload: u64 = request.sges.iter().map(|sge| u64::from(sge.length)).sum();
+        if payload > MAX_PAYLOAD {
+            return Err(EINVAL);
+        }
         let (address, keep_slid) = (&to.ah.attr, to.ah.attr.dlid == PERMISSIVE_LID);
         let headers = UdHeaders {
             address,
             vl: gsi_vl.unwrap_or(MANAGEMENT_VL),
-            slid: if keep_slid {
-                PERMISSIVE_LID
-            } else {
-                to.ah.vector.path_bits.into()
+            slid: match keep_slid {
+                true => PERMISSIVE_LID,
+                false => to.ah.vector.path_bits.into(),
             },
             solicited: request.flags.has(SendFlags::SOLICITED),
             pkey,
             qpn: to.qpn,
             psn: self.psn,
-            qkey: if to.qkey & OWN_QKEY != 0 {
-                self.qkey
-            } else {
-                to.qkey
+            qkey: match to.qkey & OWN_QKEY {
+                0 => to.qkey,
+                _ => self.qkey,
             },
             source_qpn: gsi_vl.is_some().into(),
-            payload_len: payload
-                .filter(|&bytes| bytes <= MAX_PAYLOAD)
-                .ok_or(EINVAL)?,
+            payload_len: payload.try_into()?,
         };
         self.psn = self.psn.wrapping_add(1);
-        Ok(MadHeaders {
-            packed: headers.pack()?,
-            is_vl15: gsi_vl.is_none(),
+        let route = MlxRoute {
+            vl15: gsi_vl.is_none(),
             keep_slid,
+            static_rate: 0,
             sl: address.sl,
             dlid: address.dlid,
-        })
+        };
+        let packed = headers.pack()?;
+        Ok(MadHeaders { packed, route })
     }
 }

@@ -6,7 +6,7 @@
 //! and raises the events for it.
 
 use super::{IbDevice, PortVerbs, Ports, Verbs};
-use crate::{cmd::Bytes, ib::counters::cleared_reply, icm::commands::MadIfc, prelude::*};
+use crate::{cmd::Bytes, ib::counters::empty_reply, icm::commands::MadIfc, prelude::*};
 use prm::{
     cmd::{cap, MadSource, Status, MAD_IFC_IGNORE_BKEY, MAD_IFC_IGNORE_MKEY},
     mad::{Class, MadHeader, MadStatus, Method, PortInfo, Smp, SubnetAttribute as Attribute},
@@ -61,19 +61,13 @@ fn snoop<F: PortVerbs>(ports: &Ports<F>, port: u8, set: &Smp, before: Option<Por
     raise(PortEvent::GidChange, attribute == Attribute::GUID_INFO);
     if let Some(before) = before {
         let after = ports.port_info(port)?;
-        raise(
-            PortEvent::ClientReregister,
-            PortInfo::decode(&set.data).client_reregister,
-        );
-        raise(
-            PortEvent::LidChange,
-            (after.lid, after.lmc) != (before.lid, before.lmc),
-        );
+        let asks_to_reregister = PortInfo::decode(&set.data).client_reregister;
+        let new_lid = (after.lid, after.lmc) != (before.lid, before.lmc);
+        let new_manager = (after.sm_lid, after.sm_sl) != (before.sm_lid, before.sm_sl);
+        raise(PortEvent::ClientReregister, asks_to_reregister);
+        raise(PortEvent::LidChange, new_lid);
         raise(PortEvent::GidChange, after.gid_prefix != before.gid_prefix);
-        raise(
-            PortEvent::SmChange,
-            before.sm_lid != 0 && (after.sm_lid, after.sm_sl) != (before.sm_lid, before.sm_sl),
-        );
+        raise(PortEvent::SmChange, before.sm_lid != 0 && new_manager);
     }
     Ok(())
 }
@@ -83,13 +77,10 @@ impl<F: Verbs> Agents for IbDevice<F> {
         let (hca, ports) = (self.hw.hca(), &*self.ports);
         let (port, header) = (request.port, MadHeader::decode(&request.mad));
         ports.get(port)?;
-        if let Some(reply) = cleared_reply(hca.state(), request) {
-            return Ok(reply);
+        if let Some(reply) = empty_reply(request).filter(|_| hca.state().is_stopped()) {
+            return Ok(Outcome::Reply(reply));
         }
-        let is_from_agent = request
-            .arrival
-            .as_ref()
-            .is_some_and(|from| from.source_lid == 0);
+        let is_from_agent = matches!(request.arrival, Some(Arrival { source_lid: 0, .. }));
         if header.method == Method::TRAP && is_from_agent {
             return Ok(match ports.port_info(port)? {
                 PortInfo { sm_lid: 0, .. } => Outcome::Consumed,

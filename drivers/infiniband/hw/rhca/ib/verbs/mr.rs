@@ -115,10 +115,8 @@ impl<F: MrVerbs> UserRegion<F> {
             length: change.length,
             iova: change.iova,
         };
-        let new_pages = change
-            .start
-            .map(|_| pin(hw, pinner, range, access))
-            .transpose()?;
+        let pin_new = |_| pin(hw, pinner, range, access);
+        let new_pages = change.start.map(pin_new).transpose()?;
         let pages = new_pages.as_ref().unwrap_or(&self.pages);
         if access.writes() && !pages.is_writable() {
             return Err(EACCES);
@@ -152,10 +150,8 @@ pub(crate) enum Mr<F: MrVerbs> {
 
 impl<F: MrVerbs> Mr<F> {
     pub(crate) fn kernel(mpt: Mpt, pages: F::FastPages) -> Result<Self> {
-        Ok(Self::Kernel(KBox::new(
-            KernelRegion { mpt, pages },
-            GFP_KERNEL,
-        )?))
+        let region = KBox::new(KernelRegion { mpt, pages }, GFP_KERNEL)?;
+        Ok(Self::Kernel(region))
     }
 }
 
@@ -181,8 +177,14 @@ impl<F: Verbs> Memory for IbDevice<F> {
     }
 
     fn get_dma_mr(&self, pd: &Arc<Number>, access: Access) -> Result<Mr<F>> {
-        let mpt = Mpt::for_region(&*self.hw, &Region::physical(pd.value, rights(access)))?;
-        Mr::kernel(mpt, Default::default())
+        let all = Region {
+            pd: pd.value,
+            rights: rights(access),
+            mtt: None,
+            iova: 0,
+            length: u64::MAX,
+        };
+        Mr::kernel(Mpt::for_region(&*self.hw, &all)?, Default::default())
     }
 
     fn reg_user_mr(
@@ -199,13 +201,11 @@ impl<F: Verbs> Memory for IbDevice<F> {
     }
 
     fn dereg_mr(&self, mr: &mut Mr<F>) -> Result {
+        let state = self.hw.hca().state();
         match mr {
             Mr::User(region) => region.mpt.withdraw(),
             // Its owner is about to free the memory.
-            Mr::Kernel(region) => region
-                .mpt
-                .withdraw()
-                .map(|()| self.hw.hca().state().await_quiet()),
+            Mr::Kernel(region) => region.mpt.withdraw().map(|()| state.await_quiet()),
         }
     }
 }

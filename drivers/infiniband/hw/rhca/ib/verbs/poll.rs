@@ -27,6 +27,13 @@ struct PollState<F: Verbs> {
     qps: RBTree<u32, Arc<WorkQueues<F>>>,
 }
 
+impl<F: Verbs> PollState<F> {
+    /// Whether polling this CQ of a quiet card would flush a request.
+    fn can_flush(&self, cqn: u32) -> bool {
+        self.qps.values().any(|queues| queues.can_abandon(cqn))
+    }
+}
+
 #[pin_data]
 pub(super) struct Poller<F: Verbs> {
     #[pin]
@@ -54,11 +61,11 @@ impl<F: Verbs> Poller<F> {
 
     /// Takes the CQEs of `queues`, until the result is dropped.
     pub(super) fn attach(self: &Arc<Self>, queues: &Arc<WorkQueues<F>>) -> Result<Attachment<F>> {
-        let node = RBTreeNode::new(queues.qpn, queues.clone(), GFP_KERNEL)?;
+        let node = RBTreeNode::new(queues.setup.qpn, queues.clone(), GFP_KERNEL)?;
         let _replaced = self.state.lock().qps.insert(node);
         Ok(Attachment {
             poller: self.clone(),
-            qpn: queues.qpn,
+            qpn: queues.setup.qpn,
         })
     }
 
@@ -128,12 +135,8 @@ impl<F: Verbs> Poller<F> {
     /// Disarms the CQ of a quiet card if polling would give something. Returns whether it did.
     fn take_notification(&self) -> bool {
         let mut state = self.state.lock();
-        let is_due = state.armed_at == Some(self.handle.completions())
-            && (state.reader.has_cqe()
-                || state
-                    .qps
-                    .values()
-                    .any(|queues| queues.can_abandon(self.cqn)));
+        let is_armed = state.armed_at == Some(self.handle.completions());
+        let is_due = is_armed && (state.reader.has_cqe() || state.can_flush(self.cqn));
         state.armed_at.take_if(|_| is_due).is_some()
     }
 
@@ -163,9 +166,7 @@ impl<F: Verbs> Flushable for Poller<F> {
     }
 
     fn has_requests(&self) -> bool {
-        let state = self.state.lock();
-        let mut qps = state.qps.values();
-        qps.any(|queues| queues.can_abandon(self.cqn))
+        self.state.lock().can_flush(self.cqn)
     }
 }
 

@@ -2,6 +2,7 @@
 
 //! The ports, as their subnet management agents report them, and the cache of those reports.
 
+use super::ah::PATH_BITS_MASK;
 use crate::{
     icm::{query_attribute, PortOps, SmpData},
     prelude::*,
@@ -12,12 +13,13 @@ use prm::{
     checked::PortLimits,
     event::Eqe,
     mad::{PortInfo, SubnetAttribute, GUIDS_PER_BLOCK, PKEYS_PER_BLOCK},
-    qp::AddressVector,
+    qp::{AddressVector, Route},
 };
 use rdma::{
     ah::{AhAttr, GlobalRoute, Rate},
     attr::{PortAttr, Speed},
     event::{DeviceHandle, PortEvent},
+    qp_attr::AltPath,
 };
 
 /// The part of a family that knows its InfiniBand ports.
@@ -128,9 +130,8 @@ impl<F: PortVerbs> Ports<F> {
     }
 
     pub(crate) fn get(&self, port: u8) -> Result<&Port<F::PortState>> {
-        self.ports
-            .get(usize::from(port).wrapping_sub(1))
-            .ok_or(EINVAL)
+        let index = usize::from(port).wrapping_sub(1);
+        self.ports.get(index).ok_or(EINVAL)
     }
 
     /// Forgets all cached replies. Works in any context.
@@ -155,22 +156,51 @@ impl<F: PortVerbs> Ports<F> {
     }
 
     pub(super) fn check_pkey_index(&self, port: u8, index: u16) -> Result {
-        (index < self.get(port)?.limits.pkeys)
-            .then_some(())
-            .ok_or(EINVAL)
+        let is_in_table = index < self.get(port)?.limits.pkeys;
+        is_in_table.then_some(()).ok_or(EINVAL)
     }
 
-    /// What a query reports for an `address` from a QP's context, whose rate has this code.
-    pub(crate) fn reported_address(&self, mut address: AhAttr, rate_code: u8) -> AhAttr {
-        let Ok(port) = self.get(address.port) else {
-            return AhAttr::default();
-        };
-        if let Some(route) = &mut address.grh {
-            // InfiniHost may count on from port 1's table into port 2's.
-            route.sgid_index &= (port.limits.gids - 1) as u8;
+    /// What a QP's context says of `path`, other than its port and its SL.
+    pub(crate) fn route(&self, path: &AltPath) -> Result<Route> {
+        let (address, global) = (&path.address, path.address.grh.unwrap_or_default());
+        Ok(Route {
+            pkey_index: path.pkey_index.try_into()?,
+            ack_timeout: path.timeout,
+            dlid: address.dlid,
+            path_bits: address.path_bits & PATH_BITS_MASK,
+            static_rate: F::encode_rate(self, address.port, address.rate),
+            grh: address.grh.is_some(),
+            gid_index: global.sgid_index,
+            hop_limit: global.hop_limit,
+            traffic_class: global.traffic_class,
+            flow_label: global.flow_label,
+            dgid: global.dgid,
+        })
+    }
+
+    /// What a query reports for a `route` in a QP's context. One that has no port has no address.
+    pub(crate) fn reported_path(&self, route: &Route, port: u8, sl: u8) -> AltPath {
+        let address = self.get(port).map(|known| AhAttr {
+            port,
+            dlid: route.dlid,
+            sl,
+            path_bits: route.path_bits,
+            rate: F::decode_rate(self, port, route.static_rate),
+            grh: route.grh.then(|| GlobalRoute {
+                dgid: route.dgid,
+                // InfiniHost may count on from port 1's table into port 2's.
+                sgid_index: route.gid_index & (known.limits.gids - 1) as u8,
+                flow_label: route.flow_label,
+                hop_limit: route.hop_limit,
+                traffic_class: route.traffic_class,
+                ..Default::default()
+            }),
+        });
+        AltPath {
+            address: address.unwrap_or_default(),
+            pkey_index: route.pkey_index.into(),
+            timeout: route.ack_timeout,
         }
-        address.rate = F::decode_rate(self, address.port, rate_code);
-        address
     }
 
     /// Reads an attribute from a port's agent.
@@ -193,11 +223,8 @@ impl<F: PortVerbs> Ports<F> {
     ) -> Result<SmpData> {
         let port = self.get(number)?;
         let mut cache = port.cache.lock();
-        let (cached, _) = cache
-            .iter_mut()
-            .zip(CACHED)
-            .find(|pair| pair.1 == attribute)
-            .ok_or(EINVAL)?;
+        let mut places = cache.iter_mut().zip(CACHED);
+        let (cached, _) = places.find(|pair| pair.1 == attribute).ok_or(EINVAL)?;
         let changes = port.changes.load(Acquire);
         if let Some(reply) =
             cached.filter(|reply| (reply.modifier, reply.changes) == (modifier, changes))
@@ -264,10 +291,8 @@ impl<F: PortVerbs> Ports<F> {
     ) -> Result<[u8; N]> {
         let index = usize::from(index);
         let block = self.query_cached(port, table, (index / per_block).try_into()?)?;
-        block
-            .get(index % per_block * N..)
-            .and_then(|rest| rest.first_chunk().copied())
-            .ok_or(EINVAL)
+        let rest = block.get(index % per_block * N..).ok_or(EINVAL)?;
+        rest.first_chunk().copied().ok_or(EINVAL)
     }
 
     pub(super) fn gid(&self, port: u8, index: u16) -> Result<[u8; 16]> {

@@ -57,7 +57,6 @@ pub(crate) trait QpVerbs: QpContextVerbs + DeviceVerbs {
     fn new_user_qp(&self, request: &QpRequest<'_>, user: &User<'_, Self>) -> Result<UserQp<Self>>;
 }
 
-/// What only a kernel QP has.
 /// The part of a family that turns a QP's attributes into its context, and back.
 pub(crate) trait QpContextVerbs: QpOps + PortVerbs {
     /// The input of a transition's command.
@@ -74,6 +73,7 @@ pub(crate) trait QpContextVerbs: QpOps + PortVerbs {
     ) -> Result<(prm::qp::QpState, QpAttr)>;
 }
 
+/// What only a kernel QP has.
 struct KernelPart<F: Verbs> {
     // In teardown order.
     /// To its one or two CQs.
@@ -119,12 +119,12 @@ fn usable(kind: QpType, cap: QpCap) -> QpCap {
 /// Checks what the card would take for an index or a size. The rest need only fit its field.
 fn check_attributes<F: Verbs>(ports: &Ports<F>, attr: &QpAttr, port: u8) -> Result {
     attr.port.map(|port| ports.get(port)).transpose()?;
-    attr.pkey_index
-        .map(|index| ports.check_pkey_index(port, index))
-        .transpose()?;
-    attr.path
-        .map(|path| ports.checked_route(&AhAttr { port, ..path }))
-        .transpose()?;
+    if let Some(index) = attr.pkey_index {
+        ports.check_pkey_index(port, index)?;
+    }
+    if let Some(path) = attr.path {
+        ports.checked_route(&AhAttr { port, ..path })?;
+    }
     if let Some(alt) = &attr.alt_path {
         ports.checked_route(&alt.address)?;
         ports.check_pkey_index(alt.address.port, alt.pkey_index)?;
@@ -181,12 +181,11 @@ impl<F: Verbs> Qp<F> {
             }
             queues.in_error.store(to == QpState::Error, Relaxed);
         }
-        match self.qp.modify(
-            transition.opcode,
-            options,
-            context,
-            transition.notifies_drained(),
-        ) {
+        let notifies = transition.notifies_drained();
+        match self
+            .qp
+            .modify(transition.opcode, options, context, notifies)
+        {
             // Owners drain a QP before they let go of the device, so this must succeed.
             Err(_) if to == QpState::Error && engine.state.is_stopped() => flusher.wake(),
             result => result?,
@@ -274,17 +273,11 @@ fn kernel_backing<F: Verbs>(
     cqs: [&super::cq::Cq<F>; 2],
 ) -> Result<(F::QpMemory, Backing<F>)> {
     let srq = init.srq.and_then(|srq| srq.queue().cloned());
-    let queues = WorkQueues::new(
-        setup,
-        (new.buffer, new.sq, new.rq),
-        srq,
-        init.handle.clone(),
-    )?;
+    let parts = (new.buffer, new.sq, new.rq);
+    let queues = WorkQueues::new(setup, parts, srq, init.handle.clone())?;
     let mut attachments = KVec::new();
-    for cq in cqs
-        .iter()
-        .take(1 + usize::from(setup.send_cqn != setup.recv_cqn))
-    {
+    let count = 1 + usize::from(setup.send_cqn != setup.recv_cqn);
+    for cq in cqs.iter().take(count) {
         attachments.push(cq.poller()?.attach(&queues)?, GFP_KERNEL)?;
     }
     let kernel = KernelPart {
@@ -307,7 +300,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
         let cap = usable(kind, init.cap);
         if cap.max_send_wr.max(cap.max_recv_wr) > limits.max_qp_wr
             || cap.max_send_sge.max(cap.max_recv_sge) > limits.max_sge
-            || cap.max_inline_data > limits.max_descriptor
+            || cap.max_inline_data > limits.max_wqe_size
             || (kind.is_special() && user.is_some())
         {
             return Err(EINVAL);

@@ -6,7 +6,7 @@ use super::{ah::Ah, MadHeaders, Mr, MrVerbs};
 use crate::{
     icm::QpOps,
     prelude::*,
-    queue::{SegmentWriter, SendQueue},
+    queue::{SendQueue, WqeWriter, WriteOrder},
 };
 use prm::{
     packet::ICRC_SIZE,
@@ -52,13 +52,13 @@ pub(crate) fn datagram_segment(to: &Destination<'_, Ah>) -> DatagramSegment {
 }
 
 #[inline(always)]
-pub(crate) fn put_remote(out: &mut impl SegmentWriter, remote: &Remote) -> Result {
+fn put_remote(out: &mut WqeWriter<'_, impl WriteOrder>, remote: &Remote) -> Result {
     let Remote { address, rkey } = *remote;
     out.put(&RemoteSegment { address, rkey })
 }
 
 pub(crate) fn put_atomic(
-    out: &mut impl SegmentWriter,
+    out: &mut WqeWriter<'_, impl WriteOrder>,
     at: &Remote,
     swap_add: u64,
     compare: u64,
@@ -71,7 +71,7 @@ pub(crate) fn put_atomic(
 /// opcode and its immediate data.
 #[inline(always)]
 pub(crate) fn put_operation<M>(
-    out: &mut impl SegmentWriter,
+    out: &mut WqeWriter<'_, impl WriteOrder>,
     operation: &Operation<'_, M>,
 ) -> Result<(SendOpcode, u32)> {
     let (segments, opcode, immediate) = match *operation {
@@ -96,7 +96,11 @@ pub(crate) fn put_operation<M>(
 
 /// Writes the gather list. A MAD's is followed by room for the ICRC, which the card fills in.
 #[inline(always)]
-pub(crate) fn put_gather_list(out: &mut impl SegmentWriter, sges: &[Sge], is_mad: bool) -> Result {
+pub(crate) fn put_gather_list(
+    out: &mut WqeWriter<'_, impl WriteOrder>,
+    sges: &[Sge],
+    is_mad: bool,
+) -> Result {
     for entry in data_segments(sges) {
         out.put(&entry)?;
     }

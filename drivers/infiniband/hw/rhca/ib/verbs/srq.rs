@@ -54,10 +54,8 @@ impl<Q: RecvQueue> SharedQueue<Q> {
     fn new(queue: Q) -> Result<Arc<Self>> {
         queue.clear()?;
         let free = FreeList::new(&queue.wqes().layout)?;
-        Arc::pin_init(
-            pin_init!(Self { free <- new_spinlock_irq!((free, 0)), queue }),
-            GFP_KERNEL,
-        )
+        let init = pin_init!(Self { free <- new_spinlock_irq!((free, 0)), queue });
+        Arc::pin_init(init, GFP_KERNEL)
     }
 
     fn post(

@@ -31,13 +31,7 @@ pub(super) struct WorkQueues<F: Verbs> {
     srq: Option<Arc<SharedQueue<F::SrqQueue>>>,
     pub(super) memory: Arc<Buffer>,
     pub(super) handle: Arc<QpHandle>,
-    pub(super) qpn: u32,
-    send_cqn: u32,
-    recv_cqn: u32,
-    kind: QpType,
-    /// The port of QP0 or QP1.
-    port: u8,
-    signal_all: bool,
+    pub(super) setup: QpSetup,
     /// Its owner has asked for the error state.
     pub(super) in_error: Atomic<bool>,
 }
@@ -59,12 +53,7 @@ impl<F: Verbs> WorkQueues<F> {
             srq,
             memory,
             handle,
-            qpn: setup.qpn,
-            send_cqn: setup.send_cqn,
-            recv_cqn: setup.recv_cqn,
-            kind: setup.kind,
-            port: setup.special_port,
-            signal_all: setup.signal_all,
+            setup: *setup,
             in_error: Atomic::new(false),
         });
         Arc::pin_init(init, GFP_KERNEL)
@@ -102,22 +91,18 @@ impl<F: Verbs> WorkQueues<F> {
         request: &SendRequest<'_, F>,
         list: &SendList<'_, IbDevice<F>>,
     ) -> Result<MadHeaders> {
-        let (to, is_qp1) = (
-            request.destination.as_ref().ok_or(EINVAL)?,
-            self.kind == QpType::Gsi,
-        );
+        let to = request.destination.as_ref().ok_or(EINVAL)?;
+        let (port, is_qp1) = (self.setup.special_port, self.setup.kind == QpType::Gsi);
         let is_first = !to.ah.has_had_mad.xchg(true, Relaxed);
         if ports.hw.hca().state().is_stopped() && !(is_qp1 && is_first) {
             return Err(EIO);
         }
+        let vl = F::gsi_vl(&ports.get(port)?.state, to.ah.attr.sl);
         let (vl, pkey_index) = match is_qp1 {
-            true => (
-                Some(F::gsi_vl(&ports.get(self.port)?.state, to.ah.attr.sl)),
-                to.pkey_index,
-            ),
+            true => (Some(vl), to.pkey_index),
             false => (None, special.pkey_index),
         };
-        special.headers(request, to, vl, list.pkey(self.port, pkey_index)?)
+        special.headers(request, to, vl, list.pkey(port, pkey_index)?)
     }
 
     pub(super) fn post_send(
@@ -133,14 +118,14 @@ impl<F: Verbs> WorkQueues<F> {
             };
             let counter = self.sends.next(request.sges.len())?;
             let headers;
-            let mad = match self.kind.is_special() {
+            let mad = match self.setup.kind.is_special() {
                 true => {
                     headers = self.mad_headers(ports, special, &request, requests)?;
                     Some(&headers)
                 }
                 false => None,
             };
-            let wqe = F::write_wqe(&self.sq, counter, &request, mad, self.signal_all)?;
+            let wqe = F::write_wqe(&self.sq, counter, &request, mad, self.setup.signal_all)?;
             self.sends.add(counter, request.id)?;
             self.sq.publish(counter, &wqe, starts_batch)?;
             Ok(Some((counter, wqe)))
@@ -162,10 +147,8 @@ impl<F: Verbs> WorkQueues<F> {
                 return Ok(None);
             };
             let counter = self.receives.next(request.sges.len())?;
-            let size = self
-                .rq
-                .wqes()
-                .scatter(counter, data_segments(request.sges))?;
+            let list = data_segments(request.sges);
+            let size = self.rq.wqes().scatter(counter, list)?;
             self.receives.add(counter, request.id)?;
             self.rq.publish(counter.wrapping_sub(1), counter, size)?;
             Ok(Some((counter, size)))
@@ -204,9 +187,10 @@ impl<F: Verbs> WorkQueues<F> {
     /// As after any failed send, a datagram QP keeps its receives until it is in the error
     /// state. IPoIB collects its last sends only while it waits for receives.
     fn flushed_to(&self, cqn: u32) -> impl Iterator<Item = (&Outstanding, bool)> {
-        let keeps_receives = self.kind.is_datagram() && !self.in_error.load(Relaxed);
-        let sends = (self.send_cqn == cqn).then_some((&self.sends, true));
-        let receives = (self.recv_cqn == cqn && !keeps_receives).then_some((&self.receives, false));
+        let keeps_receives = self.setup.kind.is_datagram() && !self.in_error.load(Relaxed);
+        let sends = (self.setup.send_cqn == cqn).then_some((&self.sends, true));
+        let receives =
+            (self.setup.recv_cqn == cqn && !keeps_receives).then_some((&self.receives, false));
         [sends, receives].into_iter().flatten()
     }
 

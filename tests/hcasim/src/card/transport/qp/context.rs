@@ -18,7 +18,7 @@ use crate::{
 use prm::{
     connectx,
     infinihost::{self, RecordType},
-    qp::{Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
+    qp::{CommonContext, Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
     Layout,
 };
 
@@ -27,19 +27,17 @@ macro_rules! copy {
     ($to:expr, $from:expr, address) => {
         copy!($to, $from, [grh, path_bits, dlid, gid_index, static_rate, hop_limit, traffic_class, flow_label, dgid])
     };
-    ($to:expr, $from:expr, path) => {{
+    ($to:expr, $from:expr, route) => {{
         copy!($to, $from, address);
-        copy!($to, $from, [pkey_index, ack_timeout, sl]);
+        copy!($to, $from, [pkey_index, ack_timeout]);
     }};
-    ($to:expr, $from:expr, context) => {{
+    ($to:expr, $from:expr, common) => {
         copy!($to, $from, [
-            service, migration, mtu, log_max_message, uar, remote_qpn, pd, log_max_requester, retry_count,
+            service, migration, mtu, log_max_message, uar, remote_qpn, log_max_requester, retry_count,
             next_send_psn, send_cqn, log_max_responder, remote_read, remote_write, remote_atomic,
             min_rnr_timer, next_receive_psn, receive_cqn, qkey
-        ]);
-        copy!($to.primary, $from.primary, path);
-        copy!($to.alternate, $from.alternate, path);
-    }};
+        ])
+    };
     ($to:expr, $from:expr, [$($member:ident),*]) => {{
         $($to.$member = $from.$member;)*
     }};
@@ -157,27 +155,43 @@ pub enum Context {
 }
 
 impl Context {
+    pub fn common(&self) -> &CommonContext {
+        match self {
+            Self::Infinihost(qp) => &qp.common,
+            Self::Connectx(qp) => &qp.common,
+        }
+    }
+
     pub fn attributes(&self) -> Attributes {
-        let mut to = Attributes::default();
+        let (mut to, common) = (Attributes::default(), self.common());
+        copy!(to, common, common);
+        to.srqn = common.use_srq.then_some(common.srqn);
         match self {
             Self::Infinihost(from) => {
-                copy!(to, from, context);
-                copy!(to, from, [signal_all_sends]);
-                copy!(to.primary, from.primary, [port, rnr_retry]);
-                copy!(to.alternate, from.alternate, [port, rnr_retry]);
-                to.srqn = from.use_srq.then_some(from.srqn);
-            }
-            Self::Connectx(from) => {
-                copy!(to, from, context);
-                copy!(to, from, [xrcd, reserved_lkey, fast_register, no_prefetch]);
+                copy!(to, from, [pd, signal_all_sends]);
                 for (to, path) in [
                     (&mut to.primary, from.primary),
                     (&mut to.alternate, from.alternate),
                 ] {
+                    copy!(to, path.route, route);
+                    copy!(to, path, [port, sl, rnr_retry]);
+                }
+            }
+            Self::Connectx(from) => {
+                copy!(
+                    to,
+                    from,
+                    [pd, xrcd, reserved_lkey, fast_register, no_prefetch]
+                );
+                for (to, path) in [
+                    (&mut to.primary, from.primary),
+                    (&mut to.alternate, from.alternate),
+                ] {
+                    copy!(to, path.route, route);
+                    to.sl = path.sl;
                     to.port = u8::from(path.port_index) + 1;
                     to.rnr_retry = from.rnr_retry;
                 }
-                to.srqn = from.use_srq.then_some(from.srqn);
             }
         }
         to
@@ -214,8 +228,8 @@ impl Context {
                 };
                 let (mut send_record, mut source) = (0, Source::doorbells());
                 if tables.chip == Chip::Memfree {
-                    send_record = tables.record_address(qp.uar, qp.send_record)?;
-                    let record = tables.record_address(qp.uar, qp.receive_record)?;
+                    send_record = tables.record_address(qp.common.uar, qp.send_record)?;
+                    let record = tables.record_address(qp.common.uar, qp.receive_record)?;
                     source = Source::Memfree {
                         record,
                         kind: RecordType::RQ,
@@ -236,11 +250,11 @@ impl Context {
                     qp.log_sq_stride,
                     send_record,
                 );
-                Ok((sends, (!qp.use_srq).then_some(receives)))
+                Ok((sends, (!qp.common.use_srq).then_some(receives)))
             }
             Self::Connectx(qp) => {
                 let buffer = tables.ring(qp.ring, u64::from(qp.page_offset) * 64)?;
-                let receives = qp.record != 0 && !qp.use_srq;
+                let receives = qp.record != 0 && !qp.common.use_srq;
                 let bytes =
                     |log_size: u8, log_stride: u8| (SIZE_UNIT as u32) << log_size << log_stride;
                 let (sq_base, rq_base) = match receives && qp.log_rq_stride > qp.log_sq_stride {
@@ -270,36 +284,42 @@ impl Context {
             next_receive_psn: qp.responder.expected_psn(),
             ..qp.attributes
         };
-        macro_rules! progress {
-            ($to:ident) => {
-                copy!($to, from, context);
-                $to.state = qp.state;
-                $to.qpn = qp.qpn;
-                $to.sq_wqe_counter = qp.sends.as_ref().map_or(0, |queue| queue.consumed as u16);
-                $to.rq_wqe_counter = qp.receives.as_ref().map_or(0, |queue| queue.consumed);
-            };
-        }
+        let progress = |to: &mut CommonContext| {
+            copy!(to, from, common);
+            (to.state, to.qpn) = (qp.state, qp.qpn);
+            to.sq_wqe_counter = qp.sends.as_ref().map_or(0, |queue| queue.consumed as u16);
+            to.rq_wqe_counter = qp.receives.as_ref().map_or(0, |queue| queue.consumed);
+        };
         let blank = match profile.chip {
             Chip::Connectx => Self::Connectx(Default::default()),
             _ => Self::Infinihost(Default::default()),
         };
         let context = match qp.context.unwrap_or(blank) {
             Self::Infinihost(mut to) => {
-                progress!(to);
-                copy!(to.primary, from.primary, [port, rnr_retry]);
-                copy!(to.alternate, from.alternate, [port, rnr_retry]);
-                // As in an address vector, port 2's GIDs follow port 1's. `ib_mthca` allows for that.
-                for path in [&mut to.primary, &mut to.alternate] {
-                    path.gid_index |=
+                progress(&mut to.common);
+                to.pd = from.pd;
+                for (to, path) in [
+                    (&mut to.primary, from.primary),
+                    (&mut to.alternate, from.alternate),
+                ] {
+                    copy!(to.route, path, route);
+                    copy!(to, path, [port, sl, rnr_retry]);
+                    // As in an address vector, port 2's GIDs follow port 1's. `ib_mthca` allows for that.
+                    to.route.gid_index |=
                         u8::from(path.port == 2 && path.grh) << profile.dev_lim.log_max_gids.min(7);
                 }
                 to.encode().to_vec()
             }
             Self::Connectx(mut to) => {
-                progress!(to);
-                to.primary.port_index = from.primary.port == 2;
-                to.alternate.port_index = from.alternate.port == 2;
-                to.rnr_retry = from.primary.rnr_retry;
+                progress(&mut to.common);
+                (to.pd, to.rnr_retry) = (from.pd, from.primary.rnr_retry);
+                for (to, path) in [
+                    (&mut to.primary, from.primary),
+                    (&mut to.alternate, from.alternate),
+                ] {
+                    copy!(to.route, path, route);
+                    (to.port_index, to.sl) = (path.port == 2, path.sl);
+                }
                 to.encode().to_vec()
             }
         };

@@ -38,12 +38,8 @@ pub(crate) fn map_page(
 ) -> Result<Loan<UnmapIcm>> {
     let size = u64::from(RECORD_PAGE_SIZE);
     let start = hca.plan.uarc.base + u64::from(uar.value) * u64::from(UARC_SIZE);
-    map_at(
-        &hca.engine,
-        start + u64::from(page) * size,
-        size,
-        [(dma_address, size)].into_iter(),
-    )
+    let (address, blocks) = (start + u64::from(page) * size, [(dma_address, size)]);
+    map_at(&hca.engine, address, size, blocks.into_iter())
 }
 
 /// Sets the count of WQEs that have been posted, or of CQEs that have been read.
@@ -76,21 +72,15 @@ impl RecordMode for MemFree {
 
     fn record(&self, hca: &Hca, kind: RecordType, number: u32) -> Result<(u32, Record)> {
         let has_doorbell = matches!(kind, RecordType::CQ_ARM | RecordType::SQ);
-        let pool = if has_doorbell {
-            &self.records.from_start
-        } else {
-            &self.records.from_end
+        let pool = match has_doorbell {
+            true => &self.records.from_start,
+            false => &self.records.from_end,
         };
         let place = |nth, count: u32| if has_doorbell { nth } else { count - 1 - nth };
         let record = pool.alloc(|nth| {
             let page = hca.queue_buffer(RECORD_PAGE_SIZE)?;
-            let loan = map_page(
-                hca,
-                &hca.uar,
-                place(nth, PAGES_PER_UAR),
-                page.dma_address(0)?,
-            )?;
-            Ok((loan, page))
+            let (nth, address) = (place(nth, PAGES_PER_UAR), page.dma_address(0)?);
+            Ok((map_page(hca, &hca.uar, nth, address)?, page))
         })?;
         let words = DoorbellRecord {
             number,
@@ -117,20 +107,14 @@ impl CqMode for MemFree {
     }
 
     fn prepare_arm(cqn: u32, record: &Record, request: ArmRequest) -> Result<CqDoorbell> {
-        let (sequence, command) = (request.sequence, request.command());
+        let doorbell = request.doorbell(cqn);
         let words = DoorbellRecord {
             counter: request.consumer,
             number: cqn,
             kind: RecordType::CQ_ARM,
-            sequence,
-            command,
+            sequence: doorbell.sequence,
+            command: doorbell.command,
         };
-        record.write(words.encode())?;
-        Ok(CqDoorbell {
-            sequence,
-            command,
-            cqn,
-            param: request.consumer,
-        })
+        record.write(words.encode()).map(|()| doorbell)
     }
 }

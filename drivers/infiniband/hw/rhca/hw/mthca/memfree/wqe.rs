@@ -5,11 +5,11 @@
 use super::{records::set_counter, MemFree};
 use crate::{
     hw::mthca::{
-        wqe::{Rq, WqeMode, WqeWriter},
+        wqe::{Rq, WqeMode, Writer},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Batch, Doorbells, RecvWqes, SegmentWriter},
+    queue::{Batch, Doorbells, RecvWqes},
 };
 use prm::{
     infinihost::Link,
@@ -43,7 +43,7 @@ impl WqeMode for MemFree {
     fn put_destination(
         _: &Sq<Self>,
         _counter: u32,
-        out: &mut WqeWriter<'_>,
+        out: &mut Writer<'_>,
         to: &DatagramSegment,
     ) -> Result {
         out.put(to)

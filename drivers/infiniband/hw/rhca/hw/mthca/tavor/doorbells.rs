@@ -39,12 +39,8 @@ impl EqMode for Tavor {
     }
 
     fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
-        ring_eq(
-            &hca.doorbells,
-            TavorEqCommand::SET_CI,
-            eqn,
-            consumer & (size - 1),
-        )?;
+        let index = consumer & (size - 1);
+        ring_eq(&hca.doorbells, TavorEqCommand::SET_CI, eqn, index)?;
         match arm {
             true => ring_eq(&hca.doorbells, TavorEqCommand::ARM, eqn, 0),
             false => Ok(()),

@@ -5,11 +5,11 @@
 use super::Tavor;
 use crate::{
     hw::mthca::{
-        wqe::{Rq, WqeMode, WqeWriter, LINK_WORD},
+        wqe::{Rq, WqeMode, Writer, LINK_WORD},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Batch, Doorbells, SegmentWriter},
+    queue::{Batch, Doorbells},
 };
 use prm::{
     infinihost::{Link, TavorDatagramSegment},
@@ -29,7 +29,7 @@ impl WqeMode for Tavor {
     fn put_destination(
         sq: &Sq<Self>,
         counter: u32,
-        out: &mut WqeWriter<'_>,
+        out: &mut Writer<'_>,
         to: &DatagramSegment,
     ) -> Result {
         out.put(&TavorDatagramSegment {
