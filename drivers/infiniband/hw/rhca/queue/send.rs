@@ -90,8 +90,13 @@ impl<'a, O: WriteOrder> WqeWriter<'a, O> {
     /// Appends the last `bytes` of a segment of any length, and pads it to a [`WQE_UNIT`].
     pub(crate) fn end_segment(&mut self, bytes: &[u8]) -> Result {
         self.bytes(bytes)?;
-        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
+        self.pad();
         Ok(())
+    }
+
+    /// The same for a segment that has all its bytes.
+    pub(crate) fn pad(&mut self) {
+        self.len = self.len.next_multiple_of(WQE_UNIT as usize);
     }
 
     /// Writes `flags` as the second half of the first segment. Returns the WQE's size in

@@ -153,7 +153,8 @@ pub(crate) fn put_inline(out: &mut Writer<'_>, mut data: &[u8]) -> Result {
         out.bytes(piece)?;
         data = rest;
     }
-    out.end_segment(&[])
+    out.pad();
+    Ok(())
 }
 
 /// A QP's receive queue, which the card takes in order, or an SRQ, whose WQEs are linked.
