@@ -477,3 +477,25 @@ layout! {
         multicast_receive_packets: u64 = 0x40[63:0],
     }
 }
+
+/// The data of a subnet management packet.
+pub type SmpData = [u8; 64];
+
+impl Smp {
+    /// A Get of `attribute`, for a port's own agent.
+    pub fn get(attribute: SubnetAttribute, modifier: u32) -> Self {
+        let header = MadHeader {
+            base_version: 1,
+            class: Class::SUBNET,
+            class_version: 1,
+            method: Method::GET,
+            attribute: attribute.0,
+            modifier,
+            ..Default::default()
+        };
+        Self {
+            header,
+            ..Default::default()
+        }
+    }
+}

@@ -156,6 +156,18 @@ layout! {
         length: u64 = 0x18[63:0],
     }
 
+    /// The doorbell record of a receive queue or SRQ.
+    pub struct ReceiveRecord[4] {
+        /// The requests posted.
+        counter: u16 = 0x00[15:0],
+    }
+
+    /// The first segment of an SRQ's request.
+    pub struct SrqNextSegment[16] {
+        /// The request after it.
+        next_index: u16 = 0x00[15:0],
+    }
+
     /// What a send WQE of QP0 or QP1 repeats of its headers, in its third and fourth words.
     pub struct MlxRoute[8] {
         /// Send on VL 15.

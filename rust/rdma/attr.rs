@@ -32,6 +32,8 @@ flags! {
         MEM_WINDOW = IB_DEVICE_MEM_WINDOW,
         /// IP checksums on UD.
         UD_IP_CSUM = IB_DEVICE_UD_IP_CSUM,
+        /// IP checksums on raw packet queue pairs.
+        RAW_IP_CSUM = IB_DEVICE_RAW_IP_CSUM,
         /// Extended reliable connections.
         XRC = IB_DEVICE_XRC,
         /// Fast registration and invalidation.
@@ -52,6 +54,14 @@ flags! {
         UD_TSO = IBK_UD_TSO,
         /// Can keep a QP's own multicast from it.
         BLOCK_MULTICAST_LOOPBACK = IBK_BLOCK_MULTICAST_LOOPBACK,
+    }
+}
+
+flags! {
+    /// What raw packet queue pairs can do.
+    pub struct RawPacketCaps(u32) {
+        /// IP checksums.
+        IP_CSUM = IB_RAW_PACKET_CAP_IP_CSUM,
     }
 }
 
@@ -128,6 +138,8 @@ mirror! {
         max_cqe: u32,
         /// Memory regions.
         max_mr: u32,
+        /// Memory windows.
+        max_mw: u32,
         /// Protection domains.
         max_pd: u32,
         /// Address handles.
@@ -166,6 +178,8 @@ mirror! {
         hca_core_clock: u64,
         /// Completion queue moderation.
         cq_caps: Moderation,
+        /// What raw packet queue pairs can do.
+        raw_packet_caps: RawPacketCaps,
     }
 }
 

@@ -124,10 +124,11 @@ pub struct Completion {
 ///
 /// # Invariants
 ///
-/// The first `filled` entries are initialised.
+/// The first `filled` entries are initialised. `device` is alive during `'a`.
 pub struct Completions<'a> {
     entries: &'a mut [MaybeUninit<ib_wc>],
     filled: usize,
+    device: *mut bindings::ib_device,
 }
 
 impl Completions<'_> {
@@ -135,6 +136,16 @@ impl Completions<'_> {
     #[inline]
     pub fn is_full(&self) -> bool {
         self.filled == self.entries.len()
+    }
+
+    /// Looks up the index of a P_Key in the core's cache of the table of `port`.
+    pub fn pkey_index(&self, port: u8, pkey: u16) -> Option<u16> {
+        let mut index = 0;
+        // SAFETY: The device is alive. The core checks the port, and takes its cache's lock with
+        // interrupts off.
+        let result =
+            unsafe { bindings::ib_find_cached_pkey(self.device, port.into(), pkey, &mut index) };
+        (result == 0).then_some(index)
     }
 
     /// Adds the completion of request `id` of `qp`. It is dropped if there is no room, or if the
@@ -183,6 +194,8 @@ pub struct CqInit {
     pub vector: u32,
     /// Completions carry time stamps.
     pub timestamps: bool,
+    /// The device may write over completions that have not been polled.
+    pub ignores_overrun: bool,
     /// Notifies its owner.
     pub handle: Arc<CqHandle>,
 }
@@ -252,6 +265,7 @@ unsafe extern "C" fn create<T: CompletionQueues>(
     bundle: *mut bindings::uverbs_attr_bundle,
 ) -> c_int {
     const TIMESTAMPS: u32 = bindings::IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
+    const IGNORE_OVERRUN: u32 = bindings::IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
     const BUFFERS: [u32; 5] = [
         bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_VA,
         bindings::UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH,
@@ -262,7 +276,7 @@ unsafe extern "C" fn create<T: CompletionQueues>(
     // SAFETY: By the callback contract. The attachment is dropped with the queue.
     from_result(|| unsafe {
         let attr = &*attr;
-        if attr.flags & !TIMESTAMPS != 0 {
+        if attr.flags & !(TIMESTAMPS | IGNORE_OVERRUN) != 0 {
             return Err(EOPNOTSUPP);
         }
         if attr.cqe == 0 {
@@ -278,7 +292,8 @@ unsafe extern "C" fn create<T: CompletionQueues>(
         let init = CqInit {
             entries: attr.cqe,
             vector: attr.comp_vector,
-            timestamps: attr.flags != 0,
+            timestamps: attr.flags & TIMESTAMPS != 0,
+            ignores_overrun: attr.flags & IGNORE_OVERRUN != 0,
             handle: handle.clone(),
         };
         let (data, entries) = driver::<T>((*cq).device).create_cq(init, user)?;
@@ -355,13 +370,19 @@ unsafe extern "C" fn poll<T: CompletionQueues>(
         return 0;
     };
     // SAFETY: By the callback contract, `entries` has room for `count` and is ours for the call.
-    let ((driver, cq), entries) = unsafe {
+    let (device, (driver, cq), entries) = unsafe {
         (
+            (*cq).device,
             open::<T>(cq),
             core::slice::from_raw_parts_mut(entries.cast(), count),
         )
     };
-    let mut out = Completions { entries, filled: 0 };
+    // INVARIANT: The queue keeps its device alive.
+    let mut out = Completions {
+        entries,
+        filled: 0,
+        device,
+    };
     match driver.poll_cq(cq, &mut out) {
         // What has been taken from the queue must reach the caller.
         Err(error) if out.filled == 0 => error.to_errno(),

@@ -8,11 +8,16 @@ use crate::{
 };
 use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{
+    alloc::flags::__GFP_ZERO,
     error::{from_result, to_result},
-    mm::virt::VmaNew,
-    page::{PAGE_SHIFT, PAGE_SIZE},
+    mm::virt::{flags, VmaNew},
+    page::{Page, PAGE_SHIFT, PAGE_SIZE},
     pci,
     prelude::*,
+    sync::{
+        barrier::{smp_mb, Write},
+        new_mutex, Arc, Mutex,
+    },
     types::{Opaque, ScopeGuard},
 };
 
@@ -38,11 +43,45 @@ pub struct IoPage {
     pub mode: MapMode,
 }
 
+/// A page of RAM that the driver writes, and that processes may read.
+#[pin_data]
+pub struct InfoPage {
+    page: Page,
+    #[pin]
+    writing: Mutex<()>,
+}
+
+impl InfoPage {
+    /// Makes a page of zeros.
+    pub fn new() -> Result<Arc<Self>> {
+        let page = Page::alloc_page(GFP_KERNEL | __GFP_ZERO)?;
+        Arc::pin_init(
+            pin_init!(Self { page, writing <- new_mutex!(()) }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// Writes `bytes` at `offset`. Processes see that after all earlier writes.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result {
+        let _guard = self.writing.lock();
+        smp_mb(Write);
+        // SAFETY: `bytes` is valid for its length. The lock keeps other writers out, and the kernel
+        // never reads the page.
+        unsafe { self.page.write_raw(bytes.as_ptr(), offset, bytes.len()) }
+    }
+}
+
+/// What an entry shows.
+enum Shown {
+    Io(IoPage),
+    Info(Arc<InfoPage>),
+}
+
 /// The core counts the references to `core`, and [`free`] frees the box after the last.
 #[repr(C)]
 struct Entry {
     core: Opaque<rdma_user_mmap_entry>,
-    page: IoPage,
+    page: Shown,
 }
 
 /// An entry that is in its context's table. Dropping it lets no further mapping find it.
@@ -95,6 +134,15 @@ impl MmapEntries<'_> {
 
     /// Lets the process map `page` at the page offset `index`, which must be free.
     pub fn offer(&mut self, index: usize, page: IoPage) -> Result {
+        self.insert(index, Shown::Io(page))
+    }
+
+    /// The same for a page of RAM. A process keeps its mapping when the device is removed.
+    pub fn offer_info(&mut self, index: usize, page: Arc<InfoPage>) -> Result {
+        self.insert(index, Shown::Info(page))
+    }
+
+    fn insert(&mut self, index: usize, page: Shown) -> Result {
         let index = index.try_into()?;
         let core = Opaque::zeroed();
         let entry = KBox::into_raw(KBox::new(Entry { core, page }, GFP_KERNEL)?).cast();
@@ -118,7 +166,7 @@ impl MmapEntries<'_> {
 
 /// # Safety
 ///
-/// `entry` came from [`MmapEntries::offer`], and nothing refers to it any more.
+/// `entry` came from [`MmapEntries::insert`], and nothing refers to it any more.
 pub(crate) unsafe extern "C" fn free(entry: *mut rdma_user_mmap_entry) {
     // SAFETY: By the safety requirement, it is the first member of a boxed `Entry`.
     drop(unsafe { KBox::from_raw(entry.cast::<Entry>()) });
@@ -130,6 +178,22 @@ fn frame(parent: &pci::Device, page: IoPage) -> Result<usize> {
         return Err(EINVAL);
     }
     Ok(((parent.resource_start(page.bar)? + page.offset) >> PAGE_SHIFT).try_into()?)
+}
+
+fn make_read_only(area: &VmaNew) -> Result {
+    area.try_clear_maywrite()
+        .and(area.try_clear_mayexec())
+        .map_err(|_| EPERM)
+}
+
+fn map_info(area: &VmaNew, info: &InfoPage) -> Result {
+    // A shared mapping of a file that was opened for reading lacks `SHARED`.
+    if area.end() - area.start() != PAGE_SIZE || area.flags() & flags::MAYSHARE == 0 {
+        return Err(EINVAL);
+    }
+    make_read_only(area)?;
+    area.set_dontexpand();
+    area.set_mixedmap().vm_insert_page(area.start(), &info.page)
 }
 
 /// # Safety
@@ -158,14 +222,15 @@ pub(crate) unsafe extern "C" fn mmap<T: Driver>(
         let entry = NonNull::new(entry).ok_or(EINVAL)?.as_ptr();
         // SAFETY: The call above took this reference.
         let _reference = ScopeGuard::new(|| unsafe { bindings::rdma_user_mmap_entry_put(entry) });
-        // SAFETY: Only `offer` inserts entries in a context of ours, and `page` never changes.
-        let page = unsafe { (*entry.cast::<Entry>()).page };
-
+        // SAFETY: Only `insert` puts entries in a context of ours, `page` never changes, and we hold a
+        // reference to the entry.
+        let page = match unsafe { &(*entry.cast::<Entry>()).page } {
+            Shown::Io(page) => *page,
+            Shown::Info(info) => return map_info(area, info).map(|()| 0),
+        };
         let frame = frame(&shared.common.parent, page)?;
         if page.mode == MapMode::ReadOnly {
-            area.try_clear_maywrite()
-                .and(area.try_clear_mayexec())
-                .map_err(|_| EPERM)?;
+            make_read_only(area)?;
         }
         let combine = page.mode == MapMode::WriteCombining;
         // SAFETY: This is the context's mmap operation, and the frame lies in its device's BAR. The

@@ -107,7 +107,7 @@ pub trait MemoryExtensions: Memory {
     /// The driver's part of a memory window.
     type Mw: Keyed;
 
-    /// Changes a user's region, which keeps its key.
+    /// Changes a user's region. It may get another key.
     fn rereg_user_mr(
         &self,
         mr: &mut Self::Mr,
@@ -320,7 +320,10 @@ unsafe extern "C" fn rereg_user_mr<T: MemoryExtensions>(
             access: changes(bindings::IB_MR_REREG_ACCESS).then_some(Access(access)),
         };
         User::from_raw(udata).ok_or(EINVAL).and_then(|user| {
-            driver::<T>((*mr).device).rereg_user_mr(&mut *Region::slot(mr), change, user)
+            let data = &mut *Region::<T::Mr>::slot(mr);
+            driver::<T>((*mr).device).rereg_user_mr(data, change, user)?;
+            ((*mr).lkey, (*mr).rkey) = (data.key(), data.key());
+            Ok(())
         })
     };
     // Null tells the core that the region was changed in place.

@@ -27,6 +27,8 @@ enumeration! {
         XrcInitiator = IB_QPT_XRC_INI,
         /// The receiving end of XRC.
         XrcTarget = IB_QPT_XRC_TGT,
+        /// Ethernet frames, whose headers its owner writes.
+        RawPacket = IB_QPT_RAW_PACKET,
     }
 }
 

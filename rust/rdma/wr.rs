@@ -11,7 +11,7 @@ use crate::{
     mr::{Access, Region},
     qp::QueuePairs,
 };
-use core::marker::PhantomData;
+use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{error::to_result, prelude::*};
 
 /// An entry of a scatter or gather list.
@@ -160,6 +160,8 @@ pub struct Registration<'a, M> {
     pub length: u64,
     /// The size of its pages.
     pub page_size: u32,
+    /// The L_Key that covers all DMA addresses in the queue pair's protection domain.
+    pub local_dma_lkey: u32,
 }
 
 /// What a send does. Immediate data is in CPU order.
@@ -265,7 +267,8 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
     /// `raw` is in the list.
     #[inline]
     unsafe fn parse(&self, raw: *const ib_send_wr) -> Result<SendWr<'a, T::Mr, T::Ah>> {
-        // SAFETY: The request is valid, and so are the objects that it names. It is the start of
+        // SAFETY: The queue pair keeps its protection domain alive, if it has one.
+        // The request is valid, and so are the objects that it names. It is the start of
         // an `ib_ud_wr` on a datagram queue pair, and elsewhere of the structure that its opcode
         // calls for. Only that structure is read.
         unsafe {
@@ -321,6 +324,8 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
                         iova: (*reg.mr).iova,
                         length: (*reg.mr).length,
                         page_size: (*reg.mr).page_size,
+                        local_dma_lkey: (*NonNull::new((*self.qp).pd).ok_or(EINVAL)?.as_ptr())
+                            .local_dma_lkey,
                     })
                 }
                 _ => return Err(EINVAL),

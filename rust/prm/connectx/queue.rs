@@ -9,6 +9,8 @@ use crate::{
     wqe::{MlxRoute, SendOpcode, Syndrome},
 };
 
+pub use crate::wqe::{ReceiveRecord, SrqNextSegment};
+
 /// The opcode of the last entry in a resized CQ's old ring.
 pub const CQE_RESIZE: u8 = 0x16;
 /// The opcode of a failed request's completion.
@@ -53,11 +55,6 @@ impl Value for Signaled {
 }
 
 layout! {
-    /// The doorbell record of a receive queue or SRQ.
-    pub struct ReceiveRecord[4] {
-        /// The requests posted.
-        counter: u16 = 0x00[15:0],
-    }
 
     /// The doorbell record of a CQ.
     pub struct CqRecord[8] {
@@ -122,11 +119,6 @@ layout! {
         immediate: u32 = 0x0c[31:0],
     }
 
-    /// The first segment of an SRQ's request.
-    pub struct SrqNextSegment[16] {
-        /// The request after it.
-        next_index: u16 = 0x00[15:0],
-    }
 
     /// Precedes the headers of an LSO send, which are padded to 16 bytes with it.
     pub struct LsoSegment[4] {

@@ -5,21 +5,26 @@
 //! [`verbs`] is the device of the families whose objects the driver numbers. [`mthca`] and [`mlx4`]
 //! supply their parts of it, and [`mlx5`] has a device of its own. The other modules are libraries.
 
+mod ah;
 mod completion;
 mod counters;
+mod datapath;
 mod events;
 mod flush;
 mod mlx4;
 mod mlx5;
 mod mthca;
 mod pinned;
+mod ports;
 mod qp_state;
+mod record_pages;
 mod verbs;
 
 use crate::{hw::Family, pci::StopListener, prelude::*, util::Listed};
 use core::fmt::Display;
 use events::DeviceEvents;
 use rdma::{
+    context::Udata,
     device::{Builder, Driver, Identity, Registration},
     name::Place,
 };
@@ -96,4 +101,9 @@ impl<F: IbFamily> Client<F> {
         self.aftercare.events.flusher.await_flush();
         self.device.note_place(place);
     }
+}
+
+/// Tells a process the number of its new object.
+fn reply_number(data: Udata<'_>, number: u32) -> Result {
+    data.reply::<rhca_uapi::NumberResp>(|reply| reply.mandatory(|r| &mut r.number, number))
 }

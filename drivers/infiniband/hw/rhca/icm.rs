@@ -25,7 +25,7 @@ pub(crate) mod srq;
 mod table;
 
 pub(crate) use area::{map_at, Area};
-pub(crate) use cq::{ArmRequest, CqEqs, CqOps, CqRequest};
+pub(crate) use cq::{arm_doorbell, CqEqs, CqOps, CqRequest};
 pub(crate) use eq::{event_bit, lower_intx, EqOps};
 pub(crate) use hca::{query_fw, watch_health, Described, Hca, Pools};
 pub(crate) use hcr::Hcr;
@@ -34,11 +34,14 @@ pub(crate) use mcg::{max_members, Groups, MgmOps};
 pub(crate) use mpt::{Mpt, MptOps, Region, Rights};
 pub(crate) use mtt::{Mtt, MttWriter, MTT_ENTRY_SIZE};
 pub(crate) use pool::{Number, Pool, Residence};
-pub(crate) use port::{query_attribute, PortOps, SmpData};
+pub(crate) use port::{query_attribute, PortOps};
 pub(crate) use qp::{KernelQp, QpNumber, QpOps, RESET_FROM_ANY_STATE, SPECIAL_QPS_OF_A_KIND};
 pub(crate) use srq::{SrqOps, SrqRequest};
 
-use crate::{prelude::*, queue::OwnerBit};
+use crate::{
+    prelude::*,
+    queue::{Entry, RingFormat},
+};
 use core::fmt;
 
 /// A family that is built on this library.
@@ -47,7 +50,7 @@ pub(crate) trait IcmFamily: Send + Sync + Sized + 'static {
     const READS_CONTEXTS_BACK: bool;
 
     /// What the owner bit of its EQEs and CQEs means.
-    type OwnerBit: OwnerBit;
+    type OwnerBit: RingFormat<Entry = Entry>;
     /// Lets the card reach the memory of a kernel queue, for as long as it lives.
     type Mapping: Send + Sync;
 

@@ -3,6 +3,7 @@
 //! Queues in host memory, as every family has them: rings that the card fills, work queues that it
 //! reads, their doorbells, and the owners to whom their events go.
 
+mod counted;
 pub(crate) mod cq;
 pub(crate) mod doorbell;
 pub(crate) mod owners;
@@ -11,11 +12,12 @@ pub(crate) mod ring;
 pub(crate) mod send;
 pub(crate) mod wq;
 
-pub(crate) use cq::{CqReader, Taken};
+pub(crate) use counted::CountedRq;
+pub(crate) use cq::{ArmRequest, CqReader, Taken};
 pub(crate) use doorbell::{Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE};
-pub(crate) use owners::{CqOwner, Owners, PortOwner, QueueOwner};
+pub(crate) use owners::{CqOwner, Owners, PortChange, PortOwner, QueueOwner, QP_EVENTS};
 pub(crate) use recv::{FreeList, RecvQueue, RecvWqes};
-pub(crate) use ring::{Entry, OwnerBit, OwnerFlag, PassParity, Ring};
+pub(crate) use ring::{Entry, OwnerFlag, PassParity, Ring, RingFormat};
 pub(crate) use send::{
     flags_and_immediate, hand_over, SendQueue, WqeWriter, WriteOrder, CONTROL_SIZE, MAX_WQE_SIZE,
 };

@@ -4,7 +4,7 @@
 
 use super::{Code, Inbox};
 use crate::prelude::*;
-use prm::layout::Value;
+use prm::{cmd::MAILBOX_SIZE, layout::Value};
 
 /// The arguments of a command, other than its mailboxes.
 #[derive(Default)]
@@ -64,6 +64,11 @@ pub(crate) trait Command {
 
     /// Returns the arguments, and fills the input mailbox if the command has one.
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args>;
+
+    /// The most bytes that [`Self::input`] writes. Only a chain of blocks can hold more than a page.
+    fn input_size(&self) -> usize {
+        MAILBOX_SIZE
+    }
 
     /// The bytes that the card may write to the output mailbox.
     fn reply_size(&self) -> usize {

@@ -126,16 +126,22 @@ impl Engine {
             .inspect_err(|failure| self.stop_if_silent(failure))
     }
 
-    /// As [`Self::run`], with the start of the output mailbox copied to `reply`.
-    pub(crate) fn run_into(&self, command: &impl Command, reply: &mut [u8]) -> Result {
-        let mut read = |mailboxes: &Mailboxes, _| mailboxes.read_reply(reply);
+    /// As [`Self::run`], with the start of the output mailbox copied to `reply`. Returns the immediate
+    /// output.
+    pub(crate) fn run_into(&self, command: &impl Command, reply: &mut [u8]) -> Result<u64> {
+        let mut output = 0;
+        let mut read = |mailboxes: &Mailboxes, immediate| {
+            output = immediate;
+            mailboxes.read_reply(reply)
+        };
         self.run_reading(command, &mut read, params::command_timeout())
             .inspect_err(|failure| self.stop_if_silent(failure))
-            .map_err(|failure| self.report(failure))
+            .map_err(|failure| self.report(failure))?;
+        Ok(output)
     }
 
     fn stop_if_silent(&self, failure: &Failure) {
-        if failure.is_silence() {
+        if failure.cause.is_silence() {
             // Firmware that has died says why, and that makes a better message than the time-out.
             self.state.check_health();
             self.state.stop(failure);
@@ -163,7 +169,7 @@ impl Engine {
         read: ReadReply<'_>,
         timeout: Delta,
     ) -> Result<(), Failure> {
-        let prepare = |mailboxes: &mut Mailboxes| mailboxes.prepare(command);
+        let prepare = |mailboxes: &mut Mailboxes| mailboxes.prepare(&self.card().function, command);
         self.execute(&prepare, read, timeout)
             .map_err(|cause| self.failure(command, cause))
     }
@@ -208,11 +214,16 @@ impl Engine {
             self.check_running()?;
             self.transport.post(&message, mailboxes, ticket)
         };
-        let immediate = self.observe(&message, token, || match ticket.by_event {
+        let outcome = self.observe(&message, token, || match ticket.by_event {
             true => claim.run(timeout, |_| post()),
             false => claim.poll(post, || self.poll(&message, ticket, timeout)?),
-        })?;
-        self.finish(&message, mailboxes, immediate, read)
+        });
+        let result =
+            outcome.and_then(|immediate| self.finish(&message, mailboxes, immediate, read));
+        if !result.is_err_and(Cause::is_silence) {
+            claim.mailboxes_mut()?.shrink();
+        }
+        result
     }
 
     fn execute_alone(

@@ -68,6 +68,15 @@ impl From<Error> for Cause {
 }
 
 impl Cause {
+    /// Whether the card has failed to answer, as only a dead one does.
+    pub(super) fn is_silence(self) -> bool {
+        use Cause::*;
+        match self {
+            Timeout | Busy | NoSlot | Gone | WrongToken => true,
+            Status(..) | Syndrome(..) | Undelivered(_) | Stopped | Driver(_) => false,
+        }
+    }
+
     /// Its errno. `of_status` gives that of a refusal by the firmware.
     pub(super) fn errno(self, of_status: impl FnOnce(Code) -> Error) -> Error {
         match self {
@@ -92,15 +101,6 @@ impl Failure {
     /// Whether the firmware refused the command with `status`.
     pub(crate) fn is(&self, status: impl Into<Code>) -> bool {
         matches!(self.cause, Cause::Status(given, _) if given == status.into())
-    }
-
-    /// Whether the card has failed to answer, as only a dead one does.
-    pub(super) fn is_silence(&self) -> bool {
-        use Cause::*;
-        match self.cause {
-            Timeout | Busy | NoSlot | Gone | WrongToken => true,
-            Status(..) | Syndrome(..) | Undelivered(_) | Stopped | Driver(_) => false,
-        }
     }
 }
 

@@ -47,17 +47,22 @@ pub(crate) struct Message {
     pub(crate) outbox: Payload,
 }
 
-/// Room for [`MAILBOX_SIZE`] bytes.
 struct Mailbox {
     memory: Buffer,
+    /// The bytes of data that it holds.
+    size: usize,
     framing: Framing,
 }
 
 impl Mailbox {
-    fn new(function: &Arc<Function>, framing: Framing) -> Result<Self> {
-        let Framing { data, stride } = framing;
-        let memory = Buffer::new(function, MAILBOX_SIZE / data * stride)?;
-        Ok(Self { memory, framing })
+    fn new(function: &Arc<Function>, framing: Framing, size: usize) -> Result<Self> {
+        let blocks = size.div_ceil(framing.data.get());
+        let memory = Buffer::new(function, blocks.checked_mul(framing.stride).ok_or(ENOMEM)?)?;
+        Ok(Self {
+            memory,
+            size,
+            framing,
+        })
     }
 
     /// Cuts `len` bytes from `start` at the ends of blocks. Gives each piece's place in memory, and
@@ -104,7 +109,7 @@ pub(crate) struct Inbox<'a> {
 impl Inbox<'_> {
     pub(crate) fn bytes(&mut self, bytes: &[u8]) -> Result {
         let offset = *self.len;
-        if bytes.len() > MAILBOX_SIZE - offset {
+        if bytes.len() > self.mailbox.size.saturating_sub(offset) {
             return Err(EINVAL);
         }
         *self.len += bytes.len().next_multiple_of(4);
@@ -126,37 +131,52 @@ pub(crate) struct Mailboxes {
     outbox: Mailbox,
     /// How much of the input mailbox the last command wrote.
     written: usize,
+    /// Stands in for the input mailbox, for one command that is too long for that.
+    long: Option<Mailbox>,
 }
 
 impl Mailboxes {
     pub(super) fn new(function: &Arc<Function>, framing: Framing) -> Result<Self> {
         Ok(Self {
-            inbox: Mailbox::new(function, framing)?,
-            outbox: Mailbox::new(function, framing)?,
+            inbox: Mailbox::new(function, framing, MAILBOX_SIZE)?,
+            outbox: Mailbox::new(function, framing, MAILBOX_SIZE)?,
             written: 0,
+            long: None,
         })
     }
 
     /// Clears what earlier commands left, and writes this one's input.
-    pub(super) fn prepare(&mut self, command: &impl Command) -> Result<Message> {
+    pub(super) fn prepare(
+        &mut self,
+        function: &Arc<Function>,
+        command: &impl Command,
+    ) -> Result<Message> {
         self.inbox.clear(self.written)?;
         self.outbox.clear(command.reply_size())?;
-        self.written = 0;
-        let args = command.input(&mut Inbox {
-            mailbox: &self.inbox,
-            len: &mut self.written,
-        })?;
+        let (size, mut long_len) = (command.input_size(), 0);
+        let long = (size > MAILBOX_SIZE).then(|| Mailbox::new(function, self.inbox.framing, size));
+        (self.written, self.long) = (0, long.transpose()?);
+        let (mailbox, len) = match &self.long {
+            Some(long) => (long, &mut long_len),
+            None => (&self.inbox, &mut self.written),
+        };
+        let args = command.input(&mut Inbox { mailbox, len })?;
         Ok(Message {
             opcode: command.opcode(),
             args,
-            inbox: self.inbox.payload(self.written)?,
+            inbox: mailbox.payload(*len)?,
             outbox: self.outbox.payload(command.reply_size())?,
         })
     }
 
+    /// Frees the memory of a long command, which the card must have finished with.
+    pub(super) fn shrink(&mut self) {
+        self.long = None;
+    }
+
     /// The memory of the input mailbox, and that of the output mailbox.
     pub(crate) fn memory(&self) -> [&Buffer; 2] {
-        [&self.inbox.memory, &self.outbox.memory]
+        [self.long.as_ref().unwrap_or(&self.inbox), &self.outbox].map(|mailbox| &mailbox.memory)
     }
 
     pub(super) fn read_reply(&self, bytes: &mut [u8]) -> Result {

@@ -2,11 +2,20 @@
 
 //! Turning the parts of a CQE that the families share into a work completion.
 
+use crate::prelude::*;
 use prm::wqe::{SendOpcode, Syndrome};
 use rdma::cq::{Completion, CompletionFlags, Opcode, Status};
 
 /// The bytes that an atomic operation returns.
 const ATOMIC_SIZE: u32 = 8;
+
+/// Log2 of the size of a ring for `entries` CQEs, of at most `max_cqes`. One slot always stays empty.
+pub(super) fn log_cq_size(max_cqes: u32, entries: u32) -> Result<u8> {
+    match (1..=max_cqes).contains(&entries) {
+        true => Ok((entries + 1).next_power_of_two().trailing_zeros() as u8),
+        false => Err(EINVAL),
+    }
+}
 
 /// What a CQE says, in any family.
 pub(crate) struct PolledCqe {

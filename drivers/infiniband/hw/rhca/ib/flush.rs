@@ -41,7 +41,7 @@ impl Task for Round {
     }
 }
 
-pub(super) struct Flusher(Pin<KBox<Work<Round>>>);
+pub(crate) struct Flusher(Pin<KBox<Work<Round>>>);
 
 impl Flusher {
     pub(super) fn new(state: &Arc<CardState>) -> Result<Self> {

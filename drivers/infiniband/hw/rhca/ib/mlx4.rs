@@ -14,6 +14,7 @@ mod send;
 
 use super::{
     pinned::UserPages,
+    record_pages::{RecordPages, UserRecord},
     verbs::{uar_page, DeviceVerbs, IbDevice, Verbs},
 };
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
     prelude::*,
     queue::{CONTROL_SIZE, WQE_UNIT},
 };
-use context::{Context, UserRecord};
+use context::Context;
 use core::fmt;
 use prm::{checked::Location, cmd::cap, connectx::bmme, wqe::RemoteSegment};
 use rdma::{
@@ -101,7 +102,7 @@ fn context_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
 }
 
 impl DeviceVerbs for Mlx4 {
-    type Context = Arc<Context>;
+    type Context = Context;
     type UserRing = UserPages;
     type UserRecords = Option<UserRecord>;
 
@@ -165,7 +166,7 @@ impl DeviceVerbs for Mlx4 {
         uar: Number,
         data: Udata<'_>,
         pages: &mut MmapEntries<'_>,
-    ) -> Result<Arc<Context>> {
+    ) -> Result<Context> {
         let (limits, doorbells) = (&self.hca().limits, uar_page(&uar));
         pages.offer(abi::MMAP_UAR, doorbells)?;
         if self.features.blueflame.size != 0 {
@@ -182,7 +183,8 @@ impl DeviceVerbs for Mlx4 {
             pages.offer(abi::MMAP_CLOCK, IoPage { bar, offset, mode })?;
         }
         context_reply(self, data)?;
-        Context::new(uar)
+        let records = RecordPages::new()?;
+        Ok(Context { records, uar })
     }
 
     fn mmap_offset(&self, asked: usize) -> Result<usize> {

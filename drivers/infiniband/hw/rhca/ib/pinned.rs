@@ -11,18 +11,25 @@ use crate::{
 use kext::pci::Function;
 use prm::cmd::ICM_PAGE_SHIFT;
 use rdma::{
-    mr::Access,
+    mr::{Access, UserRange},
     umem::{Pinner, Umem},
 };
 
 /// Dropping this unpins the memory, or on a stopped card leaves that to the reset.
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     /// `None` only while it is dropped.
     umem: Option<Umem>,
     function: Arc<Function>,
 }
 
 impl Pinned {
+    pub(super) fn new(card: &Card, umem: Umem) -> Self {
+        Self {
+            umem: Some(umem),
+            function: card.function.clone(),
+        }
+    }
+
     /// Pins the page of doorbell records at `address`. Returns its DMA address too.
     pub(super) fn record_page(
         card: &Card,
@@ -31,11 +38,7 @@ impl Pinned {
     ) -> Result<(Self, u64)> {
         let mut umem = pinner.pin(address, RECORD_PAGE_SIZE.into(), Access::LOCAL_WRITE)?;
         let dma_address = umem.pages(RECORD_PAGE_SIZE as usize, address)?.next();
-        let pinned = Self {
-            umem: Some(umem),
-            function: card.function.clone(),
-        };
-        Ok((pinned, dma_address.ok_or(EINVAL)?))
+        Ok((Self::new(card, umem), dma_address.ok_or(EINVAL)?))
     }
 }
 
@@ -74,4 +77,13 @@ impl UserPages {
     pub(super) fn is_writable(&self) -> bool {
         self.umem.as_ref().is_some_and(Umem::is_writable)
     }
+}
+
+/// Fails for a region that is empty, or whose addresses wrap.
+pub(super) fn check_range(range: UserRange) -> Result {
+    let last = range
+        .length
+        .checked_sub(1)
+        .and_then(|last| range.iova.checked_add(last));
+    last.map(drop).ok_or(EINVAL)
 }

@@ -96,6 +96,14 @@ pub(super) fn reported_attributes(
     })
 }
 
+/// Checks the numbers of reads and atomics in `attr` against a card's limits.
+pub(super) fn check_depths(attr: &QpAttr, max_requester: u32, max_responder: u32) -> Result {
+    let within = |depth: Option<u8>, limit| u32::from(depth.unwrap_or(0)) <= limit;
+    let fits =
+        within(attr.max_rd_atomic, max_requester) && within(attr.max_dest_rd_atomic, max_responder);
+    fits.then_some(()).ok_or(EINVAL)
+}
+
 /// Log2 of the room for `depth` reads and atomics.
 fn log_depth(depth: Option<u8>) -> u8 {
     let room = u32::from(depth.unwrap_or(0)).next_power_of_two();
@@ -224,7 +232,7 @@ impl<'a> Transition<'a> {
                 QpType::Rc => Service::RC,
                 QpType::Uc => Service::UC,
                 QpType::Ud => Service::UD,
-                QpType::Smi | QpType::Gsi => Service::MLX,
+                QpType::Smi | QpType::Gsi | QpType::RawPacket => Service::MLX,
                 QpType::XrcInitiator | QpType::XrcTarget => Service::XRC,
             },
             migration: match attr.migration {

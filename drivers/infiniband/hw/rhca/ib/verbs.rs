@@ -10,31 +10,31 @@ pub(super) mod device;
 pub(super) mod gsi;
 mod mad;
 pub(super) mod mr;
-mod poll;
+
 pub(super) mod port;
 pub(super) mod qp;
 pub(super) mod send;
 pub(super) mod srq;
-mod work;
 
 pub(crate) use cq::CqVerbs;
 pub(crate) use device::{uar_page, DeviceVerbs, User, UserQueue};
 pub(crate) use gsi::MadHeaders;
 pub(crate) use mr::{Mr, MrVerbs};
-pub(crate) use port::{PortVerbs, Ports};
+pub(crate) use port::{reported_path, route, PortVerbs};
 pub(crate) use qp::{QpContextVerbs, QpRequest, QpVerbs, UserQp};
-pub(crate) use send::{
-    datagram_segment, put_atomic, put_gather_list, put_operation, SendRequest, SendVerbs,
-};
+pub(crate) use send::{datagram_segment, SendRequest, SendVerbs};
 pub(crate) use srq::SrqVerbs;
 
-use super::{events::DeviceEvents, IbFamily};
+use super::{
+    completion::PolledCqe, datapath::DataPath, events::DeviceEvents, ports::Ports, reply_number,
+    IbFamily,
+};
 use crate::{
     cmd::Loan,
     hw::Family,
-    icm::{commands::ConfSpecialQp, EqOps, Groups, Interrupts, MgmOps},
+    icm::{commands::ConfSpecialQp, CqOps, EqOps, Groups, Interrupts, MgmOps, QpOps, SrqOps},
     prelude::*,
-    queue::{Owners, PortOwner},
+    queue::{ArmRequest, Entry, Owners, PortOwner},
     util::Listed,
 };
 use core::fmt::Display;
@@ -44,7 +44,6 @@ use prm::{
 };
 use rdma::{
     attr::Guid,
-    context::Udata,
     device::{Builder, Identity, NodeDesc},
 };
 
@@ -61,6 +60,34 @@ pub(crate) trait Verbs:
     /// Installs the verbs that only this family has, as far as this card has them.
     fn install_extras(&self, builder: Builder<IbDevice<Self>>) -> Builder<IbDevice<Self>> {
         builder
+    }
+}
+
+impl<F: Verbs> DataPath for F {
+    type Cqes = F::OwnerBit;
+    type CqRecords = <F as CqOps>::CqRecords;
+    type Sq = <F as QpOps>::Sq;
+    type Rq = <F as QpOps>::Rq;
+    type SrqQueue = <F as SrqOps>::SrqQueue;
+    type SendState = gsi::SpecialQp;
+
+    #[inline]
+    fn parse_cqe(cqe: &Entry) -> PolledCqe {
+        <F as CqVerbs>::parse_cqe(cqe)
+    }
+
+    fn flush_next_wqe(cqe: &mut Entry, queue: &Buffer, offset: usize) -> Result<bool> {
+        <F as CqVerbs>::flush_next_wqe(cqe, queue, offset)
+    }
+
+    #[inline]
+    fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result {
+        CqOps::update_cq(self, cqn, records, consumer, freed)
+    }
+
+    #[inline]
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result {
+        CqOps::arm_cq(self, cqn, records, request)
     }
 }
 
@@ -82,7 +109,8 @@ impl<F: Verbs> IbDevice<F> {
     /// Takes the ports, and readies them.
     fn new(hw: &Arc<F>, owners: &Arc<Owners>, events: &Arc<DeviceEvents>) -> Result<Self> {
         let special_qps = hw.place_special_qps()?;
-        let (ports, mut owned_ports) = (Ports::new(hw, &events.handle)?, KVec::new());
+        let (hca, mut owned_ports) = (hw.hca(), KVec::new());
+        let ports = Ports::new(hw, &events.handle, &hca.ports, hca.limits.log_max_message)?;
         for port in 1..=ports.count() {
             owned_ports.push(owners.ports.list(port.into(), ports.clone())?, GFP_KERNEL)?;
             F::prepare_port(&ports, port)?;
@@ -133,9 +161,4 @@ impl<F: Verbs> IbFamily for F {
         let (card, version) = (self.hca().card(), self.hca().firmware.version);
         card.info(format_args!("{name}: firmware {version}"));
     }
-}
-
-/// Tells a process the number of its new object.
-fn reply_number(data: Udata<'_>, number: u32) -> Result {
-    data.reply::<rhca_uapi::NumberResp>(|reply| reply.mandatory(|r| &mut r.number, number))
 }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cmd::Loan,
     prelude::*,
-    queue::{CqOwner, Owners},
+    queue::{ArmRequest, CqOwner, Owners},
     util::Listed,
 };
 
@@ -71,37 +71,17 @@ pub(crate) trait CqOps: IcmFamily {
     fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result;
 }
 
-/// A request for a CQ's next event.
-#[derive(Clone, Copy)]
-pub(crate) struct ArmRequest {
-    /// CQEs from this consumer index on count.
-    pub(crate) consumer: u32,
-    /// One more than the events that the CQ has had, modulo 4.
-    pub(crate) sequence: u8,
-    pub(crate) solicited_only: bool,
-}
-
-impl ArmRequest {
-    pub(crate) fn new(consumer: u32, past_events: u32, solicited_only: bool) -> Self {
-        Self {
-            consumer,
-            sequence: (past_events.wrapping_add(1) % 4) as u8,
-            solicited_only,
-        }
-    }
-
-    /// The doorbell for it, on a card that has doorbell records.
-    pub(crate) fn doorbell(self, cqn: u32) -> CqDoorbell {
-        let command = match self.solicited_only {
-            true => CqCommand::ARM_SOLICITED,
-            false => CqCommand::ARM,
-        };
-        CqDoorbell {
-            sequence: self.sequence,
-            command: command.0,
-            cqn,
-            param: self.consumer,
-        }
+/// The doorbell that arms a CQ, on a card that has doorbell records.
+pub(crate) fn arm_doorbell(cqn: u32, request: ArmRequest) -> CqDoorbell {
+    let command = match request.solicited_only {
+        true => CqCommand::ARM_SOLICITED,
+        false => CqCommand::ARM,
+    };
+    CqDoorbell {
+        sequence: request.sequence,
+        command: command.0,
+        cqn,
+        param: request.consumer,
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cmd::Loan,
     prelude::*,
-    queue::{Owners, Ring},
+    queue::{Owners, PortChange, Ring, QP_EVENTS},
 };
 use kernel::str::CString;
 use kext::io::Registers;
@@ -22,17 +22,6 @@ use prm::{
 
 /// Room for the completion of every command slot, and for bursts of asynchronous events.
 pub(super) const CONTROL_EQES: u32 = 2048;
-
-const QP_EVENTS: [EventType; 8] = [
-    EventType::PATH_MIGRATED,
-    EventType::PATH_MIGRATION_FAILED,
-    EventType::COMM_ESTABLISHED,
-    EventType::SQ_DRAINED,
-    EventType::WQ_CATASTROPHIC,
-    EventType::WQ_INVALID_REQUEST,
-    EventType::WQ_ACCESS_ERROR,
-    EventType::LAST_WQE_REACHED,
-];
 
 /// The part of a family that runs EQs.
 pub(crate) trait EqOps: IcmFamily {
@@ -221,7 +210,11 @@ impl<F: EqOps> Eq<F> {
             (EventType::PORT_CHANGE, subtype) => {
                 let event::PortEvent { port } = Layout::decode(&eqe.data);
                 let owner = owners.ports.find(port.into());
-                owner.inspect(|owner| owner.link_changed(port, subtype == event::PORT_ACTIVE));
+                let change = match subtype {
+                    event::PORT_ACTIVE => PortChange::Active,
+                    _ => PortChange::Down,
+                };
+                owner.inspect(|owner| owner.changed(port, change));
             }
             (EventType::PORT_MANAGEMENT, _) => {
                 let port = event::PortInfoEvent::decode(&eqe.data).port;

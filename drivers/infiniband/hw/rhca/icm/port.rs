@@ -10,10 +10,7 @@ use crate::{
     cmd::{Engine, Loan},
     prelude::*,
 };
-use prm::mad::{Class, MadHeader, Method, Smp, SubnetAttribute};
-
-/// The data of a subnet management packet.
-pub(crate) type SmpData = [u8; 64];
+use prm::mad::{Smp, SmpData, SubnetAttribute};
 
 /// The part of a family that runs InfiniBand ports. They are numbered from 1.
 pub(crate) trait PortOps: IcmFamily {
@@ -36,20 +33,7 @@ pub(crate) fn query_attribute(
     attribute: SubnetAttribute,
     modifier: u32,
 ) -> Result<SmpData> {
-    let header = MadHeader {
-        base_version: 1,
-        class: Class::SUBNET,
-        class_version: 1,
-        method: Method::GET,
-        attribute: attribute.0,
-        modifier,
-        ..Default::default()
-    };
-    let mad = Smp {
-        header,
-        ..Default::default()
-    }
-    .encode();
+    let mad = Smp::get(attribute, modifier).encode();
     let reply = engine.run(&MadIfc {
         port,
         mad: &mad,

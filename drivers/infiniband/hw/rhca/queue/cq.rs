@@ -2,7 +2,7 @@
 
 //! The consumer's end of a CQ: reading CQEs in order, and removing those of one QP.
 
-use super::{Entry, OwnerBit, Ring};
+use super::{Ring, RingFormat};
 use crate::prelude::*;
 
 /// What became of a CQE that was offered to a consumer.
@@ -17,13 +17,33 @@ pub(crate) enum Taken {
     No,
 }
 
+/// A request for a CQ's next event.
+#[derive(Clone, Copy)]
+pub(crate) struct ArmRequest {
+    /// CQEs from this consumer index on count.
+    pub(crate) consumer: u32,
+    /// One more than the events that the CQ has had, modulo 4.
+    pub(crate) sequence: u8,
+    pub(crate) solicited_only: bool,
+}
+
+impl ArmRequest {
+    pub(crate) fn new(consumer: u32, past_events: u32, solicited_only: bool) -> Self {
+        Self {
+            consumer,
+            sequence: (past_events.wrapping_add(1) % 4) as u8,
+            solicited_only,
+        }
+    }
+}
+
 pub(crate) struct CqReader<O> {
     ring: Ring<O>,
     /// The consumer index.
     consumer: u32,
 }
 
-impl<O: OwnerBit> CqReader<O> {
+impl<O: RingFormat> CqReader<O> {
     pub(crate) fn new(ring: Ring<O>) -> Self {
         Self { ring, consumer: 0 }
     }
@@ -41,7 +61,7 @@ impl<O: OwnerBit> CqReader<O> {
     #[inline(always)]
     pub(crate) fn read(
         &mut self,
-        mut take: impl FnMut(&mut Entry) -> Result<Taken>,
+        mut take: impl FnMut(&mut O::Entry) -> Result<Taken>,
     ) -> Result<u32> {
         let mut freed = 0;
         while freed < self.ring.size {
@@ -66,7 +86,7 @@ impl<O: OwnerBit> CqReader<O> {
 
     /// Removes the waiting CQEs that `goes` picks, and keeps the others in order. Returns how many
     /// were freed.
-    pub(crate) fn purge(&mut self, mut goes: impl FnMut(&Entry) -> bool) -> Result<u32> {
+    pub(crate) fn purge(&mut self, mut goes: impl FnMut(&O::Entry) -> bool) -> Result<u32> {
         let (start, mut waiting) = (self.consumer, 0);
         while waiting < self.ring.size && self.ring.peek(start.wrapping_add(waiting))?.is_some() {
             waiting += 1;
@@ -92,15 +112,15 @@ impl<O: OwnerBit> CqReader<O> {
 #[kunit_tests(rhca_cq)]
 mod tests {
     use super::*;
-    use crate::queue::ring::{OwnerFlag, PassParity};
+    use crate::queue::ring::{Entry, OwnerFlag, PassParity};
     use kext::dma::Buffer;
 
-    fn reader<O: OwnerBit>(stride: usize) -> Result<CqReader<O>> {
+    fn reader<O: RingFormat<Entry = Entry>>(stride: usize) -> Result<CqReader<O>> {
         Ring::new(8, stride, Buffer::for_test).map(CqReader::new)
     }
 
     /// Writes CQEs as a card does, each with one of `marks` in its first byte.
-    fn produce<O: OwnerBit>(cq: &CqReader<O>, marks: &[u8]) -> Result {
+    fn produce<O: RingFormat<Entry = Entry>>(cq: &CqReader<O>, marks: &[u8]) -> Result {
         for (&mark, nth) in marks.iter().zip(0..) {
             let mut cqe = Entry::default();
             cqe[0] = mark;
@@ -110,7 +130,10 @@ mod tests {
     }
 
     /// The marks of the next CQEs, up to `room` of them.
-    fn consume<O: OwnerBit>(cq: &mut CqReader<O>, room: usize) -> Result<KVec<u8>> {
+    fn consume<O: RingFormat<Entry = Entry>>(
+        cq: &mut CqReader<O>,
+        room: usize,
+    ) -> Result<KVec<u8>> {
         let mut marks = KVec::new();
         let freed = cq.read(|cqe| match marks.len() < room {
             true => Ok(marks.push(cqe[0], GFP_KERNEL).map(|()| Taken::Whole)?),
@@ -120,7 +143,7 @@ mod tests {
         Ok(marks)
     }
 
-    fn three_passes<O: OwnerBit>(mut cq: CqReader<O>) -> Result {
+    fn three_passes<O: RingFormat<Entry = Entry>>(mut cq: CqReader<O>) -> Result {
         for _ in 0..5 {
             assert!(!cq.has_cqe());
             produce(&cq, &[1, 2, 3, 4, 5])?;
@@ -137,7 +160,7 @@ mod tests {
         three_passes(reader::<PassParity>(64)?)
     }
 
-    fn purge_every_pattern<O: OwnerBit>(mut cq: CqReader<O>) -> Result {
+    fn purge_every_pattern<O: RingFormat<Entry = Entry>>(mut cq: CqReader<O>) -> Result {
         for pattern in 0..1u32 << 7 {
             let goes = |mark: u8| pattern & (1 << mark) != 0;
             produce(&cq, &[0, 1, 2, 3, 4, 5, 6])?;

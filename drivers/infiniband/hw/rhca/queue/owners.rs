@@ -7,6 +7,18 @@
 use crate::{prelude::*, util::Registry};
 use prm::event::{Eqe, EventType};
 
+/// The events that go to the owner of a QP.
+pub(crate) const QP_EVENTS: [EventType; 8] = [
+    EventType::PATH_MIGRATED,
+    EventType::PATH_MIGRATION_FAILED,
+    EventType::COMM_ESTABLISHED,
+    EventType::SQ_DRAINED,
+    EventType::WQ_CATASTROPHIC,
+    EventType::WQ_INVALID_REQUEST,
+    EventType::WQ_ACCESS_ERROR,
+    EventType::LAST_WQE_REACHED,
+];
+
 /// Whoever a CQ delivers to. Both calls come in interrupt context.
 pub(crate) trait CqOwner: Send + Sync {
     /// The CQ was armed, and has a new CQE.
@@ -21,9 +33,21 @@ pub(crate) trait QueueOwner: Send + Sync {
     fn event(&self, kind: EventType);
 }
 
+/// What a card says has happened to a port.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PortChange {
+    Active,
+    Down,
+    Lid,
+    Pkeys,
+    Guids,
+    /// The subnet manager asks clients to register again.
+    Reregister,
+}
+
 /// The owner of a port. Both calls come in interrupt context.
 pub(crate) trait PortOwner: Send + Sync {
-    fn link_changed(&self, port: u8, is_active: bool);
+    fn changed(&self, port: u8, change: PortChange);
 
     /// The firmware reports what the subnet manager has changed.
     fn management_event(&self, port: u8, eqe: &Eqe);

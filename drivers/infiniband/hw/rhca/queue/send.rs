@@ -29,7 +29,7 @@ pub(crate) trait SendQueue: Send + Sync {
 }
 
 /// How the bytes of a family's send WQE must reach its memory. The default is as they come.
-pub(crate) trait WriteOrder: Default {
+pub(crate) trait WriteOrder {
     /// Writes `bytes` at `offset` in the WQE that lies at `start`.
     #[inline(always)]
     fn write(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
@@ -55,15 +55,24 @@ pub(crate) struct WqeWriter<'a, O> {
 }
 
 impl<'a, O: WriteOrder> WqeWriter<'a, O> {
-    /// Starts WQE `counter` of a queue, just after its first segment.
+    /// Starts WQE `counter` of a queue whose WQEs have one size, just after its first segment.
     #[inline(always)]
-    pub(crate) fn new(memory: &'a Buffer, layout: &WqLayout, counter: u32) -> Self {
+    pub(crate) fn new(memory: &'a Buffer, layout: &WqLayout, counter: u32) -> Self
+    where
+        O: Default,
+    {
+        Self::at(memory, layout.at(counter), 1 << layout.shift, O::default())
+    }
+
+    /// The same for a WQE at `start` that may have `limit` bytes, which is at least that segment.
+    #[inline(always)]
+    pub(crate) fn at(memory: &'a Buffer, start: u32, limit: usize, order: O) -> Self {
         Self {
             memory,
-            start: layout.at(counter) as usize,
+            start: start as usize,
             len: CONTROL_SIZE as usize,
-            limit: MAX_WQE_SIZE.min(1 << layout.shift),
-            order: O::default(),
+            limit: limit.min(MAX_WQE_SIZE),
+            order,
         }
     }
 

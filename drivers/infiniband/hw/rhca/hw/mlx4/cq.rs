@@ -7,8 +7,9 @@ use super::{
     stride, Mlx4, QueueMemory,
 };
 use crate::{
-    icm::{commands::ModifyCq, ArmRequest, CqEqs, CqOps, CqRequest},
+    icm::{arm_doorbell, commands::ModifyCq, CqEqs, CqOps, CqRequest},
     prelude::*,
+    queue::ArmRequest,
 };
 use prm::{
     cmd::cap,
@@ -85,7 +86,7 @@ impl CqOps for Mlx4 {
     }
 
     fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result {
-        let mut doorbell = request.doorbell(cqn);
+        let mut doorbell = arm_doorbell(cqn, request);
         doorbell.param &= INDEX_MASK;
         let words = CqRecord {
             sequence: doorbell.sequence,

@@ -2,11 +2,11 @@
 
 //! ConnectX's QPs, and their part in multicast groups.
 
-use super::{wqe::Rq, Mlx4, QueueMemory, Sq};
+use super::{Mlx4, QueueMemory, Sq};
 use crate::{
     icm::{KernelQp, MgmOps, QpOps, RESET_FROM_ANY_STATE},
     prelude::*,
-    queue::QpLayout,
+    queue::{CountedRq, QpLayout},
 };
 use prm::connectx::QpContext;
 
@@ -25,7 +25,7 @@ impl QpOps for Mlx4 {
     type QpContext = QpContext;
     type QpMemory = QpMemory;
     type Sq = Sq;
-    type Rq = Rq<false>;
+    type Rq = CountedRq<false>;
 }
 
 impl MgmOps for Mlx4 {
@@ -50,7 +50,7 @@ impl Mlx4 {
                 memory: buffer.clone(),
                 layout: layout.send,
             },
-            rq: Rq::new(buffer.clone(), layout.recv, record),
+            rq: CountedRq::new(buffer.clone(), layout.recv, record),
             buffer,
         })
     }

@@ -2,28 +2,28 @@
 
 //! ConnectX's SRQs.
 
-use super::{queue::Mapping, wqe::Rq, Mlx4, QueueMemory};
+use super::{queue::Mapping, Mlx4, QueueMemory};
 use crate::{
     icm::{commands::QuerySrq, Number, SrqOps, SrqRequest},
     prelude::*,
-    queue::WqLayout,
+    queue::{CountedRq, WqLayout},
 };
 use core::marker::PhantomData;
 use prm::connectx::SrqContext;
 
 impl SrqOps for Mlx4 {
     type SrqMemory = QueueMemory;
-    type SrqQueue = Rq<true>;
+    type SrqQueue = CountedRq<true>;
 
     fn kernel_srq(
         &self,
         _srqn: u32,
         _pd: &Arc<Number>,
         layout: WqLayout,
-    ) -> Result<(QueueMemory, Mapping, Rq<true>)> {
+    ) -> Result<(QueueMemory, Mapping, CountedRq<true>)> {
         let buffer = self.hca.queue_buffer(layout.size())?;
         let (memory, mapping, record) = self.map_with_record(&buffer)?;
-        Ok((memory, mapping, Rq::new(buffer, layout, record)))
+        Ok((memory, mapping, CountedRq::new(buffer, layout, record)))
     }
 
     fn srq_context(

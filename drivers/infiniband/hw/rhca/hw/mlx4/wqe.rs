@@ -1,22 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX's kernel work queues.
+//! ConnectX's kernel send queues.
 //!
 //! The card reads up to 2 KiB ahead in a send queue. It knows a new WQE by the owner bit in its first
 //! word, which is the parity of the pass over the queue. It takes each further 64-byte line of the WQE
 //! for valid once that line's first word is no longer a stamp.
 
-use super::queue::Record;
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SendQueue, WqLayout, WqeWriter,
-        WriteOrder, MAX_WQE_SIZE,
+        hand_over, Batch, Doorbells, SendQueue, WqLayout, WqeWriter, WriteOrder, MAX_WQE_SIZE,
     },
 };
 use kernel::sync::barrier::{dma_mb, Write};
 use prm::{
-    connectx::{ControlSegment, ReceiveRecord, SrqNextSegment, INLINE_ALIGN as LINE, STAMP},
+    connectx::{ControlSegment, INLINE_ALIGN as LINE, STAMP},
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
     wqe::{InlineSegment, SendOpcode},
 };
@@ -155,63 +153,4 @@ pub(crate) fn put_inline(out: &mut Writer<'_>, mut data: &[u8]) -> Result {
     }
     out.pad();
     Ok(())
-}
-
-/// A QP's receive queue, which the card takes in order, or an SRQ, whose WQEs are linked.
-pub(crate) struct Rq<const IS_SRQ: bool> {
-    wqes: RecvWqes,
-    record: Record,
-}
-
-impl<const IS_SRQ: bool> Rq<IS_SRQ> {
-    pub(super) fn new(memory: Arc<Buffer>, layout: WqLayout, record: Record) -> Self {
-        let header_size = if IS_SRQ { SrqNextSegment::SIZE } else { 0 };
-        let wqes = RecvWqes {
-            memory,
-            layout,
-            header_size,
-        };
-        Self { wqes, record }
-    }
-
-    fn set_counter(&self, total: u32) -> Result {
-        let counter = total as u16;
-        self.record
-            .write_word(0, &ReceiveRecord { counter }.encode())
-    }
-}
-
-impl<const IS_SRQ: bool> RecvQueue for Rq<IS_SRQ> {
-    fn wqes(&self) -> &RecvWqes {
-        &self.wqes
-    }
-
-    fn clear(&self) -> Result {
-        let layout = &self.wqes.layout;
-        if IS_SRQ {
-            (0..layout.count).try_for_each(|index| self.link(index, layout.index(index + 1)))?;
-            self.wqes.end_all_lists()?;
-        }
-        self.set_counter(0)
-    }
-
-    fn link(&self, index: u32, next: u32) -> Result {
-        let (offset, next_index) = (self.wqes.layout.at(index) as usize, next.try_into()?);
-        let link = SrqNextSegment { next_index };
-        self.wqes.memory.write(offset, &link.encode())
-    }
-
-    fn publish(&self, _previous: u32, _index: u32, _size: u8) -> Result {
-        Ok(())
-    }
-
-    #[inline]
-    fn ring_doorbell(&self, _: &Doorbells, _: &Batch<u8>, total: u32) -> Result {
-        self.set_counter(total)
-    }
-
-    #[inline]
-    fn index_of(&self, index: u32) -> Option<u32> {
-        IS_SRQ.then(|| self.wqes.layout.index(index))
-    }
 }

@@ -7,9 +7,9 @@ use super::{
     Mode, Mthca, QueueMemory,
 };
 use crate::{
-    icm::{commands::ModifyCq, ArmRequest, CqEqs, CqOps, CqRequest, IcmFamily},
+    icm::{commands::ModifyCq, CqEqs, CqOps, CqRequest, IcmFamily},
     prelude::*,
-    queue::Doorbells,
+    queue::{ArmRequest, Doorbells},
 };
 use prm::{
     infinihost::{CqContext, Cqe, RecordType},

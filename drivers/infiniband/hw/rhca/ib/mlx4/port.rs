@@ -4,22 +4,20 @@
 
 use crate::{
     hw::mlx4::Mlx4,
-    ib::verbs::{PortVerbs, Ports},
-    icm::IcmFamily,
+    ib::{
+        ports::{PortAgent, Ports},
+        verbs::PortVerbs,
+    },
+    icm::{query_attribute, IcmFamily},
     prelude::*,
 };
 use prm::{
     connectx::STATIC_RATE_OFFSET,
     event::{Eqe, PortInfoEvent, PortManagement, SlToVlEvent},
-    mad::{MlnxPortInfo, PortInfo, PortState, SubnetAttribute, EXTENDED_SPEEDS},
+    mad::{PortInfo, SmpData, SubnetAttribute},
 };
 use rdma::{ah::Rate, attr::Speed, event::PortEvent};
 
-/// In the vendor's port attribute: the link runs at FDR10.
-const FDR10: u8 = 1;
-// The codes of PortInfo's extended speeds.
-const EXTENDED_FDR: u8 = 1;
-const EXTENDED_EDR: u8 = 2;
 /// The card's code for 2.5 Gb/s, which has the code 2 in a path record.
 const LOWEST_RATE: u8 = 2 + STATIC_RATE_OFFSET;
 /// The card's codes for rates have four bits.
@@ -51,10 +49,7 @@ fn mark_stale(hw: &Mlx4, state: &Mlx4Port) {
     }
 }
 
-impl PortVerbs for Mlx4 {
-    const HAS_FURTHER_AGENTS: bool = true;
-    const MAILBOX_HAS_SOURCE_LID: bool = false;
-
+impl PortAgent for Mlx4 {
     type PortState = Mlx4Port;
 
     fn new_port_state() -> Mlx4Port {
@@ -65,12 +60,8 @@ impl PortVerbs for Mlx4 {
         }
     }
 
-    /// A query that fails has been logged, and the port works without its answer.
-    fn prepare_port(ports: &Ports<Self>, port: u8) -> Result {
-        let capability_mask = ports.port_info(port).map_or(0, |info| info.capability_mask);
-        ports.hw.size_port(port, capability_mask)?;
-        let _ = read_sl_to_vl(ports, port);
-        Ok(())
+    fn query_agent(&self, port: u8, attribute: SubnetAttribute, modifier: u32) -> Result<SmpData> {
+        query_attribute(&self.hca().engine, port, attribute, modifier)
     }
 
     fn before_query(ports: &Ports<Self>, port: u8) -> Result {
@@ -82,20 +73,7 @@ impl PortVerbs for Mlx4 {
     }
 
     fn speed(ports: &Ports<Self>, port: u8, info: &PortInfo) -> Result<Speed> {
-        let has_extended = info.capability_mask & EXTENDED_SPEEDS != 0;
-        let is_fdr10 = || -> Result<bool> {
-            let vendor = ports.query(port, SubnetAttribute::MLNX_PORT_INFO, port.into())?;
-            Ok(MlnxPortInfo::decode(&vendor).link_speed_active & FDR10 != 0)
-        };
-        let speeds = (info.link_speed_ext_active, Speed(info.link_speed_active));
-        Ok(match speeds {
-            // A link that is down reports anything.
-            _ if info.state == PortState::DOWN => Speed::SDR,
-            (EXTENDED_FDR, _) if has_extended => Speed::FDR,
-            (EXTENDED_EDR, _) if has_extended => Speed::EDR,
-            (_, Speed::QDR) if is_fdr10()? => Speed::FDR10,
-            (_, speed) => speed,
-        })
+        ports.extended_speed(port, info)
     }
 
     fn became_active(&self, state: &Mlx4Port) {
@@ -128,6 +106,19 @@ impl PortVerbs for Mlx4 {
             }
             _ => {}
         }
+        Ok(())
+    }
+}
+
+impl PortVerbs for Mlx4 {
+    const HAS_FURTHER_AGENTS: bool = true;
+    const MAILBOX_HAS_SOURCE_LID: bool = false;
+
+    /// A query that fails has been logged, and the port works without its answer.
+    fn prepare_port(ports: &Ports<Self>, port: u8) -> Result {
+        let capability_mask = ports.port_info(port).map_or(0, |info| info.capability_mask);
+        ports.hw.size_port(port, capability_mask)?;
+        let _ = read_sl_to_vl(ports, port);
         Ok(())
     }
 

@@ -52,7 +52,7 @@ fn send_overhead(request: &QpRequest<'_>) -> u32 {
         // The longest RC WQE is a masked compare and swap.
         QpType::Rc => RemoteSegment::SIZE + 2 * AtomicSegment::SIZE,
         QpType::Uc => RemoteSegment::SIZE,
-        QpType::XrcInitiator | QpType::XrcTarget => 0,
+        QpType::XrcInitiator | QpType::XrcTarget | QpType::RawPacket => 0,
     };
     CONTROL_SIZE + segments as u32
 }

@@ -5,8 +5,9 @@
 use crate::{
     hw::mlx4::{Mlx4, QpMemory, MAX_MTU},
     ib::{
+        ports::Ports,
         qp_state::{reported_attributes, Transition},
-        verbs::{Ports, QpContextVerbs},
+        verbs::{reported_path, route, QpContextVerbs},
     },
     icm::IcmFamily,
     prelude::*,
@@ -110,9 +111,9 @@ impl QpContextVerbs for Mlx4 {
             log_rq_stride,
             inline_receive: memory.inline_receive,
             fast_register: setup.privileged,
-            primary: primary_path(t, ports.route(&primary)?),
+            primary: primary_path(t, route(ports, &primary)?),
             alternate: QpPath {
-                route: ports.route(&alternate)?,
+                route: route(ports, &alternate)?,
                 ..attr.alt_path.map(schedule).unwrap_or_default()
             },
             ack_request_frequency: LOG_ACK_FREQUENCY,
@@ -135,7 +136,7 @@ impl QpContextVerbs for Mlx4 {
 
     fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
         let port = |path: &QpPath| 1 + u8::from(path.port_index);
-        let path = |path: &QpPath| ports.reported_path(&path.route, port(path), path.sl);
+        let path = |path: &QpPath| reported_path(ports, &path.route, port(path), path.sl);
         let (primary, alternate) = (&context.primary, &context.alternate);
         let mut attr = reported_attributes(&context.common, path(primary), path(alternate))?;
         (attr.port, attr.rnr_retry) = (Some(port(primary)), Some(context.rnr_retry));

@@ -5,9 +5,9 @@
 use super::mr::page_list;
 use crate::{
     hw::mlx4::{put_inline, Mlx4, Sq, Summary, Writer},
-    ib::verbs::{
-        datagram_segment, put_atomic, put_gather_list, put_operation, MadHeaders, Mr, SendRequest,
-        SendVerbs,
+    ib::{
+        datapath::{put_atomic, put_gather_list, put_operation},
+        verbs::{datagram_segment, MadHeaders, Mr, SendRequest, SendVerbs},
     },
     prelude::*,
     queue::flags_and_immediate,
@@ -140,7 +140,7 @@ impl SendVerbs for Mlx4 {
 mod tests {
     use super::*;
     use crate::{
-        ib::verbs::send::tests::{request, words, LAYOUT, REMOTE, SGES},
+        ib::datapath::segments::tests::{request, words, LAYOUT, REMOTE, SGES},
         queue::send::SendQueue,
     };
     use kernel::sync::Arc;

@@ -5,11 +5,18 @@
 use super::VerbsMode;
 use crate::{
     hw::mthca::Mthca,
-    ib::verbs::{PortVerbs, Ports},
-    icm::IcmFamily,
+    ib::{
+        ports::{PortAgent, Ports},
+        verbs::PortVerbs,
+    },
+    icm::{query_attribute, IcmFamily},
     prelude::*,
 };
-use prm::{checked::PortLimits, mad::PortInfo, qp::AddressVector};
+use prm::{
+    checked::PortLimits,
+    mad::{PortInfo, SmpData, SubnetAttribute},
+    qp::AddressVector,
+};
 use rdma::ah::Rate;
 
 /// PortInfo's code for each width of a link, and its lanes.
@@ -28,14 +35,15 @@ fn link_rate<M: VerbsMode>(ports: &Ports<Mthca<M>>, port: u8) -> u32 {
     ports.get(port).map_or(0, |port| port.state.0.load(Relaxed))
 }
 
-impl<M: VerbsMode> PortVerbs for Mthca<M> {
-    const HAS_FURTHER_AGENTS: bool = false;
-    const MAILBOX_HAS_SOURCE_LID: bool = true;
-
+impl<M: VerbsMode> PortAgent for Mthca<M> {
     type PortState = LinkRate;
 
     fn new_port_state() -> LinkRate {
         LinkRate(Atomic::new(0))
+    }
+
+    fn query_agent(&self, port: u8, attribute: SubnetAttribute, modifier: u32) -> Result<SmpData> {
+        query_attribute(&self.hca().engine, port, attribute, modifier)
     }
 
     fn saw_port_info(rate: &LinkRate, info: &PortInfo) {
@@ -46,6 +54,11 @@ impl<M: VerbsMode> PortVerbs for Mthca<M> {
         rate.0
             .store(u32::from(info.link_speed_active) * lanes, Relaxed);
     }
+}
+
+impl<M: VerbsMode> PortVerbs for Mthca<M> {
+    const HAS_FURTHER_AGENTS: bool = false;
+    const MAILBOX_HAS_SOURCE_LID: bool = true;
 
     /// `ib_mthca` always writes VL 0 in QP1's headers.
     fn gsi_vl(_: &LinkRate, _sl: u8) -> u8 {

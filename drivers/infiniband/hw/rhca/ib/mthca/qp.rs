@@ -50,7 +50,7 @@ fn layout(
         QpType::Ud => (DatagramSegment::SIZE, 0),
         // An atomic operation has its operands where the list starts.
         QpType::Uc | QpType::Rc => (RemoteSegment::SIZE, AtomicSegment::SIZE + DataSegment::SIZE),
-        QpType::XrcInitiator | QpType::XrcTarget => return Err(EOPNOTSUPP),
+        _ => return Err(EOPNOTSUPP),
     };
     if request.flags != CreateFlags::NONE {
         return Err(EOPNOTSUPP);

@@ -6,8 +6,9 @@ use super::VerbsMode;
 use crate::{
     hw::mthca::Mthca,
     ib::{
+        ports::Ports,
         qp_state::{reported_attributes, Transition},
-        verbs::{Ports, QpContextVerbs},
+        verbs::{reported_path, route, QpContextVerbs},
     },
     icm::IcmFamily,
     prelude::*,
@@ -65,7 +66,7 @@ impl<M: VerbsMode> QpContextVerbs for Mthca<M> {
         let may_read = attr.max_rd_atomic.unwrap_or(0) > 0;
         let path = |path: AltPath, has_port: bool| -> Result<QpPath> {
             Ok(QpPath {
-                route: ports.route(&path)?,
+                route: route(ports, &path)?,
                 port: if has_port { path.address.port } else { 0 },
                 sl: path.address.sl,
                 rnr_retry: attr.rnr_retry.unwrap_or(0),
@@ -93,7 +94,7 @@ impl<M: VerbsMode> QpContextVerbs for Mthca<M> {
     }
 
     fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
-        let path = |path: &QpPath| ports.reported_path(&path.route, path.port, path.sl);
+        let path = |path: &QpPath| reported_path(ports, &path.route, path.port, path.sl);
         let (primary, alternate) = (&context.primary, &context.alternate);
         let mut attr = reported_attributes(&context.common, path(primary), path(alternate))?;
         (attr.port, attr.rnr_retry) = (Some(primary.port), Some(primary.rnr_retry));

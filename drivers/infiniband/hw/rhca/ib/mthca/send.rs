@@ -5,8 +5,9 @@
 use super::VerbsMode;
 use crate::{
     hw::mthca::{Mthca, Sq, Summary},
-    ib::verbs::{
-        datagram_segment, put_gather_list, put_operation, MadHeaders, SendRequest, SendVerbs,
+    ib::{
+        datapath::{put_gather_list, put_operation},
+        verbs::{datagram_segment, MadHeaders, SendRequest, SendVerbs},
     },
     prelude::*,
     queue::{flags_and_immediate, WqeWriter},
@@ -67,7 +68,7 @@ mod tests {
     use super::*;
     use crate::{
         hw::mthca::Tavor,
-        ib::verbs::send::tests::{request, words, LAYOUT, REMOTE, SGES},
+        ib::datapath::segments::tests::{request, words, LAYOUT, REMOTE, SGES},
         queue::send::SendQueue,
     };
     use kernel::sync::Arc;

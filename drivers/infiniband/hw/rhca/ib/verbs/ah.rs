@@ -1,24 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Address handles.
-//!
-//! A handle is plain data, which each send copies to where the card reads it. So creating one takes
-//! nothing from the card, and it may be destroyed as soon as its sends are posted.
+//! The verbs on address handles.
 
 use super::{IbDevice, Verbs};
-use crate::{icm::Number, prelude::*};
+use crate::{
+    ib::ah::{self, PATH_BITS_MASK},
+    icm::Number,
+    prelude::*,
+};
 use prm::qp::AddressVector;
 use rdma::ah::{Addresses, AhAttr};
 
-/// A LID has at most seven path bits. The core does not check that.
-pub(super) const PATH_BITS_MASK: u8 = 0x7f;
-
-pub(crate) struct Ah {
-    pub(crate) attr: AhAttr,
-    pub(crate) vector: AddressVector,
-    /// QP0 or QP1 has been given a send to it.
-    pub(super) has_had_mad: Atomic<bool>,
-}
+pub(crate) type Ah = ah::Ah<AddressVector>;
 
 impl<F: Verbs> Addresses for IbDevice<F> {
     type Ah = Ah;
@@ -41,14 +34,7 @@ impl<F: Verbs> Addresses for IbDevice<F> {
             ..Default::default()
         };
         F::finish_address_vector(&mut vector, &self.ports.get(attr.port)?.limits)?;
-        if vector.overflow().is_some() {
-            return Err(EINVAL);
-        }
-        Ok(Ah {
-            attr: *attr,
-            vector,
-            has_had_mad: Atomic::new(false),
-        })
+        Ah::new(attr, vector)
     }
 
     fn query_ah(&self, ah: &Ah) -> AhAttr {

@@ -2,10 +2,11 @@
 
 //! The verbs on completion queues (CQs).
 
-use super::{poll::Poller, reply_number, DeviceVerbs, IbDevice, User, UserQueue, Verbs};
+use super::{reply_number, DeviceVerbs, IbDevice, User, UserQueue, Verbs};
 use crate::{
     ib::{
-        completion::PolledCqe,
+        completion::{log_cq_size, PolledCqe},
+        datapath::Poller,
         flush::{Flushable, Flusher},
     },
     icm::{cq, CqOps, CqRequest},
@@ -13,7 +14,7 @@ use crate::{
     queue::{Entry, Ring},
     util::Listed,
 };
-use prm::checked::Limits;
+
 use rdma::{
     cq::{CompletionQueues, Completions, CqInit},
     event::CqHandle,
@@ -113,19 +114,17 @@ impl<F: Verbs> Cq<F> {
     }
 }
 
-/// Log2 of the size of a ring for `entries` CQEs. One slot always stays empty.
-fn log_size(limits: &Limits, entries: u32) -> Result<u8> {
-    match (1..=limits.max_cqes).contains(&entries) {
-        true => Ok((entries + 1).next_power_of_two().trailing_zeros() as u8),
-        false => Err(EINVAL),
-    }
-}
-
 impl<F: Verbs> CompletionQueues for IbDevice<F> {
     type Cq = Cq<F>;
 
     fn create_cq(&self, init: CqInit, user: Option<User<'_, F>>) -> Result<(Cq<F>, u32)> {
-        let (hw, log_size) = (&*self.hw, log_size(&self.hw.hca().limits, init.entries)?);
+        let (hw, log_size) = (
+            &*self.hw,
+            log_cq_size(self.hw.hca().limits.max_cqes, init.entries)?,
+        );
+        if init.ignores_overrun {
+            return Err(EOPNOTSUPP);
+        }
         let request = CqRequest {
             log_size,
             vector: init.vector as usize,
@@ -141,7 +140,10 @@ impl<F: Verbs> CompletionQueues for IbDevice<F> {
     }
 
     fn resize_cq(&self, cq: &Cq<F>, entries: u32, user: User<'_, F>) -> Result<u32> {
-        let (hw, log_size) = (&*self.hw, log_size(&self.hw.hca().limits, entries)?);
+        let (hw, log_size) = (
+            &*self.hw,
+            log_cq_size(self.hw.hca().limits.max_cqes, entries)?,
+        );
         let Backing::User(backing) = &cq.0.backing else {
             return Err(EINVAL);
         };

@@ -26,7 +26,7 @@ pub(crate) struct MadHeaders {
 
 /// The attributes of QP0 or QP1 that go into its headers.
 #[derive(Default)]
-pub(super) struct SpecialQp {
+pub(crate) struct SpecialQp {
     pub(super) pkey_index: u16,
     qkey: u32,
     psn: u32,

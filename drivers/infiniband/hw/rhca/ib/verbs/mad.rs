@@ -5,8 +5,16 @@
 //! Unless the firmware has port management events, the driver snoops on what the subnet manager sets,
 //! and raises the events for it.
 
-use super::{IbDevice, PortVerbs, Ports, Verbs};
-use crate::{cmd::Bytes, ib::counters::empty_reply, icm::commands::MadIfc, prelude::*};
+use super::{IbDevice, PortVerbs, Verbs};
+use crate::{
+    cmd::Bytes,
+    ib::{
+        counters::empty_reply,
+        ports::{is_for_firmware, Ports},
+    },
+    icm::commands::MadIfc,
+    prelude::*,
+};
 use prm::{
     cmd::{cap, MadSource, Status, MAD_IFC_IGNORE_BKEY, MAD_IFC_IGNORE_MKEY},
     mad::{Class, MadHeader, MadStatus, Method, PortInfo, Smp, SubnetAttribute as Attribute},
@@ -17,25 +25,8 @@ use rdma::{
     mad::{Agents, Arrival, Outcome, Request},
 };
 
-/// Subnet management attributes from here on are vendors' own.
-const VENDOR_ATTRIBUTES: u16 = 0xff00;
-
 fn is_subnet(header: &MadHeader) -> bool {
     matches!(header.class, Class::SUBNET | Class::SUBNET_DIRECTED)
-}
-
-fn is_for_firmware<F: PortVerbs>(header: &MadHeader) -> bool {
-    let is_request = matches!(header.method, Method::GET | Method::SET);
-    match header.class {
-        Class::SUBNET | Class::SUBNET_DIRECTED => {
-            (is_request || header.method == Method::TRAP_REPRESS)
-                && Attribute(header.attribute) != Attribute::SM_INFO
-                && (header.attribute < VENDOR_ATTRIBUTES || F::HAS_FURTHER_AGENTS)
-        }
-        Class::PERFORMANCE | Class::VENDOR1 | Class::VENDOR2 => is_request,
-        Class::CONGESTION => is_request && F::HAS_FURTHER_AGENTS,
-        _ => false,
-    }
 }
 
 /// What MAD_IFC must be told of a MAD's sender.
@@ -90,7 +81,7 @@ impl<F: Verbs> Agents for IbDevice<F> {
                 },
             });
         }
-        if !is_for_firmware::<F>(&header) {
+        if !is_for_firmware(&header, F::HAS_FURTHER_AGENTS) {
             return Ok(Outcome::Ignored);
         }
 

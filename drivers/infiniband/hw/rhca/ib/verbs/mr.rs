@@ -4,7 +4,7 @@
 
 use super::{reply_number, DeviceVerbs, IbDevice, User, Verbs};
 use crate::{
-    ib::pinned::UserPages,
+    ib::pinned::{check_range, UserPages},
     icm::{Mpt, MptOps, Number, Region, Rights},
     prelude::*,
 };
@@ -53,9 +53,7 @@ fn pin<F: MrVerbs>(
     range: UserRange,
     access: Access,
 ) -> Result<UserPages> {
-    if range.length == 0 || range.iova.checked_add(range.length - 1).is_none() {
-        return Err(EINVAL);
-    }
+    check_range(range)?;
     let pin = |access| pinner.pin(range.start, range.length, access);
     // A region that can be changed may be made writable later, if its memory is.
     let umem = match F::HAS_REREGISTRATION && !access.writes() {

@@ -2,15 +2,14 @@
 
 //! The verbs on queue pairs (QPs): creating, modifying, querying and destroying them.
 
-use super::{
-    poll::Attachment, work::WorkQueues, DeviceVerbs, IbDevice, PortVerbs, Ports, User, UserQueue,
-    Verbs,
-};
+use super::{send, DeviceVerbs, IbDevice, PortVerbs, User, UserQueue, Verbs};
 use crate::{
     cmd::Loan,
     ib::{
+        datapath::{Attachments, WorkQueues},
         flush::Flusher,
-        qp_state::{reported_state, QpHistory, QpSetup, Transition},
+        ports::Ports,
+        qp_state::{check_depths, reported_state, QpHistory, QpSetup, Transition},
     },
     icm::{commands::CloseIb, qp, KernelQp, Number, QpNumber, QpOps},
     prelude::*,
@@ -18,7 +17,6 @@ use crate::{
 };
 use prm::qp::QpOptions;
 use rdma::{
-    ah::AhAttr,
     context::Udata,
     event::QpHandle,
     qp::{CreateFlags, QpInit, QueuePairs},
@@ -76,8 +74,7 @@ pub(crate) trait QpContextVerbs: QpOps + PortVerbs {
 /// What only a kernel QP has.
 struct KernelPart<F: Verbs> {
     // In teardown order.
-    /// To its one or two CQs.
-    attachments: KVec<Attachment<F>>,
+    attachments: Attachments<F>,
     queues: Arc<WorkQueues<F>>,
     _mapping: F::Mapping,
 }
@@ -116,26 +113,6 @@ fn usable(kind: QpType, cap: QpCap) -> QpCap {
     }
 }
 
-/// Checks what the card would take for an index or a size. The rest need only fit its field.
-fn check_attributes<F: Verbs>(ports: &Ports<F>, attr: &QpAttr, port: u8) -> Result {
-    attr.port.map(|port| ports.get(port)).transpose()?;
-    if let Some(index) = attr.pkey_index {
-        ports.check_pkey_index(port, index)?;
-    }
-    if let Some(path) = attr.path {
-        ports.checked_route(&AhAttr { port, ..path })?;
-    }
-    if let Some(alt) = &attr.alt_path {
-        ports.checked_route(&alt.address)?;
-        ports.check_pkey_index(alt.address.port, alt.pkey_index)?;
-    }
-    let hca = ports.hw.hca();
-    let within = |depth: Option<u8>, limit| u32::from(depth.unwrap_or(0)) <= limit;
-    let fits = within(attr.max_rd_atomic, hca.limits.max_requester)
-        && within(attr.max_dest_rd_atomic, hca.plan.rdb_per_qp);
-    fits.then_some(()).ok_or(EINVAL)
-}
-
 impl<F: Verbs> Qp<F> {
     fn cap(&self) -> QpCap {
         let QpLayout { send, recv } = &self.setup.layout;
@@ -171,7 +148,9 @@ impl<F: Verbs> Qp<F> {
             now.history.migrated();
         }
         let after = now.history.after(kind, attr, to);
-        check_attributes(ports, attr, after.port)?;
+        let hca = ports.hw.hca();
+        ports.check_attributes(attr, after.port)?;
+        check_depths(attr, hca.limits.max_requester, hca.plan.rdb_per_qp)?;
         let transition = Transition::new(&self.setup, attr, from, &after)?;
         let (options, context) = F::qp_context(ports, &transition, &self.qp.memory)?;
         let queues = self.kernel().map(|kernel| &kernel.queues);
@@ -193,7 +172,7 @@ impl<F: Verbs> Qp<F> {
         now.history = after;
 
         if let Some(queues) = queues.filter(|_| kind.is_special()) {
-            queues.update_special(attr);
+            queues.update_send_state(|special| special.update(attr));
         }
         match (kind, to) {
             (QpType::Smi, QpState::Rtr) => {
@@ -217,9 +196,8 @@ impl<F: Verbs> Qp<F> {
         }
         now.history.reset(&self.setup);
         now.link = None;
-        for attachment in self.kernel().iter().flat_map(|kernel| &kernel.attachments) {
-            // It fails only if a CQE's owner bit flips back. Polling drops what is left then.
-            let _ = attachment.purge(&self.qp.hw);
+        if let Some(kernel) = self.kernel() {
+            kernel.attachments.purge(&self.qp.hw);
         }
     }
 
@@ -275,13 +253,8 @@ fn kernel_backing<F: Verbs>(
     let srq = init.srq.and_then(|srq| srq.queue().cloned());
     let parts = (new.buffer, new.sq, new.rq);
     let queues = WorkQueues::new(setup, parts, srq, init.handle.clone())?;
-    let mut attachments = KVec::new();
-    let count = 1 + usize::from(setup.send_cqn != setup.recv_cqn);
-    for cq in cqs.iter().take(count) {
-        attachments.push(cq.poller()?.attach(&queues)?, GFP_KERNEL)?;
-    }
     let kernel = KernelPart {
-        attachments,
+        attachments: Attachments::new(&queues, cqs[0].poller()?, cqs[1].poller()?)?,
         queues,
         _mapping: new.mapping,
     };
@@ -297,6 +270,9 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
         user: Option<User<'_, F>>,
     ) -> Result<(Self::Qp, u32, QpCap)> {
         let (limits, kind) = (&self.hw.hca().limits, init.kind);
+        if kind == QpType::RawPacket {
+            return Err(EOPNOTSUPP);
+        }
         let cap = usable(kind, init.cap);
         if cap.max_send_wr.max(cap.max_recv_wr) > limits.max_qp_wr
             || cap.max_send_sge.max(cap.max_recv_sge) > limits.max_sge
@@ -379,8 +355,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
     }
 
     fn post_send(&self, qp: &Self::Qp, requests: &mut SendList<'_, Self>) -> Result {
-        let queues = &qp.kernel().ok_or(EINVAL)?.queues;
-        queues.post_send(&self.ports, &self.events.flusher, requests)
+        send::post(self, &qp.kernel().ok_or(EINVAL)?.queues, requests)
     }
 
     fn post_recv(&self, qp: &Self::Qp, requests: &mut RecvList<'_>) -> Result {

@@ -2,16 +2,14 @@
 
 //! The verbs on shared receive queues (SRQs) and XRC domains, and posting to a kernel SRQ.
 
-use super::{
-    cq::Cq, reply_number, send::data_segments, DeviceVerbs, IbDevice, User, UserQueue, Verbs,
-};
+use super::{cq::Cq, reply_number, DeviceVerbs, IbDevice, User, UserQueue, Verbs};
 use crate::{
-    ib::flush::Flusher,
+    ib::datapath::{srq_layout, SharedQueue},
     icm::{commands::ArmSrq, srq, Number, SrqOps, SrqRequest},
     prelude::*,
-    queue::{in_batches, Doorbells, FreeList, RecvQueue, WqLayout, WQE_UNIT},
+    queue::WqLayout,
 };
-use core::cell::Cell;
+
 use rdma::{
     context::Udata,
     cq::{CompletionQueues, CqInit},
@@ -38,60 +36,6 @@ pub(crate) trait SrqVerbs: SrqOps + DeviceVerbs {
 
     fn alloc_xrcd_number(&self) -> Result<Number> {
         Err(EOPNOTSUPP)
-    }
-}
-
-/// The WQEs of a kernel SRQ.
-#[pin_data]
-pub(super) struct SharedQueue<Q> {
-    /// The free WQEs, and the running count of those that have been posted.
-    #[pin]
-    free: SpinLockIrq<(FreeList, u32)>,
-    queue: Q,
-}
-
-impl<Q: RecvQueue> SharedQueue<Q> {
-    fn new(queue: Q) -> Result<Arc<Self>> {
-        queue.clear()?;
-        let free = FreeList::new(&queue.wqes().layout)?;
-        let init = pin_init!(Self { free <- new_spinlock_irq!((free, 0)), queue });
-        Arc::pin_init(init, GFP_KERNEL)
-    }
-
-    fn post(
-        &self,
-        doorbells: &Doorbells,
-        flusher: &Flusher,
-        requests: &mut RecvList<'_>,
-    ) -> Result {
-        let (free, total) = &mut *self.free.lock();
-        let (wqes, total) = (self.queue.wqes(), Cell::from_mut(total));
-        let post = |_| {
-            let Some(request) = requests.next().transpose()? else {
-                return Ok(None);
-            };
-            // An SRQ's context has the size of all its WQEs, so links and doorbells give the size 0.
-            let index = free.post(request.id, |previous, index| {
-                if request.sges.len() > wqes.layout.max_sge as usize {
-                    return Err(EINVAL);
-                }
-                wqes.scatter(index, data_segments(request.sges))?;
-                self.queue.publish(previous, index, 0)
-            })?;
-            total.set(total.get().wrapping_add(1));
-            Ok(Some((index, 0)))
-        };
-        in_batches(post, |batch| {
-            flusher.ring_doorbell(|| self.queue.ring_doorbell(doorbells, batch, total.get()))
-        })
-    }
-
-    /// Frees the WQE that a CQE names by `reference`, and returns its id if it was posted.
-    pub(super) fn retire(&self, reference: u32) -> Option<u64> {
-        let (index, (free, _)) = (self.queue.index_of(reference)?, &mut *self.free.lock());
-        let (id, before) = free.retire(index)?;
-        self.queue.link(before, index).ok()?;
-        Some(id)
     }
 }
 
@@ -131,24 +75,13 @@ pub(crate) struct Xrcd<F: Verbs> {
     pub(super) number: Number,
 }
 
-/// The WQEs of an SRQ, of which one always stays free. Each has one segment before its scatter list.
 fn layout<F: SrqVerbs>(hw: &F, max_wr: u32, max_sge: u32, is_user: bool) -> Result<WqLayout> {
     let limits = &hw.hca().limits;
     if max_wr > limits.max_srq_wr || max_sge > limits.max_srq_sge {
         return Err(EINVAL);
     }
-    let count = match is_user && !F::ROUNDS_USER_QUEUES {
-        true => max_wr + 1,
-        false => (max_wr + 1).next_power_of_two(),
-    };
-    let size = ((1 + max_sge) * WQE_UNIT).max(F::MIN_SRQ_WQE_SIZE);
-    Ok(WqLayout {
-        count,
-        shift: size.next_power_of_two().trailing_zeros(),
-        offset: 0,
-        max_wr: count - 1,
-        max_sge,
-    })
+    let rounds = !is_user || F::ROUNDS_USER_QUEUES;
+    Ok(srq_layout(max_wr, max_sge, F::MIN_SRQ_WQE_SIZE, rounds))
 }
 
 impl<F: Verbs> SharedQueues for IbDevice<F> {
@@ -161,6 +94,7 @@ impl<F: Verbs> SharedQueues for IbDevice<F> {
             entries: 1,
             vector: 0,
             timestamps: false,
+            ignores_overrun: false,
             handle: CqHandle::new()?,
         };
         Ok(Xrcd {

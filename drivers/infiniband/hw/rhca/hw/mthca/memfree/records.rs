@@ -10,9 +10,12 @@ use super::MemFree;
 use crate::{
     cmd::Loan,
     hw::mthca::{cq::CqMode, queue::RecordMode, CqRecords},
-    icm::{commands::UnmapIcm, map_at, ArmRequest, Hca, Number},
+    icm::{arm_doorbell, commands::UnmapIcm, map_at, Hca, Number},
     prelude::*,
-    queue::{doorbell, Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE},
+    queue::{
+        doorbell, ArmRequest, Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE,
+        RECORD_SIZE,
+    },
 };
 use prm::{
     infinihost::{CqContext, DoorbellRecord, RecordType},
@@ -107,7 +110,7 @@ impl CqMode for MemFree {
     }
 
     fn prepare_arm(cqn: u32, record: &Record, request: ArmRequest) -> Result<CqDoorbell> {
-        let doorbell = request.doorbell(cqn);
+        let doorbell = arm_doorbell(cqn, request);
         let words = DoorbellRecord {
             counter: request.consumer,
             number: cqn,

@@ -5,9 +5,9 @@
 use super::Tavor;
 use crate::{
     hw::mthca::{cq::CqMode, eq::EqMode, CqRecords},
-    icm::{ArmRequest, Hca},
+    icm::Hca,
     prelude::*,
-    queue::Doorbells,
+    queue::{ArmRequest, Doorbells},
 };
 use kext::io::Registers;
 use prm::{

@@ -2,15 +2,14 @@
 
 //! Polling and arming a kernel CQ. Only making one, attaching a QP to it and dropping it may sleep.
 
-use super::{work::WorkQueues, Verbs};
+use super::{DataPath, WorkQueues};
 use crate::{
     ib::{
         completion::failed,
         flush::{Flushable, Flusher},
     },
-    icm::ArmRequest,
     prelude::*,
-    queue::{CqReader, Ring, Taken},
+    queue::{ArmRequest, CqReader, Ring, Taken},
 };
 use kernel::rbtree::{RBTree, RBTreeNode};
 use prm::wqe::Syndrome;
@@ -19,15 +18,15 @@ use rdma::{
     event::{CqHandle, QpEvent},
 };
 
-struct PollState<F: Verbs> {
-    reader: CqReader<F::OwnerBit>,
+struct PollState<F: DataPath> {
+    reader: CqReader<F::Cqes>,
     /// How many events the CQ had had when it was last armed. It is armed until the next.
     armed_at: Option<u32>,
     /// The QPs that complete here, by QPN.
     qps: RBTree<u32, Arc<WorkQueues<F>>>,
 }
 
-impl<F: Verbs> PollState<F> {
+impl<F: DataPath> PollState<F> {
     /// Whether polling this CQ of a quiet card would flush a request.
     fn can_flush(&self, cqn: u32) -> bool {
         self.qps.values().any(|queues| queues.can_abandon(cqn))
@@ -35,7 +34,7 @@ impl<F: Verbs> PollState<F> {
 }
 
 #[pin_data]
-pub(super) struct Poller<F: Verbs> {
+pub(crate) struct Poller<F: DataPath> {
     #[pin]
     state: SpinLockIrq<PollState<F>>,
     handle: Arc<CqHandle>,
@@ -43,10 +42,10 @@ pub(super) struct Poller<F: Verbs> {
     records: F::CqRecords,
 }
 
-impl<F: Verbs> Poller<F> {
-    pub(super) fn new(
+impl<F: DataPath> Poller<F> {
+    pub(crate) fn new(
         cqn: u32,
-        ring: Ring<F::OwnerBit>,
+        ring: Ring<F::Cqes>,
         records: F::CqRecords,
         handle: Arc<CqHandle>,
     ) -> Result<Arc<Self>> {
@@ -60,7 +59,7 @@ impl<F: Verbs> Poller<F> {
     }
 
     /// Takes the CQEs of `queues`, until the result is dropped.
-    pub(super) fn attach(self: &Arc<Self>, queues: &Arc<WorkQueues<F>>) -> Result<Attachment<F>> {
+    fn attach(self: &Arc<Self>, queues: &Arc<WorkQueues<F>>) -> Result<Attachment<F>> {
         let node = RBTreeNode::new(queues.setup.qpn, queues.clone(), GFP_KERNEL)?;
         let _replaced = self.state.lock().qps.insert(node);
         Ok(Attachment {
@@ -69,23 +68,24 @@ impl<F: Verbs> Poller<F> {
         })
     }
 
-    pub(super) fn poll(&self, hw: &F, out: &mut Completions<'_>) -> Result {
+    pub(crate) fn poll(&self, hw: &F, out: &mut Completions<'_>) -> Result {
         let PollState { reader, qps, .. } = &mut *self.state.lock();
         let freed = reader.read(|cqe| {
             if out.is_full() {
                 return Ok(Taken::No);
             }
-            let polled = F::parse_cqe(cqe);
+            let mut polled = F::parse_cqe(cqe);
             let queues = qps.get(&polled.qpn);
             let Some((queues, (id, offset))) =
                 queues.and_then(|queues| Some((queues, queues.retire(&polled)?)))
             else {
-                hw.hca().card().warn_ratelimited(format_args!(
+                hw.engine().card().warn_ratelimited(format_args!(
                     "dropped a completion for no request of QPN {:06x}",
                     polled.qpn
                 ));
                 return Ok(Taken::Whole);
             };
+            F::complete(&mut polled, queues, out);
             out.push(&queues.handle, id, &polled.completion);
             match offset.filter(|_| polled.completion.status != Status::Success) {
                 Some(offset) if F::flush_next_wqe(cqe, &queues.memory, offset)? => {
@@ -95,7 +95,7 @@ impl<F: Verbs> Poller<F> {
                 _ => Ok(Taken::Whole),
             }
         })?;
-        if hw.hca().state().is_quiet() {
+        if hw.engine().state.is_quiet() {
             // Owners wait for their requests before they let go of the device.
             for queues in qps.values() {
                 while !out.is_full() {
@@ -115,11 +115,11 @@ impl<F: Verbs> Poller<F> {
         let update = || hw.update_cq(self.cqn, &self.records, consumer, freed);
         match freed {
             0 => Ok(()),
-            _ => hw.hca().state().unless_stopped(update).unwrap_or(Ok(())),
+            _ => hw.engine().state.unless_stopped(update).unwrap_or(Ok(())),
         }
     }
 
-    pub(super) fn arm(&self, hw: &F, flusher: &Flusher, solicited_only: bool) -> Result {
+    pub(crate) fn arm(&self, hw: &F, flusher: &Flusher, solicited_only: bool) -> Result {
         let (mut state, past_events) = (self.state.lock(), self.handle.completions());
         state.armed_at = Some(past_events);
         let request = ArmRequest::new(state.reader.consumer_index(), past_events, solicited_only);
@@ -140,7 +140,6 @@ impl<F: Verbs> Poller<F> {
         state.armed_at.take_if(|_| is_due).is_some()
     }
 
-    /// Removes the CQEs of a QP that is in reset, and so gets no more.
     fn purge(&self, hw: &F, qpn: u32) -> Result {
         let PollState { reader, qps, .. } = &mut *self.state.lock();
         let freed = reader.purge(|cqe| {
@@ -154,7 +153,7 @@ impl<F: Verbs> Poller<F> {
     }
 }
 
-impl<F: Verbs> Flushable for Poller<F> {
+impl<F: DataPath> Flushable for Poller<F> {
     fn raise_due_events(&self) {
         // The handlers may poll, so they run without the lock.
         while let Some(queues) = self.awaiting_last_wqe() {
@@ -171,18 +170,35 @@ impl<F: Verbs> Flushable for Poller<F> {
 }
 
 /// Ties a kernel QP to a CQ.
-pub(super) struct Attachment<F: Verbs> {
+struct Attachment<F: DataPath> {
     poller: Arc<Poller<F>>,
     qpn: u32,
 }
 
-impl<F: Verbs> Attachment<F> {
-    pub(super) fn purge(&self, hw: &F) -> Result {
-        self.poller.purge(hw, self.qpn)
+/// Ties a kernel QP to its one or two CQs.
+pub(crate) struct Attachments<F: DataPath>([Option<Attachment<F>>; 2]);
+
+impl<F: DataPath> Attachments<F> {
+    pub(crate) fn new(
+        queues: &Arc<WorkQueues<F>>,
+        sends: &Arc<Poller<F>>,
+        receives: &Arc<Poller<F>>,
+    ) -> Result<Self> {
+        let first = sends.attach(queues)?;
+        let second = (!Arc::ptr_eq(sends, receives)).then(|| receives.attach(queues));
+        Ok(Self([Some(first), second.transpose()?]))
+    }
+
+    /// Removes the CQEs of a QP that is in reset, and so gets no more.
+    pub(crate) fn purge(&self, hw: &F) {
+        for Attachment { poller, qpn } in self.0.iter().flatten() {
+            // It fails only if a CQE's owner bit flips back. Polling drops what is left then.
+            let _ = poller.purge(hw, *qpn);
+        }
     }
 }
 
-impl<F: Verbs> Drop for Attachment<F> {
+impl<F: DataPath> Drop for Attachment<F> {
     fn drop(&mut self) {
         // The entry is dropped after the lock.
         let _entry = self.poller.state.lock().qps.remove_node(&self.qpn);

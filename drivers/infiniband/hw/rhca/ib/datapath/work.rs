@@ -3,10 +3,7 @@
 //! The two work queues of a kernel QP: posting to them, and retiring their WQEs. Only making and
 //! dropping them may sleep.
 
-use super::{
-    gsi::SpecialQp, send::data_segments, srq::SharedQueue, IbDevice, MadHeaders, Ports,
-    SendRequest, Verbs,
-};
+use super::{segments::data_segments, DataPath, SharedQueue};
 use crate::{
     ib::{completion::PolledCqe, flush::Flusher, qp_state::QpSetup},
     prelude::*,
@@ -14,37 +11,37 @@ use crate::{
 };
 use rdma::{
     event::QpHandle,
-    qp_attr::{QpAttr, QpType},
-    wr::{RecvList, SendList},
+    qp::QueuePairs,
+    wr::{RecvList, SendList, SendWr},
 };
 
 #[pin_data]
-pub(super) struct WorkQueues<F: Verbs> {
+pub(crate) struct WorkQueues<F: DataPath> {
     #[pin]
-    send_lock: SpinLockIrq<SpecialQp>,
+    send_lock: SpinLockIrq<F::SendState>,
     #[pin]
     recv_lock: SpinLockIrq<()>,
     sends: Outstanding,
     receives: Outstanding,
-    sq: F::Sq,
+    pub(crate) sq: F::Sq,
     rq: F::Rq,
     srq: Option<Arc<SharedQueue<F::SrqQueue>>>,
-    pub(super) memory: Arc<Buffer>,
-    pub(super) handle: Arc<QpHandle>,
-    pub(super) setup: QpSetup,
+    pub(crate) memory: Arc<Buffer>,
+    pub(crate) handle: Arc<QpHandle>,
+    pub(crate) setup: QpSetup,
     /// Its owner has asked for the error state.
-    pub(super) in_error: Atomic<bool>,
+    pub(crate) in_error: Atomic<bool>,
 }
 
-impl<F: Verbs> WorkQueues<F> {
-    pub(super) fn new(
+impl<F: DataPath> WorkQueues<F> {
+    pub(crate) fn new(
         setup: &QpSetup,
         (memory, sq, rq): (Arc<Buffer>, F::Sq, F::Rq),
         srq: Option<Arc<SharedQueue<F::SrqQueue>>>,
         handle: Arc<QpHandle>,
     ) -> Result<Arc<Self>> {
         let init = try_pin_init!(Self {
-            send_lock <- new_spinlock_irq!(SpecialQp::default()),
+            send_lock <- new_spinlock_irq!(F::SendState::default()),
             recv_lock <- new_spinlock_irq!(()),
             sends: Outstanding::new(setup.layout.send)?,
             receives: Outstanding::new(setup.layout.recv)?,
@@ -60,7 +57,7 @@ impl<F: Verbs> WorkQueues<F> {
     }
 
     /// Empties both queues, which the card does not have now.
-    pub(super) fn clear(&self) -> Result {
+    pub(crate) fn clear(&self) -> Result {
         {
             let (_send, _recv) = (self.send_lock.lock(), self.recv_lock.lock());
             self.sends.clear();
@@ -72,70 +69,43 @@ impl<F: Verbs> WorkQueues<F> {
         self.rq.clear()
     }
 
-    /// Notes the attributes that QP0 or QP1 puts in its headers.
-    pub(super) fn update_special(&self, attr: &QpAttr) {
-        self.send_lock.lock().update(attr);
+    /// Changes what the family keeps for the send queue.
+    pub(crate) fn update_send_state(&self, update: impl FnOnce(&mut F::SendState)) {
+        update(&mut self.send_lock.lock());
     }
 
-    /// The headers of a `request` on QP0 or QP1.
-    ///
-    /// On a stopped card, which sends are refused decides how long clients wait. The MAD layer waits
-    /// for the answer to a request even if that was flushed, and sends it again until a post fails. The
-    /// CM tells its user that a connection has ended only if the first post of the DREQ succeeds, and
-    /// NFS waits for that. So QP1 takes one send for each address handle: the CM makes a handle for each
-    /// message, and all queries of the SA share one.
-    fn mad_headers(
+    /// Posts `requests`. `write` is given each with its counter, and writes all of its WQE but the words
+    /// that hand that to the card.
+    #[inline(always)]
+    pub(crate) fn post_send<'a, T: QueuePairs>(
         &self,
-        ports: &Ports<F>,
-        special: &mut SpecialQp,
-        request: &SendRequest<'_, F>,
-        list: &SendList<'_, IbDevice<F>>,
-    ) -> Result<MadHeaders> {
-        let to = request.destination.as_ref().ok_or(EINVAL)?;
-        let (port, is_qp1) = (self.setup.special_port, self.setup.kind == QpType::Gsi);
-        let is_first = !to.ah.has_had_mad.xchg(true, Relaxed);
-        if ports.hw.hca().state().is_stopped() && !(is_qp1 && is_first) {
-            return Err(EIO);
-        }
-        let vl = F::gsi_vl(&ports.get(port)?.state, to.ah.attr.sl);
-        let (vl, pkey_index) = match is_qp1 {
-            true => (Some(vl), to.pkey_index),
-            false => (None, special.pkey_index),
-        };
-        special.headers(request, to, vl, list.pkey(port, pkey_index)?)
-    }
-
-    pub(super) fn post_send(
-        &self,
-        ports: &Ports<F>,
+        doorbells: &Doorbells,
         flusher: &Flusher,
-        requests: &mut SendList<'_, IbDevice<F>>,
+        requests: &mut SendList<'a, T>,
+        write: impl Fn(
+            &mut F::SendState,
+            u32,
+            &SendWr<'a, T::Mr, T::Ah>,
+            &SendList<'a, T>,
+        ) -> Result<<F::Sq as SendQueue>::Summary>,
     ) -> Result {
-        let special = &mut *self.send_lock.lock();
+        let state = &mut *self.send_lock.lock();
         let post = |starts_batch| {
             let Some(request) = requests.next().transpose()? else {
                 return Ok(None);
             };
             let counter = self.sends.next(request.sges.len())?;
-            let headers;
-            let mad = match self.setup.kind.is_special() {
-                true => {
-                    headers = self.mad_headers(ports, special, &request, requests)?;
-                    Some(&headers)
-                }
-                false => None,
-            };
-            let wqe = F::write_wqe(&self.sq, counter, &request, mad, self.setup.signal_all)?;
+            let wqe = write(state, counter, &request, requests)?;
             self.sends.add(counter, request.id)?;
             self.sq.publish(counter, &wqe, starts_batch)?;
             Ok(Some((counter, wqe)))
         };
         in_batches(post, |batch| {
-            flusher.ring_doorbell(|| self.sq.ring_doorbell(&ports.hw.hca().doorbells, batch))
+            flusher.ring_doorbell(|| self.sq.ring_doorbell(doorbells, batch))
         })
     }
 
-    pub(super) fn post_recv(
+    pub(crate) fn post_recv(
         &self,
         doorbells: &Doorbells,
         flusher: &Flusher,
@@ -161,7 +131,7 @@ impl<F: Verbs> WorkQueues<F> {
 
     /// Retires the WQE that a CQE names. Returns its id, and unless it was in an SRQ its offset.
     #[inline(always)]
-    pub(super) fn retire(&self, cqe: &PolledCqe) -> Option<(u64, Option<usize>)> {
+    pub(crate) fn retire(&self, cqe: &PolledCqe) -> Option<(u64, Option<usize>)> {
         let (id, offset) = match (cqe.is_send, &self.srq) {
             (true, _) => self.sends.retire(Some(self.sq.index_of(cqe.wqe)))?,
             (false, None) => self.receives.retire(self.rq.index_of(cqe.wqe))?,
@@ -171,14 +141,14 @@ impl<F: Verbs> WorkQueues<F> {
     }
 
     /// Drops a CQE that will not be polled. An SRQ must get its WQE back.
-    pub(super) fn discard(&self, cqe: &PolledCqe) {
+    pub(crate) fn discard(&self, cqe: &PolledCqe) {
         if let (false, Some(srq)) = (cqe.is_send, &self.srq) {
             srq.retire(cqe.wqe);
         }
     }
 
     /// Whether its owner has yet to hear that it takes no more from its SRQ.
-    pub(super) fn awaits_last_wqe(&self) -> bool {
+    pub(crate) fn awaits_last_wqe(&self) -> bool {
         self.srq.is_some() && self.in_error.load(Relaxed) && !self.handle.had_last_wqe()
     }
 
@@ -196,13 +166,13 @@ impl<F: Verbs> WorkQueues<F> {
 
     /// Gives up on the oldest request that would complete on `cqn`. Returns its id, and whether it is
     /// a send.
-    pub(super) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
+    pub(crate) fn abandon(&self, cqn: u32) -> Option<(u64, bool)> {
         self.flushed_to(cqn)
             .find_map(|(queue, is_send)| Some((queue.retire(None)?.0, is_send)))
     }
 
     /// Whether [`Self::abandon`] would find a request.
-    pub(super) fn can_abandon(&self, cqn: u32) -> bool {
+    pub(crate) fn can_abandon(&self, cqn: u32) -> bool {
         self.flushed_to(cqn).any(|(queue, _)| !queue.is_empty())
     }
 }
