@@ -22,10 +22,18 @@ pub const CANNOT_GIVE_PAGES: u16 = 0;
 pub const GIVE_PAGES: u16 = 1;
 /// MANAGE_PAGES's modifier: the reply's payload is [`PageAddress`]es that firmware is done with.
 pub const TAKE_PAGES: u16 = 2;
+/// [`Teardown::profile`]: the driver has destroyed its objects.
+pub const GRACEFUL_TEARDOWN: u16 = 0;
+/// [`Teardown::profile`]: the card stops at once.
+pub const FORCE_TEARDOWN: u16 = 1;
+/// [`Teardown::profile`]: the driver will disable the interface next.
+pub const PREPARE_FAST_TEARDOWN: u16 = 2;
 /// ACCESS_REG's modifier for a write.
 pub const WRITE_REGISTER: u16 = 0;
 /// ACCESS_REG's modifier for a read. The command's payload selects what is read.
 pub const READ_REGISTER: u16 = 1;
+/// [`PortSpeed::protocols`] for InfiniBand.
+pub const PROTOCOL_INFINIBAND: u8 = 1 << 0;
 /// [`PortSpeed::protocols`] for Ethernet.
 pub const PROTOCOL_ETHERNET: u8 = 1 << 2;
 
@@ -56,16 +64,70 @@ codes! {
         SET_ISSI = 0x10b,
         /// Makes a memory key.
         CREATE_MKEY = 0x200,
+        /// Reads one.
+        QUERY_MKEY = 0x201,
         /// Destroys one.
         DESTROY_MKEY = 0x202,
+        /// Reports the keys that firmware has made.
+        QUERY_SPECIAL_CONTEXTS = 0x203,
         /// Makes an event queue.
         CREATE_EQ = 0x301,
         /// Destroys one.
         DESTROY_EQ = 0x302,
+        /// Reads one.
+        QUERY_EQ = 0x303,
+        /// Makes a completion queue.
+        CREATE_CQ = 0x400,
+        /// Destroys one.
+        DESTROY_CQ = 0x401,
+        /// Reads one.
+        QUERY_CQ = 0x402,
+        /// Moderates or resizes one.
+        MODIFY_CQ = 0x403,
+        /// Makes a QP, in Reset.
+        CREATE_QP = 0x500,
+        /// Destroys one, in any state.
+        DESTROY_QP = 0x501,
+        /// Takes one from Reset to Init.
+        RST2INIT_QP = 0x502,
+        /// From Init to RTR.
+        INIT2RTR_QP = 0x503,
+        /// From RTR to RTS.
+        RTR2RTS_QP = 0x504,
+        /// Changes one in RTS.
+        RTS2RTS_QP = 0x505,
+        /// Takes one from Send Queue Error to RTS.
+        SQERR2RTS_QP = 0x506,
+        /// From any state to Error. The manual calls it 2ERR_QP.
+        TO_ERR_QP = 0x507,
+        /// From any state to Reset. The manual calls it 2RST_QP.
+        TO_RST_QP = 0x50a,
+        /// Reads one.
+        QUERY_QP = 0x50b,
+        /// Takes one from Send Queue Drained to RTS.
+        SQD2RTS_QP = 0x50c,
+        /// Gives a MAD to the port's agents.
+        MAD_IFC = 0x50d,
+        /// Changes a QP in Init.
+        INIT2INIT_QP = 0x50e,
+        /// Makes an XRC SRQ.
+        CREATE_XRC_SRQ = 0x705,
+        /// Destroys one.
+        DESTROY_XRC_SRQ = 0x706,
+        /// Reads one.
+        QUERY_XRC_SRQ = 0x707,
+        /// Sets its limit.
+        ARM_XRC_SRQ = 0x708,
         /// Reports whether the function's port is up.
         QUERY_VPORT_STATE = 0x750,
         /// Reports its GUIDs and address.
         QUERY_NIC_VPORT_CONTEXT = 0x754,
+        /// Reports the state of its InfiniBand port.
+        QUERY_HCA_VPORT_CONTEXT = 0x762,
+        /// Changes that port's capability mask.
+        MODIFY_HCA_VPORT_CONTEXT = 0x763,
+        /// Reports an entry of its GID table.
+        QUERY_HCA_VPORT_GID = 0x764,
         /// Reports an entry of its P_Key table.
         QUERY_HCA_VPORT_PKEY = 0x765,
         /// Reports its traffic.
@@ -86,8 +148,40 @@ codes! {
         DEALLOC_UAR = 0x803,
         /// Reads or writes a [`Register`].
         ACCESS_REG = 0x805,
+        /// Adds a QP to a multicast group.
+        ATTACH_TO_MCG = 0x806,
+        /// Removes it.
+        DETACH_FROM_MCG = 0x807,
         /// Does nothing.
         NOP = 0x80d,
+        /// Takes an XRC domain.
+        ALLOC_XRCD = 0x80e,
+        /// Gives one back.
+        DEALLOC_XRCD = 0x80f,
+        /// Takes a transport domain.
+        ALLOC_TRANSPORT_DOMAIN = 0x816,
+        /// Gives one back.
+        DEALLOC_TRANSPORT_DOMAIN = 0x817,
+        /// Makes an Ethernet send queue.
+        CREATE_SQ = 0x904,
+        /// Changes its state.
+        MODIFY_SQ = 0x905,
+        /// Destroys one.
+        DESTROY_SQ = 0x906,
+        /// Reads one.
+        QUERY_SQ = 0x907,
+        /// Makes an RMP, which is a plain SRQ.
+        CREATE_RMP = 0x90c,
+        /// Sets its limit.
+        MODIFY_RMP = 0x90d,
+        /// Destroys one.
+        DESTROY_RMP = 0x90e,
+        /// Reads one.
+        QUERY_RMP = 0x90f,
+        /// Makes a TIS, through which SQs send.
+        CREATE_TIS = 0x912,
+        /// Destroys one.
+        DESTROY_TIS = 0x914,
     }
 }
 
@@ -134,10 +228,16 @@ codes! {
 codes! {
     /// What ACCESS_REG reaches.
     pub struct Register(u16) {
+        /// [`PortMtu`](super::PortMtu).
+        PMTU = 0x5003,
         /// [`PortSpeed`].
         PTYS = 0x5004,
+        /// [`PortStatus`](super::PortStatus).
+        PAOS = 0x5006,
         /// A port's counters.
         PPCNT = 0x5008,
+        /// [`PortLanes`](super::PortLanes).
+        PVLC = 0x500f,
         /// [`NodeDescription`].
         NODE_DESCRIPTION = 0x6001,
         /// [`HostEndianness`].
@@ -160,6 +260,21 @@ layout! {
         status: Status = 0x00[31:24],
         /// Tells the vendor why it failed.
         syndrome: u32 = 0x04[31:0],
+    }
+
+    /// The reply of a command that makes an object, and any command that only names one.
+    ///
+    /// It serves UARs, PDs, XRC and transport domains, EQs, CQs, QPs, SRQs, SQs and TISes, and the
+    /// index of a memory key.
+    pub struct ObjectNumber[8] {
+        /// The object.
+        number: u32 = 0x00[23:0],
+    }
+
+    /// TEARDOWN_HCA.
+    pub struct Teardown[8] {
+        /// How.
+        profile: u16 = 0x00[15:0],
     }
 
     /// SET_ISSI, and QUERY_ISSI's reply.
@@ -188,7 +303,7 @@ layout! {
         count: u32 = 0x00[31:0],
     }
 
-    /// One page in a list.
+    /// One page in a list: of firmware's pages, or of a queue's, after the queue's context.
     pub struct PageAddress[8] {
         /// Its bus address in 4 KiB pages.
         page: u64 = 0x00[63:12],
@@ -242,10 +357,22 @@ layout! {
         protocols: u8 = 0x00[2:0],
         /// The modes that it has.
         supported: u32 = 0x0c[31:0],
-        /// Those that it may use.
+        /// The InfiniBand widths that it has: 1 for 1x, 2 for 2x, 4 for 4x, 8 for 8x, 16 for 12x.
+        ib_widths_supported: u16 = 0x10[31:16],
+        /// The InfiniBand speeds that it has, as verbs code them: 1 for SDR up to 32 for EDR.
+        ib_speeds_supported: u16 = 0x10[15:0],
+        /// The Ethernet modes that it may use.
         enabled: u32 = 0x18[31:0],
-        /// The one in use, or 0.
+        /// The InfiniBand widths that it may use.
+        ib_widths_enabled: u16 = 0x1c[31:16],
+        /// The InfiniBand speeds that it may use.
+        ib_speeds_enabled: u16 = 0x1c[15:0],
+        /// The Ethernet mode in use, or 0.
         active: u32 = 0x24[31:0],
+        /// The InfiniBand width in use.
+        ib_width: u16 = 0x28[31:16],
+        /// The InfiniBand speed in use.
+        ib_speed: u16 = 0x28[15:0],
     }
 
     /// The node's description.

@@ -82,7 +82,7 @@ layout! {
         number: u8 = 0x0c[7:0],
     }
 
-    /// The counters in its reply that need no further capability.
+    /// The counters in its reply. Some need a capability, which is named before the first of them.
     pub struct QueueCounters[0xf0] {
         /// RDMA writes received.
         rx_write_requests: u32 = 0x00[31:0],
@@ -94,7 +94,39 @@ layout! {
         rx_dct_connect: u32 = 0x18[31:0],
         /// Packets dropped for want of a receive WQE.
         out_of_buffer: u32 = 0x20[31:0],
-        /// Adaptive retransmissions.
+        /// Requests out of sequence; needs `out_of_sequence_counter`.
+        out_of_sequence: u32 = 0x28[31:0],
+        /// Requests received twice; needs `retransmission_counters`.
+        duplicate_request: u32 = 0x30[31:0],
+        /// RNR NAKs received.
+        rnr_nak_retry_err: u32 = 0x38[31:0],
+        /// NAKs for a sequence error received.
+        packet_seq_err: u32 = 0x40[31:0],
+        /// Responses that skipped a read or an atomic.
+        implied_nak_seq_err: u32 = 0x48[31:0],
+        /// Waits for an ACK that timed out.
+        local_ack_timeout_err: u32 = 0x50[31:0],
+        /// Sends that ran out of RNR retries; needs `error_counters`.
+        req_rnr_retries_exceeded: u32 = 0x60[31:0],
+        /// Receives that were too short.
+        resp_local_length_error: u32 = 0x68[31:0],
+        /// Receives that ended with an error.
+        resp_cqe_error: u32 = 0x80[31:0],
+        /// Sends that ended with an error.
+        req_cqe_error: u32 = 0x84[31:0],
+        /// Sends that the responder found invalid.
+        req_remote_invalid_request: u32 = 0x90[31:0],
+        /// Sends that the responder's key did not allow.
+        req_remote_access_errors: u32 = 0x98[31:0],
+        /// Requests received that a key did not allow.
+        resp_remote_access_errors: u32 = 0x9c[31:0],
+        /// Sends that ran out of retries.
+        req_transport_retries_exceeded: u32 = 0xa4[31:0],
+        /// Receives flushed.
+        resp_cqe_flush_error: u32 = 0xac[31:0],
+        /// Sends flushed.
+        req_cqe_flush_error: u32 = 0xb0[31:0],
+        /// Adaptive retransmissions; this and the rest need no capability.
         roce_adp_retrans: u32 = 0xb8[31:0],
         /// Their time-outs.
         roce_adp_retrans_to: u32 = 0xbc[31:0],

@@ -170,6 +170,7 @@ fn payloads() {
         supported: 7,
         enabled: 3,
         active: 2,
+        ..Default::default()
     };
     is(
         speed,
@@ -225,6 +226,7 @@ fn general_page() {
         log_uar_page_size: 4,
         clock_mhz: 156,
         clock_khz: 156_250,
+        ..Default::default()
     };
     is(
         caps,
