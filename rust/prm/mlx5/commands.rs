@@ -170,6 +170,8 @@ codes! {
         DESTROY_SQ = 0x906,
         /// Reads one.
         QUERY_SQ = 0x907,
+        /// Makes an Ethernet receive queue.
+        CREATE_RQ = 0x908,
         /// Makes an RMP, which is a plain SRQ.
         CREATE_RMP = 0x90c,
         /// Sets its limit.
@@ -180,6 +182,8 @@ codes! {
         QUERY_RMP = 0x90f,
         /// Makes a TIS, through which SQs send.
         CREATE_TIS = 0x912,
+        /// Sets its priority.
+        MODIFY_TIS = 0x913,
         /// Destroys one.
         DESTROY_TIS = 0x914,
     }
@@ -228,6 +232,8 @@ codes! {
 codes! {
     /// What ACCESS_REG reaches.
     pub struct Register(u16) {
+        /// [`PortCapabilities`](super::PortCapabilities).
+        PCAP = 0x5001,
         /// [`PortMtu`](super::PortMtu).
         PMTU = 0x5003,
         /// [`PortSpeed`].

@@ -18,6 +18,8 @@ pub const CQ_PERIOD: u32 = 1 << 0;
 pub const CQ_MAX_COUNT: u32 = 1 << 1;
 /// [`ModifyCq::fields`] under [`RESIZE_CQ`]: the size, the page offset and the page size.
 pub const CQ_RING: u32 = 0b111;
+/// The `user_index` of a queue that has none, such as the kernel's.
+pub const NO_USER_INDEX: u32 = 0xff_ffff;
 /// [`CqContext::status`] after an overrun.
 pub const CQ_STATUS_OVERRUN: u8 = 0x9;
 /// [`CqContext::status`] after a write failed.
@@ -152,7 +154,8 @@ layout! {
         l4_type: u8 = 0x1c[22:20],
         /// The kind of network header: 0 for none, 1 for IPv6, 2 for IPv4.
         l3_type: u8 = 0x1c[19:18],
-        /// Under CQE version 1, the `user_index` of the QP, SQ or XRC SRQ. Under 0, the SRQ.
+        /// The `user_index` of the QP, SQ or XRC SRQ. If that is [`NO_USER_INDEX`], or under CQE
+        /// version 0, the SRQ's number or 0.
         user_index: u32 = 0x20[23:0],
         /// The immediate data or the invalidated key. Otherwise a datagram's P_Key, in the low
         /// half.

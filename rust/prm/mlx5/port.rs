@@ -102,6 +102,14 @@ layout! {
         pkey: u16 = 0x00[15:0],
     }
 
+    /// The PCAP register, which sets the capability mask of a port without `ib_virt`.
+    pub struct PortCapabilities[0x14] {
+        /// The port, from 1.
+        port: u8 = 0x00[23:16],
+        /// PortInfo's CapabilityMask.
+        capabilities: u32 = 0x04[31:0],
+    }
+
     /// The PMTU register. Sizes are in bytes.
     pub struct PortMtu[0x10] {
         /// The port, from 1.

@@ -117,8 +117,10 @@ layout! {
         limit: u16 = 0x04[15:0],
     }
 
-    /// The payload of CREATE_TIS.
+    /// The payload of CREATE_TIS and MODIFY_TIS.
     pub struct TisParameters[0xb0] {
+        /// MODIFY_TIS sets the priority.
+        set_priority: bool = 0x04[0],
         /// The Ethernet priority, times two.
         priority: u8 = 0x10[19:16],
         /// The transport domain.

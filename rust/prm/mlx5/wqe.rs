@@ -158,10 +158,10 @@ layout! {
     pub struct UmrControl[48] {
         /// The translations are in the WQE.
         inline: bool = 0x00[31],
-        /// Fail unless the key is free.
-        check_free: bool = 0x00[30],
-        /// Fail if it is.
-        check_not_free: bool = 0x00[29],
+        /// Fail if the key is free. Linux calls this CHECK_FREE.
+        fail_if_free: bool = 0x00[30],
+        /// Fail unless it is. Linux calls this CHECK_NOT_FREE, and libmlx5 CHECK_FREE.
+        fail_unless_free: bool = 0x00[29],
         /// The offset counts.
         use_offset: bool = 0x00[28],
         /// Fail unless the key is bound to this QP.
