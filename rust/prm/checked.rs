@@ -16,7 +16,7 @@ pub use firmware::{
     Memory, Version,
 };
 pub use limits::{EntrySizes, Limits, PortLimits, Supply};
-pub use mlx5::{wanted_pages, QueueShape};
+pub use mlx5::{wanted_pages, Mlx5Limits, QueueShape};
 
 use core::fmt;
 

@@ -155,12 +155,11 @@ impl Drop for Agent {
     }
 }
 
-/// The agents that forward traps: for each port, one on QP0 and one on QP1.
+/// The agents that forward traps: for each InfiniBand port, one on QP0 and one on QP1.
 #[pin_data]
 pub(crate) struct TrapAgents {
     #[pin]
-    agents: Mutex<Result<KVec<[Agent; 2]>>>,
-}
+    agents: Mutex<Result<KVec<Option<[Agent; 2]>>>>, }
 
 impl TrapAgents {
     pub(crate) fn new() -> impl PinInit<Self> {
@@ -188,11 +187,10 @@ impl TrapAgents {
     /// # Safety
     ///
     /// `ib_mad` keeps `device` for as long as the result lives.
-    unsafe fn register(device: *mut ib_device) -> Result<KVec<[Agent; 2]>> {
+    unsafe fn register(device: *mut ib_device) -> Result<KVec<Option<[Agent; 2]>>> {
         // SAFETY: The device is alive, and these do not change.
         let (ports, ops) = unsafe { ((*device).phys_port_cnt, &(*device).ops) };
-        // With no queue pairs, only sysfs asks the device's agents anything.
-        let has_agents = ops.process_mad.is_some() && ops.create_qp.is_some();
+        let has_agents = ops.process_mad.is_some();
         let register = |port, kind| -> Result<Agent> {
             // SAFETY: The device is registered, and the agent receives nothing.
             let raw = from_err_ptr(unsafe {
@@ -212,11 +210,14 @@ impl TrapAgents {
         };
         let mut agents = KVec::new();
         for port in (1..=ports).filter(|_| has_agents) {
-            let pair = [
-                register(port, bindings::IB_QPT_SMI)?,
-                register(port, bindings::IB_QPT_GSI)?,
-            ];
-            agents.push(pair, GFP_KERNEL)?;
+            // SAFETY: The device is alive, and has this port.
+let link_layer = unsafe { bindings::rdma_port_get_link_layer(device, port) };
+// On Ethernet only sysfs asks the device's agents anything.
+let pair = match link_layer {
+    bindings::IB_LINK_LAYER_INFINIBAND => Some([register(port, bindings::IB_QPT_SMI)?, register(port, bindings::IB_QPT_GSI)?]),
+    _ => None,
+};
+agents.push(pair, GFP_KERNEL)?;
         }
         Ok(agents)
     }
@@ -238,8 +239,7 @@ impl TrapAgents {
         let pair = agents
             .as_ref()
             .map_err(|&error| error)?
-            .get(usize::from(trap.port).wrapping_sub(1))
-            .ok_or(ENODEV)?;
+            .get(usize::from(trap.port).wrapping_sub(1)).and_then(Option::as_ref).ok_or(ENODEV)?;
         let agent = pair[qpn as usize].0.as_ptr();
         let mut address = AhAttr {
             port: trap.port,

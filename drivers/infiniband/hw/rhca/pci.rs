@@ -6,6 +6,6 @@ mod card;
 mod health;
 mod state;
 
-pub(crate) use card::{Card, Reset, MEMORY_BAR, REGISTER_BAR, UAR_BAR};
+pub(crate) use card::{Card, Reset, MEMORY_BAR, REGISTER_BAR, REGISTER_BAR_SIZE, UAR_BAR};
 pub(crate) use health::{ErrorBuffer, Health, CATASTROPHIC, NO_ANSWER};
 pub(crate) use state::{CardState, StopListener, Watched};

@@ -110,10 +110,12 @@ id_tables! {
     ]
 }
 
-/// ConnectX-5 and ConnectX-5 Ex. They are in no table, so that `mlx5_core` keeps these cards unless
+/// ConnectX-4, -4 Lx, -5 and -5 Ex. They are in no table, so that `mlx5_core` keeps these cards unless
 /// `driver_override` says otherwise.
 const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
-    (Vendor::MELLANOX, 0x1017, Model::Mlx5),
+    (Vendor::MELLANOX, 0x1013, Model::Mlx5),
+(Vendor::MELLANOX, 0x1015, Model::Mlx5),
+(Vendor::MELLANOX, 0x1017, Model::Mlx5),
     (Vendor::MELLANOX, 0x1019, Model::Mlx5),
 ];
 

@@ -38,8 +38,7 @@ pub(crate) struct Engine {
     #[pin]
     posting: Mutex<Lone>,
     slots: SetOnce<ListeningSlots>,
-    /// Commands in slots complete by event.
-    by_event: Atomic<bool>,
+    
     transport: Arc<dyn Transport>,
     journal: Arc<Journal>,
     pub(crate) state: Arc<CardState>,
@@ -58,7 +57,7 @@ impl Engine {
         let init = pin_init!(Self {
             posting <- new_mutex!(lone),
             slots: SetOnce::new(),
-            by_event: Atomic::new(false),
+            
             transport,
             journal: journal.clone(),
             state: state.clone(),
@@ -87,14 +86,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Opens the slots for commands that are polled.
-    pub(crate) fn use_polled_slots(&self) -> Result {
-        self.slots().map(Slots::open).ok_or(EINVAL)
-    }
+    
 
     /// Opens the slots for commands that wait for events, until the result is dropped.
     pub(crate) fn use_events(self: &Arc<Self>) -> Result<EventMode> {
-        self.by_event.store(true, Relaxed);
+        
         self.slots().ok_or(EINVAL)?.open();
         Ok(EventMode(self.clone()))
     }
@@ -207,17 +203,14 @@ impl Engine {
         let ticket = Ticket {
             slot,
             token,
-            by_event: self.by_event.load(Relaxed),
+            by_event: true,
         };
         let post = || {
             let _guard = self.posting.lock();
             self.check_running()?;
             self.transport.post(&message, mailboxes, ticket)
         };
-        let outcome = self.observe(&message, token, || match ticket.by_event {
-            true => claim.run(timeout, |_| post()),
-            false => claim.poll(post, || self.poll(&message, ticket, timeout)?),
-        });
+        let outcome = self.observe(&message, token, || claim.run(timeout, |_| post()));
         let result =
             outcome.and_then(|immediate| self.finish(&message, mailboxes, immediate, read));
         if !result.is_err_and(Cause::is_silence) {

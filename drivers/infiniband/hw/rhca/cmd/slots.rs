@@ -184,23 +184,6 @@ impl<M: Unpin> Claim<'_, M> {
         self.with_slot(|slot| (self.index, slot.token))
     }
 
-    /// As [`Self::run`], for a command that `wait` polls for.
-    pub(super) fn poll(
-        &self,
-        post: impl FnOnce() -> Result<(), Cause>,
-        wait: impl FnOnce() -> Outcome,
-    ) -> Outcome {
-        let slots = self.slots;
-        self.run(Delta::ZERO, |token| {
-            post()?;
-            match wait() {
-                Err(Cause::Timeout) => {}
-                outcome => _ = slots.finish(token, outcome),
-            }
-            Ok(())
-        })
-    }
-
     /// Calls `post` with the token, and waits for the event. If `post` fails, it posted nothing.
     pub(super) fn run(
         &self,
@@ -317,16 +300,6 @@ mod tests {
         assert!(other.run(BRIEF, |_| Ok(())) == Err(Cause::Timeout));
         drop(other);
         assert!((0..3).all(|_| matches!(slots.claim(), Err(Cause::NoSlot))));
-        Ok(())
-    }
-
-    #[test]
-    fn a_polled_slot_is_retired_only_by_a_time_out() -> Result {
-        let slots = slots(1)?;
-        for outcome in [Ok(7), Err(Cause::Gone), Err(Cause::Timeout)] {
-            assert!(claim(&slots)?.poll(|| Ok(()), || outcome) == outcome);
-        }
-        assert!(matches!(slots.claim(), Err(Cause::NoSlot)));
         Ok(())
     }
 

@@ -27,7 +27,7 @@ use crate::{
         query_fw, watch_health, Area, Described, Hca, Hcr, Interrupts, Pool, Pools, Residence,
     },
     params,
-    pci::{Card, CardState, UAR_BAR},
+    pci::{Card, CardState, REGISTER_BAR_SIZE, UAR_BAR},
     prelude::*,
     queue::RecordPool,
     Folder,
@@ -142,7 +142,7 @@ impl Family for Mlx4 {
     type Interrupts = Interrupts<Self>;
 
     fn attach(function: Arc<Function>, (): ()) -> Result<Arc<Card>> {
-        Card::new(function, &[UAR_BAR], function::ResetMethod)
+        Card::new(function, REGISTER_BAR_SIZE, &[UAR_BAR], function::ResetMethod)
     }
 
     fn take_ownership(card: &Arc<Card>) -> Result<function::Ownership> {

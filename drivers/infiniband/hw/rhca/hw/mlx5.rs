@@ -1,11 +1,34 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX-5, of the mlx5 generation. This file starts its firmware. It has no queues.
+//! The mlx5 generation: ConnectX-4 and ConnectX-5. This file starts its firmware.
+//!
+//! The firmware numbers every object, and keeps its contexts in pages that it asks the host for. A
+//! queue's pages are listed in the command that makes the queue.
 
+mod capabilities;
 mod cmdq;
 pub(crate) mod commands;
+mod cq;
+mod eq;
 mod health;
+mod interrupts;
+mod mkey;
+mod object;
 mod pages;
+mod qp;
+mod srq;
+mod uar;
+mod wqe;
+
+pub(crate) use capabilities::Capabilities;
+pub(crate) use cq::{Cq, Cqes};
+pub(crate) use interrupts::Interrupts;
+pub(crate) use mkey::Mkey;
+pub(crate) use object::{Kind, Object, PageList};
+pub(crate) use qp::Qp;
+pub(crate) use srq::{Srq, SrqRequest};
+pub(crate) use uar::Uar;
+pub(crate) use wqe::{Sq, Summary, Writer};
 
 use super::Family;
 use crate::{
@@ -13,36 +36,50 @@ use crate::{
     params,
     pci::{Card, CardState, Reset, Watched},
     prelude::*,
+    queue::{doorbell, Doorbells, RecordPool, RECORD_PAGE_SIZE},
     Folder,
 };
+use cmdq::{CommandQueue, Entries};
 use commands::*;
-use kernel::page::PAGE_SHIFT;
 use kext::pci::Function;
+use object::Objects;
 use pages::Pages;
 use prm::{
     checked::{QueueShape, Version},
-    mlx5::{self as hw, CapabilityPage, EthernetCaps, GeneralCaps},
+    mlx5 as hw,
 };
 
-/// The most command slots. Once the card has started, only the queries of its port need one.
-const MAX_SLOTS: u32 = 4;
+/// The most command slots.
+const MAX_SLOTS: u32 = 8;
+/// The start of BAR 0, which has the initialisation segment and the clock. The UARs follow, and
+/// processes could not map them write-combining if the kernel had them mapped uncached.
+const SEGMENT_SIZE: u64 = 0x2000;
+/// The kernel's doorbell records have a cache line each.
+const RECORD_STRIDE: u32 = 64;
+/// The most queues that the kernel's clients can have.
+const MAX_KERNEL_QUEUES: u32 = 1 << 20;
+
+pub(crate) type Record = doorbell::Record<()>;
 
 pub(crate) struct Mlx5 {
     pub(crate) version: Version,
-    pub(crate) general: GeneralCaps,
-    /// All clear if the card has no Ethernet offloads.
-    pub(crate) ethernet: EthernetCaps,
-    pub(crate) adapter: hw::Adapter,
-    pub(crate) description: hw::NodeDescription,
-    pub(crate) vport: hw::NicVportContext,
+    pub(crate) caps: Capabilities,
+    /// The doorbells of [`Self::uar`].
+    pub(crate) doorbells: Doorbells,
+    records: Arc<RecordPool<()>>,
+    /// The low byte of the next key.
+    next_variant: Atomic<u32>,
+    commands: Arc<CommandQueue>,
     // In teardown order.
+    /// The UAR of the EQs and of the kernel's queues.
+    pub(crate) uar: Uar,
     /// The port's set of queue counters, if the card has any.
-    pub(crate) counter_set: Option<(hw::CounterSet, Loan<DeallocCounterSet>)>,
+    pub(crate) counter_set: Option<Object>,
+    objects: Arc<Objects>,
     _watched: Watched,
     _open: Loan<TeardownHca>,
-    _pages: Pages,
+    pages: Arc<Pages>,
     _enabled: Loan<DisableHca>,
-    engine: Arc<Engine>,
 }
 
 struct ResetMethod;
@@ -75,22 +112,69 @@ fn wait_until_ready(state: &CardState) -> Result {
         .map_err(|_| state.card.fail("the firmware does not finish initialising"))
 }
 
-/// Tells the firmware the size of a page, and that blocks of commands carry no signature.
-fn choose_capabilities(engine: &Engine) -> Result {
-    let page = CapabilityPage::GENERAL;
-    let mut general = engine.run(&QueryHcaCap { page })?.0;
-    GeneralCaps {
-        command_checksum: hw::CHECKSUM_DISABLED,
-        log_uar_page_size: PAGE_SHIFT as u16 - hw::PAGE_SHIFT as u16,
-        ..GeneralCaps::decode(&general)
+/// Makes the engine for all commands but those that move pages, and the engine for those.
+///
+/// Any other command may wait for pages, so the second has the queue's last entry to itself.
+fn engines(
+    state: &Arc<CardState>,
+    journal: &Arc<Journal>,
+    queue: &Arc<CommandQueue>,
+    entries: u32,
+) -> Result<(Arc<Engine>, Arc<Engine>)> {
+    let starting_at = |entry| Engine::new(state, journal, Entries::new(queue, entry)?);
+    let engine = starting_at(0)?;
+    engine.make_slots((entries / 2).clamp(1, MAX_SLOTS))?;
+    match entries {
+        ..=1 => Ok((engine.clone(), engine)),
+        _ => Ok((engine, starting_at(entries - 1)?)),
     }
-    .encode_into(&mut general);
-    engine.run(&SetHcaCap { general: &general }).map(drop)
 }
 
-fn alloc_counter_set(engine: &Arc<Engine>) -> Result<(hw::CounterSet, Loan<DeallocCounterSet>)> {
-    let set = Layout::decode(&engine.run(&AllocCounterSet {})?.0.to_be_bytes());
-    Ok((set, Loan::given(engine, DeallocCounterSet { set })))
+impl Mlx5 {
+    pub(crate) fn card(&self) -> &Card {
+        self.engine().card()
+    }
+
+    pub(crate) fn state(&self) -> &CardState {
+        &self.engine().state
+    }
+
+    /// Makes an object that has no context: a PD, an XRC domain or a transport domain.
+    pub(crate) fn alloc(&self, kind: Kind) -> Result<Object> {
+        self.objects.alloc(kind)
+    }
+
+    /// Allocates `size` bytes that the card can reach.
+    pub(crate) fn buffer(&self, size: usize) -> Result<Buffer> {
+        Buffer::new(&self.card().function, size)
+    }
+
+    /// Takes a doorbell record for a kernel queue.
+    pub(crate) fn record(&self) -> Result<Record> {
+        let new_page = || Arc::new(self.buffer(RECORD_PAGE_SIZE as usize)?, GFP_KERNEL).map_err(Error::from);
+        self.records.alloc(|_| Ok(((), new_page()?)))
+    }
+
+    /// How the vport commands name `port`. Only a function that has two ports says which.
+    pub(crate) fn vport(&self, port: u8) -> u8 {
+        match self.caps.general.num_ports {
+            2 => port,
+            _ => 0,
+        }
+    }
+
+    /// Reads the clock that stamps CQEs. Gives `None` if the card is stopped.
+    pub(crate) fn read_clock(&self) -> Option<u64> {
+        let word = |nth| self.card().registers.read32(hw::CLOCK + nth * size_of::<u32>()).ok();
+        let read = || {
+            let (before, mut low, high) = (word(0)?, word(1)?, word(0)?);
+            if before != high {
+                low = word(1)?;
+            }
+            Some((u64::from(high) << u32::BITS) | u64::from(low))
+        };
+        self.state().unless_stopped(read)?
+    }
 }
 
 impl Family for Mlx5 {
@@ -98,11 +182,10 @@ impl Family for Mlx5 {
 
     type Chip = ();
     type Ownership = ();
-    /// Its commands are polled, and it has no other events.
-    type Interrupts = ();
+    type Interrupts = Interrupts;
 
     fn attach(function: Arc<Function>, (): ()) -> Result<Arc<Card>> {
-        Card::new(function, &[], ResetMethod)
+        Card::new(function, SEGMENT_SIZE, &[], ResetMethod)
     }
 
     fn take_ownership(_: &Arc<Card>) -> Result {
@@ -115,10 +198,8 @@ impl Family for Mlx5 {
         let revision: hw::Revision = segment(card, hw::REVISION)?;
         let shape = QueueShape::new(&revision, &segment(card, hw::QUEUE_ADDRESS)?)
             .map_err(|error| card.fail(error))?;
-        let queue = Arc::new(cmdq::CommandQueue::new(state, shape)?, GFP_KERNEL)?;
-        let engine = &Engine::new(state, journal, queue)?;
-        engine.make_slots(shape.entries.min(MAX_SLOTS))?;
-        engine.use_polled_slots()?;
+        let commands = CommandQueue::new(state, shape)?;
+        let (engine, page_engine) = &engines(state, journal, &commands, shape.entries)?;
         wait_until_ready(state)?;
 
         let enabled = Loan::give(engine, &EnableHca {}, DisableHca {})?;
@@ -127,53 +208,51 @@ impl Family for Mlx5 {
             return Err(card.fail("the firmware is too old: it lacks interface step 1"));
         }
         engine.run(&SetIssi {})?;
-        let mut pages = Pages::new(engine);
+
+        let pages = Pages::new(page_engine)?;
         pages.supply(hw::BOOT_PAGES)?;
         engine.run(&SetEndianness {})?;
-        choose_capabilities(engine)?;
+        capabilities::choose(engine)?;
         pages.supply(hw::INIT_PAGES)?;
         let open = Loan::give(engine, &InitHca {}, TeardownHca {})?;
 
-        let read = |page| engine.run(&QueryHcaCap { page });
-        let general = GeneralCaps::decode(&read(CapabilityPage::GENERAL)?.0);
-        if general.port_type != hw::PORT_TYPE_ETHERNET {
-            return Err(card.fail("the port runs InfiniBand, which on this card needs mlx5_core"));
-        }
-        let ethernet = match general.ethernet_offloads {
-            true => EthernetCaps::decode(&read(CapabilityPage::ETHERNET)?.0),
-            false => EthernetCaps::default(),
-        };
+        let caps = Capabilities::read(engine)?;
+        let objects = Objects::new(engine)?;
+        let uar = Uar::new(&objects, &caps)?;
         Ok(Self {
             version: Version(revision.major, revision.minor, revision.subminor),
-            general,
-            ethernet,
-            adapter: engine.run(&QueryAdapter {})?,
-            description: engine.run(&QueryDescription {})?,
-            vport: engine.run(&QueryVport {})?,
-            counter_set: (general.max_counter_sets > 0)
-                .then(|| alloc_counter_set(engine))
+            doorbells: uar.map(card)?,
+            records: RecordPool::spaced(MAX_KERNEL_QUEUES, RECORD_STRIDE)?,
+            next_variant: Atomic::new(0),
+            commands,
+            counter_set: (caps.general.max_counter_sets > 0)
+                .then(|| objects.alloc(Kind::CounterSet))
                 .transpose()?,
+            uar,
+            caps,
+            objects,
             _watched: watched,
             _open: open,
-            _pages: pages,
+            pages,
             _enabled: enabled,
-            engine: engine.clone(),
         })
     }
 
-    fn start_interrupts(_: &Arc<Self>) -> Result {
-        Ok(())
+    fn start_interrupts(this: &Arc<Self>) -> Result<Interrupts> {
+        Interrupts::new(this)
     }
 
-    fn add_files(_: &Arc<Self>, _: &mut Folder) -> Result {
-        Ok(())
+    fn add_files(this: &Arc<Self>, folder: &mut Folder) -> Result {
+        folder.file(c"pages", this.clone(), |hw, f| {
+            writeln!(f, "{}", hw.pages.lent())
+        })
     }
 
     fn engine(&self) -> &Arc<Engine> {
-        &self.engine
+        &self.objects.engine
     }
 
     fn objects(&self) -> u32 {
-        0
+        self.objects.count()
     }
 }

@@ -34,7 +34,7 @@ use crate::{
         commands::{CloseHca, InitHca, QueryDevLim},
         query_fw, watch_health, Described, Hca, Hcr, Interrupts, Pools,
     },
-    pci::{Card, CardState, MEMORY_BAR, UAR_BAR},
+    pci::{Card, CardState, MEMORY_BAR, REGISTER_BAR_SIZE, UAR_BAR},
     prelude::*,
     Folder,
 };
@@ -190,7 +190,7 @@ impl<M: Mode> Family for Mthca<M> {
 
     fn attach(function: Arc<Function>, chip: Chip) -> Result<Arc<Card>> {
         let method = function::ResetMethod::new(&function, chip)?;
-        Card::new(function, &[UAR_BAR], method)
+        Card::new(function, REGISTER_BAR_SIZE, &[UAR_BAR], method)
     }
 
     fn take_ownership(_: &Arc<Card>) -> Result {

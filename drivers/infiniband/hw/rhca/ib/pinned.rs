@@ -30,6 +30,10 @@ impl Pinned {
         }
     }
 
+    pub(super) fn umem(&mut self) -> Result<&mut Umem> {
+        self.umem.as_mut().ok_or(EINVAL)
+    }
+
     /// Pins the page of doorbell records at `address`. Returns its DMA address too.
     pub(super) fn record_page(
         card: &Card,

@@ -10,7 +10,7 @@ use prm::{
 use rdma::{
     mr::Access,
     qp::CreateFlags,
-    qp_attr::{AltPath, MigrationState, QpAttr, QpChange, QpState, QpType},
+    qp_attr::{AltPath, MigrationState, QpAttr, QpCap, QpChange, QpState, QpType},
 };
 
 /// What never changes about a QP.
@@ -32,6 +32,28 @@ pub(crate) struct QpSetup {
     pub(super) flags: CreateFlags,
     pub(super) layout: QpLayout,
     pub(super) max_inline: u32,
+}
+
+impl QpSetup {
+    /// The number that the core's users see.
+    pub(super) fn shown_qpn(&self) -> u32 {
+        match self.kind {
+            QpType::Smi => 0,
+            QpType::Gsi => 1,
+            _ => self.qpn,
+        }
+    }
+
+    pub(super) fn cap(&self) -> QpCap {
+        let QpLayout { send, recv } = &self.layout;
+        QpCap {
+            max_send_wr: send.max_wr,
+            max_recv_wr: recv.max_wr,
+            max_send_sge: send.max_sge,
+            max_recv_sge: recv.max_sge,
+            max_inline_data: self.max_inline,
+        }
+    }
 }
 
 fn state_code(state: QpState) -> hw::QpState {

@@ -191,14 +191,7 @@ impl<F: EqOps> Eq<F> {
                 } = Layout::decode(&eqe.data);
                 hca.engine.complete(token, hcr::outcome(status, out_param));
             }
-            (EventType::CQ_ERROR, _) => {
-                let fault = match syndrome {
-                    event::CQ_OVERRUN => "overrun",
-                    _ => "access violation",
-                };
-                card.warn_ratelimited(format_args!("CQ {fault}: CQ {number:#x} has failed"));
-                owners.cq(None, number).inspect(|cq| cq.error());
-            }
+            (EventType::CQ_ERROR, _) => owners.cq_failed(card, number, syndrome),
             (kind @ (EventType::SRQ_LIMIT | EventType::SRQ_CATASTROPHIC), _) => {
                 owners.srqs.find(number).inspect(|srq| srq.event(kind));
             }

@@ -18,7 +18,8 @@ pub(crate) const UAR_BAR: u32 = 2;
 /// The BAR that shows attached memory, unless the firmware hides it.
 pub(crate) const MEMORY_BAR: u32 = 4;
 
-const REGISTER_BAR_SIZE: u64 = 1 << 20;
+/// The least size of [`REGISTER_BAR`].
+pub(crate) const REGISTER_BAR_SIZE: u64 = 1 << 20;
 const RESET_TIMEOUT: Delta = Delta::from_secs(10);
 const RESET_POLL: Delta = Delta::from_millis(10);
 
@@ -31,7 +32,7 @@ pub(crate) trait Reset: Send + Sync + 'static {
 /// A card that the driver is bound to. It lasts through all resets.
 #[pin_data]
 pub(crate) struct Card {
-    /// All of [`REGISTER_BAR`].
+    /// The start of [`REGISTER_BAR`].
     pub(crate) registers: Registers,
     /// Set from the start of a reset until the card is used again.
     #[pin]
@@ -45,10 +46,9 @@ impl Card {
     /// A chip must be left alone for this long after a reset.
     pub(crate) const RESET_QUIET: Delta = Delta::from_secs(1);
 
-    /// Takes a function that must have BAR 0, and each of `other_bars`.
+    /// Takes a function that must have BAR 0, and each of `other_bars`. Maps `mapped` bytes of BAR 0.
     pub(crate) fn new(
-        function: Arc<Function>,
-        other_bars: &[u32],
+        function: Arc<Function>, mapped: u64, other_bars: &[u32],
         method: impl Reset,
     ) -> Result<Arc<Self>> {
         let device = function.device();
@@ -60,7 +60,7 @@ impl Card {
         if params::TUNE_PCI.get() != 0 && function.maximise_reads().is_err() {
             dev_warn!(device, "could not raise the size of DMA reads\n");
         }
-        let registers = Registers::map(&function, REGISTER_BAR, 0, REGISTER_BAR_SIZE)?;
+        let registers = Registers::map(&function, REGISTER_BAR, 0, mapped)?;
         let config = function.save_config()?;
         let method: KBox<dyn Reset> = KBox::new(method, GFP_KERNEL)?;
         let init = pin_init!(Self {

@@ -38,16 +38,28 @@ pub(crate) struct RecordPool<L> {
     #[pin]
     pages: Mutex<Pages<L>>,
     /// Each page is filled from its end.
-    downward: bool,
+downward: bool,
+/// The bytes from one record to the next.
+stride: u32,
 }
 
 impl<L: Unpin> RecordPool<L> {
-    pub(crate) fn new(count: u32, downward: bool) -> Result<Arc<Self>> {
+    /// Makes a pool whose records touch one another.
+pub(crate) fn new(count: u32, downward: bool) -> Result<Arc<Self>> {
+Self::with(count, downward, RECORD_SIZE)
+}
+
+/// Makes a pool whose records are `stride` bytes apart, which is a power of two up to a page.
+pub(crate) fn spaced(count: u32, stride: u32) -> Result<Arc<Self>> {
+Self::with(count, false, stride)
+}
+
+fn with(count: u32, downward: bool, stride: u32) -> Result<Arc<Self>> {
         let pages = Pages {
             ids: Ids::new(0..count)?,
             pages: KVec::new(),
         };
-        let init = pin_init!(Self { pages <- new_mutex!(pages), downward });
+        let init = pin_init!(Self { pages <- new_mutex!(pages), downward, stride });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
@@ -58,7 +70,8 @@ impl<L: Unpin> RecordPool<L> {
     ) -> Result<Record<L>> {
         let Pages { ids, pages } = &mut *self.pages.lock();
         let id = ids.alloc()?.0;
-        let nth = id / RECORDS_PER_PAGE;
+        let per_page = RECORD_PAGE_SIZE / self.stride;
+let nth = id / per_page;
         let page = || {
             // The lowest free id is taken, so its page is at most the next one.
             if nth as usize == pages.len() {
@@ -68,15 +81,37 @@ impl<L: Unpin> RecordPool<L> {
         };
         let page = page().inspect_err(|_: &Error| ids.free_and_rewind(id))?;
         let place = match self.downward {
-            true => RECORDS_PER_PAGE - 1 - id % RECORDS_PER_PAGE,
-            false => id % RECORDS_PER_PAGE,
+            true => per_page - 1 - id % per_page, false => id % per_page,
         };
         Ok(Record {
             page,
-            offset: (place * RECORD_SIZE) as usize,
+            offset: (place * self.stride) as usize,
             id,
             pool: self.clone(),
         })
+    }
+}
+
+#[inline]
+fn write_word(page: &Buffer, offset: usize, word: usize, record: &[u8]) -> Result {
+    let start = word * size_of::<u32>();
+    let bytes = record.get(start..start + size_of::<u32>()).ok_or(EINVAL)?;
+    dma_mb(Write);
+    page.write(offset + start, bytes)
+}
+
+/// One word of a [`Record`], for a queue that shares the record with another.
+pub(crate) struct RecordWord {
+    page: Arc<Buffer>,
+    offset: usize,
+    word: usize,
+}
+
+impl RecordWord {
+    /// See [`Record::write_word`].
+    #[inline]
+    pub(crate) fn write(&self, record: &[u8]) -> Result {
+        write_word(&self.page, self.offset, self.word, record)
     }
 }
 
@@ -97,11 +132,13 @@ impl<L: Unpin> Record<L> {
     /// Writes word 0 or 1 of `record`, after all earlier writes to the queue.
     #[inline]
     pub(crate) fn write_word(&self, word: usize, record: &[u8]) -> Result {
-        let start = word * size_of::<u32>();
-        let bytes = record.get(start..start + size_of::<u32>()).ok_or(EINVAL)?;
-        dma_mb(Write);
-        self.page.write(self.offset + start, bytes)
-    }
+        write_word(&self.page, self.offset, word, record)
+}
+
+/// Word 0 or 1 alone. It must not be written once the record has been dropped.
+pub(crate) fn word(&self, word: usize) -> RecordWord {
+    RecordWord { page: self.page.clone(), offset: self.offset, word }
+}
 
     /// Writes both words at once.
     pub(crate) fn write(&self, record: [u8; 8]) -> Result {

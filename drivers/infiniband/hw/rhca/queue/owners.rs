@@ -4,8 +4,8 @@
 //!
 //! An interrupt may hold the last reference to an owner, so dropping one must not sleep.
 
-use crate::{prelude::*, util::Registry};
-use prm::event::{Eqe, EventType};
+use crate::{pci::Card, prelude::*, util::Registry};
+use prm::event::{Eqe, EventType, CQ_OVERRUN};
 
 /// The events that go to the owner of a QP.
 pub(crate) const QP_EVENTS: [EventType; 8] = [
@@ -89,6 +89,16 @@ impl Owners {
             ports: Registry::new()?,
         };
         Ok(Arc::new(owners, GFP_KERNEL)?)
+    }
+
+    /// Logs a CQ's error event, and tells its owner.
+    pub(crate) fn cq_failed(&self, card: &Card, cqn: u32, syndrome: u8) {
+        let fault = match syndrome {
+            CQ_OVERRUN => "overrun",
+            _ => "access violation",
+        };
+        card.warn_ratelimited(format_args!("CQ {fault}: CQ {cqn:#x} has failed"));
+        self.cq(None, cqn).inspect(|cq| cq.error());
     }
 
     /// Finds a CQ's owner. An event that came on a completion `vector` looks only at that one.

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! mlx5's command transport: a queue in host memory, with an entry for each slot. A mailbox is a chain
-//! of blocks. The card has no EQ here, so the thread that posts a command polls its entry.
+//! of blocks. An event says only which entries have ended, and the outcome is in the entry.
 
 use crate::{
-    cmd::{unless_stopped, Cause, Code, Framing, Mailboxes, Message, Outcome, Ticket, Transport},
+    cmd::{unless_stopped, Cause, Code, Engine, Framing, Mailboxes, Message, Outcome, Ticket, Transport},
     pci::CardState,
     prelude::*,
 };
@@ -24,8 +24,7 @@ impl From<hw::Opcode> for Code {
 }
 
 /// The card's tokens have a byte, and are never 0.
-fn card_token(ticket: Ticket) -> u8 {
-    (ticket.token % u16::from(u8::MAX)) as u8 + 1
+fn card_token(token: u16) -> u8 { (token % u16::from(u8::MAX)) as u8 + 1
 }
 
 /// Links the blocks of a `mailbox` that hold `len` bytes.
@@ -45,7 +44,12 @@ fn link_blocks(mailbox: &Buffer, len: usize, token: u8) -> Result {
     Ok(())
 }
 
+/// In [`CommandQueue::awaited`]: the entry's command waits for no event.
+const NOT_AWAITED: u32 = u32::MAX;
+
 pub(super) struct CommandQueue {
+    /// For each entry, the token of the command that waits for an event.
+    awaited: [Atomic<u32>; 1 << hw::LOG_MAX_ENTRIES],
     memory: Buffer,
     stride: usize,
     state: Arc<CardState>,
@@ -53,7 +57,7 @@ pub(super) struct CommandQueue {
 
 impl CommandQueue {
     /// Makes a queue, and tells the card where it is.
-    pub(super) fn new(state: &Arc<CardState>, shape: QueueShape) -> Result<Self> {
+    pub(super) fn new(state: &Arc<CardState>, shape: QueueShape) -> Result<Arc<Self>> {
         let memory = Buffer::new(&state.card.function, 1 << hw::PAGE_SHIFT)?;
         let address = hw::QueueAddress {
             page: memory.dma_address(0)? >> hw::PAGE_SHIFT,
@@ -62,21 +66,70 @@ impl CommandQueue {
         let (registers, address) = (&state.card.registers, u64::from_be_bytes(address.encode()));
         registers.write32(hw::QUEUE_ADDRESS, (address >> u32::BITS) as u32)?;
         registers.write32(hw::QUEUE_ADDRESS + size_of::<u32>(), address as u32)?;
-        Ok(Self {
-            memory,
-            stride: shape.stride,
-            state: state.clone(),
-        })
+        let queue = Self {
+awaited: core::array::from_fn(|_| Atomic::new(NOT_AWAITED)),
+memory, stride: shape.stride, state: state.clone(), };
+Ok(Arc::new(queue, GFP_KERNEL)?) }
+
+/// The outcome of the command with this `token` in `entry`, or `None` while the card has it.
+fn outcome(&self, entry: usize, token: u16) -> Result<Option<Outcome>> {
+    let (mut bytes, start) = ([0; Entry::SIZE], entry * self.stride);
+    self.memory.read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
+    if Entry::decode(&bytes).control.card_owns {
+        return Ok(None);
+    }
+    dma_mb(Read);
+    self.memory.read(start, &mut bytes)?;
+
+    let Entry { control, output, .. } = Entry::decode(&bytes);
+    let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
+    let code = Code::new(status.0, status.name());
+    Ok(Some(match (control.delivery, status) {
+        _ if control.token != card_token(token) => Err(Cause::WrongToken),
+        (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
+        (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
+        (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
+        (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
+    }))
+}
+
+/// Passes on the outcomes in `entries`, each a bit. Only one interrupt handler calls it.
+///
+/// A polled command has an event too, which may come when the next command has its entry.
+pub(super) fn complete(&self, entries: u32, engine: &Engine) {
+    let named = self.awaited.iter().enumerate().filter(|(entry, _)| entries & (1 << entry) != 0);
+    for (entry, awaited) in named {
+        let Ok(token) = u16::try_from(awaited.load(Acquire)) else {
+            continue;
+        };
+        if let Ok(Some(outcome)) = self.outcome(entry, token) {
+            awaited.store(NOT_AWAITED, Relaxed);
+            engine.complete(token, outcome);
+        }
+    }
+}
+}
+
+/// The entries of an engine's slots.
+pub(super) struct Entries {
+    queue: Arc<CommandQueue>,
+    first: usize,
+}
+
+impl Entries {
+    pub(super) fn new(queue: &Arc<CommandQueue>, first: u32) -> Result<Arc<Self>> {
+        let (queue, first) = (queue.clone(), first as usize);
+        Ok(Arc::new(Self { queue, first }, GFP_KERNEL)?)
     }
 }
 
-impl Transport for CommandQueue {
+impl Transport for Entries {
     fn framing(&self) -> Framing {
         Framing::new(hw::BLOCK_DATA_SIZE, hw::BLOCK_ALIGN)
     }
 
     fn post(&self, message: &Message, mailboxes: &Mailboxes, ticket: Ticket) -> Result<(), Cause> {
-        let (token, [inbox, outbox]) = (card_token(ticket), mailboxes.memory());
+        let (token, [inbox, outbox]) = (card_token(ticket.token), mailboxes.memory());
         link_blocks(inbox, message.inbox.len, token)?;
         link_blocks(outbox, message.outbox.len, token)?;
         let header = hw::CommandHeader {
@@ -91,7 +144,7 @@ impl Transport for CommandQueue {
         };
         let entry = Entry {
             transport: hw::TRANSPORT_PCI,
-            input_length: (INLINE_SIZE + message.inbox.len) as u32,
+            input_length: u32::try_from(INLINE_SIZE + message.inbox.len).map_err(|_| EINVAL)?,
             input_block: message.inbox.address,
             input: start.to_be_bytes(),
             output_length: output_length as u32,
@@ -103,42 +156,25 @@ impl Transport for CommandQueue {
             },
             ..Default::default()
         };
-        self.memory
-            .write(ticket.slot * self.stride, &entry.signed().encode())?;
-        let registers = &self.state.card.registers;
-        unless_stopped(&self.state, || {
-            registers.write32(hw::COMMAND_DOORBELL, 1 << ticket.slot)
-        })
-    }
+        let (queue, index) = (&*self.queue, self.first + ticket.slot);
+let awaited = queue.awaited.get(index).ok_or(EINVAL)?;
+queue.memory.write(index * queue.stride, &entry.signed().encode())?;
+if ticket.by_event {
+    awaited.store(ticket.token.into(), Release);
+}
+let registers = &queue.state.card.registers;
+unless_stopped(&queue.state, || registers.write32(hw::COMMAND_DOORBELL, 1 << index))
+}
 
-    fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
-        let (mut bytes, start) = ([0; Entry::SIZE], ticket.slot * self.stride);
-        self.memory
-            .read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
-        if Entry::decode(&bytes).control.card_owns {
-            let registers = &self.state.card.registers;
-            return match unless_stopped(&self.state, || registers.read32(hw::REVISION))? {
-                u32::MAX => Err(Cause::Gone),
-                _ => Ok(None),
-            };
-        }
-        dma_mb(Read);
-        self.memory.read(start, &mut bytes)?;
-        let Entry {
-            control, output, ..
-        } = Entry::decode(&bytes);
-        let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
-        let code = Code::new(status.0, status.name());
-        Ok(Some(match (control.delivery, status) {
-            _ if control.token != card_token(ticket) => Err(Cause::WrongToken),
-            (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
-            (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
-            (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
-            (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
-        }))
+fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
+    let (state, registers) = (&self.queue.state, &self.queue.state.card.registers);
+    match self.queue.outcome(self.first + ticket.slot, ticket.token)? {
+        None if unless_stopped(state, || registers.read32(hw::REVISION))? == u32::MAX => Err(Cause::Gone),
+        outcome => Ok(outcome),
     }
+}
 
-    fn errno(&self, status: Code) -> Error {
+fn errno(&self, status: Code) -> Error {
         use Status as S;
         match Status(status.value as u8) {
             S::BAD_OP | S::BAD_PARAM | S::BAD_RESOURCE | S::BAD_RES_STATE | S::BAD_INDEX => EINVAL,

@@ -7,12 +7,12 @@ use super::Mlx5Device;
 use crate::{
     hw::{
         mlx5::{
-            commands::{QueryCounterSet, QueryPortErrors, QueryVportCounters},
+            commands::{QueryCounterSet, QueryVportCounters, ReadRegister},
             Mlx5,
         },
         Family,
     },
-    ib::counters::{counters, empty_reply, unless_cleared},
+    ib::counters::{counters, unless_cleared},
     prelude::*,
 };
 use prm::{
@@ -24,7 +24,7 @@ use prm::{
 };
 use rdma::{
     counters::{Counter, Counters, Scope},
-    mad::{Agents, Outcome, Request},
+    mad::{Mad, Outcome},
 };
 
 /// The performance attributes count data in words of this many bytes.
@@ -43,14 +43,15 @@ impl Counters for Mlx5Device {
     }
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
-        let set = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.0;
-        let read = || self.hw.engine().run(&QueryCounterSet { set }).map(values);
+        let number = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.number as u8;
+        let read = || self.hw.engine().run(&QueryCounterSet { number }).map(values);
         unless_cleared(&self.hw.engine().state, out, read)
     }
 }
 
 fn errors(card: &Mlx5, port: u8) -> Result<PortCounters> {
-    let errors = card.engine().run(&QueryPortErrors { port })?;
+    let which = hw::PortErrors { port, group: hw::INFINIBAND_COUNTERS, ..Default::default() };
+let errors = card.engine().run(&ReadRegister { register: hw::Register::PPCNT, which })?;
     Ok(PortCounters {
         port,
         symbol_errors: errors.symbol_errors,
@@ -72,7 +73,7 @@ fn errors(card: &Mlx5, port: u8) -> Result<PortCounters> {
 
 fn traffic(card: &Mlx5, port: u8) -> Result<PortCountersExtended> {
     let which = hw::VportCounterQuery {
-        port: if card.general.num_ports == 2 { port } else { 0 },
+        port: card.vport(port),
     };
     let counts = card.engine().run(&QueryVportCounters { which })?;
     let sum = u64::wrapping_add;
@@ -99,25 +100,15 @@ fn traffic(card: &Mlx5, port: u8) -> Result<PortCountersExtended> {
     })
 }
 
-/// The core fills `counters` by asking the performance agent. An Ethernet port has none, so the
-/// driver answers.
-impl Agents for Mlx5Device {
-    fn process_mad(&self, request: &Request) -> Result<Outcome> {
-        let Some(mut reply) = empty_reply(request) else {
-            return Ok(Outcome::Ignored);
-        };
-        let (hw, port, data) = (&self.hw, request.port, &mut reply[PMA_DATA..]);
-        match Attribute(MadHeader::decode(&request.mad).attribute) {
-            _ if hw.engine().state.is_stopped() => {}
-            Attribute::CLASS_PORT_INFO => ClassPortInfo {
-                capability_mask: EXTENDED_COUNTERS,
-                ..Default::default()
-            }
-            .encode_into(data),
-            Attribute::PORT_COUNTERS => errors(hw, port)?.encode_into(data),
-            Attribute::PORT_COUNTERS_EXTENDED => traffic(hw, port)?.encode_into(data),
-            _ => return Ok(Outcome::Ignored),
-        }
-        Ok(Outcome::Reply(reply))
+/// Fills in the `reply` to a Get of a performance attribute. That is how the core reads `counters`.
+pub(super) fn answer(hw: &Mlx5, port: u8, mut reply: Mad) -> Result<Outcome> {
+    let attribute = Attribute(MadHeader::decode(&reply).attribute);
+    let data = &mut reply[PMA_DATA..];
+    match attribute {
+        Attribute::CLASS_PORT_INFO => ClassPortInfo { capability_mask: EXTENDED_COUNTERS, ..Default::default() }.encode_into(data),
+        Attribute::PORT_COUNTERS => errors(hw, port)?.encode_into(data),
+        Attribute::PORT_COUNTERS_EXTENDED => traffic(hw, port)?.encode_into(data),
+        _ => return Ok(Outcome::Ignored),
     }
+    Ok(Outcome::Reply(reply))
 }

@@ -115,15 +115,7 @@ fn usable(kind: QpType, cap: QpCap) -> QpCap {
 
 impl<F: Verbs> Qp<F> {
     fn cap(&self) -> QpCap {
-        let QpLayout { send, recv } = &self.setup.layout;
-        let cap = QpCap {
-            max_send_wr: send.max_wr,
-            max_recv_wr: recv.max_wr,
-            max_send_sge: send.max_sge,
-            max_recv_sge: recv.max_sge,
-            max_inline_data: self.setup.max_inline,
-        };
-        usable(self.setup.kind, cap)
+        usable(self.setup.kind, self.setup.cap())
     }
 
     #[inline]
@@ -336,12 +328,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
             setup,
             handle: init.handle,
         };
-        let shown_qpn = match kind {
-            QpType::Smi => 0,
-            QpType::Gsi => 1,
-            _ => qp.setup.qpn,
-        };
-        let cap = qp.cap();
+        let (shown_qpn, cap) = (qp.setup.shown_qpn(), qp.cap());
         Ok((KBox::new(qp, GFP_KERNEL)?, shown_qpn, cap))
     }
 

@@ -1,0 +1,53 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A UAR: a page of BAR 0 that has doorbells and BlueFlame registers.
+
+use super::{object::Objects, Capabilities, Kind, Mlx5, Object, SEGMENT_SIZE};
+use crate::{
+    pci::{Card, REGISTER_BAR},
+    prelude::*,
+    queue::Doorbells,
+};
+use kext::io::Registers;
+use prm::mlx5 as hw;
+
+const UAR_SIZE: u64 = 1 << hw::PAGE_SHIFT;
+
+pub(crate) struct Uar {
+    object: Object,
+    /// Where it lies in BAR 0. No other UAR that is in use shares its page of the host.
+    pub(crate) offset: u64,
+}
+
+impl Uar {
+    pub(super) fn new(objects: &Arc<Objects>, caps: &Capabilities) -> Result<Self> {
+        let (card, object) = (objects.engine.card(), objects.alloc(Kind::Uar)?);
+        let stride = match caps.general.uar_4k {
+            true => UAR_SIZE,
+            false => PAGE_SIZE as u64,
+        };
+        let offset = u64::from(object.number) * stride;
+
+        // A process that had the initialisation segment could give the firmware commands.
+        let usable = SEGMENT_SIZE..card.function.bar(REGISTER_BAR).size;
+        if !usable.contains(&offset) || offset % PAGE_SIZE as u64 != 0 {
+            card.warn_ratelimited(format_args!("unusable UAR {:#x}", object.number));
+            return Err(EIO);
+        }
+        Ok(Self { object, offset })
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.object.number
+    }
+
+    pub(super) fn map(&self, card: &Card) -> Result<Doorbells> {
+        Registers::map(&card.function, REGISTER_BAR, self.offset, UAR_SIZE).map(Doorbells)
+    }
+}
+
+impl Mlx5 {
+    pub(crate) fn alloc_uar(&self) -> Result<Uar> {
+        Uar::new(&self.objects, &self.caps)
+    }
+}

@@ -1,0 +1,206 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Building mlx5's send WQEs from the kernel's work requests. The card builds all headers, also those
+//! of QP0 and QP1.
+
+use super::{
+    ah::Ah,
+    mr::{rights, Mr},
+    Mlx5Device,
+};
+use crate::{
+    hw::mlx5::{Capabilities, Mlx5, Sq, Summary, Writer},
+    ib::{
+        datapath::{put_gather_list, put_operation, WorkQueues},
+        qp_state::QpSetup,
+    },
+    prelude::*,
+    queue::{CONTROL_SIZE, WQE_UNIT},
+};
+use prm::{
+    mlx5::{self as hw, AddressVector, ControlSegment, EthernetSegment, Fence, MkeyContext, MkeyMask, UmrControl},
+    wqe::{AtomicSegment, DataSegment, RemoteSegment, SendOpcode},
+};
+use rdma::{
+    mr::Access,
+    qp::CreateFlags,
+    qp_attr::QpType,
+    wr::{Operation, Registration, SendFlags, SendList, SendWr},
+};
+
+/// The room for the headers of an LSO send, beyond the two bytes in its Ethernet segment.
+const LSO_HEADER_ROOM: usize = 128;
+/// A list of pages that is no longer lies in its UMR.
+const MAX_INLINE_LIST: usize = hw::TRANSLATION_ALIGN;
+/// The longest UMR.
+const UMR_SIZE: usize = CONTROL_SIZE as usize + UmrControl::SIZE + MkeyContext::SIZE + MAX_INLINE_LIST;
+/// The bytes of the headers that lie in an Ethernet segment.
+const HEADER_START: usize = EthernetSegment::SIZE - hw::INLINE_HEADERS;
+
+type Request<'a> = SendWr<'a, Mr, Ah>;
+
+/// The bytes that a send WQE of a kernel QP can have: a whole number of blocks.
+pub(super) fn wqe_size(setup: &QpSetup, max_sge: u32) -> u32 {
+    let (segments, least) = match setup.kind {
+        QpType::Rc => (RemoteSegment::SIZE + AtomicSegment::SIZE, UMR_SIZE),
+        QpType::Uc => (RemoteSegment::SIZE, UMR_SIZE),
+        _ if setup.flags.has(CreateFlags::LSO) => {
+            (AddressVector::SIZE + hw::IPOIB_PADDING + EthernetSegment::SIZE + LSO_HEADER_ROOM, 0)
+        }
+        _ => (AddressVector::SIZE, 0),
+    };
+    let size = CONTROL_SIZE + segments as u32 + max_sge * WQE_UNIT;
+    size.max(least as u32).next_multiple_of(hw::SEND_BLOCK_SIZE as u32)
+}
+
+/// Writes what an IPoIB QP has after the address vector. Returns the opcode of an LSO send.
+fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result<Option<SendOpcode>> {
+    let checksums = request.flags.has(SendFlags::CHECKSUM);
+    let segment = EthernetSegment {
+        l3_checksum: checksums,
+        l4_checksum: checksums,
+        ..Default::default()
+    };
+    out.bytes(&[0; hw::IPOIB_PADDING])?;
+    let Operation::Lso { header, mss } = request.operation else {
+        return out.put(&segment).map(|()| None);
+    };
+    let (start, rest) = header.split_first_chunk::<HEADER_START>().ok_or(EINVAL)?;
+    out.put(&EthernetSegment {
+        mss,
+        inline_size: header.len().try_into()?,
+        inline_start: u16::from_be_bytes(*start),
+        ..segment
+    })?;
+    out.end_segment(rest).map(|()| Some(SendOpcode::LSO))
+}
+
+fn put_registration(out: &mut Writer<'_>, caps: &Capabilities, region: &Registration<'_, Mr>) -> Result {
+    let (pages, atomic) = (region.mr.fast_pages()?, region.access.has(Access::REMOTE_ATOMIC));
+    if atomic && caps.general.atomic && caps.general.fixed_atomic_access {
+        return Err(EINVAL);
+    }
+    let size = pages.size().max(1).next_multiple_of(hw::TRANSLATION_ALIGN);
+    let (octwords, inline) = (u16::try_from(size / hw::OCTWORD)?, size <= MAX_INLINE_LIST);
+    let mask = MkeyMask {
+        free: true,
+        small_fence: true,
+        atomic,
+        remote_write: true,
+        remote_read: true,
+        local_write: true,
+        local_read: true,
+        variant: true,
+        remote_invalidate: true,
+        start: true,
+        page_size: true,
+        length: true,
+        ..Default::default()
+    };
+    out.put(&UmrControl {
+        inline,
+        fail_unless_free: true,
+        octwords,
+        mask,
+        ..Default::default()
+    })?;
+    out.put(&MkeyContext {
+        umr_enabled: true,
+        access_mode: hw::AccessMode::MTT,
+        qpn: hw::ANY_QP,
+        variant: region.key as u8,
+        remote_invalidate: true,
+        start: region.iova,
+        length: region.length,
+        translation_octwords: octwords.into(),
+        log_page_size: region.page_size.checked_ilog2().ok_or(EINVAL)? as u8,
+        ..rights(region.access)
+    })?;
+
+    if inline {
+        let mut list = [0; MAX_INLINE_LIST];
+        pages.memory.read(0, list.get_mut(..pages.size()).ok_or(EINVAL)?)?;
+        return out.bytes(&list);
+    }
+    out.put(&DataSegment {
+        inline: false,
+        byte_count: size.try_into()?,
+        lkey: region.local_dma_lkey,
+        address: pages.memory.dma_address(0)?,
+    })
+}
+
+fn put_invalidation(out: &mut Writer<'_>) -> Result {
+    let mask = MkeyMask { free: true, ..Default::default() };
+    out.put(&UmrControl { inline: true, mask, ..Default::default() })?;
+    out.put(&MkeyContext { free: true, ..Default::default() })
+}
+
+/// What a WQE must wait for. The one after a registration may use its key.
+#[inline(always)]
+fn fence(caps: &Capabilities, sq: &Sq, request: &Request<'_>) -> Fence {
+    if let Operation::Register(_) = request.operation {
+        return match caps.general.umr_fence {
+            1 => Fence::SMALL,
+            2 => Fence::NONE,
+            _ => Fence::STRONG,
+        };
+    }
+    match (request.flags.has(SendFlags::FENCE), sq.has_registered()) {
+        (true, true) => Fence::SMALL_AND_FENCE,
+        (true, false) => Fence::FENCE,
+        (false, true) => Fence::SMALL,
+        (false, false) => Fence::NONE,
+    }
+}
+
+/// Writes all of the next WQE but its first eight bytes.
+#[inline(always)]
+fn write_wqe(caps: &Capabilities, sq: &Sq, setup: &QpSetup, request: &Request<'_>) -> Result<Summary> {
+    let (mut out, mut segmenting) = (sq.writer(), None);
+    if let Some(to) = &request.destination {
+        out.put(&AddressVector { qkey: to.qkey, qpn: to.qpn, ..to.ah.vector })?;
+        if setup.flags.has(CreateFlags::LSO) {
+            segmenting = put_offloads(&mut out, request)?;
+        }
+    }
+    let (opcode, immediate) = match (&request.operation, segmenting) {
+        (_, Some(opcode)) => (opcode, 0),
+        (Operation::SendInvalidate(key), _) => (SendOpcode::SEND_INVALIDATE, *key),
+        (Operation::Register(region), _) => put_registration(&mut out, caps, region).map(|()| (hw::UMR, region.key))?,
+        (Operation::Invalidate(key), _) => put_invalidation(&mut out).map(|()| (hw::UMR, *key))?,
+        (operation, _) => put_operation(&mut out, operation)?,
+    };
+    if opcode != hw::UMR {
+        put_gather_list(&mut out, request.sges, false)?;
+    }
+
+    let is_signaled = setup.signal_all || request.flags.has(SendFlags::SIGNALED);
+    let control = ControlSegment {
+        fence: fence(caps, sq, request),
+        completion: if is_signaled { hw::CQE_ALWAYS } else { hw::CQE_ON_ERROR },
+        solicited: request.flags.has(SendFlags::SOLICITED),
+        immediate,
+        ..Default::default()
+    };
+    let second_half = u128::from_be_bytes(control.encode()) as u64;
+    Ok(Summary {
+        opcode,
+        size: out.finish(second_half.to_be_bytes())?,
+        invalidates: matches!(request.operation, Operation::Invalidate(_)),
+    })
+}
+
+pub(super) fn post(device: &Mlx5Device, queues: &WorkQueues<Mlx5>, requests: &mut SendList<'_, Mlx5Device>) -> Result {
+    let (hw, setup) = (&*device.hw, &queues.setup);
+    if setup.kind == QpType::Smi && !device.node.has_smi {
+        // The list names the request that it gave last as the bad one.
+        return requests.next().map_or(Ok(()), |_| Err(EPERM));
+    }
+    queues.post_send(&hw.doorbells, &device.events.flusher, requests, |(), _, request, _| {
+        if let Some(to) = request.destination.as_ref().filter(|_| setup.kind.is_special()) {
+            to.ah.admit_mad(hw.state(), setup.kind)?;
+        }
+        write_wqe(&hw.caps, &queues.sq, setup, request)
+    })
+}
