@@ -134,7 +134,7 @@ layout! {
         set_admin: bool = 0x04[31],
     }
 
-    /// The PVLC register. Numbers of virtual lanes are coded as in PortInfo.
+    /// The PVLC register. Each field is a count of data VLs, and not PortInfo's code for one.
     pub struct PortLanes[0x10] {
         /// The port, from 1.
         port: u8 = 0x00[23:16],

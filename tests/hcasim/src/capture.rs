@@ -15,6 +15,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+const ERF_ETHERNET: u8 = 2;
 const ERF_INFINIBAND: u8 = 21;
 const ERF_VARYING_LENGTH: u8 = 4;
 const ERF_HEADER: usize = 16;
@@ -51,19 +52,19 @@ fn vcrc(bytes: &[u8]) -> u16 {
     })
 }
 
-/// The ERF record of `packet`, seen at `time` since the epoch.
-fn erf_record(packet: &Packet, time: Duration) -> Vec<u8> {
-    let mut bytes = packet.to_bytes();
-    bytes.extend(vcrc(&bytes).to_le_bytes());
+/// The ERF record of the `bytes` on a cable, seen at `time` since the epoch.
+fn erf_record(kind: u8, bytes: &[u8], time: Duration) -> Vec<u8> {
+    let padding: &[u8] = if kind == ERF_ETHERNET { &[0; 2] } else { &[] };
     // Seconds, as a fixed-point number with 32 bits of fraction.
     let stamp = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
-    let (record_len, lost, wire_len) = (ERF_HEADER + bytes.len(), 0, bytes.len());
+    let (record_len, lost, wire_len) = (ERF_HEADER + padding.len() + bytes.len(), 0, bytes.len());
     let counts = [record_len, lost, wire_len].map(|count| (count as u16).to_be_bytes());
     [
         &stamp.to_le_bytes()[..],
-        &[ERF_INFINIBAND, ERF_VARYING_LENGTH],
+        &[kind, ERF_VARYING_LENGTH],
         counts.as_flattened(),
-        &bytes,
+        padding,
+        bytes,
     ]
     .concat()
 }
@@ -87,11 +88,23 @@ impl Capture {
     }
 
     pub fn record(&mut self, packet: &Packet) {
+        let mut bytes = packet.to_bytes();
+        bytes.extend(vcrc(&bytes).to_le_bytes());
+        self.append(ERF_INFINIBAND, &bytes);
+    }
+
+    /// Records an Ethernet frame, with the FCS that a port adds.
+    pub fn record_frame(&mut self, frame: &[u8]) {
+        let fcs = crc32fast::hash(frame).to_le_bytes();
+        self.append(ERF_ETHERNET, &[frame, &fcs].concat());
+    }
+
+    fn append(&mut self, kind: u8, bytes: &[u8]) {
         let time = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default();
         self.write(|writer| {
-            let record = erf_record(packet, time);
+            let record = erf_record(kind, bytes, time);
             writer.write_packet(&PcapPacket::new(time, record.len() as u32, record)?)?;
             Ok(())
         });

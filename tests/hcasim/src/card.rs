@@ -101,6 +101,11 @@ impl Card {
         std::mem::take(&mut self.transport.node.output)
     }
 
+    /// Takes the frames that an Ethernet port has sent.
+    pub(crate) fn take_frames(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.transport.node.frames)
+    }
+
     /// Takes a packet from the link on a port.
     pub(crate) fn receive(&mut self, port: u8, packet: Packet) {
         self.transport.receive(&mut self.function, port, packet);

@@ -177,6 +177,12 @@ impl Fabric {
             for (port, packet) in self.cards[card].take_output() {
                 self.carry(card, port, packet);
             }
+            // An Ethernet port has no peer, so only the capture sees its frames.
+            for frame in self.cards[card].take_frames() {
+                if let Some(capture) = &mut self.capture {
+                    capture.record_frame(&frame);
+                }
+            }
             self.deliver();
         }
         self.train_links();

@@ -26,7 +26,8 @@ macro_rules! shipped {
 /// The names and texts of the shipped profiles.
 pub const SHIPPED: &[(&str, &str)] = shipped! {
     "profiles": [
-        "tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx3-pro", "connectx5"
+        "tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx3-pro",
+        "connectx4", "connectx5", "connectx5-ib"
     ],
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
@@ -34,7 +35,8 @@ pub const SHIPPED: &[(&str, &str)] = shipped! {
         "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual", "connectx3-diagnostics",
         "connectx3-secure", "tavor-no-inta",
         "sinai-mask2", "connectx3-mask2",
-        "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads"
+        "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads",
+        "connectx5-ib-no-virt"
     ]
 };
 
@@ -75,7 +77,7 @@ impl ChipName {
             Self::Tavor => (Family::InfiniHost, Chip::Tavor),
             Self::Memfree => (Family::InfiniHost, Chip::Memfree),
             Self::Connectx => (Family::ConnectX, Chip::Connectx),
-            // Its only queues are EQs, which interrupt as ConnectX's do.
+            // Where the transport does not ask for the family, mlx5 works as ConnectX does.
             Self::Mlx5 => (Family::Mlx5, Chip::Connectx),
         }
     }
@@ -87,13 +89,12 @@ const OWN_KEYS: &[(&[Family], &str)] = &[
     (&[Family::ConnectX], "mad_demux query_dev_cap query_port query_port2"),
     (
         &[Family::InfiniHost, Family::ConnectX],
-        "topspin clock_mhz clock_mhz_after_init_port mad_delay_us pma_capability_mask \
-         pma_capability_mask2 memory ddr_error query_fw node_info port_info mlnx_port_info",
+        "topspin clock_mhz clock_mhz_after_init_port mad_delay_us memory ddr_error query_fw",
     ),
     (
         &[Family::Mlx5],
-        "revision command_queue query_issi firmware_pages hca_cap ethernet_cap nic_vport port_speed \
-         port_errors vport_counters queue_counters",
+        "revision command_queue query_issi firmware_pages hca_cap atomic_cap ethernet_cap nic_vport \
+         port_speed port_errors vport_counters queue_counters",
     ),
 ];
 
@@ -153,6 +154,7 @@ struct Text {
     query_issi: Option<Table>,
     firmware_pages: Option<mlx5::FirmwarePages>,
     hca_cap: Option<Table>,
+    atomic_cap: Option<Table>,
     ethernet_cap: Option<Table>,
     nic_vport: Option<Table>,
     port_speed: Option<Table>,
@@ -337,13 +339,17 @@ impl Profile {
 
     /// The number of ports that are cabled to the switch.
     pub fn ports(&self) -> u8 {
-        (limit!(self, num_ports) as u8).min(MAX_PORTS)
+        match self.family {
+            // Each port of an mlx5 card is a PCI function of its own.
+            Family::Mlx5 if self.mlx5.is_infiniband() => self.mlx5.hca_cap.num_ports.min(1),
+            _ => (limit!(self, num_ports) as u8).min(MAX_PORTS),
+        }
     }
 
     /// The node GUID, or 0 if the profile leaves it to the card.
     pub fn node_guid(&self) -> u64 {
         match self.family {
-            Family::Mlx5 => self.mlx5.nic_vport.node_guid,
+            Family::Mlx5 if self.mlx5.nic_vport.node_guid != 0 => self.mlx5.nic_vport.node_guid,
             _ => self.node_info.node_guid,
         }
     }

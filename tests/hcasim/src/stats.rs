@@ -103,10 +103,13 @@ pub struct Objects {
     pub srq: usize,
     pub mpt: usize,
     pub mcg: usize,
-    /// Only mlx5 firmware gives out PDs, UARs and sets of queue counters.
+    /// Only mlx5 firmware gives out PDs, and those that follow.
     pub pd: usize,
     pub uar: usize,
     pub counter_set: usize,
+    pub xrcd: usize,
+    pub transport_domain: usize,
+    pub tis: usize,
 }
 
 /// One card's counts since the model started. A reset does not clear them.

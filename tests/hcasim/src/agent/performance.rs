@@ -8,6 +8,7 @@ use prm::{
         ClassPortInfo, MadHeader, MadStatus, Method, PerformanceAttribute, PortCounters,
         PortCountersExtended, MAD_SIZE, PMA_DATA,
     },
+    mlx5::VportCounters,
     Layout,
 };
 
@@ -26,6 +27,8 @@ pub struct Counters {
     basic: [u64; 4],
     /// The same, then unicast packets sent and received, then multicast ones.
     extended: [u64; 8],
+    /// The multicast packets' share of the words in `extended`.
+    multicast_words: [u64; 2],
 }
 
 impl Counters {
@@ -43,6 +46,24 @@ impl Counters {
             counters[2 + direction] += 1;
         }
         self.extended[if packet.is_multicast() { 6 } else { 4 } + direction] += 1;
+        if packet.is_multicast() {
+            self.multicast_words[direction] += u64::from(packet.lrh.words);
+        }
+    }
+
+    /// The traffic of PortCountersExtended, as an mlx5 card's QUERY_VPORT_COUNTER divides it.
+    pub fn vport(&self) -> VportCounters {
+        let (all, multicast) = (self.extended, self.multicast_words);
+        VportCounters {
+            unicast_transmit_bytes: 4 * (all[0] - multicast[0]),
+            unicast_receive_bytes: 4 * (all[1] - multicast[1]),
+            multicast_transmit_bytes: 4 * multicast[0],
+            multicast_receive_bytes: 4 * multicast[1],
+            unicast_transmit_packets: all[4],
+            unicast_receive_packets: all[5],
+            multicast_transmit_packets: all[6],
+            multicast_receive_packets: all[7],
+        }
     }
 
     fn basic(&mut self, request: PortCounters, clear: u16) -> PortCounters {
@@ -74,6 +95,7 @@ impl Counters {
 
     fn extended(&mut self, request: PortCounters, clear: u16) -> PortCountersExtended {
         clear_selected((0..).zip(&mut self.extended), clear);
+        clear_selected((0..).zip(&mut self.multicast_words), clear);
         let counts = self.extended;
         PortCountersExtended {
             port: request.port,

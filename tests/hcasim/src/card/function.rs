@@ -3,9 +3,12 @@
 //! Owns the PCI function: its configuration space, DMA, interrupts, clock, resets and health.
 //!
 //! Every other part of a card reaches the host through it. [`tables`] and [`protection`] translate
-//! ICM addresses and keys, and [`monitor`] keeps the violations.
+//! ICM addresses and keys, [`mkeys`] and [`page_list`] do so on mlx5, and [`monitor`] keeps the
+//! violations.
 
+pub mod mkeys;
 pub mod monitor;
+pub mod page_list;
 pub mod placement;
 pub mod protection;
 pub mod tables;

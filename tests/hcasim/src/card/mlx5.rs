@@ -1,19 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the registers of an mlx5 card, which can be started, queried and stopped, and has no data
-//! path.
+//! Owns the registers of an mlx5 card.
 //!
-//! [`queue`] carries commands to [`firmware`], which makes [`objects`] and reads [`counters`].
+//! [`queue`] carries each command to [`firmware`] as a [`call`]. Firmware keeps [`pages`] and
+//! [`objects`], and has a module for each kind of object. [`doorbells`] decodes the UARs.
 
+mod call;
 mod counters;
+mod cq;
+mod doorbells;
+mod eq;
 mod firmware;
+mod mkey;
+mod multicast;
 mod objects;
+mod pages;
+mod ports;
+mod qp;
 mod queue;
+mod sq;
+mod srq;
 
 pub use queue::{run_queued, Queued};
 
 use super::{commands::Commands, function::Function, transport::Transport};
 use crate::stats::Rule;
+use doorbells::Doorbells;
 use firmware::Firmware;
 use prm::{
     mlx5::{self, Health, HealthCounter, QueueAddress, Readiness},
@@ -34,6 +46,7 @@ const INTERNAL_ERROR: u8 = 1;
 #[derive(Default)]
 pub struct Mlx5 {
     queue: CommandQueue,
+    doorbells: Doorbells,
     pub firmware: Firmware,
 }
 
@@ -85,7 +98,7 @@ impl Mlx5 {
         const QUEUE_ADDRESS_LOW: usize = mlx5::QUEUE_ADDRESS + 4;
         if offset / PAGE >= FIRST_UAR.into() {
             if function.hears_doorbells() {
-                objects::write_uar(function, &mut transport.events, offset, data);
+                self.doorbells.write_uar(function, transport, offset, data);
             }
             return;
         }
@@ -130,7 +143,7 @@ impl Mlx5 {
             let detail = format!("the queue's address {queue:02x?} is not that of a page");
             return function.monitor.violation(Rule::Register, None, detail);
         }
-        transport.clear();
+        firmware::forget_objects(function, transport);
         commands.abandon();
         function.monitor.restart();
         self.firmware = Firmware::default();

@@ -3,10 +3,11 @@
 //! Owns the faults that give a driver false data: corrupt replies, and random EQEs and CQEs.
 
 use super::{function::Function, transport::Transport};
+use crate::profile::Family;
 use prm::{
     cmd::Hcr,
     event::{CommandEvent, Eqe, EventType, ObjectEvent},
-    Layout,
+    mlx5, Layout,
 };
 
 /// The part of a mailbox in which every query has its fields.
@@ -75,8 +76,13 @@ fn random_event(function: &mut Function, transport: &Transport) -> Eqe {
     if function.random.u8(..4) != 0 {
         event.kind = EventType::ALL[function.random.usize(..EventType::ALL.len())];
     }
-    if event.kind == EventType::COMMAND {
-        // No driver could tell a forged end of a command in flight from a true one.
+    let is_mlx5 = function.profile.family == Family::Mlx5;
+    // A driver cannot know that firmware wants no such thing.
+    function.monitor.misled |= is_mlx5 && event.kind.0 == mlx5::EventType::PAGE_REQUEST.0;
+    // No driver could tell a forged end of a command in flight from a true one.
+    if event.kind == EventType::COMMAND && is_mlx5 {
+        mlx5::CommandEvent { entries: 0 }.encode_into(&mut event.data);
+    } else if event.kind == EventType::COMMAND {
         let token = transport.events.last_token;
         CommandEvent {
             token,
@@ -92,6 +98,22 @@ fn random_event(function: &mut Function, transport: &Transport) -> Eqe {
         .encode_into(&mut event.data);
     }
     event
+}
+
+fn random_completion(function: &mut Function, transport: &Transport) -> Vec<u8> {
+    let is_mlx5 = function.profile.family == Family::Mlx5;
+    let mut entry = vec![0; if is_mlx5 { mlx5::Cqe::SIZE } else { 32 }];
+    function.random.fill(&mut entry);
+    let qpn = some_number(function, transport);
+    if is_mlx5 {
+        let mut cqe = mlx5::Cqe::decode(&entry);
+        cqe.tail.qpn = qpn;
+        cqe.encode_into(&mut entry);
+    } else {
+        // The older families' CQEs start with the QP's number.
+        entry[..4].copy_from_slice(&qpn.to_be_bytes());
+    }
+    entry
 }
 
 /// Whether there is nonsense to make, and a queue that can take it.
@@ -117,16 +139,13 @@ pub fn make_noise(function: &mut Function, transport: &mut Transport) {
         };
         function.faults.random_completions -= 1;
         function.monitor.misled = true;
-        let mut entry = [0; 32];
-        function.random.fill(&mut entry);
-        // Both families' CQEs start with the QP's number.
-        entry[..4].copy_from_slice(&some_number(function, transport).to_be_bytes());
+        let mut entry = random_completion(function, transport);
         let _ = transport.cqs.append_cqe(
             function,
             &mut transport.events,
             &mut transport.errors,
             cqn,
-            entry,
+            &mut entry,
             true,
         );
     }

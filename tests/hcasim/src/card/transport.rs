@@ -7,8 +7,11 @@ pub mod cq;
 mod datagram;
 pub mod diagnostics;
 pub mod eq;
+mod ethernet;
+mod ip;
 mod kernel_queues;
 pub mod limits;
+mod mad;
 pub mod multicast;
 mod offload;
 pub mod ports;
@@ -43,11 +46,13 @@ use limits::port_number;
 use multicast::Groups;
 use ports::Node;
 use prm::{
-    event::EventType,
+    event::{EventType, ObjectEvent},
     mad::{PortState, PERMISSIVE_LID},
+    mlx5::QueueType,
     packet::{Bth, Grh, Lrh},
     qp::{Migration, QpState, Service},
     wqe::{DataSegment, Syndrome},
+    Layout,
 };
 use qp::{Path, Qp};
 use receive_queue::MAX_CHAINS;
@@ -234,7 +239,7 @@ impl Transport {
             cq: self.cqs.queues.len(),
             qp: self.qps.len(),
             srq: self.srqs.queues.len(),
-            mpt: function.tables.regions.count(),
+            mpt: function.tables.regions.count() + function.tables.mkeys.keys.len(),
             mcg: self.groups.count_groups(function),
             ..Default::default()
         }
@@ -266,7 +271,7 @@ impl Transport {
     }
 
     /// Gives a QP a turn no later than `time`.
-    fn wake_at(&mut self, tables: &Tables, qp: &mut Qp, time: Instant) {
+    pub fn wake_at(&mut self, tables: &Tables, qp: &mut Qp, time: Instant) {
         if qp.timer.is_none_or(|set| time < set) {
             let index = tables.placement.index(Kind::Qp, qp.qpn);
             if let Some(old) = qp.timer.replace(time) {
@@ -303,7 +308,17 @@ impl Transport {
             qp.responder.failed_at = Some(function.now);
             qp.responder.report_last_wqe = qp.attributes.srqn.is_some();
             if let Some(event) = event {
-                self.events.raise_for(function, event, qp.qpn);
+                // mlx5's EQs take the kind of queue from the subtype, which is 0 for a QP.
+                let queue = if qp.attributes.role.is_sq() {
+                    QueueType::SQ
+                } else {
+                    QueueType::QP
+                };
+                let data = ObjectEvent {
+                    number: qp.qpn,
+                    syndrome: 0,
+                };
+                self.events.raise(function, event, queue.0, data.encode());
             }
             self.wake(qp);
         }
@@ -315,6 +330,11 @@ impl Transport {
             self.errors
                 .count_syndrome(&function.profile, qp, completion.is_send, syndrome);
         }
+        let xrc_srq = completion
+            .srqn
+            .filter(|_| qp.attributes.service == Service::XRC);
+        let xrc_srq = xrc_srq.and_then(|srqn| self.srqs.queues.get(&srqn));
+        let user_index = xrc_srq.map_or(qp.attributes.user_index, |srq| srq.user_index);
         if self
             .cqs
             .complete(
@@ -324,6 +344,7 @@ impl Transport {
                 cqn,
                 &Completion {
                     qpn: qp.qpn,
+                    user_index,
                     ..completion
                 },
             )
@@ -499,6 +520,7 @@ impl Transport {
             let ready = ![QpState::INIT, QpState::ERROR].contains(&qp.state);
             if qp.qpn != qpn
                 || !ready
+                || !qp.attributes.role.receives()
                 || !packet.is_for(qp.attributes.service)
                 || !transport.admit(function, port, qp, &packet)
             {
@@ -581,6 +603,15 @@ impl Transport {
         let result = act(self, function, &mut qp);
         self.qps.insert(index, qp);
         Some(result)
+    }
+
+    /// Forgets the QP at `index`, and says whether there was one.
+    pub fn remove_qp(&mut self, index: u32) -> bool {
+        let qp = self.qps.remove(&index);
+        if let Some(time) = qp.as_ref().and_then(|qp| qp.timer) {
+            self.timers.remove(&(time, index));
+        }
+        qp.is_some()
     }
 
     /// Gives a doorbell to its QP, if it came through that QP's UAR.

@@ -14,6 +14,9 @@ pub struct FirmwarePages {
     pub boot: u32,
     /// The further ones for INIT_HCA.
     pub init: u32,
+    /// Those that it asks for while it runs, for each `objects_per_step` keys and queues.
+    pub step: u16,
+    pub objects_per_step: u16,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -24,6 +27,7 @@ pub struct Mlx5 {
     pub pages: FirmwarePages,
     pub adapter: Adapter,
     pub hca_cap: GeneralCaps,
+    pub atomic_cap: AtomicCaps,
     pub ethernet_cap: EthernetCaps,
     pub nic_vport: NicVportContext,
     pub port_speed: PortSpeed,
@@ -33,6 +37,19 @@ pub struct Mlx5 {
 }
 
 impl Mlx5 {
+    pub fn is_infiniband(&self) -> bool {
+        self.hca_cap.port_type == PORT_TYPE_INFINIBAND
+    }
+
+    /// Whether a send on an SQ must have its Ethernet header inline.
+    pub fn needs_inline_header(&self) -> bool {
+        match self.ethernet_cap.inline_mode {
+            InlineMode::NOT_REQUIRED => false,
+            InlineMode::BY_VPORT => self.nic_vport.min_inline_mode != 0,
+            _ => true,
+        }
+    }
+
     pub(super) fn new(text: &Text, version: FwVersion) -> Result<Self> {
         let revision = Revision {
             major: version.major,
@@ -55,6 +72,7 @@ impl Mlx5 {
             pages: text.firmware_pages.unwrap_or_default(),
             adapter: fill("query_adapter", &text.query_adapter, adapter)?,
             hca_cap,
+            atomic_cap: fill("atomic_cap", &text.atomic_cap, Default::default())?,
             ethernet_cap: fill("ethernet_cap", &text.ethernet_cap, Default::default())?,
             nic_vport: fill("nic_vport", &text.nic_vport, Default::default())?,
             port_speed: fill("port_speed", &text.port_speed, Default::default())?,

@@ -427,6 +427,19 @@ impl Placement {
         Ok(())
     }
 
+    /// For mlx5, whose firmware keeps its contexts to itself. An object's number is its index.
+    pub fn without_tables(profile: &Profile) -> Self {
+        let extent = Extent {
+            log_count: MAX_LOG_COUNT,
+            reserved: 0,
+        };
+        Self {
+            extents: [extent; 6],
+            checksums: profile.mlx5.hca_cap.ipoib_offloads,
+            ..Self::default()
+        }
+    }
+
     pub fn count(&self, kind: Kind) -> u32 {
         1 << self.extents[kind as usize].log_count
     }

@@ -4,11 +4,11 @@
 //!
 //! Both tables are read from context memory at each use, because drivers write to them directly.
 
-use super::{placement::Kind, tables::Tables};
+use super::{page_list::PageList, placement::Kind, tables::Tables};
 use crate::{
     card::outcome::{require, Outcome},
     memory::Denied,
-    profile::Chip,
+    profile::{Chip, Family},
 };
 use prm::{
     cmd::MTT_PRESENT,
@@ -18,7 +18,7 @@ use prm::{
     Layout,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 pub const MTT_ENTRY: u64 = 8;
 const PAGE_SIZES: Range<u32> = 9..64;
@@ -51,15 +51,22 @@ pub enum Span {
         shift: u32,
         offset: u64,
     },
+    /// It starts `offset` bytes into an mlx5 key.
+    Mkey {
+        index: u32,
+        offset: u64,
+    },
 }
 
 /// The memory of a queue.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Buffer {
     /// InfiniHost reaches it through a region.
     Region { lkey: u32, pd: u32, start: u64 },
     /// ConnectX has its pages.
     Pages(Span),
+    /// mlx5 was given them in the command that made the queue.
+    Listed(Arc<PageList>),
 }
 
 #[derive(Default)]
@@ -152,6 +159,9 @@ impl Tables {
         if local && owner.privileged && key == self.reserved_lkey {
             return Ok(Span::Bus(address));
         }
+        if self.family == Family::Mlx5 {
+            return self.mkeys.resolve(owner, key, access, address, len);
+        }
         let (index, mpt) = self.valid_entry(self.stored_key(key), owner.pd)?;
         let allowed = match access {
             Access::LocalRead => mpt.local_read,
@@ -215,10 +225,16 @@ impl Tables {
         span: Span,
         at: u64,
         len: usize,
+        write: bool,
         mut copy: impl FnMut(u64, Range<usize>) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
         let (mtt, shift, offset) = match span {
             Span::Bus(address) => return copy(address.wrapping_add(at), 0..len),
+            Span::Mkey { index, offset } => {
+                return self
+                    .mkeys
+                    .walk(index, offset.wrapping_add(at), len, write, &mut copy)
+            }
             Span::Paged { mtt, shift, offset } => (mtt, shift, offset.wrapping_add(at)),
         };
         let mut done = 0;
@@ -243,48 +259,60 @@ impl Tables {
     }
 
     pub fn read(&self, span: Span, at: u64, data: &mut [u8]) -> Result<(), Denied> {
-        self.walk(span, at, data.len(), |address, part| {
+        self.walk(span, at, data.len(), false, |address, part| {
             self.read_bus(address, &mut data[part])
         })
     }
 
     pub fn write(&self, span: Span, at: u64, data: &[u8]) -> Result<(), Denied> {
-        self.walk(span, at, data.len(), |address, part| {
+        self.walk(span, at, data.len(), true, |address, part| {
             self.memory.write(address, &data[part])
         })
     }
 
-    /// The span of part of a queue, and where that part lies in it.
-    fn open(
+    /// Calls `copy` with the bus address of each piece of part of a queue, and its place in that
+    /// part.
+    fn walk_queue(
         &self,
-        buffer: Buffer,
+        buffer: &Buffer,
         access: Access,
         at: u64,
         len: usize,
-    ) -> Result<(Span, u64), Denied> {
-        match buffer {
-            Buffer::Pages(span) => Ok((span, at)),
+        copy: impl FnMut(u64, Range<usize>) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        let write = access == Access::LocalWrite;
+        match *buffer {
+            Buffer::Listed(ref pages) => pages.walk(at, len, copy),
+            Buffer::Pages(span) => self.walk(span, at, len, write, copy),
             Buffer::Region { lkey, pd, start } => {
                 let owner = Owner {
                     pd,
                     ..Owner::default()
                 };
-                Ok((
-                    self.resolve(owner, lkey, access, start.wrapping_add(at), len as u64)?,
-                    0,
-                ))
+                let span = self.resolve(owner, lkey, access, start.wrapping_add(at), len as u64)?;
+                self.walk(span, 0, len, write, copy)
             }
         }
     }
 
-    pub fn read_queue(&self, buffer: Buffer, at: u64, data: &mut [u8]) -> Result<(), Denied> {
-        let (span, at) = self.open(buffer, Access::LocalRead, at, data.len())?;
-        self.read(span, at, data)
+    pub fn read_queue(&self, buffer: &Buffer, at: u64, data: &mut [u8]) -> Result<(), Denied> {
+        self.walk_queue(
+            buffer,
+            Access::LocalRead,
+            at,
+            data.len(),
+            |address, part| self.read_bus(address, &mut data[part]),
+        )
     }
 
-    pub fn write_queue(&self, buffer: Buffer, at: u64, data: &[u8]) -> Result<(), Denied> {
-        let (span, at) = self.open(buffer, Access::LocalWrite, at, data.len())?;
-        self.write(span, at, data)
+    pub fn write_queue(&self, buffer: &Buffer, at: u64, data: &[u8]) -> Result<(), Denied> {
+        self.walk_queue(
+            buffer,
+            Access::LocalWrite,
+            at,
+            data.len(),
+            |address, part| self.memory.write(address, &data[part]),
+        )
     }
 
     /// Takes a window off its region, if it is bound to one.
@@ -394,6 +422,10 @@ impl Tables {
 
     /// Frees a fast region or a type 2 window. One that is free already stays so.
     pub fn invalidate(&mut self, owner: Owner, key: u32, remote: bool) -> Result<(), Denied> {
+        if self.family == Family::Mlx5 {
+            // There a local invalidation is a UMR.
+            return self.mkeys.invalidate_remotely(owner, key);
+        }
         let key = self.stored_key(key);
         let (index, mpt) = self.entry(key)?;
         let allowed = if remote {

@@ -3,13 +3,14 @@
 //! Owns context memory: attached memory on Tavor, and host pages (ICM) on the other chips.
 
 use super::{
+    mkeys::{self, Mkeys},
     placement::{Kind, Placement},
     protection::Regions,
 };
 use crate::{
     card::outcome::{require, Outcome},
     memory::{Denied, Memory},
-    profile::{Chip, Profile},
+    profile::{Chip, Family, Profile},
     recorder::Recorder,
 };
 use prm::{cmd::MapEntry, infinihost::DoorbellRecord, Layout};
@@ -19,12 +20,15 @@ use std::ops::Range;
 pub const PAGE: u64 = 1 << prm::cmd::ICM_PAGE_SHIFT;
 
 pub struct Tables {
+    pub family: Family,
     pub chip: Chip,
     pub memory: Memory,
     pub recorder: Recorder,
     pub placement: Placement,
     pub regions: Regions,
-    /// The L_Key that stands for bus addresses, on a ConnectX.
+    /// What mlx5 has in place of the MPT and the MTT.
+    pub mkeys: Mkeys,
+    /// The L_Key that stands for bus addresses. InfiniHost has none.
     pub reserved_lkey: u32,
     /// Where attached memory lies on the bus.
     pub attached_base: u64,
@@ -42,13 +46,19 @@ fn range(offset: u64, len: usize) -> Option<Range<usize>> {
 
 impl Tables {
     pub fn new(profile: &Profile, memory: Memory, recorder: Recorder) -> Self {
+        let (placement, reserved_lkey) = match profile.family {
+            Family::Mlx5 => (Placement::without_tables(profile), mkeys::RESERVED_LKEY),
+            _ => (Placement::default(), profile.dev_cap.reserved_lkey),
+        };
         Self {
+            family: profile.family,
             chip: profile.chip,
             memory,
             recorder,
-            placement: Placement::default(),
+            placement,
             regions: Regions::default(),
-            reserved_lkey: profile.dev_cap.reserved_lkey,
+            mkeys: Mkeys::default(),
+            reserved_lkey,
             attached_base: 0,
             attached: vec![0; profile.memory.bytes() as usize],
             icm: FxHashMap::default(),

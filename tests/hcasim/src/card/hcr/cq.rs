@@ -160,9 +160,9 @@ pub fn modify_cq(function: &Function, cqs: &mut Cqs, command: &Hcr) -> Outcome {
         .placement
         .index(Kind::Cq, command.in_modifier);
     let missing = || not_owned("CQ", command.in_modifier);
-    let old = cqs.queues.get(&index).ok_or_else(missing)?.ring;
-    let ring = match (old.buffer, command.control.op_modifier) {
-        (Buffer::Region { pd, .. }, _) => {
+    let old = cqs.queues.get(&index).ok_or_else(missing)?.ring.clone();
+    let ring = match (&old.buffer, command.control.op_modifier) {
+        (&Buffer::Region { pd, .. }, _) => {
             let new: infinihost::CqContext = mailbox::input(function, command)?;
             Ring {
                 buffer: Buffer::Region {

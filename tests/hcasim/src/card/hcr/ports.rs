@@ -4,7 +4,7 @@
 
 use super::mailbox;
 use crate::{
-    agent::{Data, Performance},
+    agent::Data,
     card::{
         function::Function,
         outcome::{require, Outcome},
@@ -20,8 +20,7 @@ use prm::{
     cmd::{Hcr, Status, MAD_IFC_IGNORE_MKEY},
     connectx::{self, MadDemux, MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS},
     infinihost,
-    mad::{Class, MadHeader, MadStatus, Method, Smp, MAD_SIZE},
-    Layout,
+    mad::{Class, MAD_SIZE},
 };
 
 pub fn mad_demux(function: &Function, node: &mut Node, command: &Hcr) -> Outcome {
@@ -137,9 +136,7 @@ pub fn set_port(function: &Function, node: &mut Node, command: &Hcr) -> Outcome 
     if reset_violations {
         info.qkey_violations = 0;
     }
-    if std::mem::replace(&mut info.capability_mask, capability_mask) != capability_mask {
-        node.send_change_trap(number, false);
-    }
+    node.set_capabilities(number, capability_mask);
     Ok(())
 }
 
@@ -153,55 +150,7 @@ pub fn set_node(function: &Function, node: &mut Node, command: &Hcr) -> Outcome 
 pub fn mad_ifc(function: &mut Function, transport: &mut Transport, command: &Hcr) -> Outcome {
     let via = port_number(&function.profile, command.in_modifier & 0xff)?;
     let request = mailbox::read(function, command, MAD_SIZE)?;
-    let header = MadHeader::decode(&request);
-    if function.monitor.log_commands {
-        log!("card{}:   in {header:x?}", function.monitor.index);
-    }
-    let reply = match header.class {
-        _ if header.method == Method::TRAP_REPRESS => Some([0; MAD_SIZE]),
-        Class::SUBNET | Class::SUBNET_DIRECTED
-            if header.method == Method::SET && function.profile.mad_demux.is_secure_host() =>
-        {
-            None
-        }
-        Class::SUBNET | Class::SUBNET_DIRECTED => {
-            let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
-            let reply = transport.node.answer_smp(
-                function,
-                &mut transport.events,
-                via,
-                &Smp::decode(&request),
-                check_key,
-            );
-            reply.map(|smp| smp.encode())
-        }
-        Class::PERFORMANCE => {
-            let agent = Performance {
-                capability_mask: function.profile.pma_capability_mask,
-                capability_mask2: function.profile.pma_capability_mask2,
-            };
-            agent.answer(&request, |port| {
-                let port = if port == 0 { via } else { port };
-                Some(
-                    &mut transport
-                        .node
-                        .ports
-                        .get_mut(usize::from(port) - 1)?
-                        .link
-                        .counters,
-                )
-            })
-        }
-        _ => {
-            let mut reply = [0; MAD_SIZE];
-            MadHeader {
-                method: Method::GET_RESPONSE,
-                status: MadStatus::BAD_ATTRIBUTE,
-                ..header
-            }
-            .encode_into(&mut reply);
-            Some(reply)
-        }
-    };
+    let check_key = command.control.op_modifier & MAD_IFC_IGNORE_MKEY == 0;
+    let reply = transport.answer_mad(function, via, &request, check_key);
     mailbox::write(&function.tables, command, &reply.ok_or(Status::BAD_PKT)?)
 }

@@ -206,10 +206,7 @@ pub fn qp_to_reset(function: &mut Function, transport: &mut Transport, command: 
     if function.profile.chip != Chip::Connectx && modifier & 1 == 0 {
         query_qp(function, transport, command)?;
     }
-    if let Some(qp) = transport.qps.remove(&index) {
-        if let Some(time) = qp.timer {
-            transport.timers.remove(&(time, index));
-        }
+    if transport.remove_qp(index) {
         function.tables.set_live(Kind::Qp, index, false);
     }
     Ok(())

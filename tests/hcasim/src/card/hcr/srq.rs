@@ -62,6 +62,7 @@ pub fn sw2hw_srq(function: &mut Function, srqs: &mut Srqs, command: &Hcr) -> Out
                 xrcd: 0,
                 cqn: 0,
                 limit: context.limit,
+                user_index: 0,
             }
         }
         Chip::Memfree => {
@@ -98,6 +99,7 @@ pub fn sw2hw_srq(function: &mut Function, srqs: &mut Srqs, command: &Hcr) -> Out
                 xrcd: 0,
                 cqn: 0,
                 limit: context.limit,
+                user_index: 0,
             }
         }
         Chip::Connectx => {
@@ -127,6 +129,7 @@ pub fn sw2hw_srq(function: &mut Function, srqs: &mut Srqs, command: &Hcr) -> Out
                 xrcd: context.xrcd,
                 cqn: context.cqn,
                 limit: context.limit,
+                user_index: 0,
             }
         }
     };

@@ -1,289 +1,249 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the objects that Linux's driver makes in order to load: UARs, PDs, MKeys, counter sets and
-//! EQs.
+//! Owns the numbers that firmware gives out, and the objects that are only a number: UARs, PDs,
+//! XRC domains and transport domains.
 
 use super::{
-    firmware::{arguments, page_list, reply_inline, Call},
+    call::{named, reply_inline, Call},
+    firmware::Parts,
+    qp::CreatedQp,
+    sq::CreatedSq,
     FIRST_UAR, PAGE,
 };
-use crate::{
-    card::{
-        commands::parse,
-        function::{monitor::Monitor, tables::Tables, Function},
-        outcome::{not_owned, require, Outcome},
-        transport::eq::{Eq, EqRing, Events},
-    },
-    memory::Denied,
+use crate::card::{
+    function::monitor::Monitor,
+    outcome::{not_owned, require, Outcome, Refusal},
 };
 use prm::{
-    cmd::Status,
-    event::{Eqe, EventType},
-    mlx5::PageAddress,
+    mlx5::{CommandHeader, ObjectNumber, Opcode, Service, Status},
     Layout,
 };
-use std::{collections::BTreeSet, ops::Range};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
 
-/// The memory keys below this index are firmware's.
-const FIRST_KEY: u32 = 0x10;
-/// In a UAR: an [`EqDoorbell`] that also arms the EQ.
-const ARM_EQ: u64 = 0x40;
-/// In a UAR: one that does not.
-const UPDATE_EQ: u64 = 0x48;
+/// Object numbers have 24 bits.
+const NUMBER_BITS: u8 = 24;
+/// The transport keeps an XRC domain in 16 bits.
+const XRCD_BITS: u8 = 16;
 
-prm::layout! {
-    /// The result of a command that makes an object, or the argument of one that destroys it.
-    struct Object[8] {
-        /// Its number.
-        number: u32 = 0x00[23:0],
-    }
-
-    /// CREATE_MKEY's payload, for a key that stands for bus addresses. The model has no other kind.
-    struct CreateKey[0x100] {
-        /// Atomics, remote writes and reads, and local writes and reads.
-        access: u8 = 0x00[14:10],
-        /// The only QP that may use it, or all ones.
-        qpn: u32 = 0x04[31:8],
-        /// The key's low byte.
-        variant: u8 = 0x04[7:0],
-        /// It covers every address.
-        unbounded: bool = 0x0c[31],
-        /// Its PD.
-        pd: u32 = 0x0c[23:0],
-    }
-
-    /// The start of CREATE_EQ's payload. The ring's [`PageAddress`]es follow.
-    struct CreateEq[0x100] {
-        /// Log2 of the number of entries.
-        log_size: u8 = 0x0c[28:24],
-        /// The UAR that has its doorbells.
-        uar: u32 = 0x0c[23:0],
-        /// Its MSI-X vector.
-        vector: u16 = 0x14[11:0],
-        /// Log2 of the size of the ring's pages, in 4 KiB.
-        log_page_size: u8 = 0x18[28:24],
-        /// Bit n asks for events of type n.
-        events: u64 = 0x48[63:0],
-    }
-
-    /// An EQE.
-    struct Event[0x40] {
-        /// What happened.
-        kind: EventType = 0x00[23:16],
-        /// More about it.
-        subtype: u8 = 0x00[7:0],
-        /// Depends on the kind.
-        data: [u8; 24] = 0x20,
-        /// The parity of the pass over the ring that wrote it.
-        owner: bool = 0x3c[0],
-    }
-
-    /// An EQ's doorbell.
-    struct EqDoorbell[4] {
-        /// The EQ.
-        eqn: u8 = 0x00[31:24],
-        /// The events consumed.
-        consumer_index: u32 = 0x00[23:0],
-    }
+/// The numbers from `first` up to 2^`log_count`.
+pub fn numbers(first: u32, log_count: u8) -> Range<u32> {
+    first..1 << log_count.min(NUMBER_BITS)
 }
 
-/// The objects that are only a number.
+/// Gives numbers out round-robin, so that a late packet, key or event is unlikely to reach a new
+/// object.
 #[derive(Default)]
-pub struct Numbers {
-    pub pds: BTreeSet<u32>,
-    pub uars: BTreeSet<u32>,
-    pub keys: BTreeSet<u32>,
-    pub counter_sets: BTreeSet<u32>,
-}
+pub struct Cursor(u32);
 
-/// An EQ's ring, whose pages are listed in the command that made it.
-struct PagedRing {
-    pages: Vec<u64>,
-    page_size: u64,
-    size: u32,
-}
-
-impl EqRing for PagedRing {
-    fn size(&self) -> u32 {
-        self.size
-    }
-
-    fn write_eqe(&self, tables: &Tables, index: u32, event: Eqe) -> Result<(), Denied> {
-        let offset = u64::from(index % self.size) * Event::SIZE as u64;
-        let page = self
-            .pages
-            .get((offset / self.page_size) as usize)
-            .ok_or(Denied)?;
-        let event = Event {
-            kind: event.kind,
-            subtype: event.subtype,
-            data: event.data,
-            owner: index & self.size != 0,
-        };
-        tables.memory.write(
-            (page * PAGE).wrapping_add(offset % self.page_size),
-            &event.encode(),
-        )
-    }
-}
-
-impl Numbers {
-    /// Takes the number that the command names out of a set.
-    fn release(
+impl Cursor {
+    /// Replies with the next of `numbers` that is not `taken`.
+    pub fn grant(
         &mut self,
-        function: &Function,
-        call: &Call<'_>,
-        kind: &str,
-        set: fn(&mut Numbers) -> &mut BTreeSet<u32>,
-    ) -> Outcome {
-        let Object { number } = arguments(function, call)?;
-        match set(self).remove(&number) {
-            true => Ok(()),
-            false => Err(not_owned(kind, number)),
-        }
-    }
-
-    pub fn alloc_pd(&mut self, monitor: &Monitor, call: &mut Call<'_>) -> Outcome {
-        let pds = &self.pds;
-        let numbers = 0..1 << call.caps.log_max_pds;
-        let pd = grant(monitor, call, numbers, |pd| pds.contains(&pd))?;
-        self.pds.insert(pd);
-        Ok(())
-    }
-
-    pub fn dealloc_pd(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        self.release(function, call, "PD", |objects| &mut objects.pds)
-    }
-
-    pub fn alloc_uar(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        require!(
-            call.caps.log_uar_page_size == 0,
-            Parameter,
-            BAD_PARAM,
-            "the model has only UARs of 4 KiB"
-        );
-        let area = 1u64 << (20 + call.caps.log_uar_area_mib).min(63);
-        let end = (function.profile.pci.register_bar_size().min(area) / PAGE) as u32;
-        let uars = &self.uars;
-        let uar = grant(&function.monitor, call, FIRST_UAR..end, |uar| {
-            uars.contains(&uar)
-        })?;
-        self.uars.insert(uar);
-        Ok(())
-    }
-
-    pub fn dealloc_uar(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        self.release(function, call, "UAR", |objects| &mut objects.uars)
-    }
-
-    pub fn alloc_counter_set(&mut self, monitor: &Monitor, call: &mut Call<'_>) -> Outcome {
-        // A number has 8 bits, and 0 stands for no set.
-        let numbers = 1..1 + u32::from(call.caps.max_counter_sets.min(0xff));
-        let sets = &self.counter_sets;
-        let set = grant(monitor, call, numbers, |set| sets.contains(&set))?;
-        self.counter_sets.insert(set);
-        Ok(())
-    }
-
-    pub fn dealloc_counter_set(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        self.release(function, call, "counter set", |objects| {
-            &mut objects.counter_sets
-        })
-    }
-
-    pub fn create_mkey(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        let CreateKey { pd, .. } = parse(function, call.payload(CreateKey::SIZE)?)?;
-        if !self.pds.contains(&pd) {
-            return Err(not_owned("PD", pd));
-        }
-        // An index has 24 bits.
-        let indexes = FIRST_KEY..1 << call.caps.log_max_mkeys.min(24);
-        let index = grant(&function.monitor, call, indexes, |index| {
-            self.keys.contains(&index)
-        })?;
-        self.keys.insert(index);
-        Ok(())
-    }
-
-    pub fn destroy_mkey(&mut self, function: &Function, call: &mut Call<'_>) -> Outcome {
-        self.release(function, call, "key", |objects| &mut objects.keys)
-    }
-
-    pub fn create_eq(
-        &mut self,
-        function: &Function,
-        events: &mut Events,
+        monitor: &Monitor,
         call: &mut Call<'_>,
+        numbers: Range<u32>,
+        taken: impl Fn(u32) -> bool,
+    ) -> Outcome<u32> {
+        let next = self.0.max(numbers.start).min(numbers.end);
+        let mut all = (next..numbers.end).chain(numbers.start..next);
+        let number = all
+            .find(|&number| !taken(number))
+            .ok_or(Refusal::blameless(Status::EXCEED_LIM.0))?;
+        reply_inline(monitor, call, ObjectNumber { number })?;
+        self.0 = number + 1;
+        Ok(number)
+    }
+}
+
+/// Objects that the transport knows nothing of, by number.
+#[derive(Default)]
+pub struct Table<T> {
+    pub cursor: Cursor,
+    pub entries: FxHashMap<u32, T>,
+}
+
+impl<T> Table<T> {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn has(&self, number: u32) -> bool {
+        self.entries.contains_key(&number)
+    }
+
+    pub fn require(&self, kind: &str, number: u32) -> Outcome {
+        self.has(number)
+            .then_some(())
+            .ok_or_else(|| not_owned(kind, number))
+    }
+
+    /// Adds an object, and replies with its number.
+    pub fn add(
+        &mut self,
+        monitor: &Monitor,
+        call: &mut Call<'_>,
+        numbers: Range<u32>,
+        object: T,
     ) -> Outcome {
-        let context: CreateEq = parse(function, call.payload(CreateEq::SIZE)?)?;
-        let CreateEq {
-            log_size,
-            uar,
-            vector,
-            ..
-        } = context;
-        let caps = call.caps;
-        require!(
-            (1..=caps.log_max_eq_size).contains(&log_size)
-                && vector < function.profile.pci.msix_vectors,
-            Parameter,
-            BAD_PARAM,
-            "an EQ of 2^{log_size} entries on vector {vector}"
-        );
-        if !self.uars.contains(&uar) {
-            return Err(not_owned("UAR", uar));
-        }
-        let page_size = PAGE << context.log_page_size;
-        let pages = ((Event::SIZE as u64) << log_size).div_ceil(page_size) as usize;
-        let list = &call.payload(CreateEq::SIZE + pages * PageAddress::SIZE)?[CreateEq::SIZE..];
-        let ring = PagedRing {
-            pages: page_list(list)?,
-            page_size,
-            size: 1 << log_size,
-        };
-        // The doorbell has 8 bits for the number.
-        let numbers = 0..1 << caps.log_max_eqs.min(8);
-        let eqn = grant(&function.monitor, call, numbers, |eqn| events.has(eqn))?;
-        events.add(eqn, Eq::new(ring, uar, vector));
-        events.route(context.events, Some(eqn));
+        let taken = |number| self.entries.contains_key(&number);
+        let number = self.cursor.grant(monitor, call, numbers, taken)?;
+        self.entries.insert(number, object);
+        Ok(())
+    }
+
+    /// Removes an object, which nothing may be using.
+    pub fn remove(&mut self, kind: &str, number: u32, in_use: bool) -> Outcome {
+        self.require(kind, number)?;
+        require_unused(kind, number, in_use)?;
+        self.entries.remove(&number);
         Ok(())
     }
 }
 
-/// Replies with the first of `numbers` that is not `taken`.
-fn grant(
-    monitor: &Monitor,
-    call: &mut Call<'_>,
-    mut numbers: Range<u32>,
-    taken: impl Fn(u32) -> bool,
-) -> Outcome<u32> {
-    let number = numbers
-        .find(|&number| !taken(number))
-        .ok_or(Status::EXCEED_LIM)?;
-    reply_inline(monitor, call, Object { number })?;
-    Ok(number)
-}
-
-pub fn destroy_eq(function: &mut Function, events: &mut Events, call: &mut Call<'_>) -> Outcome {
-    let Object { number } = arguments(function, call)?;
-    if !events.has(number) {
-        return Err(not_owned("EQ", number));
-    }
-    events.remove_eq(function, number);
+pub fn require_unused(kind: &str, number: u32, in_use: bool) -> Outcome {
+    require!(
+        !in_use,
+        ObjectState,
+        BAD_RES_STATE,
+        "{kind} {number:#x} is in use"
+    );
     Ok(())
 }
 
-/// Processes can make these writes, so nothing here is a violation.
-pub fn write_uar(function: &mut Function, events: &mut Events, address: u64, data: &[u8]) {
-    let (uar, offset) = ((address / PAGE) as u32, address % PAGE);
-    let doorbell = EqDoorbell::decode(data);
-    let eqn = doorbell.eqn.into();
-    let for_eq = data.len() == EqDoorbell::SIZE && matches!(offset, ARM_EQ | UPDATE_EQ);
-    if !for_eq || events.uar(eqn) != Some(uar) {
-        return function.monitor.stats.doorbells.ignored += 1;
+/// What firmware keeps of an open function's objects, besides what the transport has.
+#[derive(Default)]
+pub struct Objects {
+    pub uars: Table<()>,
+    pub pds: Table<()>,
+    pub xrcds: Table<()>,
+    pub transport_domains: Table<()>,
+    /// Each with its transport domain.
+    pub tises: Table<u32>,
+    /// In any state.
+    pub qps: FxHashMap<u32, CreatedQp>,
+    pub sqs: FxHashMap<u32, CreatedSq>,
+    /// A doorbell does not tell a QP from an SQ, so they share their numbers.
+    pub next_qp: Cursor,
+    /// An event does not tell an RMP from an XRC SRQ, so they share theirs.
+    pub next_srq: Cursor,
+    pub next_cq: Cursor,
+    pub next_eq: Cursor,
+    pub next_mkey: Cursor,
+    pub next_counter_set: Cursor,
+    /// SET_HCA_CAP has not asked for atomics' results in the host's byte order.
+    pub big_endian_results: bool,
+}
+
+impl Objects {
+    /// `mlx5_ib` passes on whichever UAR a process names, so a wrong one is no violation.
+    pub fn require_uar(&self, uar: u32) -> Outcome {
+        self.uars
+            .has(uar)
+            .then_some(())
+            .ok_or(Refusal::blameless(Status::BAD_RES_STATE.0))
     }
-    events.set_eq_consumer(function, eqn, doorbell.consumer_index);
-    if offset == ARM_EQ {
-        events.arm_eq(function, eqn);
-    }
+}
+
+/// ALLOC_PD, ALLOC_UAR, ALLOC_XRCD and ALLOC_TRANSPORT_DOMAIN.
+pub fn alloc(
+    Parts {
+        function, objects, ..
+    }: Parts<'_>,
+    call: &mut Call<'_>,
+) -> Outcome {
+    let caps = call.caps;
+    let (table, numbers) = match CommandHeader::decode(call.input).opcode {
+        Opcode::ALLOC_PD => (&mut objects.pds, numbers(0, caps.log_max_pds)),
+        // Domain 0 is that of the QPs and SRQs which are in none.
+        Opcode::ALLOC_XRCD => (
+            &mut objects.xrcds,
+            numbers(1, caps.log_max_xrcds.min(XRCD_BITS)),
+        ),
+        Opcode::ALLOC_TRANSPORT_DOMAIN => (
+            &mut objects.transport_domains,
+            numbers(1, caps.log_max_transport_domains),
+        ),
+        _ => {
+            require!(
+                caps.log_uar_page_size == 0,
+                Parameter,
+                BAD_PARAM,
+                "the model has only UARs of 4 KiB"
+            );
+            let area = 1u64 << (20 + caps.log_uar_area_mib).min(63);
+            let end = function.profile.pci.register_bar_size().min(area) / PAGE;
+            (&mut objects.uars, FIRST_UAR..end as u32)
+        }
+    };
+    table.add(&function.monitor, call, numbers, ())
+}
+
+pub fn dealloc_pd(
+    Parts {
+        function,
+        transport,
+        objects,
+    }: Parts<'_>,
+    call: &mut Call<'_>,
+) -> Outcome {
+    let pd = named(function, call)?;
+    // `mlx5_core` names PD 0 in a QP for UMRs and in an SQ with no TIS, whoever has it.
+    let in_use = function
+        .tables
+        .mkeys
+        .keys
+        .values()
+        .any(|key| key.context.pd == pd)
+        || transport.srqs.queues.values().any(|srq| srq.pd == pd)
+        || objects
+            .qps
+            .values()
+            .any(|qp| qp.context.pd == pd && qp.context.service != Service::UMR)
+        || objects
+            .sqs
+            .values()
+            .any(|sq| sq.context.wq.pd == pd && sq.context.tis_count != 0);
+    objects.pds.remove("PD", pd, in_use)
+}
+
+/// A process can give a UAR back while its queues name it.
+pub fn dealloc_uar(
+    Parts {
+        function, objects, ..
+    }: Parts<'_>,
+    call: &mut Call<'_>,
+) -> Outcome {
+    objects.uars.remove("UAR", named(function, call)?, false)
+}
+
+pub fn dealloc_xrcd(
+    Parts {
+        function,
+        transport,
+        objects,
+    }: Parts<'_>,
+    call: &mut Call<'_>,
+) -> Outcome {
+    let xrcd = named(function, call)?;
+    let in_use = transport
+        .srqs
+        .queues
+        .values()
+        .any(|srq| u32::from(srq.xrcd) == xrcd)
+        || objects.qps.values().any(|qp| qp.context.xrcd == xrcd);
+    objects.xrcds.remove("XRC domain", xrcd, in_use)
+}
+
+pub fn dealloc_transport_domain(
+    Parts {
+        function, objects, ..
+    }: Parts<'_>,
+    call: &mut Call<'_>,
+) -> Outcome {
+    let domain = named(function, call)?;
+    let in_use = objects.tises.entries.values().any(|&own| own == domain);
+    objects
+        .transport_domains
+        .remove("transport domain", domain, in_use)
 }

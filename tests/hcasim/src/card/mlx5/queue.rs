@@ -2,7 +2,7 @@
 
 //! Owns the command queue: its entries, and the chains of blocks that carry their messages.
 
-use super::{firmware::Firmware, PAGE};
+use super::{eq, firmware::Firmware, PAGE};
 use crate::{
     card::{
         commands::{self, Command, Commands},
@@ -17,8 +17,8 @@ use crate::{
 use prm::{
     event::EventType,
     mlx5::{
-        self, BlockControl, CommandHeader, Delivery, Entry, EntryControl, NicInterface,
-        QueueAddress, ReplyHeader, Status, BLOCK_DATA_SIZE, BLOCK_SIZE, INLINE_SIZE,
+        self, BlockControl, CommandEvent, CommandHeader, Delivery, Entry, EntryControl,
+        NicInterface, QueueAddress, ReplyHeader, Status, BLOCK_DATA_SIZE, BLOCK_SIZE, INLINE_SIZE,
     },
     Layout,
 };
@@ -26,14 +26,6 @@ use std::ops::RangeInclusive;
 
 /// The lengths that a message may have.
 const LENGTHS: RangeInclusive<usize> = CommandHeader::SIZE..=1 << 24;
-
-prm::layout! {
-    /// The data of the event that ends commands.
-    struct CommandsEnded[24] {
-        /// Bit n is set for entry n.
-        slots: u32 = 0x00[31:0],
-    }
-}
 
 /// An entry that the card has been given.
 pub struct Queued {
@@ -225,15 +217,19 @@ pub fn run_queued(
 
     if command.by_event && transport.events.takes(EventType::COMMAND) {
         function.monitor.stats.completed.event += 1;
-        let ended = CommandsEnded {
-            slots: 1 << command.slot,
+        let ended = CommandEvent {
+            entries: 1 << command.slot,
         };
-        transport
-            .events
-            .raise(function, EventType::COMMAND, 0, ended.encode());
+        eq::raise(
+            function,
+            &mut transport.events,
+            mlx5::EventType::COMMAND,
+            ended,
+        );
     } else {
         function.monitor.stats.completed.polled += 1;
     }
+    firmware.balance_pages(function, transport);
 }
 
 /// Checks an entry and gathers its blocks. A refusal's status is a [`Delivery`].

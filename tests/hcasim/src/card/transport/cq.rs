@@ -2,6 +2,8 @@
 
 //! Owns the CQs: their doorbells, the writing of CQEs, and when a completion event is due.
 
+mod mlx5;
+
 use super::{
     diagnostics::Errors,
     eq::{Events, Ring, INDEX_MASK},
@@ -13,7 +15,7 @@ use crate::{
     },
     memory::Denied,
     packet::{Extra, Operation},
-    profile::Chip,
+    profile::{Chip, Family},
 };
 use prm::{
     cmd::Status,
@@ -34,7 +36,7 @@ use std::{
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Completion {
     pub qpn: u32,
-    /// The WQE's offset in its buffer on InfiniHost, and its counter or index on ConnectX.
+    /// The WQE's offset in its buffer on InfiniHost, and its counter or index elsewhere.
     pub wqe: u32,
     pub is_send: bool,
     /// A send's opcode, or the BTH opcode of a receive's last packet.
@@ -52,6 +54,12 @@ pub struct Completion {
     pub path_bits: u8,
     pub grh: bool,
     pub checksum_ok: bool,
+    /// The SRQ of a receive WQE.
+    pub srqn: Option<u32>,
+    /// mlx5: what the driver calls the queue.
+    pub user_index: u32,
+    /// mlx5: the P_Key of a packet for QP1.
+    pub pkey: u16,
 }
 
 impl Completion {
@@ -160,7 +168,7 @@ pub struct Cq {
     pub ring: Ring,
     pub uar: u32,
     pub eqn: u32,
-    /// Where the consumer index is: in context memory on a mem-free card, on the bus on a ConnectX.
+    /// Where the consumer index is: in context memory on a mem-free card, on the bus on later cards.
     record: u64,
     pub timestamps: bool,
     pub ignore_overrun: bool,
@@ -218,7 +226,7 @@ impl Cq {
 
     /// Moves the CQ to `ring`, which must have room for the unread CQEs.
     pub fn resize(&mut self, tables: &Tables, ring: Ring) -> Outcome {
-        let old = self.ring;
+        let old = self.ring.clone();
         let unread = self.unread(tables)?;
         if self.failed || unread >= ring.size() {
             return Err(if self.failed {
@@ -230,6 +238,9 @@ impl Cq {
         }
         // Software copies the unread CQEs over, and the card goes on after them.
         match tables.chip {
+            _ if tables.family == Family::Mlx5 => {
+                self.append(tables, &mlx5::resize_cqe(old.owner(tables, self.producer)))?
+            }
             Chip::Connectx => {
                 ring.prepare(tables, self.producer.wrapping_add(1))?;
                 let last = connectx::Cqe {
@@ -290,7 +301,7 @@ impl Cq {
             || !self.ring.is_returned(tables, self.producer.wrapping_add(1)))
     }
 
-    fn append(&mut self, tables: &Tables, entry: &[u8; 32]) -> Result<(), Denied> {
+    fn append(&mut self, tables: &Tables, entry: &[u8]) -> Result<(), Denied> {
         self.ring.write(tables, self.producer, entry)?;
         self.producer = self.producer.wrapping_add(1);
         Ok(())
@@ -326,9 +337,10 @@ impl Cqs {
             .get(&index)
             .filter(|cq| cq.timestamps)
             .map(|_| function.ticks());
-        let entry = match function.tables.chip {
-            Chip::Connectx => completion.connectx(time),
-            _ => completion.infinihost(),
+        let entry: &mut [u8] = match function.tables.family {
+            Family::Mlx5 => &mut completion.mlx5(&function.profile, function.ticks()),
+            Family::ConnectX => &mut completion.connectx(time),
+            Family::InfiniHost => &mut completion.infinihost(),
         };
         self.append_cqe(
             function,
@@ -346,7 +358,7 @@ impl Cqs {
         events: &mut Events,
         errors: &mut Errors,
         index: u32,
-        mut entry: [u8; 32],
+        entry: &mut [u8],
         solicited: bool,
     ) -> Result<(), Denied> {
         let cq = self
@@ -355,16 +367,19 @@ impl Cqs {
             .filter(|cq| !cq.failed)
             .ok_or(Denied)?;
         let tables = &function.tables;
-        // Every kind of CQE has its owner bit where an EQE has.
         let owner = cq.ring.owner(tables, cq.producer);
-        Eqe {
-            owner,
-            ..Eqe::decode(&entry)
+        match tables.family {
+            Family::Mlx5 => mlx5::set_owner(entry, owner),
+            // Every kind of CQE has its owner bit where an EQE has.
+            _ => Eqe {
+                owner,
+                ..Eqe::decode(entry)
+            }
+            .encode_into(entry),
         }
-        .encode_into(&mut entry);
         let syndrome = match cq.is_full(tables) {
             Ok(true) => CQ_OVERRUN,
-            Ok(false) if cq.append(tables, &entry).is_ok() => {
+            Ok(false) if cq.append(tables, entry).is_ok() => {
                 cq.fresh = cq.fresh.saturating_add(1);
                 if solicited {
                     cq.solicited = Some(cq.producer);

@@ -4,14 +4,20 @@
 //! software builds.
 
 use super::{
-    gather, limits::port_number, offload, qp::Qp, responder::Refusal, send_queue::Request,
+    gather,
+    limits::port_number,
+    offload,
+    qp::{Qp, Role},
+    responder::Refusal,
+    send_queue::Request,
     Transport,
 };
 use crate::{
     card::function::Function,
-    packet::{Extra, Operation, Packet, Position, MANAGEMENT_VL},
+    packet::{Extra, Operation, Packet, Position, DEFAULT_PKEY, MANAGEMENT_VL},
 };
 use prm::{
+    mad::PERMISSIVE_LID,
     packet::{Deth, Grh},
     qp::Service,
     wqe::MlxRoute,
@@ -24,6 +30,17 @@ const OWN_QKEY: u32 = 1 << 31;
 /// Room for any packet's headers.
 const MAX_HEADERS: u64 = 128;
 const MAX_LSO: u64 = 1 << 20;
+
+/// Gives a datagram the headers of QP0 or QP1, which an mlx5 card builds itself.
+fn make_special(packet: &mut Packet, qpn: u32) {
+    packet.deth.source_qpn = qpn;
+    if qpn == 0 {
+        (packet.lrh.vl, packet.bth.pkey) = (MANAGEMENT_VL, DEFAULT_PKEY);
+        if packet.lrh.dlid == PERMISSIVE_LID {
+            packet.lrh.slid = PERMISSIVE_LID;
+        }
+    }
+}
 
 impl Transport {
     pub(super) fn send_datagram(
@@ -91,6 +108,9 @@ impl Transport {
                 qkey,
                 source_qpn: qp.qpn,
             };
+            if let Role::Special(number) = qp.attributes.role {
+                make_special(&mut packet, number);
+            }
             self.node.transmit(
                 function,
                 own.port,

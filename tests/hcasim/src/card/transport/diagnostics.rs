@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns ConnectX's counts of transport errors.
+//! Owns the counts of transport errors: ConnectX's for each port, and mlx5's sets of queue counters.
 
 use super::{limits::port_number, qp::Qp};
 use crate::profile::Profile;
-use prm::{connectx::Diagnostics, wqe::Syndrome};
+use prm::{connectx::Diagnostics, mlx5::QueueCounters, wqe::Syndrome};
 use std::collections::BTreeMap;
 
 /// DIAG_RPRT's port for the whole card.
@@ -13,10 +13,19 @@ pub const CARD: u8 = 0;
 /// Picks one counter.
 type Counter = fn(&mut Diagnostics) -> &mut u32;
 
-/// The counts of the card, and of each port.
+/// What the QPs of one set of queue counters have met.
+#[derive(Clone, Copy, Default)]
+pub struct CounterSet {
+    pub errors: Diagnostics,
+    /// Those of its counters that `errors` has no counterpart of.
+    pub others: QueueCounters,
+}
+
+/// The counts of the card, of each port and of each set.
 #[derive(Default)]
 pub struct Errors {
     pub counts: BTreeMap<u8, Diagnostics>,
+    pub sets: BTreeMap<u8, CounterSet>,
 }
 
 impl Errors {
@@ -30,8 +39,20 @@ impl Errors {
         self.count(CARD, counter);
     }
 
-    /// Counts for the card, and for the port of `qp`.
+    /// Counts what only a set has a counter for, if `qp` is in one.
+    pub fn count_for_set(&mut self, qp: &Qp, counter: fn(&mut QueueCounters) -> &mut u32) {
+        if let Some(set) = self.sets.get_mut(&qp.attributes.counter_set) {
+            let count = counter(&mut set.others);
+            *count = count.wrapping_add(1);
+        }
+    }
+
+    /// Counts for the card, and for the port and the set of `qp`.
     pub fn count_for_qp(&mut self, profile: &Profile, qp: &Qp, counter: Counter) {
+        if let Some(set) = self.sets.get_mut(&qp.attributes.counter_set) {
+            let count = counter(&mut set.errors);
+            *count = count.wrapping_add(1);
+        }
         self.count_for_card(counter);
         if let Ok(port) = port_number(profile, qp.attributes.primary.port.into()) {
             self.count(port, counter);
@@ -46,6 +67,10 @@ impl Errors {
         is_send: bool,
         syndrome: Syndrome,
     ) {
+        match is_send {
+            true => self.count_for_set(qp, |c| &mut c.req_cqe_error),
+            false => self.count_for_set(qp, |c| &mut c.resp_cqe_error),
+        }
         let counter: Counter = match (syndrome, is_send) {
             (Syndrome::LOCAL_LENGTH, false) => |c| &mut c.rq_num_lle,
             (Syndrome::LOCAL_LENGTH, true) => |c| &mut c.sq_num_lle,

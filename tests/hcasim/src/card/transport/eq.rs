@@ -23,8 +23,8 @@ const MAX_BACKLOG: usize = 1 << 16;
 /// The `inta_pin` of a board on which INTx goes nowhere.
 const NOT_WIRED: u8 = 0xff;
 
-/// A ring of 32-byte entries that the card writes: an EQ's or a CQ's.
-#[derive(Clone, Copy)]
+/// A ring of entries that the card writes: an EQ's or a CQ's.
+#[derive(Clone)]
 pub struct Ring {
     pub buffer: Buffer,
     pub log_size: u8,
@@ -45,15 +45,15 @@ impl Ring {
         tables.chip == Chip::Connectx && index & self.size() != 0
     }
 
-    pub fn write(&self, tables: &Tables, index: u32, entry: &[u8; 32]) -> Result<(), Denied> {
-        tables.write_queue(self.buffer, self.offset(index), entry)
+    pub fn write(&self, tables: &Tables, index: u32, entry: &[u8]) -> Result<(), Denied> {
+        tables.write_queue(&self.buffer, self.offset(index), entry)
     }
 
     /// Whether an InfiniHost driver has given the entry at `index` back.
     pub fn is_returned(&self, tables: &Tables, index: u32) -> bool {
         let mut entry = [0; Eqe::SIZE];
         tables
-            .read_queue(self.buffer, self.offset(index), &mut entry)
+            .read_queue(&self.buffer, self.offset(index), &mut entry)
             .is_ok()
             && Eqe::decode(&entry).owner
     }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Owns the rules for WQEs that only a driver can write, which are those of the queues on the UAR
-//! of QP0 and QP1.
+//! of QP0 and QP1, or on mlx5 those that may use the reserved L_Key.
 
 use super::{
     qp::Qp,
@@ -94,6 +94,10 @@ impl KernelQueues {
     /// Checks a send WQE that has just been fetched.
     pub fn check_send_wqe(&mut self, function: &mut Function, qp: &Qp, request: &Request) {
         let (chip, attributes) = (function.profile.chip, &qp.attributes);
+        if let Some(flaw) = request.flaw.filter(|_| attributes.reserved_lkey) {
+            let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
+            function.monitor.blame(Rule::Wqe, "", detail);
+        }
         let Some(queue) = qp
             .sends
             .as_ref()

@@ -13,7 +13,7 @@ use crate::{
         function::Function,
         outcome::{require, Outcome},
     },
-    profile::{limit, Chip, Profile},
+    profile::{limit, Chip, Family, Profile},
 };
 use prm::wqe::Syndrome;
 
@@ -134,10 +134,16 @@ pub fn check_qp(function: &Function, qp: &Attributes, sq: Shape, rq: Option<Shap
 /// Checks the reads and atomics that a QP may have in progress.
 pub fn check_reads(profile: &Profile, qp: &Attributes) -> Outcome {
     let wanted = [qp.log_max_requester, qp.log_max_responder].map(u64::from);
-    let most = [
-        limit!(profile, log_max_requester_per_qp),
-        limit!(profile, log_max_responder_per_qp),
-    ];
+    let caps = &profile.mlx5.hca_cap;
+    let most = match profile.family {
+        Family::Mlx5 => {
+            [caps.log_max_requester_per_qp, caps.log_max_responder_per_qp].map(u64::from)
+        }
+        _ => [
+            limit!(profile, log_max_requester_per_qp),
+            limit!(profile, log_max_responder_per_qp),
+        ],
+    };
     require!(
             wanted[0] <= most[0] && wanted[1] <= most[1],
             Parameter,
@@ -181,6 +187,10 @@ pub fn check_counter_set(profile: &Profile, index: u8) -> Outcome {
 
 /// Makes a send request that passes a limit end with an error. A process can post one.
 pub fn limit_request(profile: &Profile, mut request: Request) -> Request {
+    if profile.family == Family::Mlx5 {
+        // A WQE's size limits its entries, and a QP's context its messages.
+        return request;
+    }
     let caps = &profile.dev_cap;
     let entries = request.data.iter();
     let entries = entries.filter(|piece| matches!(piece, Piece::Entry(_)));
@@ -200,6 +210,7 @@ pub fn limit_request(profile: &Profile, mut request: Request) -> Request {
 /// The entries of a receive WQE that the card reads. Tavor has one limit for both queues.
 pub fn max_scatter(profile: &Profile) -> usize {
     match profile.chip {
+        _ if profile.family == Family::Mlx5 => usize::MAX,
         Chip::Tavor => profile.dev_lim.max_sq_sg.into(),
         _ => limit!(profile, max_rq_sg) as usize,
     }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the multicast table: MGM entries hashed by GID, with chains for collisions.
+//! Owns the multicast table: MGM entries hashed by GID, with chains for collisions. mlx5
+//! firmware keeps a plain list for each group.
 
 use crate::{
     card::{
@@ -15,10 +16,12 @@ use prm::{
 };
 use rustc_hash::FxHashMap;
 
-/// The MGM entries that have been written, by index.
 #[derive(Default)]
 pub struct Groups {
+    /// The MGM entries that have been written, by index.
     pub entries: FxHashMap<u32, Vec<u8>>,
+    /// mlx5: the members of each group that has any.
+    pub attached: FxHashMap<[u8; 16], Vec<MgmMember>>,
 }
 
 impl Groups {
@@ -34,6 +37,9 @@ impl Groups {
     }
 
     pub fn members(&self, function: &Function, gid: [u8; 16]) -> Vec<MgmMember> {
+        if let Some(members) = self.attached.get(&gid) {
+            return members.clone();
+        }
         let entry = self
             .chain(hash(&function.tables, &gid))
             .find(|entry| Mgm::decode(entry).gid == gid);
@@ -51,6 +57,7 @@ impl Groups {
             .flat_map(|&index| self.chain(index))
             .filter(|entry| members_of(&function.profile, entry).next().is_some())
             .count()
+            + self.attached.len()
     }
 
     /// A card follows the chains between any two commands. So an entry must be written before it is

@@ -7,7 +7,7 @@ use crate::{
     agent::{self, Data, Port},
     card::function::Function,
     packet::{Packet, MANAGEMENT_VL},
-    profile::{Chip, Profile},
+    profile::{Chip, Family, Profile},
 };
 use prm::{
     cmd::cap,
@@ -16,6 +16,7 @@ use prm::{
         PORT_DOWN,
     },
     mad::{MadStatus, NodeInfo, Notice, PortInfo, PortState, Smp, SubnetAttribute},
+    mlx5::{self, PortChange},
     Layout,
 };
 use std::collections::VecDeque;
@@ -24,7 +25,7 @@ const LOCAL_CHANGE_TRAP: u16 = 144;
 
 pub struct CardPort {
     pub link: Port,
-    /// INIT_IB has been sent.
+    /// INIT_IB has been sent, or on mlx5 QP0 is ready.
     pub enabled: bool,
 }
 
@@ -42,6 +43,10 @@ pub struct Node {
     pub output: Vec<(u8, Packet)>,
     /// Packets that the card has sent to itself, each with its port.
     pub looped: VecDeque<(u8, Packet)>,
+    /// Frames that an Ethernet port has sent.
+    pub frames: Vec<Vec<u8>>,
+    /// Firmware sends its traps itself, as mlx5's does.
+    sends_traps: bool,
 }
 
 /// A number of data VLs as PortInfo codes it.
@@ -49,6 +54,47 @@ pub fn vl_code(count: u8) -> u8 {
     match count {
         15.. => 5,
         _ => count.max(1).ilog2() as u8 + 1,
+    }
+}
+
+/// An mlx5 port's largest MTU and VLs, and the logarithms of its GIDs and P_Keys.
+fn mlx5_limits(profile: &Profile) -> (u8, u8, u8, u8) {
+    /// The largest tables that Linux knows a code for.
+    const LOG_MAX_GIDS: u32 = 7;
+    const LOG_MAX_PKEYS: u32 = 12;
+    let (caps, info) = (&profile.mlx5.hca_cap, &profile.port_info);
+    let log = |least: u16, code: u16, most: u32| (least.ilog2() + u32::from(code)).min(most) as u8;
+    (
+        info.mtu_cap,
+        info.vl_cap,
+        log(mlx5::MIN_GIDS, caps.gid_table_size, LOG_MAX_GIDS),
+        log(mlx5::MIN_PKEYS, caps.pkey_table_size, LOG_MAX_PKEYS),
+    )
+}
+
+/// What an mlx5 card reports when the subnet manager has set an attribute.
+fn mlx5_changes(attribute: SubnetAttribute, before: &Data, after: &Data) -> Vec<PortChange> {
+    match attribute {
+        SubnetAttribute::PORT_INFO => {
+            let (old, new) = (PortInfo::decode(before), PortInfo::decode(after));
+            let changes = [
+                (old.lid != new.lid, PortChange::LID),
+                (old.gid_prefix != new.gid_prefix, PortChange::GUID),
+                (new.client_reregister, PortChange::CLIENT_REREGISTER),
+                (
+                    old.state != new.state && new.state == PortState::ACTIVE,
+                    PortChange::ACTIVE,
+                ),
+            ];
+            Vec::from_iter(
+                changes
+                    .into_iter()
+                    .filter_map(|(is, change)| is.then_some(change)),
+            )
+        }
+        SubnetAttribute::PKEY_TABLE if before != after => vec![PortChange::PKEY],
+        SubnetAttribute::GUID_INFO if before != after => vec![PortChange::GUID],
+        _ => Vec::new(),
     }
 }
 
@@ -60,6 +106,7 @@ impl Node {
                 &profile.query_port[usize::from(number) - 1],
             );
             let (mtu_cap, vl_cap, log_gids, log_pkeys) = match profile.chip {
+                _ if profile.family == Family::Mlx5 => mlx5_limits(profile),
                 Chip::Connectx => (
                     port.max_mtu,
                     vl_code(port.max_vl),
@@ -106,6 +153,8 @@ impl Node {
             answers_smps: false,
             output: Vec::new(),
             looped: VecDeque::new(),
+            frames: Vec::new(),
+            sends_traps: profile.family == Family::Mlx5,
         }
     }
 
@@ -144,7 +193,15 @@ impl Node {
         }
     }
 
-    /// Firmware cannot send a trap itself. It gives it to QP0 as if from LID 0, and the driver does.
+    /// Sets a port's capability mask, and tells the subnet manager if that changes it.
+    pub fn set_capabilities(&mut self, number: u8, mask: u32) {
+        if std::mem::replace(&mut self.port_mut(number).info.capability_mask, mask) != mask {
+            self.send_change_trap(number, false);
+        }
+    }
+
+    /// Before mlx5, firmware cannot send a trap itself. It gives it to QP0 as if from LID 0, and the
+    /// driver does.
     pub fn send_change_trap(&mut self, number: u8, description: bool) {
         let info = self.port(number).info;
         if info.state == PortState::ACTIVE && info.sm_lid != 0 {
@@ -161,8 +218,17 @@ impl Node {
             notice.details[11] = description.into();
             self.traps += 1;
             let trap = agent::trap(notice, info.mkey, self.traps);
-            self.looped
-                .push_back((number, Packet::management(0, 0, info.lid, &trap.encode())));
+            let (slid, dlid) = if self.sends_traps {
+                (info.lid, info.sm_lid)
+            } else {
+                (0, info.lid)
+            };
+            let packet = Packet::management(0, slid, dlid, &trap.encode());
+            if self.sends_traps && !self.port(number).has_lid(dlid) {
+                self.output.push((number, packet));
+            } else {
+                self.looped.push_back((number, packet));
+            }
         }
     }
 
@@ -255,6 +321,17 @@ impl Node {
         block: u32,
         [before, after]: [&Data; 2],
     ) {
+        if function.profile.family == Family::Mlx5 {
+            for change in mlx5_changes(attribute, before, after) {
+                events.raise(
+                    function,
+                    EventType::PORT_CHANGE,
+                    change.0,
+                    PortEvent { port }.encode(),
+                );
+            }
+            return;
+        }
         // One bit for each entry of `size` bytes that differs.
         let differences = |size: usize| {
             let pairs = before.chunks(size).zip(after.chunks(size)).enumerate();

@@ -11,6 +11,33 @@ use crate::card::function::protection::Owner;
 use prm::qp::{QpState, Service};
 use std::time::Instant;
 
+/// What an mlx5 QP is for, where its transport does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Plain,
+    /// A UD QP whose WQEs have an Ethernet segment.
+    Ipoib,
+    /// QP0 or QP1, by that number. It sends as a UD QP does.
+    Special(u32),
+    /// It only executes UMRs.
+    Umr,
+    /// An SQ of an Ethernet port.
+    Ethernet { allow_swp: bool },
+    /// An SQ with no TIS, which only executes NOPs.
+    Unattached,
+}
+
+impl Role {
+    pub fn is_sq(self) -> bool {
+        matches!(self, Self::Ethernet { .. } | Self::Unattached)
+    }
+
+    pub fn receives(self) -> bool {
+        !self.is_sq() && self != Self::Umr
+    }
+}
+
 #[derive(Default)]
 pub struct Qp {
     pub qpn: u32,

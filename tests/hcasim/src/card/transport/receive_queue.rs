@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the fetching of receive WQEs, from a QP's own queue or an SRQ, in the three formats.
+//! Owns the fetching of receive WQEs, from a QP's own queue or an SRQ, in each family's format.
 
 use crate::{
     card::function::{protection::Buffer, tables::Tables},
@@ -51,7 +51,7 @@ pub enum Source {
         kind: RecordType,
         number: u32,
     },
-    /// A record on the bus.
+    /// A record on the bus. mlx5 has the same record and WQEs.
     Connectx { record: u64 },
 }
 
@@ -74,6 +74,8 @@ pub struct ReceiveQueue {
     /// An SRQ is a linked list, and this is the index of its head.
     head: Option<u32>,
     pub consumed: u16,
+    /// mlx5: a WQE in a ring starts with a segment for its signature.
+    pub signed: bool,
 }
 
 impl ReceiveQueue {
@@ -86,6 +88,7 @@ impl ReceiveQueue {
             stride,
             head: None,
             consumed: 0,
+            signed: false,
         }
     }
 
@@ -160,7 +163,7 @@ impl ReceiveQueue {
             };
         }
         let mut bytes = vec![0; size];
-        tables.read_queue(self.buffer, offset.into(), &mut bytes)?;
+        tables.read_queue(&self.buffer, offset.into(), &mut bytes)?;
         let name = self.head.map_or("RQ", |_| "SRQ");
         tables.recorder.note("receive", name, &bytes);
 
@@ -194,7 +197,11 @@ impl ReceiveQueue {
                 SrqNextSegment::SIZE,
                 SrqNextSegment::decode(&bytes).next_index.into(),
             ),
-            Source::Connectx { .. } => (self.consumed.into(), 0, 0),
+            Source::Connectx { .. } => (
+                self.consumed.into(),
+                usize::from(self.signed) * SIZE_UNIT,
+                0,
+            ),
         };
         self.head = self.head.map(|_| next_index);
         self.consumed = self.consumed.wrapping_add(1);

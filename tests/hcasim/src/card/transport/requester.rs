@@ -5,14 +5,18 @@
 use super::{
     cq::Completion,
     gather, limits,
-    qp::Qp,
+    qp::{Qp, Role},
     receive_queue::MAX_CHAINS,
     scatter,
     send_queue::{Piece, Request, Work},
     Transport, BURST,
 };
 use crate::{
-    card::function::{tables::Tables, Function},
+    card::function::{
+        mkeys::{Umr, UmrRights},
+        tables::Tables,
+        Function,
+    },
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
 };
@@ -43,6 +47,20 @@ fn rnr_wait(code: u8) -> Duration {
         _ => (2 + u64::from(code & 1)) << (code / 2 - 1),
     };
     Duration::from_micros(10 * tens_of_us)
+}
+
+fn run_umr(tables: &mut Tables, qp: &Qp, request: &Request, umr: &Umr) -> Result<(), Syndrome> {
+    let rights = match (qp.attributes.fast_register, qp.attributes.role) {
+        (false, _) => UmrRights::Indirect,
+        (true, Role::Umr) => UmrRights::AnyPd,
+        (true, _) => UmrRights::OwnPd,
+    };
+    let translations = gather(tables, qp.owner(), &request.data, 0, request.len as usize)?;
+    if !umr.control.inline && !translations.is_empty() {
+        tables.recorder.note("mtt", "UMR", &translations);
+    }
+    let done = tables.mkeys.run_umr(qp.owner(), rights, umr, &translations);
+    done.map_err(|Denied| Syndrome::WINDOW_BIND)
 }
 
 /// A request that has been taken from the queue and has not completed.
@@ -155,9 +173,9 @@ impl Transport {
 
     /// Takes a WQE from the send queue. A queue that cannot be read fails its QP.
     fn fetch_wqe(&mut self, function: &mut Function, qp: &mut Qp) -> Option<Request> {
-        let (service, owner) = (qp.attributes.service, qp.owner());
+        let owner = qp.owner();
         let queue = qp.sends.as_mut()?;
-        let taken = queue.take(&function.tables, service, owner);
+        let taken = queue.take(&function.tables, &qp.attributes, owner);
         if taken.is_err() {
             queue.abandon();
             self.fail_qp(function, qp, Some(EventType::WQ_CATASTROPHIC));
@@ -355,6 +373,8 @@ impl Transport {
                 .tables
                 .invalidate(owner, *key, false)
                 .map_err(refused),
+            Work::Umr(umr) => run_umr(&mut function.tables, qp, request, umr),
+            Work::Frame(segment) => self.send_frame(function, qp, request, segment),
             Work::Malformed(syndrome) => Err(*syndrome),
             _ => Ok(()),
         };
@@ -538,7 +558,10 @@ impl Transport {
         let Pending { request, first, .. } =
             qp.requester.pending.front().ok_or(Syndrome::BAD_RESPONSE)?;
         let offset = (qp.requester.unacked - first) * qp.mtu();
-        let original = packet.original.to_le_bytes();
+        let original = match qp.attributes.big_endian_results {
+            true => packet.original.to_be_bytes(),
+            false => packet.original.to_le_bytes(),
+        };
         let data = match (&request.work, operation) {
             (Work::Read(_), Operation::ReadResponse(_))
                 if packet.payload.len() as u64 == qp.mtu().min(request.len - offset) =>

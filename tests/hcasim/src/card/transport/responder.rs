@@ -225,6 +225,9 @@ impl Transport {
         psn: u32,
         refusal: Refusal,
     ) {
+        if matches!(refusal, Refusal::NotReady) {
+            self.errors.count_for_set(qp, |c| &mut c.out_of_buffer);
+        }
         match (&refusal, qp.attributes.service) {
             (Refusal::NotReady, Service::UD | Service::MLX) => {
                 self.errors.count_for_card(|c| &mut c.rq_num_udsdprd)
@@ -365,6 +368,7 @@ impl Transport {
                 target.cqn,
                 Completion {
                     wqe: receive.id,
+                    srqn: target.srqn,
                     ..completion
                 },
             );
@@ -417,6 +421,11 @@ impl Transport {
                 }),
             grh: datagram && packet.grh.is_some(),
             checksum_ok,
+            pkey: if packet.bth.qpn == 1 {
+                packet.bth.pkey
+            } else {
+                0
+            },
             ..Default::default()
         };
         self.end_receive(function, qp, completion);
@@ -440,11 +449,13 @@ impl Transport {
             }
             Operation::ReadRequest => {
                 self.start_read(function, qp, target, packet)?;
+                self.errors.count_for_set(qp, |c| &mut c.rx_read_requests);
                 qp.responder.count_message();
                 return Ok(u64::from(packet.reth.length).div_ceil(qp.mtu()).max(1) as u32);
             }
             operation => {
                 let original = self.run_atomic(&function.tables, qp, target, operation, packet)?;
+                self.errors.count_for_set(qp, |c| &mut c.rx_atomic_requests);
                 let responder = &mut qp.responder;
                 responder.atomics.truncate(HISTORY - 1);
                 responder.atomics.push_front((psn, original));
@@ -527,6 +538,9 @@ impl Transport {
         });
         if position.last {
             qp.responder.count_message();
+            if write {
+                self.errors.count_for_set(qp, |c| &mut c.rx_write_requests);
+            }
             if !write || extra == Extra::Immediate {
                 self.finish_receive(function, qp, packet, received, false);
             }
@@ -569,7 +583,7 @@ impl Transport {
         Ok(())
     }
 
-    /// INIT_HCA said that the host is little-endian, so the value is kept in that order.
+    /// The driver has said that the host is little-endian, so the value is kept in that order.
     fn run_atomic(
         &mut self,
         tables: &Tables,

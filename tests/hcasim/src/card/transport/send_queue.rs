@@ -1,15 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the fetching and parsing of send WQEs, in the three formats.
+//! Owns the fetching and parsing of send WQEs, in each family's format.
 
-use super::receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT};
+mod mlx5;
+
+use super::{
+    qp::Attributes,
+    receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT},
+};
 use crate::{
     card::function::{
+        mkeys::Umr,
         protection::{Access, Buffer, Owner},
         tables::Tables,
     },
     memory::Denied,
-    profile::Chip,
+    profile::{Chip, Family},
 };
 use prm::wqe::MlxRoute;
 use prm::{
@@ -17,6 +23,7 @@ use prm::{
         ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, SendFlags, Signaled,
     },
     infinihost::{Link, NextSegment, RecordType, TavorDatagramSegment},
+    mlx5::EthernetSegment,
     qp::{AddressVector, Service},
     regs::{MemfreeSendDoorbell, TavorSendDoorbell},
     wqe::{
@@ -60,6 +67,10 @@ pub enum Work {
     Bind(BindSegment),
     Register(FastRegisterSegment),
     Invalidate(u32),
+    /// The data is the key's translations.
+    Umr(Box<Umr>),
+    /// The data is an Ethernet frame, from its inline headers on.
+    Frame(EthernetSegment),
     Malformed(Syndrome),
 }
 
@@ -72,7 +83,7 @@ pub struct Request {
     pub starts_chain: bool,
     pub opcode: SendOpcode,
     pub fence: bool,
-    /// An InfiniHost's are put in ConnectX's terms.
+    /// The other families' are put in ConnectX's terms.
     pub flags: SendFlags,
     /// The word that they came from.
     pub flags_word: [u8; 4],
@@ -80,6 +91,8 @@ pub struct Request {
     pub work: Work,
     pub data: Vec<Piece>,
     pub len: u64,
+    /// mlx5: what is wrong with its control segment.
+    pub flaw: Option<&'static str>,
 }
 
 /// InfiniHost: the next WQE of those that one doorbell announced.
@@ -100,13 +113,15 @@ pub struct SendQueue {
     base: u32,
     log_size: u8,
     pub stride: u32,
-    /// Mem-free: where its doorbell record is.
+    /// Mem-free and mlx5: where its doorbell record is.
     record: u64,
     chains: VecDeque<Chain>,
-    /// ConnectX: there has been a doorbell since the queue was last found empty.
+    /// ConnectX and mlx5: there has been a doorbell since the queue was last found empty.
     rung: bool,
     /// InfiniHost: where the last WQE that was fetched lies.
     previous: Option<u32>,
+    /// mlx5: the next WQE, if it has come through a BlueFlame register.
+    pushed: Option<Vec<u8>>,
     pub consumed: u32,
 }
 
@@ -210,6 +225,11 @@ impl Request {
             }
             _ => return Err(Syndrome::LOCAL_QP_OPERATION),
         };
+        self.parse_data(segments)
+    }
+
+    /// Takes the segments that are left as the message's data.
+    fn parse_data(&mut self, mut segments: Segments<'_>) -> Result<(), Syndrome> {
         while !segments.0.is_empty() {
             let header = InlineSegment::decode(segments.0);
             let piece = match header.inline {
@@ -235,6 +255,7 @@ impl SendQueue {
             chains: VecDeque::new(),
             rung: false,
             previous: None,
+            pushed: None,
             consumed: 0,
         }
     }
@@ -252,7 +273,7 @@ impl SendQueue {
     /// The word at `offset` in the WQE that `counter` stands at.
     pub fn word(&self, tables: &Tables, counter: u32, offset: u32) -> Result<[u8; 4], Denied> {
         let (mut word, at) = ([0; 4], self.offset(counter).wrapping_add(offset));
-        tables.read_queue(self.buffer, at.into(), &mut word)?;
+        tables.read_queue(&self.buffer, at.into(), &mut word)?;
         Ok(word)
     }
 
@@ -262,7 +283,7 @@ impl SendQueue {
         Ok(owner == (counter & self.size() != 0))
     }
 
-    /// Notes a ConnectX's doorbell.
+    /// Notes a doorbell that says only which queue has work.
     pub fn ring(&mut self) {
         self.rung = true;
     }
@@ -306,9 +327,13 @@ impl SendQueue {
     pub fn take(
         &mut self,
         tables: &Tables,
-        service: Service,
+        qp: &Attributes,
         owner: Owner,
     ) -> Result<Option<Request>, Denied> {
+        if tables.family == Family::Mlx5 {
+            return self.take_counted(tables, qp, owner.qpn);
+        }
+        let service = qp.service;
         let taken = match tables.chip {
             Chip::Connectx => self.take_owned(tables)?,
             _ => self.take_linked(tables, owner.qpn)?,
@@ -332,12 +357,12 @@ impl SendQueue {
         if !self.rung {
             return Ok(None);
         }
-        tables.read_queue(self.buffer, offset, &mut first)?;
+        tables.read_queue(&self.buffer, offset, &mut first)?;
         let control = ControlSegment::decode(&first);
         let id = self.consumed;
         let mut bytes = vec![0; usize::from(control.size.max(1)) * SIZE_UNIT];
         for block in bytes.chunks_mut(self.stride as usize) {
-            tables.read_queue(self.buffer, self.offset(self.consumed).into(), block)?;
+            tables.read_queue(&self.buffer, self.offset(self.consumed).into(), block)?;
             self.consumed = self.consumed.wrapping_add(1);
         }
         let ControlSegment {
@@ -384,11 +409,11 @@ impl SendQueue {
         let previous = self.previous.replace(chain.offset);
         if let Some(offset) = previous.filter(|_| chain.first && tables.recorder.is_on()) {
             let mut link = [0; Link::SIZE];
-            tables.read_queue(self.buffer, offset.into(), &mut link)?;
+            tables.read_queue(&self.buffer, offset.into(), &mut link)?;
             tables.recorder.note("link", chain.opcode, &link);
         }
         let mut bytes = vec![0; usize::from(chain.size.max(1)) * SIZE_UNIT];
-        tables.read_queue(self.buffer, chain.offset.into(), &mut bytes)?;
+        tables.read_queue(&self.buffer, chain.offset.into(), &mut bytes)?;
         self.consumed = self.consumed.wrapping_add(1);
         let NextSegment {
             next,

@@ -22,6 +22,8 @@ pub struct Srq {
     pub xrcd: u16,
     pub cqn: u32,
     pub limit: u16,
+    /// mlx5: what the CQEs of an XRC SRQ carry.
+    pub user_index: u32,
 }
 
 /// The SRQs that the card owns, by number.

@@ -2,7 +2,7 @@
 
 //! Owns the conversion between a QP context, in either family's form, and common attributes.
 
-use super::Qp;
+use super::{Qp, Role};
 use crate::{
     card::{
         function::{protection::Buffer, tables::Tables},
@@ -98,6 +98,12 @@ pub struct Attributes {
     pub reserved_lkey: bool,
     pub fast_register: bool,
     pub no_prefetch: bool,
+    /// Only mlx5 sets this and those that follow.
+    pub role: Role,
+    pub user_index: u32,
+    pub counter_set: u8,
+    /// An atomic's result is stored big-endian.
+    pub big_endian_results: bool,
 }
 
 impl Attributes {
@@ -238,7 +244,7 @@ impl Context {
                 }
                 let receives = ReceiveQueue::ring(
                     source,
-                    buffer,
+                    buffer.clone(),
                     qp.receive_wqe_base,
                     qp.log_rq_size,
                     SIZE_UNIT << qp.log_rq_stride,
@@ -264,7 +270,7 @@ impl Context {
                 let source = Source::Connectx { record: qp.record };
                 let queue = ReceiveQueue::ring(
                     source,
-                    buffer,
+                    buffer.clone(),
                     rq_base,
                     qp.log_rq_size,
                     SIZE_UNIT << qp.log_rq_stride,
