@@ -62,6 +62,6 @@ number_replies!(
     mlx4_ib_alloc_pd_resp.pdn,
     mlx4_ib_create_cq_resp.cqn,
     mlx4_ib_create_srq_resp.srqn,
-mlx5_ib_create_cq_resp.cqn,
-mlx5_ib_create_srq_resp.srqn
+    mlx5_ib_create_cq_resp.cqn,
+    mlx5_ib_create_srq_resp.srqn
 );

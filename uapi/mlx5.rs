@@ -274,6 +274,8 @@ crate::abi! {
 const _: () = {
     use core::mem::offset_of;
 
-    assert!(offset_of!(CreateQp, sq_buf_addr) == offset_of!(c::mlx5_ib_create_qp, __bindgen_anon_1));
+    assert!(
+        offset_of!(CreateQp, sq_buf_addr) == offset_of!(c::mlx5_ib_create_qp, __bindgen_anon_1)
+    );
     assert!(offset_of!(c::mlx5_ib_alloc_pd_resp, pdn) == 0);
 };

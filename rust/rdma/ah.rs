@@ -33,21 +33,20 @@ pub struct GlobalRoute {
 pub struct Rate(pub u8);
 
 impl Rate {
-/// 2.5 Gb/s.
-pub const GBPS_2_5: Self = Self(bindings::IB_RATE_2_5_GBPS as u8);
-/// 25 Gb/s.
-pub const GBPS_25: Self = Self(bindings::IB_RATE_25_GBPS as u8);
-/// 50 Gb/s.
-pub const GBPS_50: Self = Self(bindings::IB_RATE_50_GBPS as u8);
-/// 56 Gb/s.
-pub const GBPS_56: Self = Self(bindings::IB_RATE_56_GBPS as u8);
-/// 100 Gb/s.
-pub const GBPS_100: Self = Self(bindings::IB_RATE_100_GBPS as u8);
-/// 200 Gb/s.
-pub const GBPS_200: Self = Self(bindings::IB_RATE_200_GBPS as u8);
-/// 400 Gb/s.
-pub const GBPS_400: Self = Self(bindings::IB_RATE_400_GBPS as u8);
-
+    /// 2.5 Gb/s.
+    pub const GBPS_2_5: Self = Self(bindings::IB_RATE_2_5_GBPS as u8);
+    /// 25 Gb/s.
+    pub const GBPS_25: Self = Self(bindings::IB_RATE_25_GBPS as u8);
+    /// 50 Gb/s.
+    pub const GBPS_50: Self = Self(bindings::IB_RATE_50_GBPS as u8);
+    /// 56 Gb/s.
+    pub const GBPS_56: Self = Self(bindings::IB_RATE_56_GBPS as u8);
+    /// 100 Gb/s.
+    pub const GBPS_100: Self = Self(bindings::IB_RATE_100_GBPS as u8);
+    /// 200 Gb/s.
+    pub const GBPS_200: Self = Self(bindings::IB_RATE_200_GBPS as u8);
+    /// 400 Gb/s.
+    pub const GBPS_400: Self = Self(bindings::IB_RATE_400_GBPS as u8);
 
     /// The rate as a multiple of 2.5 Gb/s, if it is a known one.
     pub fn multiple(self) -> Option<u32> {

@@ -159,7 +159,8 @@ impl Drop for Agent {
 #[pin_data]
 pub(crate) struct TrapAgents {
     #[pin]
-    agents: Mutex<Result<KVec<Option<[Agent; 2]>>>>, }
+    agents: Mutex<Result<KVec<Option<[Agent; 2]>>>>,
+}
 
 impl TrapAgents {
     pub(crate) fn new() -> impl PinInit<Self> {
@@ -211,13 +212,16 @@ impl TrapAgents {
         let mut agents = KVec::new();
         for port in (1..=ports).filter(|_| has_agents) {
             // SAFETY: The device is alive, and has this port.
-let link_layer = unsafe { bindings::rdma_port_get_link_layer(device, port) };
-// On Ethernet only sysfs asks the device's agents anything.
-let pair = match link_layer {
-    bindings::IB_LINK_LAYER_INFINIBAND => Some([register(port, bindings::IB_QPT_SMI)?, register(port, bindings::IB_QPT_GSI)?]),
-    _ => None,
-};
-agents.push(pair, GFP_KERNEL)?;
+            let link_layer = unsafe { bindings::rdma_port_get_link_layer(device, port) };
+            // On Ethernet only sysfs asks the device's agents anything.
+            let pair = match link_layer {
+                bindings::IB_LINK_LAYER_INFINIBAND => Some([
+                    register(port, bindings::IB_QPT_SMI)?,
+                    register(port, bindings::IB_QPT_GSI)?,
+                ]),
+                _ => None,
+            };
+            agents.push(pair, GFP_KERNEL)?;
         }
         Ok(agents)
     }
@@ -239,7 +243,9 @@ agents.push(pair, GFP_KERNEL)?;
         let pair = agents
             .as_ref()
             .map_err(|&error| error)?
-            .get(usize::from(trap.port).wrapping_sub(1)).and_then(Option::as_ref).ok_or(ENODEV)?;
+            .get(usize::from(trap.port).wrapping_sub(1))
+            .and_then(Option::as_ref)
+            .ok_or(ENODEV)?;
         let agent = pair[qpn as usize].0.as_ptr();
         let mut address = AhAttr {
             port: trap.port,

@@ -92,7 +92,8 @@ impl Mlx5Limits {
         const DEPTH: u8 = 7;
         let power = |log: u8, most: u8| 1u32 << log.min(most);
 
-        require!(raw.port_type, |kind| kind <= u64::from(mlx5::PORT_TYPE_ETHERNET))?;
+        require!(raw.port_type, |kind| kind
+            <= u64::from(mlx5::PORT_TYPE_ETHERNET))?;
         // An EQ must hold the completions of all commands, and what comes before it is next updated.
         let log_max_eq_size = require!(raw.log_max_eq_size, |log| log >= 8)?.min(NUMBER);
         Ok(Self {

@@ -114,14 +114,7 @@ impl<'a> Checks<'a> {
         }
     }
 
-    fn traffic(&mut self, driver: &Driver) -> Result<()> {
-        if !driver.has_queues {
-            return self.report.result(
-                "traffic",
-                "skipped",
-                "ib_rhca makes no queues on this card",
-            );
-        }
+    fn traffic(&mut self) -> Result<()> {
         let no_port = "no InfiniBand port became active; that takes a cable, and a subnet manager or --opensm";
         if self.c_was_active == Some(false) {
             return self
@@ -171,7 +164,7 @@ impl<'a> Checks<'a> {
     /// Saves the dump and the log, in case the machine does not survive the next step.
     fn save(&mut self, driver: &Driver, when: &str) -> Result<()> {
         // The dump comes first, as it tells which numbers to keep out of the log.
-        if driver.is_ours() && driver.has_queues {
+        if driver.is_ours() && driver.has_dump {
             let dump = Dump::read(self.card, &mut self.report.privacy);
             self.report.dump(when, dump)?;
         }
@@ -193,7 +186,7 @@ impl<'a> Checks<'a> {
 
         if probed {
             self.report.heading(&format!("Checks on {}", driver.name))?;
-            self.traffic(driver)?;
+            self.traffic()?;
             if let Some(devinfo) = self.record("queries", self.query())? {
                 self.report
                     .section(&format!("ibv_devinfo -v on {}", driver.name), &devinfo)?;

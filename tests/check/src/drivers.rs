@@ -14,8 +14,8 @@ pub struct Driver {
     /// The PCI driver's name.
     pub name: &'static str,
     modules: &'static [&'static str],
-    /// Whether `ib_rhca` makes queues on this family, and has a dump of it.
-    pub has_queues: bool,
+    /// Whether `ib_rhca` has a dump of this family.
+    pub has_dump: bool,
 }
 
 impl Driver {
@@ -25,15 +25,20 @@ impl Driver {
 }
 
 /// For each family: the C driver's modules, of which the first is its PCI driver; our PCI driver;
-/// and whether that makes queues.
+/// and whether that has a dump.
 const FAMILIES: [(&[&str], &str, bool); 3] = [
     (&["ib_mthca"], "ib_rhca", true),
     (&["mlx4_core", "mlx4_ib"], "mlx_rhca", true),
     (&["mlx5_core", "mlx5_ib"], "mlx_rhca", false),
 ];
 
-/// ConnectX-5 binds only by override, so the module has no alias for it.
-const MLX5_ALIASES: [&str; 2] = ["pci:v000015B3d00001017sv*", "pci:v000015B3d00001019sv*"];
+/// ConnectX-4 and -5 bind only by override, so the module has no alias for them.
+const MLX5_ALIASES: [&str; 4] = [
+    "pci:v000015B3d00001013sv*",
+    "pci:v000015B3d00001015sv*",
+    "pci:v000015B3d00001017sv*",
+    "pci:v000015B3d00001019sv*",
+];
 
 /// Whether a module with these `aliases` drives a card. They name only the vendor and the device.
 fn drives(aliases: &str, modalias: &str) -> bool {
@@ -61,13 +66,13 @@ pub fn find(card: &Card) -> Result<[Driver; 2]> {
     if let Ok(aliases) = child::run(&["modinfo", "--field", "alias", MODULE]) {
         ensure!(
             drives(&aliases, &card.read("modalias")),
-            "{MODULE} does not drive device {}; it is for the InfiniBand models of InfiniHost, ConnectX-1 to -3 and ConnectX-5",
+            "{MODULE} does not drive device {}; it is for the InfiniBand models of InfiniHost and ConnectX-1 to -5",
             card.read("device")
         );
     }
     let matching = child::run(&["modprobe", "--resolve-alias", &card.read("modalias")]);
     let matching = matching.unwrap_or_default() + &card.driver().unwrap_or_default();
-    let (modules, ours, has_queues) = FAMILIES
+    let (modules, ours, has_dump) = FAMILIES
         .into_iter()
         .find(|family| matching.lines().any(|name| name == family.0[0]))
         .with_context(|| {
@@ -83,7 +88,7 @@ pub fn find(card: &Card) -> Result<[Driver; 2]> {
     Ok(drivers.map(|(name, modules)| Driver {
         name,
         modules,
-        has_queues,
+        has_dump,
     }))
 }
 
@@ -116,14 +121,16 @@ pub fn unload() {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_the_modules_cards_and_connectx5_are_driven() {
+    fn only_the_modules_cards_and_mlx5_are_driven() {
         let aliases =
             "pci:v00001867d00005A44sv*sd*bc*sc*i*\npci:v000015B3d00001003sv*sd*bc*sc*i*\n";
         let drives = |device| {
             let modalias = format!("pci:v000015B3d0000{device}sv000015B3sd00001003bc02sc07i00");
             super::drives(aliases, &modalias)
         };
-        assert!(["1003", "1017", "1019"].into_iter().all(drives));
-        assert!(!["1013", "101B", "6750"].into_iter().any(drives));
+        assert!(["1003", "1013", "1015", "1017", "1019"]
+            .into_iter()
+            .all(drives));
+        assert!(!["1014", "101B", "6750"].into_iter().any(drives));
     }
 }

@@ -217,6 +217,12 @@ impl<'a> Pair<'a> {
             let invalidate = Request::new(c::IB_WR_LOCAL_INV, &[]).invalidating(key);
             self.run(&mut [register, invalidate.with_flags(FLAGS[2])], 0, 0)?;
         }
+        // On mlx5 a list of so many pages does not fit the WQE. Nothing reads them.
+        let long = FastRegion::new(self.domain, 20)?;
+        let (register, key) = long.registration(SOURCE, 17 * 0x1000, 0)?;
+        let invalidate = Request::new(c::IB_WR_LOCAL_INV, &[]).invalidating(key);
+        self.run(&mut [register, invalidate.with_flags(SIGNALED)], 0, 0)?;
+
         let (register, key) = region.registration(TARGET, 0x20, local)?;
         self.run(&mut [register.with_flags(SIGNALED)], 0, 0)?;
         let send = Request::new(c::IB_WR_SEND_WITH_INV, &[self.domain.entry(SOURCE, 9)]);

@@ -48,26 +48,30 @@ const CARDS: [&str; 6] = [
     "connectx2",
     "connectx3",
 ];
-/// One card of each queue format.
+/// mlx5 with an InfiniBand port.
+const MLX5: &str = "connectx5-ib";
+/// One card of each queue format, but for mlx5.
 const FORMATS: [&str; 3] = ["tavor", "sinai", "connectx3"];
 
 /// The suites in the order of starting: the fast layers, then the long suites, then short ones,
 /// so that the workers end together.
 pub fn all() -> Vec<Suite> {
-    let mut suites = vec![
-        host::quick(),
-        debug::traffic(),
-        comparison::suite(),
+    let mut suites = vec![host::quick(), debug::traffic()];
+    suites.extend(comparison::suites());
+    suites.extend([
         devices::suite(),
         mlx5::suite(),
+        mlx5::infiniband(),
         debug::kunit(),
-    ];
+    ]);
     suites.extend(verbs::pairs());
     suites.extend(CARDS.map(debug::cycles));
     suites.push(mlx5::cycles());
+    suites.push(recovery::suite(MLX5));
     suites.extend(FORMATS.map(recovery::suite));
     suites.extend(["connectx3-dual", "tavor"].map(lifetimes::checked));
     suites.extend([stopping::suite(), lifetimes::unbinding(), faults::suite()]);
+    suites.push(faults::mlx5());
     suites.extend(oddities::suites());
     suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend(fabric::suites());
@@ -91,7 +95,8 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
-    suites.extend(["sinai", "connectx3"].map(bench::suite));
+    suites.push(rdma_core::suite(MLX5));
+    suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites

@@ -165,7 +165,17 @@ pub struct StampedCq(Cq);
 impl StampedCq {
     /// Creates one that holds at least `entries`.
     pub fn new(context: &Context, entries: u32) -> io::Result<Self> {
-        let wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.into();
+        Self::with(context, entries, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.into())
+    }
+
+    /// The same, for [`Self::next_time`].
+    pub fn with_time_of_day(context: &Context, entries: u32) -> io::Result<Self> {
+        let flags =
+            IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+        Self::with(context, entries, flags.into())
+    }
+
+    fn with(context: &Context, entries: u32, wc_flags: u64) -> io::Result<Self> {
         let mut attributes = ibv_cq_init_attr_ex {
             cqe: entries,
             wc_flags,
@@ -185,8 +195,13 @@ impl StampedCq {
 
     /// Waits for the next completion, which must be a success, and returns its stamp.
     pub fn next_stamp(&self) -> Result<u64> {
+        Ok(self.next_time()?.0)
+    }
+
+    /// The same, with the time since 1970. That is 0 unless the queue was made to have it.
+    pub fn next_time(&self) -> Result<(u64, Duration)> {
         let cq: *mut ibv_cq_ex = self.0 .0.raw().cast();
-        let (outcome, stamp) = patiently(|| {
+        let (outcome, stamp, nanoseconds) = patiently(|| {
             // SAFETY: The queue is live, and was created as an extended one.
             match status(unsafe { ibv_start_poll(cq, &mut Default::default()) }) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -194,7 +209,10 @@ impl StampedCq {
             }
             // SAFETY: A poll is open, on a queue that was created with time stamps.
             unsafe {
-                let entry = ((*cq).status, ibv_wc_read_completion_ts(cq));
+                let nanoseconds = (*cq)
+                    .read_completion_wallclock_ns
+                    .map_or(0, |_| ibv_wc_read_completion_wallclock_ns(cq));
+                let entry = ((*cq).status, ibv_wc_read_completion_ts(cq), nanoseconds);
                 ibv_end_poll(cq);
                 Ok(Some(entry))
             }
@@ -203,6 +221,6 @@ impl StampedCq {
             outcome == IBV_WC_SUCCESS,
             "the completion has status {outcome}"
         );
-        Ok(stamp)
+        Ok((stamp, Duration::from_nanos(nanoseconds)))
     }
 }

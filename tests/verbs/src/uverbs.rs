@@ -58,6 +58,7 @@ plain! {
     mlx4_uverbs_ex_query_device_resp mlx5_ib_alloc_ucontext_req_v2 mlx5_ib_query_device_resp
     ib_uverbs_rereg_mr ib_uverbs_alloc_mw ib_uverbs_modify_qp ib_uverbs_modify_srq
     ib_uverbs_attach_mcast ib_uverbs_open_xrcd ib_uverbs_qp_cap ib_uverbs_create_xsrq
+    mlx5_ib_create_cq mlx5_ib_resize_cq mlx5_ib_create_qp mlx5_ib_create_srq
 }
 
 /// The driver-specific ABI that a device speaks.
@@ -71,6 +72,13 @@ pub enum Dialect {
     Mlx4,
     /// The mlx5 generation.
     Mlx5,
+}
+
+impl Dialect {
+    /// Whether it is libmthca's.
+    pub fn is_infinihost(self) -> bool {
+        matches!(self, Self::Tavor | Self::MemFree)
+    }
 }
 
 /// An open uverbs device with a user context.
@@ -165,10 +173,11 @@ impl Uverbs {
             context_reply: Vec::new(),
             _events: None,
         };
-        // As libmlx5 asks, so that the context gets no UAR.
+        // The context gets one UAR, and its CQEs name queues by the process's indexes.
         let mlx5_request = mlx5_ib_alloc_ucontext_req_v2 {
-            total_num_bfregs: 16,
-            lib_caps: (MLX5_LIB_CAP_4K_UAR | MLX5_LIB_CAP_DYN_UAR).into(),
+            total_num_bfregs: 2,
+            max_cqe_version: 1,
+            lib_caps: MLX5_LIB_CAP_4K_UAR.into(),
             ..Default::default()
         };
         let (request, room) = match dialect {

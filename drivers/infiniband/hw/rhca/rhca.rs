@@ -114,8 +114,8 @@ id_tables! {
 /// `driver_override` says otherwise.
 const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
     (Vendor::MELLANOX, 0x1013, Model::Mlx5),
-(Vendor::MELLANOX, 0x1015, Model::Mlx5),
-(Vendor::MELLANOX, 0x1017, Model::Mlx5),
+    (Vendor::MELLANOX, 0x1015, Model::Mlx5),
+    (Vendor::MELLANOX, 0x1017, Model::Mlx5),
     (Vendor::MELLANOX, 0x1019, Model::Mlx5),
 ];
 

@@ -5,7 +5,7 @@
 //! The commands and WQE opcodes are those that the driver's source names, so a new one fails the
 //! comparison until some work sends it.
 
-use super::transcript::{format, Transcript};
+use super::transcript::{format, is_mlx5, Transcript};
 use anyhow::{Context, Result};
 use prm::{checked::Format, cmd::Opcode};
 use regex_lite::Regex;
@@ -18,6 +18,17 @@ const WITH_ICM: &str =
 const CONNECTX_ONLY: &str =
     "MOD_STAT_CFG QUERY_PORT QUERY_HCA SET_NODE SYNC_TPT DIAG_RPRT MAD_DEMUX \
     SEND_INVALIDATE LSO MASKED_COMPARE_SWAP MASKED_FETCH_ADD FAST_REGISTER LOCAL_INVALIDATE";
+
+const MLX5_ETHERNET_ONLY: &str =
+    "QUERY_NIC_VPORT_CONTEXT ALLOC_TRANSPORT_DOMAIN DEALLOC_TRANSPORT_DOMAIN \
+    CREATE_TIS DESTROY_TIS CREATE_SQ MODIFY_SQ QUERY_SQ DESTROY_SQ";
+const MLX5_INFINIBAND_ONLY: &str = "MAD_IFC ALLOC_XRCD DEALLOC_XRCD ATTACH_TO_MCG DETACH_FROM_MCG \
+    CREATE_QP QUERY_QP DESTROY_QP RST2INIT_QP INIT2INIT_QP INIT2RTR_QP RTR2RTS_QP RTS2RTS_QP \
+    SQERR2RTS_QP TO_ERR_QP TO_RST_QP CREATE_RMP MODIFY_RMP QUERY_RMP DESTROY_RMP CREATE_XRC_SRQ \
+    ARM_XRC_SRQ QUERY_XRC_SRQ DESTROY_XRC_SRQ SEND SEND_IMM SEND_INVALIDATE RDMA_WRITE \
+    RDMA_WRITE_IMM RDMA_READ COMPARE_SWAP FETCH_ADD LSO UMR MODIFY_CQ";
+const MLX5_VPORT_ONLY: &str =
+    "QUERY_HCA_VPORT_CONTEXT MODIFY_HCA_VPORT_CONTEXT QUERY_HCA_VPORT_GID QUERY_HCA_VPORT_PKEY";
 
 /// Those that a reliable QP can make. An unreliable one has SQERR2RTS_QP too.
 const TRANSITIONS: [Opcode; 9] = [
@@ -40,6 +51,13 @@ fn not_for(card: &str) -> Vec<&'static str> {
         "arbel" | "sinai" => &[TAVOR_ONLY, CONNECTX_ONLY, "WRITE_MTT"],
         "connectx2" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT QUERY_HCA MAD_DEMUX"],
         "connectx3" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT"],
+        "connectx4" | "connectx5" => &[MLX5_INFINIBAND_ONLY, MLX5_VPORT_ONLY],
+        "connectx5-ib" => &[MLX5_ETHERNET_ONLY],
+        "connectx5-ib-no-umr" => &[
+            MLX5_ETHERNET_ONLY,
+            MLX5_VPORT_ONLY,
+            "QUERY_VPORT_COUNTER SEND_INVALIDATE UMR",
+        ],
         _ => &[],
     };
     lists
@@ -65,17 +83,37 @@ fn named_in(files: &[&str], before: &str) -> Result<BTreeSet<String>> {
     Ok(names)
 }
 
+/// Each transition of each of the `services`.
+fn transitions<'a>(services: &'a [&str]) -> impl Iterator<Item = String> + 'a {
+    services.iter().flat_map(|service| {
+        let all = &TRANSITIONS[..TRANSITIONS.len() - usize::from(service.ends_with("RC"))];
+        all.iter().map(move |opcode| format!("{service} {opcode}"))
+    })
+}
+
 /// A message for each thing that our driver's transcript lacks.
 pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
     let card = &*transcript.card;
     let connectx = format(card) == Format::ConnectX;
     let (in_macro, in_code) = (r"^ +(?:\w.*\} )?= ", r"\b(?:Send)?Opcode::");
     let mut wanted = BTreeSet::new();
-    if card == "connectx5" {
-        wanted.extend(named_in(
-            &["hw/mlx5/commands.rs"],
-            &format!("{in_macro}|{in_code}"),
-        )?);
+    if is_mlx5(card) {
+        let files = [
+            "hw/mlx5/commands.rs",
+            "hw/mlx5/cq.rs",
+            "hw/mlx5/object.rs",
+            "hw/mlx5/qp.rs",
+            "hw/mlx5/srq.rs",
+            "ib/mlx5/qp_context.rs",
+            "ib/mlx5/send.rs",
+            "ib/datapath/segments.rs",
+        ];
+        wanted.extend(named_in(&files, &format!(r"{in_macro}|{in_code}|\(hw::"))?);
+        if card.contains("-ib") {
+            wanted.extend(
+                transitions(&["RC", "UC", "UD", "XRC"]).filter(|name| !name.contains("SQD")),
+            );
+        }
     } else {
         wanted.extend(named_in(
             &[
@@ -88,22 +126,12 @@ pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
         let files = [
             "icm/area.rs",
             "ib/qp_state.rs",
-            "ib/verbs/send.rs",
+            "ib/datapath/segments.rs",
             "ib/mlx4/send.rs",
         ];
         wanted.extend(named_in(&files, in_code)?);
-        for service in ["RC", "UC", "UD"]
-            .into_iter()
-            .chain(connectx.then_some("XRC"))
-        {
-            let transitions =
-                &TRANSITIONS[..TRANSITIONS.len() - usize::from(service.ends_with("RC"))];
-            wanted.extend(
-                transitions
-                    .iter()
-                    .map(|opcode| format!("{service} {opcode}")),
-            );
-        }
+        let services = ["RC", "UC", "UD", "XRC"];
+        wanted.extend(transitions(&services[..3 + usize::from(connectx)]));
         wanted
             .extend(["RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"].map(|name| format!("MLX {name}")));
     }

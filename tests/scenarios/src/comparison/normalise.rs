@@ -11,6 +11,8 @@
 //!
 //! All other bits stay, whether or not a layout names them.
 
+pub mod mlx5;
+
 use prm::{
     checked::Format,
     cmd::{self, Control, Hcr, MadSource, MapEntry, Mgm, MgmMember, Opcode, WriteMtt},
@@ -19,7 +21,6 @@ use prm::{
     infinihost,
     layout::Place,
     mad::{MadHeader, MAD_SIZE},
-    mlx5,
     qp::{AddressVector, CommonContext, Service, QP_CONTEXT_OFFSET},
     regs,
     wqe::{self, DataSegment, DatagramSegment, InlineSegment, RemoteSegment},
@@ -117,7 +118,7 @@ impl Normaliser {
         }
     }
 
-    fn counter(&self, value: u64) -> u64 {
+    pub fn counter(&self, value: u64) -> u64 {
         value * u64::from(self.keeps_counters)
     }
 
@@ -192,7 +193,10 @@ impl Normaliser {
                     .map(|entry| [header, entry].concat())
                     .collect();
             }
-            Opcode::MAD_IFC => mad(bytes),
+            Opcode::MAD_IFC => {
+                mad(bytes);
+                apply::<MadSource>(&mut bytes[MAD_SIZE..], "remote_lid", address);
+            }
             Opcode::WRITE_MGM => {
                 apply::<Mgm>(bytes, "next_index", address);
                 for member in bytes[Mgm::SIZE..].chunks_mut(MgmMember::SIZE) {
@@ -437,43 +441,4 @@ fn mad(bytes: &mut [u8]) {
     if MadHeader::decode(bytes).transaction != 0 {
         bytes[..MAD_SIZE].fill(0);
     }
-    apply::<MadSource>(&mut bytes[MAD_SIZE..], "remote_lid", address);
-}
-
-pub fn mlx5_register(offset: usize, bytes: &mut [u8]) {
-    if offset == mlx5::COMMAND_DOORBELL {
-        // Each bit is an entry of the queue.
-        let entries = bytes.iter().map(|byte| byte.count_ones()).sum::<u32>();
-        bytes.copy_from_slice(&entries.to_be_bytes());
-    } else if offset == mlx5::QUEUE_ADDRESS + 4 {
-        apply::<mlx5::EntryControl>(bytes, "token signature", any);
-        bytes[2] &= 0xf;
-    }
-}
-
-pub fn mlx5_entry(opcode: mlx5::Opcode, bytes: &mut [u8]) {
-    use mlx5::Entry;
-    apply::<Entry>(bytes, "input_block output_block", address);
-    if opcode == mlx5::Opcode::MANAGE_PAGES {
-        apply::<Entry>(bytes, "input_length output_length", address);
-    }
-    // The input is compared as a whole, and the model checks the signature.
-    inside::<Entry>(bytes, "input")[..mlx5::INLINE_SIZE].fill(0);
-    apply::<mlx5::EntryControl>(inside::<Entry>(bytes, "control"), "token signature", any);
-}
-
-/// One that gives pages gives a record for each.
-pub fn mlx5_message(opcode: mlx5::Opcode, mut message: Vec<u8>) -> Vec<Vec<u8>> {
-    if opcode != mlx5::Opcode::MANAGE_PAGES {
-        return vec![message];
-    }
-    let (inline, pages) = message.split_at_mut(mlx5::INLINE_SIZE);
-    apply::<mlx5::Pages>(&mut inline[mlx5::CommandHeader::SIZE..], "count", address);
-    pages
-        .chunks_mut(mlx5::PageAddress::SIZE)
-        .for_each(mtt_entry);
-    let pages = pages
-        .chunks(mlx5::PageAddress::SIZE)
-        .map(|page| [inline, page].concat());
-    pages.chain([inline.to_vec()]).collect()
 }

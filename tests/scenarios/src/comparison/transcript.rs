@@ -5,7 +5,7 @@
 //! A transcript has the line `card NAME`, and for each step `step NAME` and the model's records
 //! without their first word.
 
-use super::normalise::Normaliser;
+use super::normalise::{self, Normaliser};
 use anyhow::{bail, Context, Result};
 use prm::{checked::Format, cmd::Opcode, mad::MadHeader, mlx5, regs, Layout};
 
@@ -15,7 +15,7 @@ const QUIET_STEPS: [&str; 4] = ["probe", "remove", "special", "requests"];
 
 /// How many of these a driver sends follows from the sizes that it chooses, from what it caches or
 /// from timing. So they cannot be paired.
-const UNPAIRED: [&str; 13] = [
+const UNPAIRED: [&str; 15] = [
     "MAP_FA",
     "MAP_ICM_AUX",
     "MAP_ICM",
@@ -24,6 +24,8 @@ const UNPAIRED: [&str; 13] = [
     "WRITE_MTT",
     "SW2HW_EQ",
     "HW2SW_EQ",
+    "CREATE_EQ",
+    "DESTROY_EQ",
     "MAD_IFC",
     "QUERY_",
     "READ_",
@@ -70,6 +72,10 @@ struct Line<'a> {
     bytes: Vec<u8>,
 }
 
+pub fn is_mlx5(card: &str) -> bool {
+    card.starts_with("connectx4") || card.starts_with("connectx5")
+}
+
 pub fn format(card: &str) -> Format {
     match card {
         "arbel" | "sinai" => Format::MemFree,
@@ -87,7 +93,7 @@ impl Transcript {
         let card = card.context("a transcript starts with its card")?;
         let mut reader = Reader {
             normaliser: Normaliser::new(format(card)),
-            is_mlx5: card == "connectx5",
+            is_mlx5: is_mlx5(card),
             step: "",
             records: Vec::new(),
             transitions: Vec::new(),
@@ -226,21 +232,22 @@ impl<'a> Reader<'a> {
     }
 
     /// An mlx5 command. Those that do several jobs are a kind for each.
-    fn message(&mut self, mut entry: Line<'_>, message: Vec<u8>) {
-        let header = mlx5::CommandHeader::decode(&message);
-        let register = mlx5::AccessRegister::decode(&message[mlx5::CommandHeader::SIZE..]).register;
-        let kind = match header.opcode {
-            mlx5::Opcode::ACCESS_REG => format!("ACCESS_REG {register}"),
-            mlx5::Opcode::MANAGE_PAGES
-            | mlx5::Opcode::QUERY_PAGES
-            | mlx5::Opcode::QUERY_HCA_CAP => format!("{} {}", entry.name, header.modifier),
-            _ => entry.name.into(),
-        };
-        super::normalise::mlx5_entry(header.opcode, &mut entry.bytes);
+    fn message(&mut self, mut entry: Line<'_>, mut message: Vec<u8>) {
+        let name = entry.name;
+        let kind =
+            normalise::mlx5::job(&message).map_or(name.into(), |job| format!("{name} {job}"));
+        let transition =
+            normalise::mlx5::service(&message).map(|service| format!("{service} {name}"));
+        self.transitions.extend(transition);
+        normalise::mlx5::entry(
+            mlx5::CommandHeader::decode(&message).opcode,
+            &mut entry.bytes,
+        );
         let pairs = self.add_command(&kind, entry.bytes);
-        for bytes in super::normalise::mlx5_message(header.opcode, message) {
-            self.add(format!("{kind}'s input"), bytes, pairs);
+        for page in normalise::mlx5::message(&mut message) {
+            self.add(format!("{name}'s pages"), page, false);
         }
+        self.add(format!("{kind}'s input"), message, pairs);
     }
 
     fn write(&mut self, mut line: Line<'_>) -> Result<()> {
@@ -251,8 +258,12 @@ impl<'a> Reader<'a> {
         let (width, mut offset) = (line.bytes.len(), usize::from_str_radix(offset, 16)?);
         let place = match bar {
             "0" if self.is_mlx5 => {
-                super::normalise::mlx5_register(offset, &mut line.bytes);
-                format!("at {offset:#x} in BAR 0")
+                if normalise::mlx5::is_for_queue(offset) && !self.is_quiet() {
+                    return Ok(());
+                }
+                normalise::mlx5::register(offset, &mut line.bytes, |count| {
+                    self.normaliser.counter(count)
+                })
             }
             "0" if offset == regs::RESET => {
                 self.add_command("reset", line.bytes);
@@ -268,7 +279,7 @@ impl<'a> Reader<'a> {
                 format!("at {offset:#x} in a UAR")
             }
             _ => {
-                super::normalise::mtt_entry(&mut line.bytes);
+                normalise::mtt_entry(&mut line.bytes);
                 "to attached memory".into()
             }
         };
@@ -303,11 +314,19 @@ impl<'a> Reader<'a> {
         }: Line<'_>,
     ) -> Result<()> {
         // QP0 and QP1 have a step of their own, before there is a subnet manager.
-        let is_special = class == "packet" || name.starts_with("MLX/");
+        let is_special = class == "packet"
+            || ["MLX/", "QP0/", "QP1/"]
+                .iter()
+                .any(|start| name.starts_with(start));
         if class != "mtt" && (!self.is_quiet() || (is_special && self.step != "special")) {
             return Ok(());
         }
-        self.normaliser.queue_record(class, name, &mut bytes);
+        match self.is_mlx5 {
+            true => normalise::mlx5::queue_record(class, name, &mut bytes, |count| {
+                self.normaliser.counter(count)
+            }),
+            false => self.normaliser.queue_record(class, name, &mut bytes),
+        }
         let (kind, pairs) = match class {
             "send" => (format!("{name} WQE"), true),
             "receive" => (format!("{name} WQE"), true),

@@ -7,6 +7,7 @@
 mod objects;
 mod transfers;
 
+use super::{verbs::verbs_test, MLX5};
 use crate::report::{Counts, Row};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -88,7 +89,30 @@ impl Bench<'_, '_> {
         Ok(Some(counts))
     }
 
+    /// mlx5's firmware chooses how much memory it gets, and `mlx5_ib` leaves much until it is needed.
+    fn first_send(&mut self, probe: &[Counts; 2]) -> Result<()> {
+        let ((), mut counts) = self.counted(|bench| {
+            FIRST
+                .into_iter()
+                .try_for_each(|card| verbs_test(bench.t, "first-send", card, card).map(drop))
+        })?;
+        for (counts, probe) in counts.iter_mut().zip(probe) {
+            counts
+                .iter_mut()
+                .for_each(|(name, count)| *count += probe[name]);
+        }
+        self.require(
+            "load to first send: commands",
+            ("commands", 1.0),
+            &counts,
+            1.0,
+        )
+    }
+
     fn probe(&mut self, counts: &[Counts; 2]) -> Result<()> {
+        if self.card == MLX5 {
+            return self.first_send(counts);
+        }
         let bound = self.by_family(0.35, 0.45);
         let commands = self.require("probe: commands", ("commands", 1.0), counts, bound);
         commands.and(self.require("probe: memory", ("bytes", 1.0), counts, 0.95))
@@ -139,6 +163,8 @@ pub fn suite(card: &'static str) -> Suite {
     add("probe", Tier::Always, None);
     for (name, work) in WORKS {
         match name {
+            // These measure the model, or tables that mlx5 has not.
+            "cycle" | "growth" | "soft-roce" | "idle" if card == MLX5 => {}
             // InfiniHost has no fast registration.
             "nvme" if !card.starts_with("connectx") => {}
             "query" => add(name, Tier::Always, Some(work)),

@@ -2,7 +2,10 @@
 
 //! The work that both drivers do for the comparison of what they give a card.
 
-use super::{client, verbs::cases};
+use super::{
+    client,
+    verbs::{cases, verbs_test},
+};
 use crate::comparison;
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, RECORDS};
@@ -10,17 +13,25 @@ use anyhow::{anyhow, Result};
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use vm::{Driver, Family, KernelChoice};
+use vm::{Driver, KernelChoice};
 
-const CARDS: [&str; 8] = [
-    "tavor",
-    "tavor-hidden",
-    "arbel-compat",
-    "arbel",
-    "sinai",
-    "connectx2",
-    "connectx3",
-    "connectx5",
+/// The cards of each guest.
+const CARDS: [&[&str]; 2] = [
+    &[
+        "tavor",
+        "tavor-hidden",
+        "arbel-compat",
+        "arbel",
+        "sinai",
+        "connectx2",
+        "connectx3",
+    ],
+    &[
+        "connectx4",
+        "connectx5",
+        super::MLX5,
+        "tests/scenarios/profiles/connectx5-ib-no-umr.toml",
+    ],
 ];
 
 /// The cases of `verbs-test` that send a command, or a value, that no other work does.
@@ -132,7 +143,11 @@ fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<
     let (driver, card) = (t.driver, transcript.card);
     let worked = (|| {
         transcript.step(t, "probe", |t| t.bind(driver, card, ""))?;
-        if t.family(card) != Family::Mlx5 {
+        if ["connectx4", "connectx5"].contains(&name) {
+            transcript.step(t, "raw-packet", |t| {
+                verbs_test(t, "raw-states", card, card).map(drop)
+            })?;
+        } else {
             traffic(t, transcript, name)?;
         }
         transcript.step(t, "queries", |t| queries(t, card))
@@ -177,13 +192,20 @@ fn record(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
     worked.map(|()| transcript.text)
 }
 
-pub fn suite() -> Suite {
+pub fn suites() -> [Suite; 2] {
+    CARDS.map(suite)
+}
+
+fn suite(cards: &[&'static str]) -> Suite {
     let machine = Machine {
         records: true,
-        ..Machine::new(&CARDS, Stage::Booted)
+        ..Machine::new(cards, Stage::Booted)
     };
     let mut suite = Suite::in_guest("comparison", machine);
     for (card, name) in suite.cards() {
+        let name = name
+            .trim_start_matches("tests/scenarios/profiles/")
+            .trim_end_matches(".toml");
         suite.compare(name, comparison::judge, move |t| record(t, card, name));
     }
     suite

@@ -2,7 +2,7 @@
 
 //! What needs the debug kernel: KUnit, and runs under KASAN, lockdep, DMA debugging and kmemleak.
 
-use super::{verbs, FORMATS};
+use super::{verbs, FORMATS, MLX5};
 use crate::check::{has, lacks};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -124,9 +124,10 @@ fn kernel_flush(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 /// Traffic, errors and hostile commands, with the cards in a ring.
 pub fn traffic() -> Suite {
-    let mut suite = Suite::in_guest("debug", debug_machine(&FORMATS, Stage::Subnet));
+    let cards = [&FORMATS[..], &[MLX5]].concat();
+    let mut suite = Suite::in_guest("debug", debug_machine(&cards, Stage::Subnet));
     for (card, name) in suite.cards() {
-        let peer = (card + 1) % FORMATS.len();
+        let peer = (card + 1) % cards.len();
         for case in verbs::cases(name) {
             let tier = if case.hostile || case.name == "rc-data" {
                 Tier::Always

@@ -4,7 +4,7 @@
 
 use super::debug::{debug_machine, no_leaks};
 use super::verbs::{holdings, verbs_test};
-use super::FORMATS;
+use super::{FORMATS, MLX5};
 use crate::check::has;
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
@@ -123,6 +123,34 @@ fn nonsense(t: &mut Session<'_>, card: usize, events: u32) -> Result<()> {
         ensure!(ended.status == KILLED, "the fuzzer did not last: {ended:?}");
         has(&t.log()?, &["event 0x"])
     })
+}
+
+/// What applies to a card that has no ICM, no INTx and no command register.
+pub fn mlx5() -> Suite {
+    let mut suite = Suite::in_guest("faults", debug_machine(&[MLX5], Stage::Booted));
+    type Case = fn(&mut Session<'_>) -> Result<()>;
+    let cases: [(&str, Tier, Case); 6] = [
+        ("fuzz-sample", Tier::Always, |t| fuzz(t, 0, 2000)),
+        ("fuzz-all", Tier::Soak, |t| {
+            (1..=20).try_for_each(|part| t.part(part, |t| fuzz(t, 0, 10_000)))
+        }),
+        ("fuzz-20000", Tier::Soak, |t| fuzz(t, 0, 20_000)),
+        ("nonsense-sample", Tier::OneIn(2), |t| nonsense(t, 0, 3000)),
+        ("fragmented", Tier::OneIn(4), |t| fragmented(t, 0)),
+        ("no-interrupts", Tier::OneIn(4), |t| {
+            refused(t, 0, &["drop-msix"], "CREATE_EQ failed: timed out")
+        }),
+    ];
+    for (case, tier, body) in cases {
+        let minutes = if tier == Tier::Soak { 120 } else { 5 };
+        suite
+            .add(format!("{case}/{MLX5}"), body)
+            .tier(tier)
+            .minutes(minutes)
+            .rust_only();
+    }
+    suite.add(format!("leaks/{MLX5}"), no_leaks).checks_leaks();
+    suite.sampled(1, 3)
 }
 
 pub fn suite() -> Suite {

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The mlx5 generation, on which the driver makes no queues.
+//! What only the mlx5 generation has: its queries, its firmware's pages, and binding by override.
 
 use super::debug::{debug_machine, no_leaks};
-use super::{query, verbs::verbs_test};
+use super::verbs::{start_traffic, verbs_test};
+use super::{query, MLX5};
 use crate::check::has;
 use crate::differences::same;
 use crate::session::Session;
@@ -157,13 +158,71 @@ pub fn suite() -> Suite {
     });
     suite.compare("query-requests", same, |t| query::bad_requests(t, 0));
     suite
-        .add("no-objects", |t| {
-            verbs_test(t, "no-objects", 0, 0).map(drop)
+        .add("not-advertised", |t| {
+            verbs_test(t, "not-advertised", 0, 0).map(drop)
         })
         .rust_only();
     // These take the guest's driver away, so they come last.
     suite.add("reload", reload);
     suite.add("only-by-override", only_by_override).rust_only();
+    suite
+}
+
+/// Firmware asks for pages as objects are made, and gives them back when those go.
+fn pages_follow_objects(t: &mut Session<'_>) -> Result<()> {
+    let before = t.stats(0)?.mapped_bytes;
+    let holder = start_traffic(t, "hold-queues", 0, 0)?;
+    t.until(&format!(
+        "hcactl stats --json | jq -e '.[0].mapped_bytes > {before}'"
+    ))?;
+    holder.kill();
+    t.guest.wait(&holder)?;
+    t.until(&format!(
+        "hcactl stats --json | jq -e '.[0].mapped_bytes <= {before}'"
+    ))
+    .map(drop)
+}
+
+/// Gives the counters' names, and those that a remote access error has moved.
+fn error_counters(t: &mut Session<'_>) -> Result<String> {
+    let read = format!(
+        "cd {}/infiniband/*/ports/1/hw_counters; echo 0 >lifespan; grep . *",
+        t.pci(0)
+    );
+    let before = t.sh(&read)?;
+    verbs_test(t, "remote-errors", 0, 0)?;
+    let after = t.sh(&read)?;
+    has(
+        &after,
+        &[
+            "^req_remote_access_errors:18$",
+            "^resp_remote_access_errors:18$",
+        ],
+    )?;
+    let moved = after
+        .lines()
+        .filter(|line| line.contains("_errors:") && !before.contains(line));
+    Ok(t.sh(&format!(
+        "cd {}/infiniband/*/ports/1; ls counters hw_counters",
+        t.pci(0)
+    ))? + &Vec::from_iter(moved).join("\n"))
+}
+
+/// The InfiniBand profiles, which differ in how their ports are queried.
+pub fn infiniband() -> Suite {
+    let machine = Machine::new(&[MLX5, "connectx5-ib-no-virt"], Stage::Subnet);
+    let mut suite = Suite::in_guest("mlx5", machine);
+    for (card, name) in suite.cards() {
+        suite.compare(format!("devinfo/{name}"), same, move |t| {
+            let device = t.device(card)?;
+            t.sh(&format!("ibv_devinfo -v -d {device}"))
+        });
+    }
+    suite.compare(format!("query-sweep/{MLX5}"), same, |t| {
+        query::sweep(t, 0, MLX5)
+    });
+    suite.add(format!("pages/{MLX5}"), pages_follow_objects);
+    suite.compare(format!("counters/{MLX5}"), same, error_counters);
     suite
 }
 

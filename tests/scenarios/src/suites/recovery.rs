@@ -10,6 +10,7 @@ use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Stage, Suite, Tier};
 use anyhow::{ensure, Result};
+use vm::Family;
 
 const IPOIB_CONNECT: &str = include_str!("../../guest/ipoib-connect");
 const SA_QUERY: &str = include_str!("../../guest/sa-query");
@@ -66,10 +67,11 @@ fn fault(t: &mut Session<'_>, spec: &str) -> Result<()> {
 
 fn catastrophe(t: &mut Session<'_>) -> Result<()> {
     under_traffic(t, |t| restart(t, 0, |t| fault(t, "catastrophic")))?;
-    has(
-        &t.log()?,
-        &["catastrophic error; resetting", "error buffer: 00000001 0"],
-    )
+    let buffer = match t.family(0) {
+        Family::Mlx5 => "error buffer: .*80000000 0001",
+        _ => "error buffer: 00000001 0",
+    };
+    has(&t.log()?, &["catastrophic error; resetting", buffer])
 }
 
 fn unbind(t: &mut Session<'_>) -> Result<()> {
@@ -99,10 +101,14 @@ fn time_out(t: &mut Session<'_>) -> Result<()> {
         "/sys/module/ib_rhca/parameters/cmd_timeout_ms",
         t.device(0)?,
     );
+    let query = match t.family(0) {
+        Family::Mlx5 => "QUERY_HCA_VPORT_CONTEXT",
+        _ => "MAD_IFC",
+    };
     let hang = |t: &mut Session<'_>| {
-        fault(t, "hang:MAD_IFC#all")?;
+        fault(t, &format!("hang:{query}#all"))?;
         t.sh(&format!("echo 3000 >{timeout}"))?;
-        t.until_logged("MAD_IFC failed: timed out; resetting", |t| {
+        t.until_logged(&format!("{query} failed: timed out; resetting"), |t| {
             t.spawn(&format!("cat /sys/class/infiniband/{device}/ports/1/state"));
             Ok(())
         })?;
@@ -247,6 +253,14 @@ fn repeats_no_mad(t: &mut Session<'_>) -> Result<()> {
     has(&status, &["timed out"])
 }
 
+/// As many deaths as one binding survives. Then the card must have given all memory back.
+fn five(t: &mut Session<'_>) -> Result<()> {
+    t.unbind(0)?;
+    t.bind(t.driver, 0, "")?;
+    (0..5).try_for_each(|_| catastrophe(t))?;
+    unbind(t)
+}
+
 fn fifty(t: &mut Session<'_>) -> Result<()> {
     (1..=50).try_for_each(|round| t.part(round, |t| catastrophe(t).and_then(|()| unbind(t))))
 }
@@ -254,7 +268,7 @@ fn fifty(t: &mut Session<'_>) -> Result<()> {
 type Case = fn(&mut Session<'_>) -> Result<()>;
 
 /// Each of the driver's bindings gets five restarts, so the order matters.
-const CASES: [(&str, Tier, Case); 14] = [
+const CASES: [(&str, Tier, Case); 15] = [
     ("catastrophe", Tier::Always, catastrophe),
     ("time-out", Tier::OneIn(3), time_out),
     ("kernel-flush", Tier::OneIn(3), kernel_flush),
@@ -284,6 +298,7 @@ const CASES: [(&str, Tier, Case); 14] = [
             "giving up after 5 restarts",
         )
     }),
+    ("five", Tier::Soak, five),
     ("fifty", Tier::Soak, fifty),
 ];
 

@@ -8,7 +8,10 @@ use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use std::time::Duration;
-use vm::{Driver, Family, Stats};
+use vm::{Driver, Stats};
+
+/// A card that is not on the InfiniBand fabric.
+const ETHERNET: &str = "connectx5";
 
 const LEAVE_9P: &str = include_str!("../../guest/leave-9p");
 
@@ -80,7 +83,7 @@ fn sleep(t: &mut Session<'_>, kind: Sleep) -> Result<Vec<Stats>> {
 /// Moves data between each card and the next, and queries those that can do no more.
 fn exercise(t: &mut Session<'_>) -> Result<()> {
     let (queried, cabled): (Vec<_>, Vec<_>) =
-        (0..t.guest.cards().len()).partition(|&card| t.family(card) == Family::Mlx5);
+        (0..t.guest.cards().len()).partition(|&card| t.guest.cards()[card].name == ETHERNET);
     t.guest.start_sm(&[])?;
     for (&card, &peer) in cabled.iter().zip(cabled.iter().cycle().skip(1)) {
         verbs_test(t, "rc-data", card, peer)?;
@@ -170,7 +173,7 @@ fn machine(cards: &[&'static str]) -> Machine {
 }
 
 pub fn suites() -> [Suite; 2] {
-    let cards = ["tavor", "sinai", "connectx3", "connectx5"];
+    let cards = ["tavor", "sinai", "connectx3", super::MLX5, ETHERNET];
     let mut all = Suite::in_guest("sleep", machine(&cards));
     // Of the C drivers for InfiniBand, only mlx4 handles a sleep.
     let mut judged = Suite::in_guest("sleep", machine(&["connectx3"]));
@@ -178,7 +181,7 @@ pub fn suites() -> [Suite; 2] {
         ("suspend", Sleep::Suspend, Tier::Always),
         ("hibernate", Sleep::Hibernate, Tier::OneIn(3)),
     ] {
-        all.add(format!("{name}/four-cards"), move |t| scenario(t, kind))
+        all.add(format!("{name}/five-cards"), move |t| scenario(t, kind))
             .rust_only()
             .tier(tier);
         judged

@@ -207,11 +207,12 @@ fn garbage(t: &mut Session<'_>, card: usize, probes: u64) -> Result<()> {
 
 /// Each card, and after it a variant with shorter tables, if they are long. The sweeps with
 /// hundreds of probes use that: it takes the same paths, with fewer rounds in the loops.
-pub const CARDS: [&[&str]; 4] = [
+pub const CARDS: [&[&str]; 5] = [
     &["tavor", "tests/scenarios/profiles/lean-tavor.toml"],
     &["sinai", "tests/scenarios/profiles/lean-sinai.toml"],
     &["connectx3", "tests/scenarios/profiles/lean-connectx3.toml"],
     &["connectx5"],
+    &[super::MLX5],
 ];
 
 pub fn suite(cards: &[&'static str]) -> Suite {

@@ -2,6 +2,7 @@
 
 //! Unmodified programs from rdma-core and perftest.
 
+use super::MLX5;
 use crate::check::{find, has, lacks};
 use crate::session::Session;
 use crate::suite::{Suite, Tier};
@@ -112,6 +113,7 @@ fn ibstat(t: &mut Session<'_>, card: usize, name: &str) -> Result<()> {
     let rate = match name {
         "tavor" | "sinai" => 10,
         "arbel-compat" | "arbel" => 20,
+        _ if name.starts_with(MLX5) => 100,
         _ => 40,
     };
     let device = t.device(card)?;
@@ -131,7 +133,7 @@ fn ibstat(t: &mut Session<'_>, card: usize, name: &str) -> Result<()> {
     Ok(())
 }
 
-fn stamped_pingpong(t: &mut Session<'_>, card: usize) -> Result<()> {
+fn stamped_pingpong(t: &mut Session<'_>, card: usize, hertz: f64) -> Result<()> {
     let text = pingpong(t, "rc", "-t", card, card)?;
     let cycles = |which| {
         Ok::<f64, anyhow::Error>(
@@ -146,7 +148,7 @@ fn stamped_pingpong(t: &mut Session<'_>, card: usize) -> Result<()> {
     let seconds: f64 = find(&text, r"^30 iters in ([\d.]+) seconds")?.parse()?;
     // The time is printed in hundredths of a second.
     ensure!(
-        0.0 < least && least <= mean && mean <= most && most / 427e6 <= seconds + 0.01,
+        0.0 < least && least <= mean && mean <= most && most / hertz <= seconds + 0.01,
         "{text}"
     );
     Ok(())
@@ -172,10 +174,13 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
             }
         }
     }
-    if name == "connectx3" {
-        suite.add("pingpong-stamps/connectx3", move |t| {
-            stamped_pingpong(t, card)
+    let clocks = [("connectx3", 427e6), (MLX5, 156.25e6)];
+    if let Some((_, hertz)) = clocks.into_iter().find(|clock| clock.0 == name) {
+        suite.add(format!("pingpong-stamps/{name}"), move |t| {
+            stamped_pingpong(t, card, hertz)
         });
+    }
+    if name == "connectx3" {
         suite
             .add("pingpong-notices/connectx3", move |t| {
                 pingpong_notices(t, card)

@@ -2,7 +2,7 @@
 
 //! Traffic between cards, checked by the guest's `verbs-test`.
 
-use super::{client, tools, CARDS, FORMATS};
+use super::{client, tools, CARDS, FORMATS, MLX5};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -25,9 +25,10 @@ pub const LIMITS: [&str; 4] = ["max-qp", "max-cq", "max-mr", "max-srq"];
 
 /// The cases for which `card` has the features.
 pub fn cases(card: &str) -> Vec<Case> {
-    let connectx = card.starts_with("connectx");
     let mem_free = matches!(card, "arbel" | "sinai");
-    let groups: [(&[&str], bool, bool); 11] = [
+    let mlx5 = card.contains(MLX5);
+    let connectx = card.contains("connectx");
+    let groups: [(&[&str], bool, bool); 13] = [
         (&DATA, true, false),
         (
             &[
@@ -47,17 +48,19 @@ pub fn cases(card: &str) -> Vec<Case> {
             false,
         ),
         (
-            &["qp-states", "bounds", "sqd", "path-migration", "multicast"],
+            &["qp-states", "bounds", "path-migration", "multicast"],
             true,
             false,
         ),
+        (&["sqd"], !mlx5, false),
         (
             &["iova", "odd-iova", "huge-pages", "driver-data"],
             true,
             false,
         ),
         (&["cq-moderation", "reregister", "windows"], connectx, false),
-        (&["time-stamps"], card == "connectx3", false),
+        (&["time-stamps"], card == "connectx3" || mlx5, false),
+        (&["wall-clock"], mlx5, false),
         (&["absurd-sizes", "two-lids", "unused-input"], true, true),
         (&["xrc-targets"], connectx, true),
         (&["foreign-objects"], !connectx, true),
@@ -145,9 +148,17 @@ fn refusals_send_nothing(t: &mut Session<'_>, card: usize) -> Result<()> {
         verbs_test(t, case, card, card)?;
         let mut sent = t.stats(card)?.commands;
         // These are the subnet manager's, a table's that grows, and the resize of `driver-data`.
+        let others = [
+            "MAD_IFC",
+            "ACCESS_REG",
+            "MAP_ICM",
+            "UNMAP_ICM",
+            "MANAGE_PAGES",
+            "RESIZE_CQ",
+        ];
         sent.retain(|name, count| {
             *count -= before.get(name).unwrap_or(&0);
-            *count > 0 && !["MAD_IFC", "MAP_ICM", "UNMAP_ICM", "RESIZE_CQ"].contains(&&**name)
+            *count > 0 && !others.contains(&&**name) && !name.starts_with("QUERY_HCA_VPORT")
         });
         Ok(sent)
     };
@@ -156,61 +167,70 @@ fn refusals_send_nothing(t: &mut Session<'_>, card: usize) -> Result<()> {
     Ok(())
 }
 
-/// One guest for each two cards of a queue format. Each card makes requests of the other.
-pub fn pairs() -> Vec<Suite> {
-    let suite = |cards: &[&'static str]| {
-        let mut suite = Suite::in_guest("verbs", Machine::new(cards, Stage::Subnet));
-        for (card, name) in suite.cards() {
-            let peer = 1 - card;
-            let sample = if FORMATS.contains(&name) {
-                Tier::Always
+/// A guest with two cards, each of which makes requests of the other. `make test` always runs the
+/// cases of those that are `core`.
+fn pair(name: &str, cards: &[&'static str], core: &[&str]) -> Suite {
+    let mut suite = Suite::in_guest(name, Machine::new(cards, Stage::Subnet));
+    for (card, name) in suite.cards() {
+        let peer = 1 - card;
+        let sample = if core.contains(&name) {
+            Tier::Always
+        } else {
+            Tier::OneIn(4)
+        };
+        for case in cases(name) {
+            // Stamps are taken by the receiver.
+            let peer = if ["time-stamps", "wall-clock"].contains(&case.name) {
+                card
             } else {
-                Tier::OneIn(4)
+                peer
             };
-            for case in cases(name) {
-                // Stamps are taken by the receiver.
-                let peer = if case.name == "time-stamps" {
-                    card
+            let body = move |t: &mut Session<'_>| verbs_test(t, case.name, card, peer).map(drop);
+            // mlx4_ib picks a region's page size by the address of the memory, not by its iova.
+            let mistranslated =
+                case.name == "odd-iova" && ["connectx2", "connectx3"].contains(&name);
+            let scenario = suite.add(format!("{}/{name}", case.name), body);
+            scenario
+                .tier(if DATA.contains(&case.name) {
+                    Tier::Always
                 } else {
-                    peer
-                };
-                let body =
-                    move |t: &mut Session<'_>| verbs_test(t, case.name, card, peer).map(drop);
-                // mlx4_ib picks a region's page size by the address of the memory, not by its iova.
-                let mistranslated = case.name == "odd-iova" && name.starts_with("connectx");
-                let scenario = suite.add(format!("{}/{name}", case.name), body);
-                scenario
-                    .tier(if DATA.contains(&case.name) {
-                        Tier::Always
-                    } else {
-                        sample
-                    })
-                    .rust_only = case.hostile || mistranslated;
-            }
-            suite
-                .add(format!("refusals-send-nothing/{name}"), move |t| {
-                    refusals_send_nothing(t, card)
+                    sample
                 })
-                .tier(sample)
-                .rust_only();
-            suite
-                .add(format!("loopback-data/{name}"), move |t| {
-                    verbs_test(t, "rc-data", card, card).map(drop)
-                })
-                .tier(sample);
-            suite
-                .add(format!("killed/{name}"), move |t| killed(t, card, peer))
-                .tier(sample);
-            suite
-                .add(format!("kernel-edges/{name}"), move |t| {
-                    client::edges(t, card)
-                })
-                .tier(sample);
-            tools::add(&mut suite, card, name, peer);
+                .rust_only = case.hostile || mistranslated;
         }
-        suite.sampled(3, 1)
-    };
-    CARDS.chunks(2).map(suite).collect()
+        suite
+            .add(format!("refusals-send-nothing/{name}"), move |t| {
+                refusals_send_nothing(t, card)
+            })
+            .tier(sample)
+            .rust_only();
+        suite
+            .add(format!("loopback-data/{name}"), move |t| {
+                verbs_test(t, "rc-data", card, card).map(drop)
+            })
+            .tier(sample);
+        suite
+            .add(format!("killed/{name}"), move |t| killed(t, card, peer))
+            .tier(sample);
+        suite
+            .add(format!("kernel-edges/{name}"), move |t| {
+                client::edges(t, card)
+            })
+            .tier(sample);
+        tools::add(&mut suite, card, name, peer);
+    }
+    suite
+}
+
+pub fn pairs() -> Vec<Suite> {
+    let mut suites = Vec::from_iter(
+        CARDS
+            .chunks(2)
+            .map(|cards| pair("verbs", cards, &FORMATS).sampled(3, 1)),
+    );
+    suites.push(pair("verbs", &[MLX5, "connectx5-ib-no-virt"], &[MLX5]).sampled(3, 1));
+    suites.push(pair("generations", &[MLX5, "connectx3"], &[]).sampled(6, 2));
+    suites
 }
 
 /// With an IOMMU, the card reaches only what the driver has mapped for it.
@@ -219,11 +239,11 @@ pub fn behind_iommu() -> Suite {
         "iommu",
         Machine {
             iommu: true,
-            ..Machine::new(&FORMATS, Stage::Subnet)
+            ..Machine::new(&[&FORMATS[..], &[MLX5]].concat(), Stage::Subnet)
         },
     );
     for (card, name) in suite.cards() {
-        let peer = (card + 1) % FORMATS.len();
+        let peer = (card + 1) % suite.cards().len();
         suite.add(format!("data/{name}"), move |t| {
             has(
                 &t.sh(&format!("cat {}/iommu_group/type", t.pci(card)))?,

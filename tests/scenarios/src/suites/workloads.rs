@@ -3,7 +3,7 @@
 //! Real software between two guests: Open MPI, and the kernel's storage clients. The first guest is
 //! the client. Its peer serves, on the C driver.
 
-use super::sleep;
+use super::{sleep, MLX5};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
@@ -52,12 +52,13 @@ fn receiving(t: &mut Session<'_>, bytes: u64, script: &str) -> Result<String> {
     Ok(output)
 }
 
-fn mpi(t: &mut Session<'_>) -> Result<()> {
+/// `options` are for `mpirun`.
+fn mpi(t: &mut Session<'_>, options: &str) -> Result<()> {
     let key = t.script(MPI_NODE, &["first"])?;
     t.peer().script(MPI_NODE, &["second", key.trim()])?;
-    // The one setting makes Open MPI say what it chooses.
+    // The one fixed setting makes Open MPI say what it chooses.
     let mpirun = format!(
-        "mpirun --allow-run-as-root -n 2 --host first,second --mca pml_base_verbose 10 \
+        "mpirun --allow-run-as-root -n 2 --host first,second --mca pml_base_verbose 10 {options} \
          /rhca/bin/mpi-test --seed {} 2>&1",
         t.seed
     );
@@ -152,19 +153,32 @@ fn sleep_with_srp(t: &mut Session<'_>) -> Result<()> {
     t.until_logged(&format!(": {device}: firmware"), sleep::hibernate)
 }
 
-fn two_guests() -> Suite {
+fn two_guests(card: &'static str) -> Suite {
     let machine = Machine {
-        peer: Some("connectx3"),
+        peer: Some(card),
         packages: PACKAGES,
         arguments: sleep::ARGUMENTS,
-        ..Machine::new(&["connectx3"], Stage::Ip)
+        ..Machine::new(&[card], Stage::Ip)
     };
     Suite::in_guest("workloads", machine)
 }
 
+/// UCX may use only the transports that write mlx5's WQEs themselves.
+fn mlx5() -> Suite {
+    let mut suite = two_guests(MLX5);
+    suite
+        .add(format!("mpi/{MLX5}"), |t| mpi(t, "-x UCX_TLS=rc_mlx5,self"))
+        .tier(Tier::Soak)
+        .minutes(5);
+    suite
+}
+
 fn healthy() -> Suite {
-    let mut suite = two_guests();
-    suite.add("mpi/connectx3", mpi).tier(Tier::Soak).minutes(5);
+    let mut suite = two_guests("connectx3");
+    suite
+        .add("mpi/connectx3", |t| mpi(t, ""))
+        .tier(Tier::Soak)
+        .minutes(5);
     for protocol in ["nfs", "srp", "iser"] {
         suite
             .add(format!("{protocol}/connectx3"), move |t| {
@@ -183,7 +197,7 @@ fn healthy() -> Suite {
 
 /// The driver gives a card up after five restarts in a row, so each four have their own guests.
 fn catastrophes(busy: bool) -> Suite {
-    let mut suite = two_guests();
+    let mut suite = two_guests("connectx3");
     let state = if busy { "busy" } else { "idle" };
     for protocol in ["nfs", "srp", "iser", "nvme"] {
         let name = format!("catastrophe-{protocol}-{state}/connectx3");
@@ -196,6 +210,6 @@ fn catastrophes(busy: bool) -> Suite {
     suite
 }
 
-pub fn suites() -> [Suite; 3] {
-    [healthy(), catastrophes(false), catastrophes(true)]
+pub fn suites() -> [Suite; 4] {
+    [healthy(), mlx5(), catastrophes(false), catastrophes(true)]
 }

@@ -38,7 +38,7 @@ pub(crate) struct Engine {
     #[pin]
     posting: Mutex<Lone>,
     slots: SetOnce<ListeningSlots>,
-    
+
     transport: Arc<dyn Transport>,
     journal: Arc<Journal>,
     pub(crate) state: Arc<CardState>,
@@ -57,7 +57,7 @@ impl Engine {
         let init = pin_init!(Self {
             posting <- new_mutex!(lone),
             slots: SetOnce::new(),
-            
+
             transport,
             journal: journal.clone(),
             state: state.clone(),
@@ -86,11 +86,8 @@ impl Engine {
         Ok(())
     }
 
-    
-
     /// Opens the slots for commands that wait for events, until the result is dropped.
     pub(crate) fn use_events(self: &Arc<Self>) -> Result<EventMode> {
-        
         self.slots().ok_or(EINVAL)?.open();
         Ok(EventMode(self.clone()))
     }

@@ -142,7 +142,12 @@ impl Family for Mlx4 {
     type Interrupts = Interrupts<Self>;
 
     fn attach(function: Arc<Function>, (): ()) -> Result<Arc<Card>> {
-        Card::new(function, REGISTER_BAR_SIZE, &[UAR_BAR], function::ResetMethod)
+        Card::new(
+            function,
+            REGISTER_BAR_SIZE,
+            &[UAR_BAR],
+            function::ResetMethod,
+        )
     }
 
     fn take_ownership(card: &Arc<Card>) -> Result<function::Ownership> {

@@ -151,7 +151,8 @@ impl Mlx5 {
 
     /// Takes a doorbell record for a kernel queue.
     pub(crate) fn record(&self) -> Result<Record> {
-        let new_page = || Arc::new(self.buffer(RECORD_PAGE_SIZE as usize)?, GFP_KERNEL).map_err(Error::from);
+        let new_page =
+            || Arc::new(self.buffer(RECORD_PAGE_SIZE as usize)?, GFP_KERNEL).map_err(Error::from);
         self.records.alloc(|_| Ok(((), new_page()?)))
     }
 
@@ -165,7 +166,12 @@ impl Mlx5 {
 
     /// Reads the clock that stamps CQEs. Gives `None` if the card is stopped.
     pub(crate) fn read_clock(&self) -> Option<u64> {
-        let word = |nth| self.card().registers.read32(hw::CLOCK + nth * size_of::<u32>()).ok();
+        let word = |nth| {
+            self.card()
+                .registers
+                .read32(hw::CLOCK + nth * size_of::<u32>())
+                .ok()
+        };
         let read = || {
             let (before, mut low, high) = (word(0)?, word(1)?, word(0)?);
             if before != high {

@@ -77,14 +77,18 @@ impl Mlx5Device {
             adapter: hw.engine().run(&QueryAdapter {})?,
             port_change: KBox::pin_init(new_mutex!(()), GFP_KERNEL)?,
             placeholders: None,
-            clock: (caps.general.clock_khz != 0).then(|| ClockPage::new(hw)).transpose()?,
+            clock: (caps.general.clock_khz != 0)
+                .then(|| ClockPage::new(hw))
+                .transpose()?,
             _owned_port: is_infiniband.then(own_port).transpose()?,
             ports,
             owners: owners.clone(),
             events: events.clone(),
             hw: hw.clone(),
         };
-        device.placeholders = is_infiniband.then(|| Placeholders::new(&device)).transpose()?;
+        device.placeholders = is_infiniband
+            .then(|| Placeholders::new(&device))
+            .transpose()?;
         Ok(device)
     }
 }
@@ -133,6 +137,7 @@ impl IbFamily for Mlx5 {
     }
 
     fn announce(&self, name: &dyn fmt::Display) {
-        self.card().info(format_args!("{name}: firmware {}", self.version));
+        self.card()
+            .info(format_args!("{name}: firmware {}", self.version));
     }
 }

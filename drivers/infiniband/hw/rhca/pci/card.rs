@@ -48,7 +48,9 @@ impl Card {
 
     /// Takes a function that must have BAR 0, and each of `other_bars`. Maps `mapped` bytes of BAR 0.
     pub(crate) fn new(
-        function: Arc<Function>, mapped: u64, other_bars: &[u32],
+        function: Arc<Function>,
+        mapped: u64,
+        other_bars: &[u32],
         method: impl Reset,
     ) -> Result<Arc<Self>> {
         let device = function.device();

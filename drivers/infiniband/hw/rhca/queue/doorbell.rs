@@ -38,23 +38,23 @@ pub(crate) struct RecordPool<L> {
     #[pin]
     pages: Mutex<Pages<L>>,
     /// Each page is filled from its end.
-downward: bool,
-/// The bytes from one record to the next.
-stride: u32,
+    downward: bool,
+    /// The bytes from one record to the next.
+    stride: u32,
 }
 
 impl<L: Unpin> RecordPool<L> {
     /// Makes a pool whose records touch one another.
-pub(crate) fn new(count: u32, downward: bool) -> Result<Arc<Self>> {
-Self::with(count, downward, RECORD_SIZE)
-}
+    pub(crate) fn new(count: u32, downward: bool) -> Result<Arc<Self>> {
+        Self::with(count, downward, RECORD_SIZE)
+    }
 
-/// Makes a pool whose records are `stride` bytes apart, which is a power of two up to a page.
-pub(crate) fn spaced(count: u32, stride: u32) -> Result<Arc<Self>> {
-Self::with(count, false, stride)
-}
+    /// Makes a pool whose records are `stride` bytes apart, which is a power of two up to a page.
+    pub(crate) fn spaced(count: u32, stride: u32) -> Result<Arc<Self>> {
+        Self::with(count, false, stride)
+    }
 
-fn with(count: u32, downward: bool, stride: u32) -> Result<Arc<Self>> {
+    fn with(count: u32, downward: bool, stride: u32) -> Result<Arc<Self>> {
         let pages = Pages {
             ids: Ids::new(0..count)?,
             pages: KVec::new(),
@@ -71,7 +71,7 @@ fn with(count: u32, downward: bool, stride: u32) -> Result<Arc<Self>> {
         let Pages { ids, pages } = &mut *self.pages.lock();
         let id = ids.alloc()?.0;
         let per_page = RECORD_PAGE_SIZE / self.stride;
-let nth = id / per_page;
+        let nth = id / per_page;
         let page = || {
             // The lowest free id is taken, so its page is at most the next one.
             if nth as usize == pages.len() {
@@ -81,7 +81,8 @@ let nth = id / per_page;
         };
         let page = page().inspect_err(|_: &Error| ids.free_and_rewind(id))?;
         let place = match self.downward {
-            true => per_page - 1 - id % per_page, false => id % per_page,
+            true => per_page - 1 - id % per_page,
+            false => id % per_page,
         };
         Ok(Record {
             page,
@@ -133,12 +134,16 @@ impl<L: Unpin> Record<L> {
     #[inline]
     pub(crate) fn write_word(&self, word: usize, record: &[u8]) -> Result {
         write_word(&self.page, self.offset, word, record)
-}
+    }
 
-/// Word 0 or 1 alone. It must not be written once the record has been dropped.
-pub(crate) fn word(&self, word: usize) -> RecordWord {
-    RecordWord { page: self.page.clone(), offset: self.offset, word }
-}
+    /// Word 0 or 1 alone. It must not be written once the record has been dropped.
+    pub(crate) fn word(&self, word: usize) -> RecordWord {
+        RecordWord {
+            page: self.page.clone(),
+            offset: self.offset,
+            word,
+        }
+    }
 
     /// Writes both words at once.
     pub(crate) fn write(&self, record: [u8; 8]) -> Result {

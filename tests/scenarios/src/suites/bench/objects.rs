@@ -4,6 +4,7 @@
 
 use super::{difference, Bench, FIRST};
 use crate::report::{Counts, Row};
+use crate::suites::MLX5;
 use anyhow::{ensure, Result};
 use serde::{de::DeserializeOwned, Deserialize};
 
@@ -55,6 +56,12 @@ pub fn cycle(bench: &mut Bench<'_, '_>) -> Result<()> {
 }
 
 pub fn register(bench: &mut Bench<'_, '_>) -> Result<()> {
+    if bench.card == MLX5 {
+        bench.time("register 1 GiB: huge pages", "huge-pages", 11, 1.0)?;
+        return bench
+            .time("register 1 GiB: 4 KiB pages", "small-pages", 11, 1.0)
+            .map(drop);
+    }
     // mlx4_ib has huge pages too.
     if !bench.card.starts_with("connectx") {
         bench.time("register 1 GiB: huge pages", "huge-pages", 11, 0.67)?;

@@ -20,6 +20,8 @@ const SENDS_ONLY: ibv_qp_cap = ibv_qp_cap {
     max_recv_sge: 0,
     ..SIZES
 };
+/// ConnectX-4 and -5, which have no way to SQD.
+const MLX5: std::ops::RangeInclusive<u32> = 4115..=4121;
 /// No port has this LID.
 const NOWHERE: u16 = 0x1234;
 
@@ -121,10 +123,14 @@ fn random_attributes(end: &End, port_num: u8, ports: u8) -> ibv_qp_attr {
 
 /// Takes `qp` from Reset to RTS and back: with no optional attribute, with all, and with each alone.
 fn tour(end: &End, kind: ibv_qp_type, qp: &Qp) -> Result<()> {
-    let ports = end.context.attributes()?.orig_attr.phys_port_cnt;
+    let device = end.context.attributes()?.orig_attr;
+    let (ports, drains) = (device.phys_port_cnt, !MLX5.contains(&device.vendor_part_id));
     for (round, port) in [1, ports, 1, ports].into_iter().enumerate() {
         let mut state = IBV_QPS_RESET;
         for Move(next, required, optional) in moves(kind) {
+            if next == IBV_QPS_SQD && !drains {
+                break;
+            }
             let each = (0..u32::BITS).map(|bit| optional & (1 << bit));
             let choices = match round {
                 0 => vec![0],
@@ -229,7 +235,9 @@ pub fn every_object(options: &Options) -> Result<()> {
             max_sge: 2,
             srq_limit: 0,
         };
-        Xrcd::new(&end.context)?.srq(&end.pd, &end.cq, attr)?;
+        let srq = Xrcd::new(&end.context)?.srq(&end.pd, &end.cq, attr)?;
+        srq.arm(3)?;
+        srq.query()?;
     }
     let (group, members) = (
         crate::multicast::random_group(),

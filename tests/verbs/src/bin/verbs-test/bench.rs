@@ -70,6 +70,12 @@ fn repeat<T>(options: &Options, work: impl Fn(&End) -> Result<T>) -> Result<()> 
     })?)
 }
 
+/// The least that a program does to move a message.
+pub fn first_send(options: &Options) -> Result<()> {
+    let rig = Rig::open(options)?;
+    rig.exchange(&rig.reliable()?, 0)
+}
+
 pub fn query(options: &Options) -> Result<()> {
     repeat(options, |end| Ok(end.context.attributes()?))
 }

@@ -3,6 +3,7 @@
 //! What a program can put in a command's driver data without libibverbs. Each hostile command
 //! differs in one respect from an honest one, which must succeed.
 
+use crate::offer::{self, Offer};
 use crate::rig::FULL_ACCESS;
 use crate::Options;
 use anyhow::{ensure, Context, Result};
@@ -23,13 +24,7 @@ struct Queue {
     scatter: u32,
     inline: u32,
     vector: u32,
-    pdn: u32,
-    lkey: u32,
-    buffer: u64,
-    doorbell: u64,
-    doorbell_index: u32,
-    log_blocks: u8,
-    log_stride: u8,
+    offer: Offer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,12 +69,7 @@ impl User {
             access_flags: FULL_ACCESS,
             ..Default::default()
         };
-        let attributes = mthca_reg_mr::default();
-        let driver_data = if device.dialect == Dialect::Mlx4 {
-            &[]
-        } else {
-            attributes.bytes()
-        };
+        let driver_data = &offer::region(device.dialect);
         let (mr, _): (ib_uverbs_reg_mr_resp, _) = device
             .command(IB_USER_VERBS_CMD_REG_MR, &request, driver_data, 0)
             .context("reg_mr")?;
@@ -104,30 +94,25 @@ impl User {
             scatter: 1,
             inline: 0,
             vector: 0,
-            pdn: self.pdn,
-            lkey: self.lkey,
-            buffer: self.memory.address() + PAGE as u64,
-            doorbell: self.memory.address(),
-            doorbell_index: self.doorbells_used.replace(self.doorbells_used.get() + 2),
-            log_blocks: 6,
-            log_stride: 6,
+            offer: Offer {
+                pdn: self.pdn,
+                lkey: self.lkey,
+                buffer: self.memory.address() + PAGE as u64,
+                doorbell: self.memory.address(),
+                doorbell_index: self.doorbells_used.replace(self.doorbells_used.get() + 2),
+                log_blocks: 6,
+                log_stride: 6,
+            },
         }
     }
 
-    /// Sends a command with the driver data of the device's dialect.
     fn create<R: Plain>(
         &self,
         command: u32,
         request: &impl Plain,
-        mthca: &impl Plain,
-        mlx4: &impl Plain,
+        driver_data: &[u8],
         room: usize,
     ) -> io::Result<R> {
-        let driver_data = if self.device.dialect == Dialect::Mlx4 {
-            mlx4.bytes()
-        } else {
-            mthca.bytes()
-        };
         Ok(self.device.command(command, request, driver_data, room)?.0)
     }
 
@@ -138,20 +123,9 @@ impl User {
             comp_channel: -1,
             ..Default::default()
         };
-        let mthca = mthca_create_cq {
-            lkey: queue.lkey,
-            pdn: queue.pdn,
-            arm_db_page: queue.doorbell,
-            set_db_page: queue.doorbell,
-            arm_db_index: queue.doorbell_index,
-            set_db_index: queue.doorbell_index ^ 1,
-        };
-        let mlx4 = mlx4_ib_create_cq {
-            buf_addr: queue.buffer,
-            db_addr: queue.doorbell,
-        };
+        let data = queue.offer.cq(self.device.dialect);
         let reply: ib_uverbs_create_cq_resp =
-            self.create(IB_USER_VERBS_CMD_CREATE_CQ, &request, &mthca, &mlx4, 8)?;
+            self.create(IB_USER_VERBS_CMD_CREATE_CQ, &request, &data, 8)?;
         Ok(reply.cq_handle)
     }
 
@@ -168,22 +142,14 @@ impl User {
             qp_type: IB_UVERBS_QPT_RC as u8,
             ..Default::default()
         };
-        let mthca = mthca_create_qp {
-            lkey: queue.lkey,
-            reserved: 0,
-            sq_db_page: queue.doorbell,
-            rq_db_page: queue.doorbell,
-            sq_db_index: queue.doorbell_index,
-            rq_db_index: queue.doorbell_index ^ 1,
-        };
-        let mlx4 = mlx4_ib_create_qp {
-            buf_addr: queue.buffer,
-            db_addr: queue.doorbell,
-            log_sq_bb_count: queue.log_blocks,
-            log_sq_stride: queue.log_stride,
-            ..Default::default()
-        };
-        self.create(IB_USER_VERBS_CMD_CREATE_QP, &request, &mthca, &mlx4, 0)
+        let dialect = self.device.dialect;
+        let data = queue.offer.qp(dialect, queue.entries.saturating_add(1));
+        self.create(
+            IB_USER_VERBS_CMD_CREATE_QP,
+            &request,
+            &data,
+            offer::qp_reply(dialect),
+        )
     }
 
     fn create_srq(&self, queue: &Queue) -> io::Result<ib_uverbs_create_srq_resp> {
@@ -193,19 +159,11 @@ impl User {
             max_sge: queue.scatter,
             ..Default::default()
         };
-        let mthca = mthca_create_srq {
-            lkey: queue.lkey,
-            db_index: queue.doorbell_index,
-            db_page: queue.doorbell,
-        };
-        let mlx4 = mlx4_ib_create_srq {
-            buf_addr: queue.buffer,
-            db_addr: queue.doorbell,
-        };
-        self.create(IB_USER_VERBS_CMD_CREATE_SRQ, &request, &mthca, &mlx4, 8)
+        let data = queue.offer.srq(self.device.dialect);
+        self.create(IB_USER_VERBS_CMD_CREATE_SRQ, &request, &data, 8)
     }
 
-    /// Makes a ConnectX queue by ioctl, with an honest command and the `extra` attribute.
+    /// Makes a queue by ioctl, with an honest command and the `extra` attribute.
     fn create_by_ioctl(&self, kind: Kind, extra: Option<Attribute<'_>>) -> io::Result<()> {
         let queue = self.honest();
         let (zero, one, fifteen) = (0u64, 1u32, queue.entries);
@@ -217,15 +175,12 @@ impl User {
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let data = mlx4_ib_create_qp {
-            buf_addr: queue.buffer,
-            db_addr: queue.doorbell,
-            log_sq_bb_count: queue.log_blocks,
-            log_sq_stride: queue.log_stride,
-            ..Default::default()
+        let dialect = self.device.dialect;
+        let data = match kind {
+            Kind::Cq => queue.offer.cq(dialect),
+            Kind::Qp => queue.offer.qp(dialect, queue.entries + 1),
+            Kind::Srq => queue.offer.srq(dialect),
         };
-        // The other two take only the addresses.
-        let addresses = &data.bytes()[..size_of::<mlx4_ib_create_cq>()];
         let (mut first, mut second, mut reply) = ([0; 4], [0; 4], [0; 8]);
         let mut granted = [0; size_of::<ib_uverbs_qp_cap>()];
         let (object, method, mut attributes) = match kind {
@@ -238,7 +193,6 @@ impl User {
                     Attribute::input(UVERBS_ATTR_CREATE_CQ_USER_HANDLE, zero.bytes()),
                     Attribute::input(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR, queue.vector.bytes()),
                     Attribute::output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, &mut first),
-                    Attribute::input(UVERBS_ATTR_UHW_IN, addresses),
                 ],
             ),
             Kind::Qp => (
@@ -254,7 +208,6 @@ impl User {
                     Attribute::input(UVERBS_ATTR_CREATE_QP_TYPE, rc.bytes()),
                     Attribute::output(UVERBS_ATTR_CREATE_QP_RESP_CAP, &mut granted),
                     Attribute::output(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM, &mut first),
-                    Attribute::input(UVERBS_ATTR_UHW_IN, data.bytes()),
                 ],
             ),
             Kind::Srq => (
@@ -270,10 +223,10 @@ impl User {
                     Attribute::input(UVERBS_ATTR_CREATE_SRQ_LIMIT, one.bytes()),
                     Attribute::output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, &mut first),
                     Attribute::output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, &mut second),
-                    Attribute::input(UVERBS_ATTR_UHW_IN, addresses),
                 ],
             ),
         };
+        attributes.push(Attribute::input(UVERBS_ATTR_UHW_IN, &data));
         attributes.push(Attribute::output(UVERBS_ATTR_UHW_OUT, &mut reply));
         attributes.extend(extra);
         self.device.ioctl(object, method, attributes)
@@ -330,7 +283,7 @@ impl User {
 
 pub fn honest(options: &Options) -> Result<()> {
     let user = User::open(options)?;
-    if user.device.dialect != Dialect::Mlx4 {
+    if user.device.dialect.is_infinihost() {
         user.resize_cq(user.lkey).context("an honest resize")?;
     }
     user.still_works()
@@ -340,21 +293,21 @@ pub fn honest(options: &Options) -> Result<()> {
 pub fn foreign(options: &Options) -> Result<()> {
     let (victim, user) = (User::open(options)?, User::open(options)?);
     user.refuses(ALL, "another process's key", |queue| {
-        queue.lkey = victim.lkey
+        queue.offer.lkey = victim.lkey
     })?;
     user.refuses(ALL, "a key that was never given", |queue| {
-        queue.lkey ^= 0x00a5_5a00
+        queue.offer.lkey ^= 0x00a5_5a00
     })?;
     user.refuses(&[Kind::Cq], "another process's domain", |queue| {
-        queue.pdn = victim.pdn
+        queue.offer.pdn = victim.pdn
     })?;
     user.refuses(&[Kind::Cq], "another process's domain and key", |queue| {
-        (queue.pdn, queue.lkey) = (victim.pdn, victim.lkey)
+        (queue.offer.pdn, queue.offer.lkey) = (victim.pdn, victim.lkey)
     })?;
     // The lowest numbers are the kernel's.
     for pdn in (0..8).chain([u32::MAX]).filter(|&pdn| pdn != user.pdn) {
         user.refuses(&[Kind::Cq], &format!("domain {pdn}"), |queue| {
-            queue.pdn = pdn
+            queue.offer.pdn = pdn
         })?;
     }
     ensure!(
@@ -371,28 +324,31 @@ pub fn doorbells(options: &Options) -> Result<()> {
             mthca_alloc_ucontext_resp::from_prefix(&user.device.context_reply).uarc_size / 8;
         for index in [records, records + 2, i32::MAX as u32, u32::MAX] {
             user.refuses(ALL, &format!("doorbell index {index}"), |queue| {
-                queue.doorbell_index = index
+                queue.offer.doorbell_index = index
             })?;
         }
         user.refuses(ALL, "a second page for the same doorbells", |queue| {
-            queue.doorbell += PAGE as u64
+            queue.offer.doorbell += PAGE as u64
         })?;
         user.refuses(ALL, "an unaligned doorbell page", |queue| {
-            (queue.doorbell_index, queue.doorbell) = (records - 2, queue.doorbell + 8);
+            (queue.offer.doorbell_index, queue.offer.doorbell) =
+                (records - 2, queue.offer.doorbell + 8);
         })?;
         user.refuses(ALL, "an unmapped doorbell page", |queue| {
-            (queue.doorbell_index, queue.doorbell) = (records - 2, UNMAPPED)
+            (queue.offer.doorbell_index, queue.offer.doorbell) = (records - 2, UNMAPPED)
         })?;
     } else {
         user.refuses(ALL, "an unmapped doorbell", |queue| {
-            queue.doorbell = UNMAPPED
+            queue.offer.doorbell = UNMAPPED
         })?;
         user.refuses(ALL, "a doorbell across the end of its page", |queue| {
-            queue.doorbell += PAGE as u64 - 2
+            queue.offer.doorbell += PAGE as u64 - 2
         })?;
-        user.refuses(ALL, "an unmapped buffer", |queue| queue.buffer = UNMAPPED)?;
+        user.refuses(ALL, "an unmapped buffer", |queue| {
+            queue.offer.buffer = UNMAPPED
+        })?;
         user.refuses(ALL, "a buffer that wraps", |queue| {
-            queue.buffer = u64::MAX - 63
+            queue.offer.buffer = u64::MAX - 63
         })?;
     }
     user.still_works()
@@ -422,17 +378,17 @@ pub fn sizes(options: &Options) -> Result<()> {
         }
     }
     user.refuses(&[Kind::Cq], "no entries", |queue| queue.entries = 0)?;
-    if user.device.dialect == Dialect::Mlx4 {
+    if !user.device.dialect.is_infinihost() {
         for log in [24, 31, 32, 64, 255] {
             user.refuses(&[Kind::Qp], &format!("2^{log} send blocks"), |queue| {
-                queue.log_blocks = log
+                queue.offer.log_blocks = log
             })?;
-            user.refuses(&[Kind::Qp], &format!("a send stride of 2^{log}"), |queue| {
-                queue.log_stride = log
+            user.refuses(&[Kind::Qp], &format!("a stride of 2^{log}"), |queue| {
+                queue.offer.log_stride = log
             })?;
         }
-        user.refuses(&[Kind::Qp], "a send stride of 1", |queue| {
-            queue.log_stride = 0
+        user.refuses(&[Kind::Qp], "a stride of 1", |queue| {
+            queue.offer.log_stride = 0
         })?;
     }
     user.still_works()
@@ -468,13 +424,13 @@ pub fn unused_input(options: &Options) -> Result<()> {
         .device
         .command::<ib_uverbs_reg_mr_resp>(command, &mr, unknown.bytes(), 0);
     is_unsupported("a region with unknown driver data", registered)?;
-    if user.device.dialect != Dialect::Mlx4 {
+    if user.device.dialect.is_infinihost() {
         return Ok(());
     }
 
     // The attributes that name a queue's buffer are newer than the guests' headers. The first is an
     // address, and the others are a `struct ib_uverbs_buffer_desc`.
-    let address = user.honest().buffer;
+    let address = user.honest().offer.buffer;
     let descriptor = [0, 0, address, PAGE as u64].map(u64::to_ne_bytes).concat();
     let buffers = [
         (Kind::Cq, 8, address.bytes()),

@@ -123,17 +123,26 @@ impl User {
 
     /// Only the context's own doorbell pages, and the clock for reading, may be mapped.
     fn map(&self) -> Result<bool> {
-        let first =
-            [fastrand::u64(..5), 1 << fastrand::u32(..51)][usize::from(fastrand::u8(..4) == 0)];
+        let near = match self.device.dialect {
+            // The upper byte says what is mapped.
+            Dialect::Mlx5 => (fastrand::u64(..9) << 8) | fastrand::u64(..2),
+            _ => fastrand::u64(..5),
+        };
+        let first = [near, 1 << fastrand::u32(..51)][usize::from(fastrand::u8(..4) == 0)];
         let pages = 1 + usize::from(fastrand::u8(..4) == 0);
         let rights = ProtFlags::from_bits_truncate(fastrand::u32(1..8));
         let then = fastrand::bool().then_some(MprotectFlags::WRITE);
         let mapped = self.device.try_map(first, pages, rights, then).is_ok();
-        // InfiniHost has one page, whatever the offset.
+        let reads = (rights, then) == (ProtFlags::READ, None);
         let allowed = pages == 1
-            && (self.device.dialect != Dialect::Mlx4
-                || first < 2
-                || (first, rights, then) == (3, ProtFlags::READ, None));
+            && match self.device.dialect {
+                // InfiniHost has one page, whatever the offset.
+                Dialect::Tavor | Dialect::MemFree => true,
+                Dialect::Mlx4 => first < 2 || (first == 3 && reads),
+                Dialect::Mlx5 => {
+                    matches!(first, 0 | 0x200 | 0x300) || (matches!(first, 0x500 | 0x700) && reads)
+                }
+            };
         ensure!(
             allowed || !mapped,
             "mapped {pages} pages at {first}, {rights:?}, then {then:?}"

@@ -15,6 +15,7 @@ mod memory;
 mod mlx5;
 mod multicast;
 mod numbers;
+mod offer;
 mod queues;
 mod removal;
 mod rig;
@@ -60,7 +61,10 @@ const CASES: &[(&str, Case)] = &[
     ("contexts", device::contexts),
     ("mappings", device::mappings),
     ("software-parsing", mlx5::software_parsing),
-    ("no-objects", mlx5::no_objects),
+    ("wall-clock", mlx5::wall_clock),
+    ("hold-queues", mlx5::hold_queues),
+    ("raw-states", mlx5::raw_states),
+    ("not-advertised", mlx5::not_advertised),
     ("rc-data", data::reliable),
     ("uc-data", data::unreliable),
     ("ud-data", data::datagrams),
@@ -118,6 +122,7 @@ const CASES: &[(&str, Case)] = &[
     ("max-mr", limits::regions),
     ("max-srq", limits::shared_queues),
     ("max-mtt", limits::translations),
+    ("first-send", bench::first_send),
     ("time-query", bench::query),
     ("time-cycle", bench::cycle),
     ("time-connect-1", bench::connect::<1>),

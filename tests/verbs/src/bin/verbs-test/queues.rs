@@ -14,7 +14,7 @@ const SOON: Duration = Duration::from_secs(30);
 const A_WHILE: Duration = Duration::from_millis(100);
 
 /// A connection whose receiver completes on `cq`, and takes its requests from `srq` if given.
-fn receiving_on(rig: &Rig, cq: &Cq, srq: Option<&Srq>) -> Result<(Qp, Qp)> {
+pub fn receiving_on(rig: &Rig, cq: &Cq, srq: Option<&Srq>) -> Result<(Qp, Qp)> {
     rig.join(
         IBV_QPT_RC,
         (rig.a.qp(IBV_QPT_RC)?, rig.b.qp_on(IBV_QPT_RC, cq, srq)?),
@@ -23,7 +23,7 @@ fn receiving_on(rig: &Rig, cq: &Cq, srq: Option<&Srq>) -> Result<(Qp, Qp)> {
 }
 
 /// Delivers messages, and leaves the receiver's completions where they are.
-fn deliver(rig: &Rig, (a, b): &(Qp, Qp), ids: Range<u64>) -> Result<()> {
+pub fn deliver(rig: &Rig, (a, b): &(Qp, Qp), ids: Range<u64>) -> Result<()> {
     for id in ids {
         b.receive(id, &rig.landing(id))?;
         a.send(rig.message(id))?;
@@ -129,7 +129,8 @@ pub fn moderation(options: &Options) -> Result<()> {
     let channel = Channel::new(&rig.b.context)?;
     let cq = Cq::notifying(&rig.b.context, 32, Some(&channel), 0)?;
     let pair = receiving_on(&rig, &cq, None)?;
-    let (count, microseconds) = (4, 60_000);
+    let longest = rig.b.context.attributes()?.cq_mod_caps.max_cq_period;
+    let (count, microseconds) = (4, longest.min(60_000));
     cq.moderate(count as u16, microseconds)
         .context("ibv_modify_cq")?;
     // The card's clock and this one need not agree exactly.

@@ -42,7 +42,10 @@ pub(super) fn choose(engine: &Engine) -> Result {
         ..GeneralCaps::decode(&bytes)
     };
     general.encode_into(&mut bytes);
-    engine.run(&SetHcaCap { page, bytes: &bytes })?;
+    engine.run(&SetHcaCap {
+        page,
+        bytes: &bytes,
+    })?;
 
     let page = CapabilityPage::ATOMIC;
     if read_page::<AtomicCaps>(engine, page, general.atomic)?.host_endianness {
@@ -52,7 +55,10 @@ pub(super) fn choose(engine: &Engine) -> Result {
         };
         bytes.fill(0);
         chosen.encode_into(&mut bytes);
-        engine.run(&SetHcaCap { page, bytes: &bytes })?;
+        engine.run(&SetHcaCap {
+            page,
+            bytes: &bytes,
+        })?;
     }
     Ok(())
 }

@@ -4,7 +4,10 @@
 //! of blocks. An event says only which entries have ended, and the outcome is in the entry.
 
 use crate::{
-    cmd::{unless_stopped, Cause, Code, Engine, Framing, Mailboxes, Message, Outcome, Ticket, Transport},
+    cmd::{
+        unless_stopped, Cause, Code, Engine, Framing, Mailboxes, Message, Outcome, Ticket,
+        Transport,
+    },
     pci::CardState,
     prelude::*,
 };
@@ -24,7 +27,8 @@ impl From<hw::Opcode> for Code {
 }
 
 /// The card's tokens have a byte, and are never 0.
-fn card_token(token: u16) -> u8 { (token % u16::from(u8::MAX)) as u8 + 1
+fn card_token(token: u16) -> u8 {
+    (token % u16::from(u8::MAX)) as u8 + 1
 }
 
 /// Links the blocks of a `mailbox` that hold `len` bytes.
@@ -67,47 +71,58 @@ impl CommandQueue {
         registers.write32(hw::QUEUE_ADDRESS, (address >> u32::BITS) as u32)?;
         registers.write32(hw::QUEUE_ADDRESS + size_of::<u32>(), address as u32)?;
         let queue = Self {
-awaited: core::array::from_fn(|_| Atomic::new(NOT_AWAITED)),
-memory, stride: shape.stride, state: state.clone(), };
-Ok(Arc::new(queue, GFP_KERNEL)?) }
-
-/// The outcome of the command with this `token` in `entry`, or `None` while the card has it.
-fn outcome(&self, entry: usize, token: u16) -> Result<Option<Outcome>> {
-    let (mut bytes, start) = ([0; Entry::SIZE], entry * self.stride);
-    self.memory.read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
-    if Entry::decode(&bytes).control.card_owns {
-        return Ok(None);
-    }
-    dma_mb(Read);
-    self.memory.read(start, &mut bytes)?;
-
-    let Entry { control, output, .. } = Entry::decode(&bytes);
-    let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
-    let code = Code::new(status.0, status.name());
-    Ok(Some(match (control.delivery, status) {
-        _ if control.token != card_token(token) => Err(Cause::WrongToken),
-        (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
-        (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
-        (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
-        (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
-    }))
-}
-
-/// Passes on the outcomes in `entries`, each a bit. Only one interrupt handler calls it.
-///
-/// A polled command has an event too, which may come when the next command has its entry.
-pub(super) fn complete(&self, entries: u32, engine: &Engine) {
-    let named = self.awaited.iter().enumerate().filter(|(entry, _)| entries & (1 << entry) != 0);
-    for (entry, awaited) in named {
-        let Ok(token) = u16::try_from(awaited.load(Acquire)) else {
-            continue;
+            awaited: core::array::from_fn(|_| Atomic::new(NOT_AWAITED)),
+            memory,
+            stride: shape.stride,
+            state: state.clone(),
         };
-        if let Ok(Some(outcome)) = self.outcome(entry, token) {
-            awaited.store(NOT_AWAITED, Relaxed);
-            engine.complete(token, outcome);
+        Ok(Arc::new(queue, GFP_KERNEL)?)
+    }
+
+    /// The outcome of the command with this `token` in `entry`, or `None` while the card has it.
+    fn outcome(&self, entry: usize, token: u16) -> Result<Option<Outcome>> {
+        let (mut bytes, start) = ([0; Entry::SIZE], entry * self.stride);
+        self.memory
+            .read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
+        if Entry::decode(&bytes).control.card_owns {
+            return Ok(None);
+        }
+        dma_mb(Read);
+        self.memory.read(start, &mut bytes)?;
+
+        let Entry {
+            control, output, ..
+        } = Entry::decode(&bytes);
+        let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
+        let code = Code::new(status.0, status.name());
+        Ok(Some(match (control.delivery, status) {
+            _ if control.token != card_token(token) => Err(Cause::WrongToken),
+            (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
+            (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
+            (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
+            (delivery, _) => Err(Cause::Undelivered(Code::new(delivery.0, delivery.name()))),
+        }))
+    }
+
+    /// Passes on the outcomes in `entries`, each a bit. Only one interrupt handler calls it.
+    ///
+    /// A polled command has an event too, which may come when the next command has its entry.
+    pub(super) fn complete(&self, entries: u32, engine: &Engine) {
+        let named = self
+            .awaited
+            .iter()
+            .enumerate()
+            .filter(|(entry, _)| entries & (1 << entry) != 0);
+        for (entry, awaited) in named {
+            let Ok(token) = u16::try_from(awaited.load(Acquire)) else {
+                continue;
+            };
+            if let Ok(Some(outcome)) = self.outcome(entry, token) {
+                awaited.store(NOT_AWAITED, Relaxed);
+                engine.complete(token, outcome);
+            }
         }
     }
-}
 }
 
 /// The entries of an engine's slots.
@@ -157,24 +172,30 @@ impl Transport for Entries {
             ..Default::default()
         };
         let (queue, index) = (&*self.queue, self.first + ticket.slot);
-let awaited = queue.awaited.get(index).ok_or(EINVAL)?;
-queue.memory.write(index * queue.stride, &entry.signed().encode())?;
-if ticket.by_event {
-    awaited.store(ticket.token.into(), Release);
-}
-let registers = &queue.state.card.registers;
-unless_stopped(&queue.state, || registers.write32(hw::COMMAND_DOORBELL, 1 << index))
-}
-
-fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
-    let (state, registers) = (&self.queue.state, &self.queue.state.card.registers);
-    match self.queue.outcome(self.first + ticket.slot, ticket.token)? {
-        None if unless_stopped(state, || registers.read32(hw::REVISION))? == u32::MAX => Err(Cause::Gone),
-        outcome => Ok(outcome),
+        let awaited = queue.awaited.get(index).ok_or(EINVAL)?;
+        queue
+            .memory
+            .write(index * queue.stride, &entry.signed().encode())?;
+        if ticket.by_event {
+            awaited.store(ticket.token.into(), Release);
+        }
+        let registers = &queue.state.card.registers;
+        unless_stopped(&queue.state, || {
+            registers.write32(hw::COMMAND_DOORBELL, 1 << index)
+        })
     }
-}
 
-fn errno(&self, status: Code) -> Error {
+    fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
+        let (state, registers) = (&self.queue.state, &self.queue.state.card.registers);
+        match self.queue.outcome(self.first + ticket.slot, ticket.token)? {
+            None if unless_stopped(state, || registers.read32(hw::REVISION))? == u32::MAX => {
+                Err(Cause::Gone)
+            }
+            outcome => Ok(outcome),
+        }
+    }
+
+    fn errno(&self, status: Code) -> Error {
         use Status as S;
         match Status(status.value as u8) {
             S::BAD_OP | S::BAD_PARAM | S::BAD_RESOURCE | S::BAD_RES_STATE | S::BAD_INDEX => EINVAL,

@@ -24,7 +24,9 @@ fn args(op_modifier: u16, inline: [u8; 8]) -> Result<Args> {
 
 /// Inline arguments. A value that is too wide for its field is refused, not cut.
 pub(super) fn inline(arguments: &impl Layout<Bytes = [u8; 8]>) -> Result<[u8; 8]> {
-    arguments.overflow().map_or(Ok(arguments.encode()), |_| Err(EINVAL))
+    arguments
+        .overflow()
+        .map_or(Ok(arguments.encode()), |_| Err(EINVAL))
 }
 
 /// The arguments of a command that names only an object.
@@ -164,7 +166,9 @@ impl Command for GivePages<'_> {
 
     fn input(&self, inbox: &mut Inbox<'_>) -> Result<Args> {
         for address in self.addresses {
-            inbox.put(&hw::PageAddress { page: address >> hw::PAGE_SHIFT })?;
+            inbox.put(&hw::PageAddress {
+                page: address >> hw::PAGE_SHIFT,
+            })?;
         }
         args(hw::GIVE_PAGES, pages(self.addresses.len())?)
     }

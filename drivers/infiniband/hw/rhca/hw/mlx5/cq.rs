@@ -37,7 +37,11 @@ impl RingFormat for Cqes {
 
     fn set_owner(entry: &mut Self::Entry, owner: bool) {
         let tail = &mut entry[TAIL..];
-        CqeTail { owner, ..CqeTail::decode(tail) }.encode_into(tail);
+        CqeTail {
+            owner,
+            ..CqeTail::decode(tail)
+        }
+        .encode_into(tail);
     }
 
     fn empty() -> Self::Entry {
@@ -45,7 +49,11 @@ impl RingFormat for Cqes {
             opcode: CqeOpcode::INVALID,
             ..Default::default()
         };
-        Cqe { tail, ..Default::default() }.encode()
+        Cqe {
+            tail,
+            ..Default::default()
+        }
+        .encode()
     }
 }
 
@@ -71,7 +79,9 @@ impl Cq {
             log_page_size: pages.log_size,
             ..context
         };
-        let object = hw.objects.create(Kind::Cq, &hw::CreateCq { context }, pages)?;
+        let object = hw
+            .objects
+            .create(Kind::Cq, &hw::CreateCq { context }, pages)?;
         Ok(Self {
             _listed: vector.cqs.list(object.number, owner)?,
             object,
@@ -82,11 +92,20 @@ impl Cq {
         self.object.number
     }
 
-    fn modify(&self, op_modifier: u16, fields: u32, context: CqContext, pages: &PageList) -> Result {
+    fn modify(
+        &self,
+        op_modifier: u16,
+        fields: u32,
+        context: CqContext,
+        pages: &PageList,
+    ) -> Result {
         let command = WithContext {
             opcode: Opcode::MODIFY_CQ,
             op_modifier,
-            arguments: inline(&hw::ModifyCq { cqn: self.cqn(), fields })?,
+            arguments: inline(&hw::ModifyCq {
+                cqn: self.cqn(),
+                fields,
+            })?,
             context: &hw::CreateCq { context },
             pages: pages.bytes(),
         };
@@ -129,7 +148,10 @@ impl Cq {
     /// Tells the card that a kernel CQ has been read up to `consumer`.
     #[inline]
     pub(crate) fn update(record: &Record, consumer: u32) -> Result {
-        let words = CqRecord { consumer, ..Default::default() };
+        let words = CqRecord {
+            consumer,
+            ..Default::default()
+        };
         record.write_word(CONSUMER_WORD, &words.encode())
     }
 
@@ -141,6 +163,7 @@ impl Cq {
             consumer: request.consumer,
         };
         record.write_word(ARM_WORD, &CqRecord { consumer: 0, arm }.encode())?;
-        hw.doorbells.ring64(hw::CQ_DOORBELL, hw::CqDoorbell { arm, cqn }.encode())
+        hw.doorbells
+            .ring64(hw::CQ_DOORBELL, hw::CqDoorbell { arm, cqn }.encode())
     }
 }

@@ -24,7 +24,11 @@ impl RingFormat for Eqes {
     }
 
     fn set_owner(entry: &mut Self::Entry, owner: bool) {
-        Eqe { owner, ..Eqe::decode(entry) }.encode_into(entry);
+        Eqe {
+            owner,
+            ..Eqe::decode(entry)
+        }
+        .encode_into(entry);
     }
 }
 
@@ -51,7 +55,9 @@ impl Eq {
             ..Default::default()
         };
         let events = events.iter().fold(0, |mask, kind| mask | kind.bit());
-        let object = hw.objects.create(Kind::Eq, &hw::CreateEq { context, events }, &pages)?;
+        let object = hw
+            .objects
+            .create(Kind::Eq, &hw::CreateEq { context, events }, &pages)?;
         Ok(Self {
             // The reply has a byte for it.
             eqn: object.number as u8,
@@ -63,7 +69,8 @@ impl Eq {
 
     fn ring_doorbell(&self, hw: &Mlx5, offset: usize) -> Result {
         let (eqn, consumer) = (self.eqn, self.consumer.load(Relaxed));
-        hw.doorbells.ring32(offset, hw::EqDoorbell { eqn, consumer }.encode())
+        hw.doorbells
+            .ring32(offset, hw::EqDoorbell { eqn, consumer }.encode())
     }
 
     /// Asks for the next interrupt.

@@ -80,9 +80,14 @@ fn dispatch(hw: &Mlx5, owners: &Owners, eqe: &Eqe) {
             }
         }
         _ if QP_EVENTS.contains(&kind) => {
-            owners.qps.find(event_key(queue, number)).inspect(|qp| qp.event(kind));
+            owners
+                .qps
+                .find(event_key(queue, number))
+                .inspect(|qp| qp.event(kind));
         }
-        kind => hw.card().warn_ratelimited(format_args!("event {kind}, subtype {:#x}", eqe.subtype)),
+        kind => hw
+            .card()
+            .warn_ratelimited(format_args!("event {kind}, subtype {:#x}", eqe.subtype)),
     }
 }
 
@@ -116,7 +121,8 @@ impl Control {
                 hw.commands.complete(entries, hw.engine());
             }
             (EventType::PAGE_REQUEST, _) => {
-                self.pager.request(hw::PageRequest::decode(&eqe.data).count as i32);
+                self.pager
+                    .request(hw::PageRequest::decode(&eqe.data).count as i32);
             }
             (_, Some(owners)) => dispatch(hw, owners, eqe),
             (_, None) => {}
@@ -188,13 +194,16 @@ fn allocate_vectors(hw: &Mlx5) -> Result<Vectors<Handler>> {
 impl Interrupts {
     pub(super) fn new(hw: &Arc<Mlx5>) -> Result<Self> {
         let address = hw.card().function.device().name();
-        let handler = |work| Handler { work, hw: hw.clone() };
+        let handler = |work| Handler {
+            work,
+            hw: hw.clone(),
+        };
         let mut vectors = allocate_vectors(hw)?;
 
         // Making an EQ may need pages, so the others are made when requests for those are heard.
         let control = Control::new(hw)?;
         let serving = handler(Work::Control(control.clone()));
-vectors.request(0, fmt!("mlx5_async0@pci:{}", address), serving)?;
+        vectors.request(0, fmt!("mlx5_async0@pci:{}", address), serving)?;
         control.eqs.iter().try_for_each(|eq| eq.arm(hw))?;
         let mode = hw.engine().use_events()?;
 
@@ -210,8 +219,12 @@ vectors.request(0, fmt!("mlx5_async0@pci:{}", address), serving)?;
             // No CQ names it yet, so no interrupt can come before the handler.
             eq.arm(hw)?;
             let owners = owners.clone();
-let serving = handler(Work::Completions { eq, vector, owners });
-vectors.request(vector as u32 + 1, fmt!("mlx5_comp{}@pci:{}", vector, address), serving)?;
+            let serving = handler(Work::Completions { eq, vector, owners });
+            vectors.request(
+                vector as u32 + 1,
+                fmt!("mlx5_comp{}@pci:{}", vector, address),
+                serving,
+            )?;
         }
         Ok(Self {
             _mode: mode,

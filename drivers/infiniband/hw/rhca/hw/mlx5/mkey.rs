@@ -22,7 +22,9 @@ impl Mkey {
             variant,
             ..context
         };
-        let object = hw.objects.create(Kind::Mkey, &hw::CreateMkey { context, octwords }, pages)?;
+        let object = hw
+            .objects
+            .create(Kind::Mkey, &hw::CreateMkey { context, octwords }, pages)?;
         Ok(Self { object, variant })
     }
 

@@ -34,7 +34,10 @@ impl Kind {
             Self::Pd => (Opcode::ALLOC_PD, Opcode::DEALLOC_PD),
             Self::Uar => (Opcode::ALLOC_UAR, Opcode::DEALLOC_UAR),
             Self::Xrcd => (Opcode::ALLOC_XRCD, Opcode::DEALLOC_XRCD),
-            Self::TransportDomain => (Opcode::ALLOC_TRANSPORT_DOMAIN, Opcode::DEALLOC_TRANSPORT_DOMAIN),
+            Self::TransportDomain => (
+                Opcode::ALLOC_TRANSPORT_DOMAIN,
+                Opcode::DEALLOC_TRANSPORT_DOMAIN,
+            ),
             Self::Tis => (Opcode::CREATE_TIS, Opcode::DESTROY_TIS),
             Self::CounterSet => (Opcode::ALLOC_Q_COUNTER, Opcode::DEALLOC_Q_COUNTER),
             Self::Eq => (Opcode::CREATE_EQ, Opcode::DESTROY_EQ),
@@ -74,14 +77,20 @@ impl PageList {
             let page = address >> hw::PAGE_SHIFT;
             entries.push(hw::PageAddress { page }.encode(), GFP_KERNEL)?;
         }
-        let log_size = shift.checked_sub(hw::PAGE_SHIFT).ok_or(EINVAL)?.try_into()?;
+        let log_size = shift
+            .checked_sub(hw::PAGE_SHIFT)
+            .ok_or(EINVAL)?
+            .try_into()?;
         Ok(Self { entries, log_size })
     }
 
     pub(crate) fn of_buffer(memory: &Buffer) -> Result<Self> {
         // Each offset lies in the buffer.
         let address = |page| memory.dma_address(page * PAGE_SIZE).unwrap_or_default();
-        Self::new((0..memory.size() / PAGE_SIZE).map(address), PAGE_SHIFT as u32)
+        Self::new(
+            (0..memory.size() / PAGE_SIZE).map(address),
+            PAGE_SHIFT as u32,
+        )
     }
 
     /// Makes the list a whole number of octwords, and returns that number.
@@ -131,7 +140,12 @@ impl Objects {
     }
 
     /// Makes an object. The memory of `pages` must outlive it.
-    pub(super) fn create(self: &Arc<Self>, kind: Kind, context: &impl Layout, pages: &PageList) -> Result<Object> {
+    pub(super) fn create(
+        self: &Arc<Self>,
+        kind: Kind,
+        context: &impl Layout,
+        pages: &PageList,
+    ) -> Result<Object> {
         let command = WithContext {
             opcode: kind.opcodes().0,
             op_modifier: 0,
@@ -161,11 +175,18 @@ impl Object {
 
     /// The inline arguments of a command that names only this object.
     pub(super) fn arguments(&self) -> Result<[u8; 8]> {
-        inline(&hw::ObjectNumber { number: self.number })
+        inline(&hw::ObjectNumber {
+            number: self.number,
+        })
     }
 
     /// Runs a command that changes the object, and has a `context`.
-    pub(super) fn modify(&self, opcode: Opcode, arguments: [u8; 8], context: &impl Layout) -> Result {
+    pub(super) fn modify(
+        &self,
+        opcode: Opcode,
+        arguments: [u8; 8],
+        context: &impl Layout,
+    ) -> Result {
         let command = WithContext {
             opcode,
             op_modifier: 0,
@@ -202,6 +223,8 @@ impl Drop for Object {
             Err(failure) => _ = self.engine().report(failure),
             Ok(()) => {}
         }
-        self.objects.count.fetch_sub(u32::from(self.kind.has_memory()), Relaxed);
+        self.objects
+            .count
+            .fetch_sub(u32::from(self.kind.has_memory()), Relaxed);
     }
 }

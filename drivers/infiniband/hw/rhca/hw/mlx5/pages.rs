@@ -45,7 +45,10 @@ impl Ledger {
     fn lend_from(block: &mut Block, addresses: &mut KVVec<u64>, count: usize) -> Result {
         while block.spare != 0 && addresses.len() < count {
             let page = block.spare.trailing_zeros();
-            addresses.push(block.start + (u64::from(page) << hw::PAGE_SHIFT), GFP_KERNEL)?;
+            addresses.push(
+                block.start + (u64::from(page) << hw::PAGE_SHIFT),
+                GFP_KERNEL,
+            )?;
             block.spare &= !(1 << page);
             block.lent |= 1 << page;
         }
@@ -112,16 +115,16 @@ impl Ledger {
 pub(super) struct Pages {
     #[pin]
     ledger: Mutex<Ledger>,
-/// Room for the addresses that come back, so that a teardown needs no memory.
-#[pin]
-returned: Mutex<KVec<[u8; hw::PageAddress::SIZE]>>,
+    /// Room for the addresses that come back, so that a teardown needs no memory.
+    #[pin]
+    returned: Mutex<KVec<[u8; hw::PageAddress::SIZE]>>,
     engine: Arc<Engine>,
 }
 
 impl Pages {
     pub(super) fn new(engine: &Arc<Engine>) -> Result<Arc<Self>> {
         let returned = KVec::from_elem(Default::default(), PAGES_AT_ONCE, GFP_KERNEL)?;
-let init = pin_init!(Self {
+        let init = pin_init!(Self {
             ledger <- new_mutex!(Ledger::new()),
             returned <- new_mutex!(returned),
             engine: engine.clone(),
@@ -148,11 +151,15 @@ let init = pin_init!(Self {
         }
         let (mut ledger, mut addresses) = (self.ledger.lock(), KVVec::new());
         let allocate = |size| Buffer::new(&self.engine.card().function, size);
-        let result = ledger
-            .lend(&mut addresses, count, allocate)
-            .and_then(|()| self.engine.run(&GivePages { addresses: &addresses }));
+        let result = ledger.lend(&mut addresses, count, allocate).and_then(|()| {
+            self.engine.run(&GivePages {
+                addresses: &addresses,
+            })
+        });
         if result.is_err() {
-            addresses.iter().try_for_each(|&page| ledger.take_back(page))?;
+            addresses
+                .iter()
+                .try_for_each(|&page| ledger.take_back(page))?;
         }
         result.map(drop)
     }
@@ -164,7 +171,9 @@ let init = pin_init!(Self {
         while wanted > 0 {
             let count = wanted.min(PAGES_AT_ONCE);
             let reply = reply.get_mut(..count).ok_or(EINVAL)?;
-            let immediate = self.engine.run_into(&TakePages { count }, reply.as_flattened_mut())?;
+            let immediate = self
+                .engine
+                .run_into(&TakePages { count }, reply.as_flattened_mut())?;
             let returned = hw::PagesReturned::decode(&immediate.to_be_bytes()).count as usize;
             if returned == 0 {
                 return Ok(false);
@@ -199,15 +208,23 @@ struct Requests {
 impl Task for Requests {
     fn run(&self) -> Option<Delta> {
         let (pages, engine) = (&self.pages, &self.pages.engine);
-        let surplus = self.surplus.xchg(0, Relaxed).try_into().unwrap_or(usize::MAX);
+        let surplus = self
+            .surplus
+            .xchg(0, Relaxed)
+            .try_into()
+            .unwrap_or(usize::MAX);
         if surplus > 0 && pages.take(surplus).is_err() {
-            engine.card().warn_ratelimited(format_args!("the firmware did not give its spare pages back"));
+            engine.card().warn_ratelimited(format_args!(
+                "the firmware did not give its spare pages back"
+            ));
         }
 
         let count = self.wanted.xchg(0, Relaxed).try_into().unwrap_or(u32::MAX);
         let wanted = checked::wanted_pages(&hw::Pages { function: 0, count });
         if !wanted.is_ok_and(|count| pages.give(count).is_ok()) && !engine.state.is_stopped() {
-            engine.card().warn_ratelimited(format_args!("could not give the firmware {count} more pages"));
+            engine.card().warn_ratelimited(format_args!(
+                "could not give the firmware {count} more pages"
+            ));
             // The command that needs them fails. A failure of this one has been logged.
             let _ = engine.run(&CannotGivePages {});
         }
@@ -230,7 +247,9 @@ impl Pager {
 
     /// The firmware wants `count` pages, or below zero has so many to spare. Works in any context.
     pub(super) fn request(&self, count: i32) {
-        let Requests { wanted, surplus, .. } = self.0.task();
+        let Requests {
+            wanted, surplus, ..
+        } = self.0.task();
         let total = if count < 0 { surplus } else { wanted };
         total.add(u64::from(count.unsigned_abs()), Relaxed);
         self.0.schedule(Delta::ZERO);
@@ -252,7 +271,10 @@ mod tests {
     fn memory_goes_when_all_its_pages_are_back() -> Result {
         let mut ledger = Ledger::new();
         let addresses = lend(&mut ledger, BLOCK_PAGES + 3)?;
-        assert_eq!((addresses.len(), ledger.lent), (BLOCK_PAGES + 3, BLOCK_PAGES + 3));
+        assert_eq!(
+            (addresses.len(), ledger.lent),
+            (BLOCK_PAGES + 3, BLOCK_PAGES + 3)
+        );
         for &address in addresses.iter().rev() {
             assert!(!ledger.blocks.is_empty());
             ledger.take_back(address)?;

@@ -42,11 +42,16 @@ impl Qp {
     ) -> Result<Self> {
         let parameters = QpParameters {
             options: QpOptions::default(),
-            context: QpContext { log_page_size: pages.log_size, ..*context },
+            context: QpContext {
+                log_page_size: pages.log_size,
+                ..*context
+            },
         };
         let object = hw.objects.create(Kind::Qp, &parameters, pages)?;
         Ok(Self {
-            _listed: owners.qps.list(event_key(QueueType::QP, object.number), owner)?,
+            _listed: owners
+                .qps
+                .list(event_key(QueueType::QP, object.number), owner)?,
             object,
             _tis: None,
         })
@@ -87,7 +92,9 @@ impl Qp {
         };
         let object = hw.objects.create(Kind::Sq, &parameters, pages)?;
         Ok(Self {
-            _listed: owners.qps.list(event_key(QueueType::SQ, object.number), owner)?,
+            _listed: owners
+                .qps
+                .list(event_key(QueueType::SQ, object.number), owner)?,
             object,
             _tis: Some(tis),
         })
@@ -102,7 +109,9 @@ impl Qp {
         let (engine, number) = (self.object.engine(), self.qpn());
         match opcode {
             Opcode::TO_ERR_QP => engine.run(&Numbered { opcode, number }).map(drop),
-            _ => self.object.modify(opcode, self.object.arguments()?, parameters),
+            _ => self
+                .object
+                .modify(opcode, self.object.arguments()?, parameters),
         }
     }
 
@@ -124,21 +133,29 @@ impl Qp {
         if state == to {
             return Ok(());
         }
-        let parameters = hw::SqParameters { state: to, ..Default::default() };
+        let parameters = hw::SqParameters {
+            state: to,
+            ..Default::default()
+        };
         let arguments = inline(&hw::ModifyQueue { state, number })?;
-        self.object.modify(Opcode::MODIFY_SQ, arguments, &parameters)
+        self.object
+            .modify(Opcode::MODIFY_SQ, arguments, &parameters)
     }
 
     /// Makes a QP a member of the multicast group `gid`.
     pub(crate) fn attach(&self, gid: [u8; 16]) -> Result {
         let group = hw::MulticastGroup { gid };
-        self.object.modify(Opcode::ATTACH_TO_MCG, self.object.arguments()?, &group)
+        self.object
+            .modify(Opcode::ATTACH_TO_MCG, self.object.arguments()?, &group)
     }
 
     /// Undoes [`Self::attach`]. That succeeds on a stopped card.
     pub(crate) fn detach(&self, gid: [u8; 16]) -> Result {
         let group = hw::MulticastGroup { gid };
-        match self.object.modify(Opcode::DETACH_FROM_MCG, self.object.arguments()?, &group) {
+        match self
+            .object
+            .modify(Opcode::DETACH_FROM_MCG, self.object.arguments()?, &group)
+        {
             Err(_) if self.object.engine().state.is_stopped() => Ok(()),
             result => result,
         }

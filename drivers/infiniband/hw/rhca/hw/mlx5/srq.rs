@@ -50,7 +50,13 @@ impl Srq {
         pages: &PageList,
         owner: Arc<dyn QueueOwner>,
     ) -> Result<Self> {
-        let SrqRequest { pd, layout, wq_signature, record, .. } = *request;
+        let SrqRequest {
+            pd,
+            layout,
+            wq_signature,
+            record,
+            ..
+        } = *request;
         let (log_size, log_page_size) = (layout.log_count(), pages.log_size);
         let object = if let Some((xrcd, cqn)) = request.xrc {
             let context = hw::XrcSrqContext {
@@ -97,11 +103,18 @@ impl Srq {
     pub(crate) fn arm(&self, limit: u16) -> Result {
         let number = self.srqn();
         if self.is_xrc() {
-            return self.object.engine().run(&ArmXrcSrq { number, limit }).map(drop);
+            return self
+                .object
+                .engine()
+                .run(&ArmXrcSrq { number, limit })
+                .map(drop);
         }
         let context = RmpParameters {
             set_limit: true,
-            ..ready_rmp(WorkQueue { limit, ..Default::default() })
+            ..ready_rmp(WorkQueue {
+                limit,
+                ..Default::default()
+            })
         };
         let state = QueueState::READY;
         let arguments = inline(&hw::ModifyQueue { state, number })?;

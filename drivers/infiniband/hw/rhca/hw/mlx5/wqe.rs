@@ -8,7 +8,10 @@
 
 use crate::{
     prelude::*,
-    queue::{doorbell::RecordWord, Batch, Doorbells, SendQueue, WqLayout, WqeWriter, WriteOrder, WQE_UNIT},
+    queue::{
+        doorbell::RecordWord, Batch, Doorbells, SendQueue, WqLayout, WqeWriter, WriteOrder,
+        WQE_UNIT,
+    },
 };
 use prm::{
     mlx5::{self as hw, QueueRecord, SendDoorbell, SEND_BLOCK_SIZE as BLOCK},
@@ -106,7 +109,12 @@ impl Sq {
     #[inline(always)]
     pub(crate) fn writer(&self) -> Writer<'_> {
         let start = self.blocks.at(self.head.load(Relaxed));
-        Writer::at(&self.memory, start, self.max_wqe_size, Wrapping(self.blocks))
+        Writer::at(
+            &self.memory,
+            start,
+            self.max_wqe_size,
+            Wrapping(self.blocks),
+        )
     }
 
     /// Whether the last WQE registered memory, which the next may use.
@@ -122,12 +130,16 @@ impl Sq {
 
     /// Whether the UMR that a CQE names by `block` was an invalidation.
     pub(crate) fn invalidated(&self, block: u32) -> bool {
-        self.request(block).is_some_and(|request| request.load(Relaxed) & INVALIDATES != 0)
+        self.request(block)
+            .is_some_and(|request| request.load(Relaxed) & INVALIDATES != 0)
     }
 
     #[inline]
     fn set_record(&self, blocks: u32) -> Result {
-        let record = QueueRecord { receives: 0, sends: blocks as u16 };
+        let record = QueueRecord {
+            receives: 0,
+            sends: blocks as u16,
+        };
         self.record.write(&record.encode())
     }
 }
@@ -159,7 +171,8 @@ impl SendQueue for Sq {
         let blocks = (u32::from(wqe.size) * WQE_UNIT).div_ceil(BLOCK as u32);
         self.head.store(head.wrapping_add(blocks), Relaxed);
         self.last.store(u64::from_ne_bytes(start), Relaxed);
-        self.has_registered.store(wqe.opcode == hw::UMR && !wqe.invalidates, Relaxed);
+        self.has_registered
+            .store(wqe.opcode == hw::UMR && !wqe.invalidates, Relaxed);
         Ok(())
     }
 
@@ -168,11 +181,15 @@ impl SendQueue for Sq {
         self.set_record(self.head.load(Relaxed))?;
         let half = self.half.load(Relaxed);
         self.half.store(half ^ self.half_size, Relaxed);
-        doorbells.ring64(hw::BLUEFLAME + half as usize, self.last.load(Relaxed).to_ne_bytes())
+        doorbells.ring64(
+            hw::BLUEFLAME + half as usize,
+            self.last.load(Relaxed).to_ne_bytes(),
+        )
     }
 
     #[inline]
     fn index_of(&self, block: u32) -> u32 {
-        self.request(block).map_or(0, |request| request.load(Relaxed) & !INVALIDATES)
+        self.request(block)
+            .map_or(0, |request| request.load(Relaxed) & !INVALIDATES)
     }
 }

@@ -30,13 +30,22 @@ pub(super) fn encode_rate(hw: &Mlx5, rate: Rate) -> u8 {
         None => rate.saturating_add(STATIC_RATE_OFFSET),
     };
     let offered = hw.caps.general.static_rates;
-    let is_offered = |code: &u8| offered.checked_shr((*code).into()).is_some_and(|bits| bits & 1 != 0);
-    (Rate::GBPS_2_5.0..=rate.0).map(code).rfind(is_offered).unwrap_or(0)
+    let is_offered = |code: &u8| {
+        offered
+            .checked_shr((*code).into())
+            .is_some_and(|bits| bits & 1 != 0)
+    };
+    (Rate::GBPS_2_5.0..=rate.0)
+        .map(code)
+        .rfind(is_offered)
+        .unwrap_or(0)
 }
 
 pub(super) fn decode_rate(code: u8) -> Rate {
     let later = LATER_RATES.get(usize::from(code).wrapping_sub(1));
-    later.copied().unwrap_or(Rate(code.saturating_sub(STATIC_RATE_OFFSET)))
+    later
+        .copied()
+        .unwrap_or(Rate(code.saturating_sub(STATIC_RATE_OFFSET)))
 }
 
 impl Addresses for Mlx5Device {

@@ -25,7 +25,9 @@ const PERIOD: Delta = Delta::from_secs(60);
 fn first_info(khz: u32, cycles: u64, nsec: u64) -> ClockInfo {
     let khz = u64::from(khz.max(1));
     let mult = |shift: u32| u32::try_from(((NANOS_PER_MILLI << shift) + khz / 2) / khz).ok();
-    let fitting = (0..=MAX_SHIFT).rev().find_map(|shift| Some((mult(shift)?, shift)));
+    let fitting = (0..=MAX_SHIFT)
+        .rev()
+        .find_map(|shift| Some((mult(shift)?, shift)));
     let (mult, shift) = fitting.unwrap_or_default();
     ClockInfo {
         nsec,
@@ -79,7 +81,11 @@ pub(super) struct ClockPage(Pin<KBox<Work<Updater>>>);
 impl ClockPage {
     pub(super) fn new(hw: &Arc<Mlx5>) -> Result<Self> {
         let (page, cycles) = (InfoPage::new()?, hw.read_clock().ok_or(EIO)?);
-        let info = first_info(hw.caps.general.clock_khz, cycles, RealTime::ktime_get() as u64);
+        let info = first_info(
+            hw.caps.general.clock_khz,
+            cycles,
+            RealTime::ktime_get() as u64,
+        );
         let updater = pin_init!(Updater { info <- new_mutex!(info), page, hw: hw.clone() });
         let work = Work::new(updater, static_lock_class!())?;
         work.task().update()?;

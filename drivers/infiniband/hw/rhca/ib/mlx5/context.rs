@@ -46,7 +46,12 @@ impl RegisterUse {
         let first_dedicated = self.users.len().saturating_sub(self.dedicated);
         let all = || self.users.iter().copied().enumerate();
         let free = all().skip(first_dedicated).find(|&(_, users)| users == 0);
-        let shared = || all().take(first_dedicated).skip(1).min_by_key(|&(_, users)| users);
+        let shared = || {
+            all()
+                .take(first_dedicated)
+                .skip(1)
+                .min_by_key(|&(_, users)| users)
+        };
         let index = free.or_else(shared).map_or(0, |(index, _)| index);
         if let Some(users) = self.users.get_mut(index) {
             *users += 1;
@@ -89,11 +94,21 @@ pub(crate) struct Context {
 }
 
 fn offer_pages(device: &Mlx5Device, uars: &[Uar], pages: &mut MmapEntries<'_>) -> Result {
-    let page = |offset, mode| IoPage { bar: REGISTER_BAR, offset, mode };
+    let page = |offset, mode| IoPage {
+        bar: REGISTER_BAR,
+        offset,
+        mode,
+    };
     for (index, uar) in uars.iter().enumerate() {
-        pages.offer(abi::MMAP_UAR_UNCACHED + index, page(uar.offset, MapMode::Uncached))?;
+        pages.offer(
+            abi::MMAP_UAR_UNCACHED + index,
+            page(uar.offset, MapMode::Uncached),
+        )?;
         if blueflame_size(&device.hw) != 0 {
-            pages.offer(abi::MMAP_UAR_COMBINING + index, page(uar.offset, MapMode::WriteCombining))?;
+            pages.offer(
+                abi::MMAP_UAR_COMBINING + index,
+                page(uar.offset, MapMode::WriteCombining),
+            )?;
         }
     }
     if MAY_MAP_CLOCK {
@@ -111,7 +126,11 @@ fn blueflame_size(hw: &Mlx5) -> u32 {
 }
 
 impl Context {
-    pub(super) fn open(device: &Mlx5Device, data: Udata<'_>, pages: &mut MmapEntries<'_>) -> Result<Self> {
+    pub(super) fn open(
+        device: &Mlx5Device,
+        data: Udata<'_>,
+        pages: &mut MmapEntries<'_>,
+    ) -> Result<Self> {
         let (hw, general) = (&*device.hw, &device.hw.caps.general);
         let request: abi::ContextReq = data.read_at_least(abi::MIN_CONTEXT_REQ)?;
         // libmlx5 asks for DEVX, and then again without.
@@ -122,7 +141,10 @@ impl Context {
         if uar_count > abi::MAX_UARS {
             return Err(ENOMEM);
         }
-        let (registers, dedicated) = (uar_count * PER_UAR as usize, request.num_low_latency_bfregs as usize);
+        let (registers, dedicated) = (
+            uar_count * PER_UAR as usize,
+            request.num_low_latency_bfregs as usize,
+        );
         if dedicated >= registers {
             return Err(EINVAL);
         }
@@ -137,7 +159,9 @@ impl Context {
             uars,
             registers: Arc::pin_init(new_mutex!(RegisterUse { users, dedicated }), GFP_KERNEL)?,
             records: RecordPages::new()?,
-            transport_domain: sends_raw.then(|| hw.alloc(Kind::TransportDomain)).transpose()?,
+            transport_domain: sends_raw
+                .then(|| hw.alloc(Kind::TransportDomain))
+                .transpose()?,
             has_user_indexes: general.cqe_version == 1 && request.max_cqe_version >= 1,
         };
         context.reply(device, data)?;
@@ -153,7 +177,10 @@ impl Context {
             reply.mandatory(|r| &mut r.tot_bfregs, self.uars.len() as u32 * PER_UAR)?;
             reply.mandatory(|r| &mut r.cache_line_size, kext::system::cache_line_size())?;
             reply.mandatory(|r| &mut r.max_sq_desc_sz, limits.send_wqe_size.try_into()?)?;
-            reply.mandatory(|r| &mut r.max_rq_desc_sz, limits.receive_wqe_size.try_into()?)?;
+            reply.mandatory(
+                |r| &mut r.max_rq_desc_sz,
+                limits.receive_wqe_size.try_into()?,
+            )?;
             reply.mandatory(|r| &mut r.max_send_wqebb, limits.queue_size)?;
             reply.mandatory(|r| &mut r.max_recv_wr, limits.queue_size)?;
             reply.mandatory(|r| &mut r.max_srq_recv_wr, limits.srq_size)?;
@@ -162,7 +189,10 @@ impl Context {
             let offset = (hw::CLOCK % PAGE_SIZE) as u64;
             let has_clock = reply.optional(|r| &mut r.hca_core_clock_offset, offset);
             let mask = u32::from(has_clock && MAY_MAP_CLOCK) * abi::RESP_CORE_CLOCK_OFFSET;
-            let min_inline = device.node.min_inline.map_or(0, |mode| abi::INLINE_MODE_NONE + mode);
+            let min_inline = device
+                .node
+                .min_inline
+                .map_or(0, |mode| abi::INLINE_MODE_NONE + mode);
             let clock_versions = u8::from(device.clock.is_some()) * abi::CLOCK_INFO_V1;
             reply.optional(|r| &mut r.comp_mask, mask);
             reply.optional(|r| &mut r.cqe_version, self.has_user_indexes.into());
@@ -217,7 +247,12 @@ pub(super) fn user_index(hw: &Mlx5, given: Option<(&Context, u32)>) -> Result<u3
 }
 
 /// Pins the `size` bytes of a process's ring, which starts on a page boundary.
-pub(super) fn pin_ring(hw: &Mlx5, user: &User<'_>, (address, size): (u64, u64), access: Access) -> Result<(Pinned, PageList)> {
+pub(super) fn pin_ring(
+    hw: &Mlx5,
+    user: &User<'_>,
+    (address, size): (u64, u64),
+    access: Access,
+) -> Result<(Pinned, PageList)> {
     let mut ring = Pinned::new(hw.card(), user.memory.pin(address, size, access)?);
     let pages = list_pages(&mut ring, 0)?;
     Ok((ring, pages))
@@ -232,7 +267,9 @@ pub(super) fn list_pages(memory: &mut Pinned, iova: u64) -> Result<PageList> {
 
 /// Pins a process's doorbell record. Returns its DMA address too.
 pub(super) fn pin_record(hw: &Mlx5, user: &User<'_>, address: u64) -> Result<(UserRecord, u64)> {
-    user.context.records.pin(hw.card(), user.memory, address, RECORD_SIZE as usize)
+    user.context
+        .records
+        .pin(hw.card(), user.memory, address, RECORD_SIZE as usize)
 }
 
 #[cfg(kunit)]

@@ -30,28 +30,58 @@ use rdma::{
 /// The performance attributes count data in words of this many bytes.
 const WORD: u64 = 4;
 
+// The list below starts with the counters that all firmware has. Later firmware has added those of
+// retransmissions, and then those of errors.
+const BASIC: usize = 10;
+const WITH_RETRANSMISSIONS: usize = 16;
+
 counters! {
     hw::QueueCounters:
     rx_write_requests, rx_read_requests, rx_atomic_requests, rx_dct_connect, out_of_buffer,
     roce_adp_retrans, roce_adp_retrans_to, roce_slow_restart, roce_slow_restart_cnps,
     roce_slow_restart_trans,
+    out_of_sequence, duplicate_request, rnr_nak_retry_err, packet_seq_err, implied_nak_seq_err,
+    local_ack_timeout_err,
+    resp_local_length_error, resp_cqe_error, req_cqe_error, req_remote_invalid_request,
+    req_remote_access_errors, resp_remote_access_errors, resp_cqe_flush_error, req_cqe_flush_error,
+    req_transport_retries_exceeded, req_rnr_retries_exceeded,
 }
 
 impl Counters for Mlx5Device {
     fn counters(&self, _: Scope) -> &'static [Counter] {
-        NAMES
+        let general = &self.hw.caps.general;
+        match (
+            general.out_of_sequence_counter && general.retransmission_counters,
+            general.error_counters,
+        ) {
+            (false, _) => &NAMES[..BASIC],
+            (true, false) => &NAMES[..WITH_RETRANSMISSIONS],
+            (true, true) => NAMES,
+        }
     }
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
         let number = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.number as u8;
-        let read = || self.hw.engine().run(&QueryCounterSet { number }).map(values);
+        let read = || {
+            self.hw
+                .engine()
+                .run(&QueryCounterSet { number })
+                .map(values)
+        };
         unless_cleared(&self.hw.engine().state, out, read)
     }
 }
 
 fn errors(card: &Mlx5, port: u8) -> Result<PortCounters> {
-    let which = hw::PortErrors { port, group: hw::INFINIBAND_COUNTERS, ..Default::default() };
-let errors = card.engine().run(&ReadRegister { register: hw::Register::PPCNT, which })?;
+    let which = hw::PortErrors {
+        port,
+        group: hw::INFINIBAND_COUNTERS,
+        ..Default::default()
+    };
+    let errors = card.engine().run(&ReadRegister {
+        register: hw::Register::PPCNT,
+        which,
+    })?;
     Ok(PortCounters {
         port,
         symbol_errors: errors.symbol_errors,
@@ -105,7 +135,11 @@ pub(super) fn answer(hw: &Mlx5, port: u8, mut reply: Mad) -> Result<Outcome> {
     let attribute = Attribute(MadHeader::decode(&reply).attribute);
     let data = &mut reply[PMA_DATA..];
     match attribute {
-        Attribute::CLASS_PORT_INFO => ClassPortInfo { capability_mask: EXTENDED_COUNTERS, ..Default::default() }.encode_into(data),
+        Attribute::CLASS_PORT_INFO => ClassPortInfo {
+            capability_mask: EXTENDED_COUNTERS,
+            ..Default::default()
+        }
+        .encode_into(data),
         Attribute::PORT_COUNTERS => errors(hw, port)?.encode_into(data),
         Attribute::PORT_COUNTERS_EXTENDED => traffic(hw, port)?.encode_into(data),
         _ => return Ok(Outcome::Ignored),

@@ -41,7 +41,12 @@ fn received(cqe: &Cqe) -> Completion {
         CqeOpcode::SEND_IMM => (Opcode::Recv, CompletionFlags::IMMEDIATE),
         CqeOpcode::SEND_INVALIDATE => (Opcode::Recv, CompletionFlags::INVALIDATE),
         CqeOpcode::SEND => (Opcode::Recv, checked),
-        _ => return Completion { status: Status::General, ..RECEIVED },
+        _ => {
+            return Completion {
+                status: Status::General,
+                ..RECEIVED
+            }
+        }
     };
     Completion {
         opcode,
@@ -67,7 +72,10 @@ impl DataPath for Mlx5 {
     #[inline]
     fn parse_cqe(entry: &[u8; Cqe::SIZE]) -> PolledCqe {
         let cqe = Cqe::decode(entry);
-        let is_send = matches!(cqe.tail.opcode, CqeOpcode::REQUESTER | CqeOpcode::REQUESTER_ERROR);
+        let is_send = matches!(
+            cqe.tail.opcode,
+            CqeOpcode::REQUESTER | CqeOpcode::REQUESTER_ERROR
+        );
         let completion = match (cqe.tail.opcode, cqe.tail.send_opcode) {
             (CqeOpcode::REQUESTER_ERROR | CqeOpcode::RESPONDER_ERROR, _) => {
                 let error = ErrorCqe::decode(entry);
@@ -92,7 +100,9 @@ impl DataPath for Mlx5 {
         if done.opcode == Opcode::Register && queues.sq.invalidated(polled.wqe) {
             done.opcode = Opcode::LocalInvalidate;
         } else if setup.kind == QpType::Gsi && !polled.is_send {
-            done.pkey_index = out.pkey_index(setup.special_port, done.extra as u16).unwrap_or(0);
+            done.pkey_index = out
+                .pkey_index(setup.special_port, done.extra as u16)
+                .unwrap_or(0);
         }
     }
 
@@ -162,7 +172,10 @@ impl Mlx5Device {
             return Err(EOPNOTSUPP);
         }
         (context.stride, context.uar) = (stride(offer.cqe_size)?, user.context.uar(0)?);
-        let place = (offer.buf_addr, u64::from(offer.cqe_size) << context.log_size);
+        let place = (
+            offer.buf_addr,
+            u64::from(offer.cqe_size) << context.log_size,
+        );
         let (ring, pages) = pin_ring(&self.hw, user, place, Access::LOCAL_WRITE)?;
         let ring = KBox::pin_init(new_mutex!((ring, context.log_size)), GFP_KERNEL)?;
         let (_record, record) = pin_record(&self.hw, user, offer.db_addr)?;
@@ -198,7 +211,9 @@ impl CompletionQueues for Mlx5Device {
 
     fn create_cq(&self, init: CqInit, user: Option<User<'_>>) -> Result<(Cq, u32)> {
         let caps = &self.hw.caps;
-        if (init.timestamps && caps.general.clock_khz == 0) || (init.ignores_overrun && !caps.general.cq_ignore_overrun) {
+        if (init.timestamps && caps.general.clock_khz == 0)
+            || (init.ignores_overrun && !caps.general.cq_ignore_overrun)
+        {
             return Err(EOPNOTSUPP);
         }
         let context = CqContext {
@@ -244,6 +259,7 @@ impl CompletionQueues for Mlx5Device {
     }
 
     fn arm_cq(&self, cq: &Cq, solicited_only: bool) -> Result {
-        cq.poller()?.arm(&self.hw, &self.events.flusher, solicited_only)
+        cq.poller()?
+            .arm(&self.hw, &self.events.flusher, solicited_only)
     }
 }

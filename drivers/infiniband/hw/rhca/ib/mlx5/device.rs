@@ -18,7 +18,10 @@ use prm::{
     wqe::RemoteSegment,
 };
 use rdma::{
-    attr::{AtomicCap, DeviceAttr, DeviceCaps, Guid, KernelCaps, Moderation, PortAttr, PortChange, RawPacketCaps},
+    attr::{
+        AtomicCap, DeviceAttr, DeviceCaps, Guid, KernelCaps, Moderation, PortAttr, PortChange,
+        RawPacketCaps,
+    },
     context::Udata,
     device::{Driver, Label, LinkLayer, NodeDesc},
     mmap::MmapEntries,
@@ -177,7 +180,11 @@ impl Driver for Mlx5Device {
             max_pd: limits.pds,
             timestamp_mask: if khz == 0 { 0 } else { TIMESTAMP_MASK },
             hca_core_clock: khz.into(),
-            cq_caps: if caps.general.cq_moderation { moderation } else { Moderation::default() },
+            cq_caps: if caps.general.cq_moderation {
+                moderation
+            } else {
+                Moderation::default()
+            },
             ..Default::default()
         };
         Ok(match caps.is_infiniband() {
@@ -219,12 +226,15 @@ impl Driver for Mlx5Device {
     }
 
     fn label(&self, label: Label, out: &mut dyn fmt::Write) -> fmt::Result {
-        let (pci, Version(major, minor, subminor)) = (self.hw.card().function.pci(), self.hw.version);
+        let (pci, Version(major, minor, subminor)) =
+            (self.hw.card().function.pci(), self.hw.version);
         match label {
             Label::FwVer => write!(out, "{major}.{minor}.{subminor:04}"),
             Label::HcaType => write!(out, "MT{}", pci.device_id()),
             Label::HwRev => write!(out, "{:x}", pci.revision_id()),
-            Label::BoardId => printable(&self.adapter.board_id).try_for_each(|letter| out.write_char(letter)),
+            Label::BoardId => {
+                printable(&self.adapter.board_id).try_for_each(|letter| out.write_char(letter))
+            }
         }
     }
 

@@ -21,7 +21,9 @@ impl Agents for Mlx5Device {
         self.ports.get(port)?;
         match empty_reply(request) {
             Some(reply) if hw.state().is_stopped() => return Ok(Outcome::Reply(reply)),
-            Some(reply) if hw.caps.general.vport_counters => return counters::answer(hw, port, reply),
+            Some(reply) if hw.caps.general.vport_counters => {
+                return counters::answer(hw, port, reply)
+            }
             _ => {}
         }
 
@@ -41,7 +43,11 @@ impl Agents for Mlx5Device {
         let is_local = request.arrival.is_none();
         let ignore = (u16::from(request.ignore_mkey || is_local) * MAD_IGNORE_MKEY)
             | (u16::from(request.ignore_bkey || is_local) * MAD_IGNORE_BKEY);
-        let result = hw.engine().run(&MadIfc { port, mad: &request.mad, ignore });
+        let result = hw.engine().run(&MadIfc {
+            port,
+            mad: &request.mad,
+            ignore,
+        });
         if is_subnet && header.method == Method::SET {
             self.ports.invalidate();
         }

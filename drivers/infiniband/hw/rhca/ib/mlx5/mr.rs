@@ -45,7 +45,10 @@ impl FastPages {
 }
 
 enum Backing {
-    User { memory: Pinned, access: Access },
+    User {
+        memory: Pinned,
+        access: Access,
+    },
     Fast(KBox<FastPages>),
     /// All DMA addresses.
     Dma,
@@ -105,11 +108,20 @@ fn free_key(pd: &Object, access_mode: AccessMode, room: u32) -> MkeyContext {
 
 fn pin(hw: &Mlx5, user: &User<'_>, range: UserRange, access: Access) -> Result<Pinned> {
     check_range(range)?;
-    Ok(Pinned::new(hw.card(), user.memory.pin(range.start, range.length, access)?))
+    Ok(Pinned::new(
+        hw.card(),
+        user.memory.pin(range.start, range.length, access)?,
+    ))
 }
 
 /// Makes a key that shows `memory` as `range`.
-fn user_key(hw: &Mlx5, pd: &Object, memory: &mut Pinned, range: UserRange, access: Access) -> Result<Mkey> {
+fn user_key(
+    hw: &Mlx5,
+    pd: &Object,
+    memory: &mut Pinned,
+    range: UserRange,
+    access: Access,
+) -> Result<Mkey> {
     let context = MkeyContext {
         pd: pd.number,
         start: range.iova,
@@ -124,7 +136,8 @@ impl Memory for Mlx5Device {
     type Mr = Mr;
 
     fn alloc_pd(&self, user: Option<User<'_>>) -> Result<Object> {
-        user.as_ref().map_or(Ok(()), |user| user.data.read_nothing())?;
+        user.as_ref()
+            .map_or(Ok(()), |user| user.data.read_nothing())?;
         let pd = self.hw.alloc(Kind::Pd)?;
         user.map_or(Ok(()), |user| reply_number(user.data, pd.number))?;
         Ok(pd)
@@ -143,7 +156,13 @@ impl Memory for Mlx5Device {
         })
     }
 
-    fn reg_user_mr(&self, pd: &Object, range: UserRange, access: Access, user: User<'_>) -> Result<Mr> {
+    fn reg_user_mr(
+        &self,
+        pd: &Object,
+        range: UserRange,
+        access: Access,
+        user: User<'_>,
+    ) -> Result<Mr> {
         user.data.read_nothing()?;
         let mut memory = pin(&self.hw, &user, range, access)?;
         Ok(Mr {
@@ -235,7 +254,8 @@ impl MemoryExtensions for Mlx5Device {
 
     /// libmlx5 binds either type of window by a UMR.
     fn alloc_mw(&self, pd: &Object, kind: WindowType, data: Option<Udata<'_>>) -> Result<Mkey> {
-        let request: abi::AllocMw = data.map_or(Ok(Default::default()), |data| data.read_at_least(0))?;
+        let request: abi::AllocMw =
+            data.map_or(Ok(Default::default()), |data| data.read_at_least(0))?;
         if request.comp_mask != 0 || request.reserved1 != 0 || request.reserved2 != 0 {
             return Err(EOPNOTSUPP);
         }

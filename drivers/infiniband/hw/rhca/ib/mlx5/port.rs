@@ -6,7 +6,10 @@ use super::Mlx5Device;
 use crate::{
     hw::{
         mlx5::{
-            commands::{MadIfc, ModifyHcaVport, QueryGid, QueryHcaVport, QueryPkey, QueryVport, ReadRegister, WriteRegister},
+            commands::{
+                MadIfc, ModifyHcaVport, QueryGid, QueryHcaVport, QueryPkey, QueryVport,
+                ReadRegister, WriteRegister,
+            },
             Capabilities, Mlx5,
         },
         Family,
@@ -79,11 +82,16 @@ pub(super) fn limits(caps: &Capabilities) -> PortLimits {
 
 /// Names entry `index` of a table of `port`, for the vport commands.
 fn entry(hw: &Mlx5, port: u8, index: u16) -> hw::VportQuery {
-    hw::VportQuery { port: hw.vport(port), index }
+    hw::VportQuery {
+        port: hw.vport(port),
+        index,
+    }
 }
 
 fn query_vport(hw: &Mlx5, port: u8) -> Result<hw::HcaVportContext> {
-    hw.engine().run(&QueryHcaVport { which: entry(hw, port, 0) })
+    hw.engine().run(&QueryHcaVport {
+        which: entry(hw, port, 0),
+    })
 }
 
 fn read<L: Layout>(hw: &Mlx5, register: Register, which: L) -> Result<L> {
@@ -91,7 +99,15 @@ fn read<L: Layout>(hw: &Mlx5, register: Register, which: L) -> Result<L> {
 }
 
 fn link_modes(hw: &Mlx5, port: u8, protocols: u8) -> Result<hw::PortSpeed> {
-    read(hw, Register::PTYS, hw::PortSpeed { port, protocols, ..Default::default() })
+    read(
+        hw,
+        Register::PTYS,
+        hw::PortSpeed {
+            port,
+            protocols,
+            ..Default::default()
+        },
+    )
 }
 
 /// What the function says of itself when it starts.
@@ -151,7 +167,9 @@ impl PortAgent for Mlx5 {
             ignore: hw::MAD_IGNORE_MKEY | hw::MAD_IGNORE_BKEY,
         };
         let reply = Smp::decode(&self.engine().run(&command)?.0);
-        (reply.header.status == MadStatus::OK).then_some(reply.data).ok_or(EIO)
+        (reply.header.status == MadStatus::OK)
+            .then_some(reply.data)
+            .ok_or(EIO)
     }
 
     fn speed(ports: &Ports<Self>, port: u8, info: &PortInfo) -> Result<Speed> {
@@ -169,8 +187,22 @@ fn mtu_code(bytes: u16) -> u8 {
 fn vport_attributes(hw: &Mlx5, port: u8, base: PortAttr) -> Result<PortAttr> {
     let vport = query_vport(hw, port)?;
     let link = link_modes(hw, port, hw::PROTOCOL_INFINIBAND)?;
-    let mtu = read(hw, Register::PMTU, hw::PortMtu { port, ..Default::default() })?;
-    let lanes = read(hw, Register::PVLC, hw::PortLanes { port, ..Default::default() })?;
+    let mtu = read(
+        hw,
+        Register::PMTU,
+        hw::PortMtu {
+            port,
+            ..Default::default()
+        },
+    )?;
+    let lanes = read(
+        hw,
+        Register::PVLC,
+        hw::PortLanes {
+            port,
+            ..Default::default()
+        },
+    )?;
     let width = WIDTHS.get(link.ib_width.trailing_zeros() as usize);
     Ok(PortAttr {
         state: vport.vport_state,

@@ -24,7 +24,6 @@ use crate::{
 use prm::mlx5::{QpContext, QueueState};
 use rdma::{
     context::Udata,
-    
     qp::{CreateFlags, QpInit, QueuePairs},
     qp_attr::{QpCap, QpChange, QpReport, QpState, QpType},
     wr::{RecvList, SendList},
@@ -35,7 +34,9 @@ use rhca_uapi::mlx5 as abi;
 const SEND_WORD: usize = 1;
 
 enum Backing {
-    User { _memory: UserMemory },
+    User {
+        _memory: UserMemory,
+    },
     Kernel(Arc<WorkQueues<Mlx5>>),
     /// An XRC target has no queues.
     Nothing,
@@ -49,11 +50,16 @@ struct Parts {
     backing: Backing,
 }
 
+#[pin_data(PinnedDrop)]
 pub(crate) struct Qp {
-    history: Pin<KBox<Mutex<QpHistory>>>,
+    #[pin]
+    history: Mutex<QpHistory>,
+    /// Its multicast groups. The core adds one again for each LID, and the card knows only GIDs.
+    #[pin]
+    groups: Mutex<KVec<[u8; 16]>>,
     setup: QpSetup,
     /// The DMA address of its doorbell record.
-record: u64,
+    record: u64,
     parts: Parts,
     hw: Arc<Mlx5>,
 }
@@ -103,7 +109,11 @@ impl Qp {
                 _ if from == QpState::Reset => return Ok(()),
                 true if hw.state().is_stopped() => {}
                 true => self.move_sq(to)?,
-                false => self.parts.qp.reset().map_err(|failure| hw.engine().report(failure))?,
+                false => self
+                    .parts
+                    .qp
+                    .reset()
+                    .map_err(|failure| hw.engine().report(failure))?,
             }
             self.after_reset(history);
             return Ok(());
@@ -111,7 +121,11 @@ impl Qp {
 
         let after = history.after(kind, attr, to);
         device.ports.check_attributes(attr, after.port)?;
-        check_depths(attr, hw.caps.limits.max_requester, hw.caps.limits.max_responder)?;
+        check_depths(
+            attr,
+            hw.caps.limits.max_requester,
+            hw.caps.limits.max_responder,
+        )?;
         let transition = Transition::new(&self.setup, attr, from, &after)?;
         let (opcode, parameters) = qp_context::transition(hw, &transition, self.record)?;
         if let Ok(queues) = self.queues() {
@@ -126,7 +140,9 @@ impl Qp {
         };
         match result {
             // Owners drain a QP before they let go of the device, so this must succeed.
-            Err(_) if to == QpState::Error && hw.state().is_stopped() => device.events.flusher.wake(),
+            Err(_) if to == QpState::Error && hw.state().is_stopped() => {
+                device.events.flusher.wake()
+            }
             result => result?,
         }
         *history = after;
@@ -155,8 +171,9 @@ impl Qp {
     }
 }
 
-impl Drop for Qp {
-    fn drop(&mut self) {
+#[pinned_drop]
+impl PinnedDrop for Qp {
+    fn drop(self: Pin<&mut Self>) {
         let history = &mut *self.history.lock();
         // An SQ can be destroyed in any state.
         if history.state != QpState::Reset && !self.is_raw() {
@@ -179,11 +196,13 @@ impl Mlx5Device {
         };
         let may_segment = init.kind == QpType::Ud && !is_user && general.ipoib_offloads;
         let flags = CreateFlags::LSO.when(may_segment)
-            | CreateFlags::BLOCK_MULTICAST_LOOPBACK.when(is_infiniband && general.block_multicast_loopback);
+            | CreateFlags::BLOCK_MULTICAST_LOOPBACK
+                .when(is_infiniband && general.block_multicast_loopback);
         if !has_kind || !init.flags.within(flags) {
             return Err(EOPNOTSUPP);
         }
-        let is_bad_special = init.kind.is_special() && (is_user || self.ports.get(init.port).is_err());
+        let is_bad_special =
+            init.kind.is_special() && (is_user || self.ports.get(init.port).is_err());
         match is_bad_special || init.srq.is_some_and(|srq| srq.srq.is_xrc()) {
             true => Err(EINVAL),
             false => Ok(()),
@@ -219,35 +238,75 @@ impl Mlx5Device {
         })
     }
 
-    fn new_qp(&self, init: &QpInit<'_, Self>, context: &QpContext, pages: &PageList) -> Result<mlx5::Qp> {
+    fn new_qp(
+        &self,
+        init: &QpInit<'_, Self>,
+        context: &QpContext,
+        pages: &PageList,
+    ) -> Result<mlx5::Qp> {
         mlx5::Qp::new(&self.hw, &self.owners, context, pages, init.handle.clone())
     }
 
-    fn user_qp(&self, init: &QpInit<'_, Self>, user: &User<'_>, (setup, context): (&mut QpSetup, &mut QpContext)) -> Result<Parts> {
+    fn user_qp(
+        &self,
+        init: &QpInit<'_, Self>,
+        user: &User<'_>,
+        (setup, context): (&mut QpSetup, &mut QpContext),
+    ) -> Result<Parts> {
         let (memory, pages) = qp_memory::pin(&self.hw, init, user, (setup, context))?;
         let bfreg_index = memory.register.user_index();
-        user.data.reply::<abi::CreateQpResp>(|reply| reply.mandatory(|r| &mut r.bfreg_index, bfreg_index))?;
+        user.data.reply::<abi::CreateQpResp>(|reply| {
+            reply.mandatory(|r| &mut r.bfreg_index, bfreg_index)
+        })?;
         let qp = if init.kind == QpType::RawPacket {
             let domain = user.context.transport_domain.as_ref().ok_or(EOPNOTSUPP)?;
-            mlx5::Qp::new_sq(&self.hw, &self.owners, (context, domain), &pages, init.handle.clone())?
+            mlx5::Qp::new_sq(
+                &self.hw,
+                &self.owners,
+                (context, domain),
+                &pages,
+                init.handle.clone(),
+            )?
         } else {
             self.new_qp(init, context, &pages)?
         };
-        Ok(Parts { attachments: None, qp, backing: Backing::User { _memory: memory } })
+        Ok(Parts {
+            attachments: None,
+            qp,
+            backing: Backing::User { _memory: memory },
+        })
     }
 
-    fn kernel_qp(&self, init: &QpInit<'_, Self>, (setup, context): (&mut QpSetup, &mut QpContext)) -> Result<Parts> {
+    fn kernel_qp(
+        &self,
+        init: &QpInit<'_, Self>,
+        (setup, context): (&mut QpSetup, &mut QpContext),
+    ) -> Result<Parts> {
         let (sends, receives) = init.send_cq.zip(init.recv_cq).ok_or(EINVAL)?;
         let (sends, receives) = (sends.poller()?, receives.poller()?);
-        let srq = init.srq.map(|srq| srq.queue().cloned().ok_or(EINVAL)).transpose()?;
+        let srq = init
+            .srq
+            .map(|srq| srq.queue().cloned().ok_or(EINVAL))
+            .transpose()?;
         let (memory, pages) = qp_memory::allocate(&self.hw, init, (setup, context))?;
-        let KernelMemory { buffer, record, blocks, wqe_size } = memory;
+        let KernelMemory {
+            buffer,
+            record,
+            blocks,
+            wqe_size,
+        } = memory;
 
         // After a failure `buffer` outlives the QP. The card reads no record of a QP in reset.
         let qp = self.new_qp(init, context, &pages)?;
         setup.qpn = qp.qpn();
         let blueflame_size = self.hw.caps.limits.blueflame_size;
-        let sq = Sq::new(setup.qpn, (buffer.clone(), blocks), wqe_size, record.word(SEND_WORD), blueflame_size)?;
+        let sq = Sq::new(
+            setup.qpn,
+            (buffer.clone(), blocks),
+            wqe_size,
+            record.word(SEND_WORD),
+            blueflame_size,
+        )?;
         let rq = CountedRq::new(buffer.clone(), setup.layout.recv, record);
         let queues = WorkQueues::new(setup, (buffer.clone(), sq, rq), srq, init.handle.clone())?;
         Ok(Parts {
@@ -259,16 +318,19 @@ impl Mlx5Device {
 }
 
 impl QueuePairs for Mlx5Device {
-    type Qp = KBox<Qp>;
+    type Qp = Pin<KBox<Qp>>;
 
-    fn create_qp(&self, init: QpInit<'_, Self>, user: Option<User<'_>>) -> Result<(Self::Qp, u32, QpCap)> {
+    fn create_qp(
+        &self,
+        init: QpInit<'_, Self>,
+        user: Option<User<'_>>,
+    ) -> Result<(Self::Qp, u32, QpCap)> {
         self.check_kind(&init, user.is_some())?;
         let mut setup = self.setup(&init, user.is_some())?;
         let mut context = qp_context::new_context(&self.hw, &setup)?;
         if let Some(placeholders) = &self.placeholders {
             placeholders.fill(&mut context, &setup)?;
         }
-        let history = KBox::pin_init(new_mutex!(QpHistory::new(&setup)), GFP_KERNEL)?;
 
         let described = (&mut setup, &mut context);
         let parts = match (init.kind, &user) {
@@ -281,14 +343,19 @@ impl QueuePairs for Mlx5Device {
             (_, None) => self.kernel_qp(&init, described)?,
         };
         setup.qpn = parts.qp.qpn();
-        let qp = Qp {
-            history,
+        let qp = pin_init!(Qp {
+            history <- new_mutex!(QpHistory::new(&setup)),
+            groups <- new_mutex!(KVec::new()),
             setup,
             record: context.record,
             parts,
             hw: self.hw.clone(),
-        };
-        Ok((KBox::new(qp, GFP_KERNEL)?, setup.shown_qpn(), setup.cap()))
+        });
+        Ok((
+            KBox::pin_init(qp, GFP_KERNEL)?,
+            setup.shown_qpn(),
+            setup.cap(),
+        ))
     }
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result {
@@ -305,17 +372,31 @@ impl QueuePairs for Mlx5Device {
     }
 
     fn post_recv(&self, qp: &Self::Qp, requests: &mut RecvList<'_>) -> Result {
-        qp.queues()?.post_recv(&self.hw.doorbells, &self.events.flusher, requests)
+        qp.queues()?
+            .post_recv(&self.hw.doorbells, &self.events.flusher, requests)
     }
 
     fn attach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
-        match qp.setup.kind {
-            QpType::Ud => qp.parts.qp.attach(*gid),
-            _ => Err(EOPNOTSUPP),
+        if qp.setup.kind != QpType::Ud {
+            return Err(EOPNOTSUPP);
         }
+        let mut groups = qp.groups.lock();
+        groups.reserve(1, GFP_KERNEL)?;
+        if !groups.contains(gid) {
+            qp.parts.qp.attach(*gid)?;
+        }
+        Ok(groups.push(*gid, GFP_KERNEL)?)
     }
 
     fn detach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
-        qp.parts.qp.detach(*gid)
+        let mut groups = qp.groups.lock();
+        let last = groups
+            .iter()
+            .rposition(|group| group == gid)
+            .ok_or(EINVAL)?;
+        if !groups.iter().take(last).any(|group| group == gid) {
+            qp.parts.qp.detach(*gid)?;
+        }
+        groups.remove(last).map(drop).map_err(|_| EINVAL)
     }
 }

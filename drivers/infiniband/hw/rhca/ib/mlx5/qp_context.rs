@@ -21,7 +21,10 @@ use crate::{
 };
 use prm::{
     cmd::Opcode as Step,
-    mlx5::{self as hw, AddressPath, Opcode, QpContext, QpOptions, QpParameters, ReceiveQueueType, Service},
+    mlx5::{
+        self as hw, AddressPath, Opcode, QpContext, QpOptions, QpParameters, ReceiveQueueType,
+        Service,
+    },
     qp::{CommonContext, Migration},
 };
 use rdma::{
@@ -76,14 +79,31 @@ impl Placeholders {
             };
             Ok(device.create_srq(init, None)?.0)
         };
-        let xrc_srq = xrcds.as_ref().map(|[xrcd, _]| new_srq(Some((xrcd, &cq)))).transpose()?;
-        Ok(Self { srq: new_srq(None)?, xrc_srq, cq, pd, xrcds })
+        let xrc_srq = xrcds
+            .as_ref()
+            .map(|[xrcd, _]| new_srq(Some((xrcd, &cq))))
+            .transpose()?;
+        Ok(Self {
+            srq: new_srq(None)?,
+            xrc_srq,
+            cq,
+            pd,
+            xrcds,
+        })
     }
 
     /// Fills in what a new QP's `context` says of its SRQ and its XRC domain.
     pub(super) fn fill(&self, context: &mut QpContext, setup: &QpSetup) -> Result {
-        let [with_srq, without] = self.xrcds.as_ref().map_or([0; 2], |both| both.each_ref().map(|xrcd| xrcd.number));
-        let xrc_srq = || self.xrc_srq.as_ref().map(|srq| srq.srq.srqn()).ok_or(EOPNOTSUPP);
+        let [with_srq, without] = self
+            .xrcds
+            .as_ref()
+            .map_or([0; 2], |both| both.each_ref().map(|xrcd| xrcd.number));
+        let xrc_srq = || {
+            self.xrc_srq
+                .as_ref()
+                .map(|srq| srq.srq.srqn())
+                .ok_or(EOPNOTSUPP)
+        };
         (context.rq_type, context.xrcd, context.srqn) = match (setup.kind, setup.srqn) {
             (QpType::XrcTarget, _) => (ReceiveQueueType::SRQ, setup.xrcdn, xrc_srq()?),
             (QpType::XrcInitiator, _) => (ReceiveQueueType::SRQ, without, xrc_srq()?),
@@ -189,7 +209,11 @@ fn message_sizes(hw: &Mlx5, t: &Transition<'_>) -> Result<(u8, u8)> {
 }
 
 /// The command of a transition. `record` is the DMA address of the QP's doorbell record.
-pub(super) fn transition(hw: &Mlx5, t: &Transition<'_>, record: u64) -> Result<(Opcode, QpParameters)> {
+pub(super) fn transition(
+    hw: &Mlx5,
+    t: &Transition<'_>,
+    record: u64,
+) -> Result<(Opcode, QpParameters)> {
     let (setup, (mtu, log_max_message)) = (t.setup, message_sizes(hw, t)?);
     let common = t.context(0, mtu, log_max_message);
     let (mut primary, alternate) = t.paths();
@@ -211,7 +235,11 @@ pub(super) fn transition(hw: &Mlx5, t: &Transition<'_>, record: u64) -> Result<(
         retry_count: common.retry_count,
         rnr_retry: t.attr.rnr_retry.unwrap_or(0),
         next_send_psn: common.next_send_psn,
-        send_cqn: if setup.kind == QpType::XrcTarget { 0 } else { setup.send_cqn },
+        send_cqn: if setup.kind == QpType::XrcTarget {
+            0
+        } else {
+            setup.send_cqn
+        },
         log_max_responder: common.log_max_responder,
         remote_read: common.remote_read,
         remote_write: common.remote_write,
@@ -226,11 +254,21 @@ pub(super) fn transition(hw: &Mlx5, t: &Transition<'_>, record: u64) -> Result<(
         context.atomic_mode = hw.caps.atomic_mode().ok_or(EOPNOTSUPP)?;
     }
     if t.opcode == Step::RST2INIT_QP {
-        context.record = if setup.layout.recv.count > 0 { record } else { 0 };
+        context.record = if setup.layout.recv.count > 0 {
+            record
+        } else {
+            0
+        };
         context.counter_set = hw.counter_set.as_ref().map_or(0, |set| set.number as u8);
         context.reserved_lkey = setup.privileged;
     }
-    Ok((opcode(t.opcode)?, QpParameters { options: options(t), context }))
+    Ok((
+        opcode(t.opcode)?,
+        QpParameters {
+            options: options(t),
+            context,
+        },
+    ))
 }
 
 /// What a query reports for a `path`. One that has no port has no address.
@@ -275,7 +313,10 @@ pub(super) fn attributes(ports: &Ports<Mlx5>, context: &QpContext) -> Result<QpA
         qkey: context.qkey,
         ..Default::default()
     };
-    let (primary, alternate) = (reported_path(ports, &context.primary), reported_path(ports, &context.alternate));
+    let (primary, alternate) = (
+        reported_path(ports, &context.primary),
+        reported_path(ports, &context.alternate),
+    );
     Ok(QpAttr {
         port: Some(context.primary.port),
         rnr_retry: Some(context.rnr_retry),

@@ -47,6 +47,13 @@ fn has_rq(init: &QpInit<'_, Mlx5Device>) -> bool {
     !is_xrc && init.srq.is_none() && init.cap.max_recv_wr > 0
 }
 
+fn check_sizes(caps: &Capabilities, cap: &QpCap, max_send_sge: u32) -> Result {
+    let fits = cap.max_send_wr.max(cap.max_recv_wr) <= caps.limits.queue_size
+        && cap.max_send_sge <= max_send_sge
+        && cap.max_recv_sge <= max_recv_sge(caps);
+    fits.then_some(()).ok_or(EINVAL)
+}
+
 /// A receive queue of `count` WQEs that have `1 << shift` bytes, if the card can have that.
 fn receive_queue(caps: &Capabilities, count: u32, shift: u32) -> Result<WqLayout> {
     let size = 1u32.checked_shl(shift).ok_or(EINVAL)?;
@@ -106,13 +113,22 @@ pub(super) fn pin(
     user: &User<'_>,
     (setup, context): (&mut QpSetup, &mut QpContext),
 ) -> Result<(UserMemory, PageList)> {
-    let abi::CreateQp { head: offer, sq_buf_addr } = user.data.read()?;
+    let abi::CreateQp {
+        head: offer,
+        sq_buf_addr,
+    } = user.data.read()?;
     let is_raw = init.kind == QpType::RawPacket;
     let known = abi::QP_SIGNATURE | abi::QP_SCATTER_CQE | abi::QP_ALLOW_SCATTER_CQE;
     if offer.flags & !known != 0 || (is_raw && (has_rq(init) || offer.sq_wqe_count == 0)) {
         return Err(EOPNOTSUPP);
     }
 
+    // libmlx5 fills a WQE with as many entries, or as much inline data, as it has room for.
+    let wqe_size = hw.caps.limits.send_wqe_size;
+    check_sizes(&hw.caps, &init.cap, wqe_size / WQE_UNIT)?;
+    if init.cap.max_inline_data > wqe_size {
+        return Err(EINVAL);
+    }
     let recv = match (has_rq(init), offer.rq_wqe_count) {
         (true, count) => receive_queue(&hw.caps, count, offer.rq_wqe_shift)?,
         (false, 0) => WqLayout::default(),
@@ -127,10 +143,19 @@ pub(super) fn pin(
     }
 
     // libmlx5 works out what the send queue holds, so what it asked for is reported back.
-    let QpCap { max_send_wr: max_wr, max_send_sge: max_sge, max_inline_data, .. } = init.cap;
+    let QpCap {
+        max_send_wr: max_wr,
+        max_send_sge: max_sge,
+        max_inline_data,
+        ..
+    } = init.cap;
     setup.max_inline = max_inline_data;
     setup.layout = QpLayout {
-        send: WqLayout { max_wr, max_sge, ..blocks },
+        send: WqLayout {
+            max_wr,
+            max_sge,
+            ..blocks
+        },
         recv: WqLayout {
             // A signature takes the place of one entry.
             max_sge: recv.max_sge.saturating_sub(context.wq_signature.into()),
@@ -138,13 +163,23 @@ pub(super) fn pin(
         },
     };
 
-    let place = (if is_raw { sq_buf_addr } else { offer.buf_addr }, blocks.end().into());
+    let place = (
+        if is_raw { sq_buf_addr } else { offer.buf_addr },
+        blocks.end().into(),
+    );
     let pinned = (place.1 > 0).then(|| pin_ring(hw, user, place, Access::NONE));
     let (_ring, pages) = pinned.transpose()?.unzip();
     let (_record, record) = pin_record(hw, user, offer.db_addr)?;
     let register = user.context.take_register()?;
     (context.record, context.uar) = (record, register.uar);
-    Ok((UserMemory { _ring, _record, register }, pages.unwrap_or_default()))
+    Ok((
+        UserMemory {
+            _ring,
+            _record,
+            register,
+        },
+        pages.unwrap_or_default(),
+    ))
 }
 
 /// Allocates the memory of a kernel QP, and describes it in `setup` and `context`.
@@ -154,17 +189,15 @@ pub(super) fn allocate(
     (setup, context): (&mut QpSetup, &mut QpContext),
 ) -> Result<(KernelMemory, PageList)> {
     let (caps, cap) = (&hw.caps, &init.cap);
-    if cap.max_send_wr.max(cap.max_recv_wr) > caps.limits.queue_size
-        || cap.max_send_sge > max_send_sge(caps)
-        || cap.max_recv_sge > max_recv_sge(caps)
-    {
-        return Err(EINVAL);
-    }
+    check_sizes(caps, cap, max_send_sge(caps))?;
 
     let mut recv = WqLayout::default();
     if has_rq(init) {
         let size = cap.max_recv_sge.next_power_of_two() * WQE_UNIT;
-        let count = cap.max_recv_wr.next_power_of_two().max(SEND_BLOCK_SIZE as u32 / size);
+        let count = cap
+            .max_recv_wr
+            .next_power_of_two()
+            .max(SEND_BLOCK_SIZE as u32 / size);
         recv = receive_queue(caps, count, size.trailing_zeros())?;
     }
 
@@ -190,5 +223,13 @@ pub(super) fn allocate(
     describe(context, &blocks, &recv);
     (context.record, context.uar) = (record.dma_address()?, hw.uar.number());
     (context.fast_register, context.reserved_lkey) = (true, true);
-    Ok((KernelMemory { buffer, record, blocks, wqe_size }, pages))
+    Ok((
+        KernelMemory {
+            buffer,
+            record,
+            blocks,
+            wqe_size,
+        },
+        pages,
+    ))
 }

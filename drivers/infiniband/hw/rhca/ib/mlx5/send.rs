@@ -18,7 +18,10 @@ use crate::{
     queue::{CONTROL_SIZE, WQE_UNIT},
 };
 use prm::{
-    mlx5::{self as hw, AddressVector, ControlSegment, EthernetSegment, Fence, MkeyContext, MkeyMask, UmrControl},
+    mlx5::{
+        self as hw, AddressVector, ControlSegment, EthernetSegment, Fence, MkeyContext, MkeyMask,
+        UmrControl,
+    },
     wqe::{AtomicSegment, DataSegment, RemoteSegment, SendOpcode},
 };
 use rdma::{
@@ -33,7 +36,8 @@ const LSO_HEADER_ROOM: usize = 128;
 /// A list of pages that is no longer lies in its UMR.
 const MAX_INLINE_LIST: usize = hw::TRANSLATION_ALIGN;
 /// The longest UMR.
-const UMR_SIZE: usize = CONTROL_SIZE as usize + UmrControl::SIZE + MkeyContext::SIZE + MAX_INLINE_LIST;
+const UMR_SIZE: usize =
+    CONTROL_SIZE as usize + UmrControl::SIZE + MkeyContext::SIZE + MAX_INLINE_LIST;
 /// The bytes of the headers that lie in an Ethernet segment.
 const HEADER_START: usize = EthernetSegment::SIZE - hw::INLINE_HEADERS;
 
@@ -44,13 +48,15 @@ pub(super) fn wqe_size(setup: &QpSetup, max_sge: u32) -> u32 {
     let (segments, least) = match setup.kind {
         QpType::Rc => (RemoteSegment::SIZE + AtomicSegment::SIZE, UMR_SIZE),
         QpType::Uc => (RemoteSegment::SIZE, UMR_SIZE),
-        _ if setup.flags.has(CreateFlags::LSO) => {
-            (AddressVector::SIZE + hw::IPOIB_PADDING + EthernetSegment::SIZE + LSO_HEADER_ROOM, 0)
-        }
+        _ if setup.flags.has(CreateFlags::LSO) => (
+            AddressVector::SIZE + hw::IPOIB_PADDING + EthernetSegment::SIZE + LSO_HEADER_ROOM,
+            0,
+        ),
         _ => (AddressVector::SIZE, 0),
     };
     let size = CONTROL_SIZE + segments as u32 + max_sge * WQE_UNIT;
-    size.max(least as u32).next_multiple_of(hw::SEND_BLOCK_SIZE as u32)
+    size.max(least as u32)
+        .next_multiple_of(hw::SEND_BLOCK_SIZE as u32)
 }
 
 /// Writes what an IPoIB QP has after the address vector. Returns the opcode of an LSO send.
@@ -75,8 +81,15 @@ fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result<Option<Se
     out.end_segment(rest).map(|()| Some(SendOpcode::LSO))
 }
 
-fn put_registration(out: &mut Writer<'_>, caps: &Capabilities, region: &Registration<'_, Mr>) -> Result {
-    let (pages, atomic) = (region.mr.fast_pages()?, region.access.has(Access::REMOTE_ATOMIC));
+fn put_registration(
+    out: &mut Writer<'_>,
+    caps: &Capabilities,
+    region: &Registration<'_, Mr>,
+) -> Result {
+    let (pages, atomic) = (
+        region.mr.fast_pages()?,
+        region.access.has(Access::REMOTE_ATOMIC),
+    );
     if atomic && caps.general.atomic && caps.general.fixed_atomic_access {
         return Err(EINVAL);
     }
@@ -119,7 +132,9 @@ fn put_registration(out: &mut Writer<'_>, caps: &Capabilities, region: &Registra
 
     if inline {
         let mut list = [0; MAX_INLINE_LIST];
-        pages.memory.read(0, list.get_mut(..pages.size()).ok_or(EINVAL)?)?;
+        pages
+            .memory
+            .read(0, list.get_mut(..pages.size()).ok_or(EINVAL)?)?;
         return out.bytes(&list);
     }
     out.put(&DataSegment {
@@ -131,9 +146,19 @@ fn put_registration(out: &mut Writer<'_>, caps: &Capabilities, region: &Registra
 }
 
 fn put_invalidation(out: &mut Writer<'_>) -> Result {
-    let mask = MkeyMask { free: true, ..Default::default() };
-    out.put(&UmrControl { inline: true, mask, ..Default::default() })?;
-    out.put(&MkeyContext { free: true, ..Default::default() })
+    let mask = MkeyMask {
+        free: true,
+        ..Default::default()
+    };
+    out.put(&UmrControl {
+        inline: true,
+        mask,
+        ..Default::default()
+    })?;
+    out.put(&MkeyContext {
+        free: true,
+        ..Default::default()
+    })
 }
 
 /// What a WQE must wait for. The one after a registration may use its key.
@@ -156,10 +181,19 @@ fn fence(caps: &Capabilities, sq: &Sq, request: &Request<'_>) -> Fence {
 
 /// Writes all of the next WQE but its first eight bytes.
 #[inline(always)]
-fn write_wqe(caps: &Capabilities, sq: &Sq, setup: &QpSetup, request: &Request<'_>) -> Result<Summary> {
+fn write_wqe(
+    caps: &Capabilities,
+    sq: &Sq,
+    setup: &QpSetup,
+    request: &Request<'_>,
+) -> Result<Summary> {
     let (mut out, mut segmenting) = (sq.writer(), None);
     if let Some(to) = &request.destination {
-        out.put(&AddressVector { qkey: to.qkey, qpn: to.qpn, ..to.ah.vector })?;
+        out.put(&AddressVector {
+            qkey: to.qkey,
+            qpn: to.qpn,
+            ..to.ah.vector
+        })?;
         if setup.flags.has(CreateFlags::LSO) {
             segmenting = put_offloads(&mut out, request)?;
         }
@@ -167,7 +201,9 @@ fn write_wqe(caps: &Capabilities, sq: &Sq, setup: &QpSetup, request: &Request<'_
     let (opcode, immediate) = match (&request.operation, segmenting) {
         (_, Some(opcode)) => (opcode, 0),
         (Operation::SendInvalidate(key), _) => (SendOpcode::SEND_INVALIDATE, *key),
-        (Operation::Register(region), _) => put_registration(&mut out, caps, region).map(|()| (hw::UMR, region.key))?,
+        (Operation::Register(region), _) => {
+            put_registration(&mut out, caps, region).map(|()| (hw::UMR, region.key))?
+        }
         (Operation::Invalidate(key), _) => put_invalidation(&mut out).map(|()| (hw::UMR, *key))?,
         (operation, _) => put_operation(&mut out, operation)?,
     };
@@ -178,7 +214,11 @@ fn write_wqe(caps: &Capabilities, sq: &Sq, setup: &QpSetup, request: &Request<'_
     let is_signaled = setup.signal_all || request.flags.has(SendFlags::SIGNALED);
     let control = ControlSegment {
         fence: fence(caps, sq, request),
-        completion: if is_signaled { hw::CQE_ALWAYS } else { hw::CQE_ON_ERROR },
+        completion: if is_signaled {
+            hw::CQE_ALWAYS
+        } else {
+            hw::CQE_ON_ERROR
+        },
         solicited: request.flags.has(SendFlags::SOLICITED),
         immediate,
         ..Default::default()
@@ -191,16 +231,29 @@ fn write_wqe(caps: &Capabilities, sq: &Sq, setup: &QpSetup, request: &Request<'_
     })
 }
 
-pub(super) fn post(device: &Mlx5Device, queues: &WorkQueues<Mlx5>, requests: &mut SendList<'_, Mlx5Device>) -> Result {
+pub(super) fn post(
+    device: &Mlx5Device,
+    queues: &WorkQueues<Mlx5>,
+    requests: &mut SendList<'_, Mlx5Device>,
+) -> Result {
     let (hw, setup) = (&*device.hw, &queues.setup);
     if setup.kind == QpType::Smi && !device.node.has_smi {
         // The list names the request that it gave last as the bad one.
         return requests.next().map_or(Ok(()), |_| Err(EPERM));
     }
-    queues.post_send(&hw.doorbells, &device.events.flusher, requests, |(), _, request, _| {
-        if let Some(to) = request.destination.as_ref().filter(|_| setup.kind.is_special()) {
-            to.ah.admit_mad(hw.state(), setup.kind)?;
-        }
-        write_wqe(&hw.caps, &queues.sq, setup, request)
-    })
+    queues.post_send(
+        &hw.doorbells,
+        &device.events.flusher,
+        requests,
+        |(), _, request, _| {
+            if let Some(to) = request
+                .destination
+                .as_ref()
+                .filter(|_| setup.kind.is_special())
+            {
+                to.ah.admit_mad(hw.state(), setup.kind)?;
+            }
+            write_wqe(&hw.caps, &queues.sq, setup, request)
+        },
+    )
 }

@@ -54,7 +54,9 @@ impl Srq {
 impl Mlx5Device {
     /// Takes the memory that a process offers, and completes the `request`.
     fn user_srq(&self, request: &mut SrqRequest, user: &User<'_>) -> Result<(Backing, PageList)> {
-        let offer: abi::CreateSrq = user.data.read_at_least(offset_of!(abi::CreateSrq, reserved0))?;
+        let offer: abi::CreateSrq = user
+            .data
+            .read_at_least(offset_of!(abi::CreateSrq, reserved0))?;
         if offer.flags & !abi::SRQ_SIGNATURE != 0 || offer.reserved0 != 0 || offer.reserved1 != 0 {
             return Err(EINVAL);
         }
@@ -86,7 +88,11 @@ impl SharedQueues for Mlx5Device {
         self.hw.alloc(Kind::Xrcd)
     }
 
-    fn create_srq(&self, init: SrqInit<'_, Self>, user: Option<User<'_>>) -> Result<(Srq, u32, SrqAttr)> {
+    fn create_srq(
+        &self,
+        init: SrqInit<'_, Self>,
+        user: Option<User<'_>>,
+    ) -> Result<(Srq, u32, SrqAttr)> {
         let caps = &self.hw.caps;
         if init.max_wr >= caps.limits.srq_size || init.max_sge > max_srq_sge(caps) {
             return Err(EINVAL);

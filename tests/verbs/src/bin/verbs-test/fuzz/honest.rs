@@ -2,6 +2,7 @@
 
 //! Valid commands about the objects that a context has.
 
+use crate::offer::{self, Offer};
 use crate::rig::{masks, FULL_ACCESS, PORT};
 use verbs::abi::*;
 use verbs::sys::IBV_SRQ_LIMIT;
@@ -44,7 +45,7 @@ impl Verb {
     /// Those that a card has, in an order in which each can succeed.
     pub fn all(dialect: Dialect) -> Vec<Self> {
         use {Kind::*, Verb::*};
-        let connectx = |verbs: &'static [Self]| verbs.iter().filter(|_| dialect == Dialect::Mlx4);
+        let connectx = |verbs: &'static [Self]| verbs.iter().filter(|_| !dialect.is_infinihost());
         let mut all = Vec::from([Pd, Mr, Cq, Qp, Srq].map(Create));
         all.extend(connectx(&[
             Create(Mw),
@@ -127,26 +128,24 @@ impl Objects {
 
     /// `None` if an object that the verb needs is missing.
     pub fn call(&self, verb: Verb, dialect: Dialect) -> Option<Call> {
-        let mlx4 = dialect == Dialect::Mlx4;
-        let either = |mthca: &[u8], other: &[u8]| if mlx4 { other } else { mthca }.to_vec();
-        // A queue's memory, as a region for InfiniHost and as an address for ConnectX.
         let region = || self.pick(Kind::Mr);
         let (buf_addr, index) = (
             queue_address(),
             fastrand::u32(..RECORD_PAGES as u32 * 256) * 2,
         );
-        let db_page = ARENA.start + u64::from(index / 512) * PAGE as u64;
-        let db_addr = ARENA.start + u64::from(index) * 8;
-        let srq_data = |lkey| {
-            let mthca = mthca_create_srq {
-                lkey,
-                db_index: index,
-                db_page,
-            };
-            either(
-                mthca.bytes(),
-                mlx4_ib_create_srq { buf_addr, db_addr }.bytes(),
-            )
+        let record = ARENA.start + u64::from(index) * 8;
+        let offer = |lkey, pdn| Offer {
+            pdn,
+            lkey,
+            buffer: buf_addr,
+            doorbell: if dialect.is_infinihost() {
+                record & !(PAGE as u64 - 1)
+            } else {
+                record
+            },
+            doorbell_index: index,
+            log_blocks: 6,
+            log_stride: 7,
         };
         // The reply's address, then a handle.
         let about = |object: Object| [0, u64::from(object.handle)].map(u64::to_ne_bytes).concat();
@@ -163,7 +162,7 @@ impl Objects {
                     access_flags: FULL_ACCESS,
                     ..Default::default()
                 };
-                let data = either(mthca_reg_mr::default().bytes(), &[]);
+                let data = offer::region(dialect);
                 (
                     IB_USER_VERBS_CMD_REG_MR,
                     request.bytes().into(),
@@ -192,18 +191,8 @@ impl Objects {
                     comp_channel: -1,
                     ..Default::default()
                 };
-                let mthca = mthca_create_cq {
-                    lkey: region.number,
-                    pdn: pds.iter().find(|pd| pd.handle == region.pd)?.number,
-                    arm_db_page: db_page,
-                    set_db_page: db_page,
-                    arm_db_index: index,
-                    set_db_index: index + 1,
-                };
-                let data = either(
-                    mthca.bytes(),
-                    mlx4_ib_create_cq { buf_addr, db_addr }.bytes(),
-                );
+                let pdn = pds.iter().find(|pd| pd.handle == region.pd)?.number;
+                let data = offer(region.number, pdn).cq(dialect);
                 (
                     IB_USER_VERBS_CMD_CREATE_CQ,
                     request.bytes().into(),
@@ -233,27 +222,12 @@ impl Objects {
                     } as u8,
                     ..Default::default()
                 };
-                let mthca = mthca_create_qp {
-                    lkey: region.number,
-                    reserved: 0,
-                    sq_db_page: db_page,
-                    rq_db_page: db_page,
-                    sq_db_index: index,
-                    rq_db_index: index + 1,
-                };
-                let other = mlx4_ib_create_qp {
-                    buf_addr,
-                    db_addr,
-                    log_sq_bb_count: 6,
-                    log_sq_stride: 7,
-                    ..Default::default()
-                };
-                let data = either(mthca.bytes(), other.bytes());
+                let data = offer(region.number, 0).qp(dialect, request.max_recv_wr);
                 (
                     IB_USER_VERBS_CMD_CREATE_QP,
                     request.bytes().into(),
                     data,
-                    [32, 0],
+                    [32, offer::qp_reply(dialect)],
                 )
             }
             Verb::Create(Kind::Srq) => {
@@ -264,7 +238,7 @@ impl Objects {
                     max_sge: 1,
                     ..Default::default()
                 };
-                let data = srq_data(region.number);
+                let data = offer(region.number, 0).srq(dialect);
                 (
                     IB_USER_VERBS_CMD_CREATE_SRQ,
                     request.bytes().into(),
@@ -285,7 +259,7 @@ impl Objects {
                 (
                     IB_USER_VERBS_CMD_CREATE_XSRQ,
                     request.bytes().into(),
-                    srq_data(0),
+                    offer(0, 0).srq(dialect),
                     [16, 8],
                 )
             }
@@ -340,11 +314,7 @@ impl Objects {
                     cqe: fastrand::u32(64..128),
                     ..Default::default()
                 };
-                let mthca = mthca_resize_cq {
-                    lkey: region()?.number,
-                    reserved: 0,
-                };
-                let data = either(mthca.bytes(), buf_addr.bytes());
+                let data = offer(region()?.number, 0).resized_cq(dialect);
                 (
                     IB_USER_VERBS_CMD_RESIZE_CQ,
                     request.bytes().into(),
