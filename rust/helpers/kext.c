@@ -42,9 +42,15 @@ void rust_helper_init_delayed_work(struct delayed_work *work, work_func_t func,
 	__INIT_WORK_KEY(&work->work, func, 0, key);
 }
 
-void rust_helper_queue_long_work(struct delayed_work *work, unsigned long delay)
+struct workqueue_struct *rust_helper_alloc_reclaim_workqueue(const char *name)
 {
-	queue_delayed_work(system_dfl_long_wq, work, delay);
+	return alloc_ordered_workqueue("%s", WQ_MEM_RECLAIM, name);
+}
+
+void rust_helper_queue_long_work(struct workqueue_struct *own, struct delayed_work *work,
+				 unsigned long delay)
+{
+	queue_delayed_work(own ?: system_dfl_long_wq, work, delay);
 }
 
 void rust_helper_sema_init(struct semaphore *semaphore, int count)

@@ -22,16 +22,18 @@ pub trait Task: Send + Sync + 'static {
 ///
 /// # Invariants
 ///
-/// `work` is initialised, with `Work::run` as its function.
+/// `work` is initialised, with `Work::run` as its function. `queue` is null, or a workqueue that
+/// only this value has.
 #[pin_data(PinnedDrop)]
 pub struct Work<T: Task> {
     #[pin]
     work: Opaque<bindings::delayed_work>,
     #[pin]
     task: T,
+    queue: *mut bindings::workqueue_struct,
 }
 
-// SAFETY: A `delayed_work` belongs to no thread, and the task is `Send`.
+// SAFETY: A `delayed_work` and a workqueue belong to no thread, and the task is `Send`.
 unsafe impl<T: Task> Send for Work<T> {}
 
 // SAFETY: The workqueue functions can run concurrently, and the task is `Sync`.
@@ -45,9 +47,23 @@ impl<T: Task> Work<T> {
             bindings::init_delayed_work(slot, Some(Self::run), key.as_ptr().cast());
         };
         KBox::pin_init(
-            pin_init!(Self { work <- Opaque::ffi_init(init), task <- task }),
+            pin_init!(Self { work <- Opaque::ffi_init(init), task <- task, queue: core::ptr::null_mut() }),
             GFP_KERNEL,
         )
+    }
+
+    /// As [`Self::new`], with a thread called `name` in reserve, so that it runs with no free memory.
+    pub fn for_reclaim(
+        name: &CStr,
+        task: impl PinInit<T>,
+        key: Pin<&'static LockClassKey>,
+    ) -> Result<Pin<KBox<Self>>> {
+        let mut this = Self::new(task, key)?;
+        // SAFETY: `name` is a C string, which is copied.
+        let queue = unsafe { bindings::alloc_reclaim_workqueue(name.as_char_ptr()) };
+        // INVARIANT: The queue is new, and the work has never been scheduled on another.
+        *this.as_mut().project().queue = queue;
+        (!queue.is_null()).then_some(this).ok_or(ENOMEM)
     }
 
     /// The task.
@@ -59,7 +75,7 @@ impl<T: Task> Work<T> {
     pub fn schedule(&self, delay: Delta) {
         let jiffies = msecs_to_jiffies(delay.as_millis().try_into().unwrap_or(0));
         // SAFETY: By the type invariant. `drop` cancels the work before it goes.
-        unsafe { bindings::queue_long_work(self.work.get(), jiffies) };
+        unsafe { bindings::queue_long_work(self.queue, self.work.get(), jiffies) };
     }
 
     /// Waits for a run, and lets no other start. The task must not call it.
@@ -85,5 +101,9 @@ impl<T: Task> Work<T> {
 impl<T: Task> PinnedDrop for Work<T> {
     fn drop(self: Pin<&mut Self>) {
         self.disable();
+        if !self.queue.is_null() {
+            // SAFETY: By the type invariant, and its only work can no longer be queued.
+            unsafe { bindings::destroy_workqueue(self.queue) };
+        }
     }
 }

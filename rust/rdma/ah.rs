@@ -47,6 +47,8 @@ impl Rate {
     pub const GBPS_200: Self = Self(bindings::IB_RATE_200_GBPS as u8);
     /// 400 Gb/s.
     pub const GBPS_400: Self = Self(bindings::IB_RATE_400_GBPS as u8);
+    /// 800 Gb/s.
+    pub const GBPS_800: Self = Self(bindings::IB_RATE_800_GBPS as u8);
 
     /// The rate as a multiple of 2.5 Gb/s, if it is a known one.
     pub fn multiple(self) -> Option<u32> {

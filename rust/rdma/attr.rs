@@ -200,6 +200,8 @@ mirror! {
         pkey_tbl_len: u16,
         /// The capability mask.
         port_cap_flags: u32,
+        /// Its extension.
+        port_cap_flags2: u16,
         /// The longest message.
         max_msg_sz: u32,
         /// P_Key violations.

@@ -62,7 +62,7 @@ pub fn cases(card: &str) -> Vec<Case> {
         (&["time-stamps"], card == "connectx3" || mlx5, false),
         (&["wall-clock"], mlx5, false),
         (&["absurd-sizes", "two-lids", "unused-input"], true, true),
-        (&["xrc-targets"], connectx, true),
+        (&["xrc-targets", "forked-doorbells"], connectx, true),
         (&["foreign-objects"], !connectx, true),
         (&["bad-doorbells"], connectx || mem_free, true),
     ];

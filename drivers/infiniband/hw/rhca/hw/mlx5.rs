@@ -49,6 +49,8 @@ use prm::{
     mlx5 as hw,
 };
 
+/// Firmware may take this long to start.
+const START_TIMEOUT: Delta = Delta::from_secs(120);
 /// The most command slots.
 const MAX_SLOTS: u32 = 8;
 /// The start of BAR 0, which has the initialisation segment and the clock. The UARs follow, and
@@ -73,8 +75,7 @@ pub(crate) struct Mlx5 {
     // In teardown order.
     /// The UAR of the EQs and of the kernel's queues.
     pub(crate) uar: Uar,
-    /// The port's set of queue counters, if the card has any.
-    pub(crate) counter_set: Option<Object>,
+
     objects: Arc<Objects>,
     _watched: Watched,
     _open: Loan<TeardownHca>,
@@ -108,7 +109,7 @@ fn wait_until_ready(state: &CardState) -> Result {
         let readiness: hw::Readiness = segment(&state.card, hw::READINESS)?;
         Ok((!readiness.initializing).then_some(()))
     };
-    poll(state, params::command_timeout(), ready)
+    poll(state, params::command_timeout().max(START_TIMEOUT), ready)
         .map_err(|_| state.card.fail("the firmware does not finish initialising"))
 }
 
@@ -231,9 +232,7 @@ impl Family for Mlx5 {
             records: RecordPool::spaced(MAX_KERNEL_QUEUES, RECORD_STRIDE)?,
             next_variant: Atomic::new(0),
             commands,
-            counter_set: (caps.general.max_counter_sets > 0)
-                .then(|| objects.alloc(Kind::CounterSet))
-                .transpose()?,
+
             uar,
             caps,
             objects,

@@ -23,10 +23,7 @@ mod srq;
 use super::{events::DeviceEvents, ports::Ports, IbFamily};
 use crate::{
     hw::{
-        mlx5::{
-            commands::{QueryAdapter, ReadRegister},
-            Interrupts, Mlx5,
-        },
+        mlx5::{commands::QueryAdapter, Interrupts, Kind, Mlx5, Object},
         Family,
     },
     prelude::*,
@@ -36,7 +33,7 @@ use crate::{
 use clock::ClockPage;
 use core::fmt;
 use port::{Node, PORT};
-use prm::mlx5::{self as hw, Register};
+use prm::mlx5 as hw;
 use qp_context::Placeholders;
 use rdma::{
     attr::Guid,
@@ -56,6 +53,8 @@ pub(crate) struct Mlx5Device {
     // In teardown order.
     /// `None` on Ethernet.
     placeholders: Option<Placeholders>,
+    /// The port's set of queue counters, if the card has any.
+    counter_set: Option<Object>,
     /// `None` if the rate of the clock is not known.
     clock: Option<ClockPage>,
     /// `None` on Ethernet, where no network device brings the port up.
@@ -77,6 +76,9 @@ impl Mlx5Device {
             adapter: hw.engine().run(&QueryAdapter {})?,
             port_change: KBox::pin_init(new_mutex!(()), GFP_KERNEL)?,
             placeholders: None,
+            counter_set: (caps.general.max_counter_sets > 0)
+                .then(|| hw.alloc(Kind::CounterSet))
+                .transpose()?,
             clock: (caps.general.clock_khz != 0)
                 .then(|| ClockPage::new(hw))
                 .transpose()?,
@@ -102,15 +104,12 @@ impl IbFamily for Mlx5 {
         events: &Arc<DeviceEvents>,
     ) -> Result<(Identity, Mlx5Device)> {
         let device = Mlx5Device::new(hw, &interrupts.owners, events)?;
-        let description = ReadRegister {
-            register: Register::NODE_DESCRIPTION,
-            which: hw::NodeDescription::default(),
-        };
+
         let identity = Identity {
             provider: &PROVIDER,
             abi_version: abi::VERSION,
             node_guid: Guid(device.node.guid),
-            node_desc: hw.engine().run(&description)?.text,
+            node_desc: device.description()?,
             ports: device.ports.count(),
             comp_vectors: device.owners.vectors.len().try_into()?,
             local_dma_lkey: 0,
@@ -124,7 +123,7 @@ impl IbFamily for Mlx5 {
             builder = builder.agents();
         }
         builder
-            .counters(false, self.counter_set.is_some())
+            .counters(false, general.max_counter_sets > 0)
             .memory()
             .reregistration(true)
             .completion_queues(general.cq_moderation)

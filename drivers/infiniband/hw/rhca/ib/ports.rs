@@ -249,6 +249,7 @@ impl<F: PortAgent> Ports<F> {
         F::before_query(self, port)?;
         let info = self.port_info(port)?;
         Ok(PortAttr {
+            port_cap_flags2: 0,
             state: info.state.0,
             phys_state: info.physical_state,
             max_mtu: info.mtu_cap,

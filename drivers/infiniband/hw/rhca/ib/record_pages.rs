@@ -7,6 +7,10 @@ use crate::{pci::Card, prelude::*, queue::RECORD_PAGE_SIZE};
 use kernel::rbtree::{RBTree, RBTreeNodeReservation};
 use rdma::umem::Pinner;
 
+/// An address space, and a page's address in it. A child that inherits a context has its own pages at
+/// its parent's addresses. A pinned page keeps its address space, so no other can take that place.
+type Place = (usize, u64);
+
 struct RecordPage {
     _pinned: Pinned,
     dma_address: u64,
@@ -15,9 +19,8 @@ struct RecordPage {
 
 #[pin_data]
 pub(crate) struct RecordPages {
-    /// By their address in the process.
     #[pin]
-    pages: Mutex<RBTree<u64, RecordPage>>,
+    pages: Mutex<RBTree<Place, RecordPage>>,
 }
 
 impl RecordPages {
@@ -38,40 +41,41 @@ impl RecordPages {
             return Err(EINVAL);
         }
         let offset = address % u64::from(RECORD_PAGE_SIZE);
-        let (address, mut pages) = (address - offset, self.pages.lock());
-        if pages.get(&address).is_none() {
+        let space = current!().mm().ok_or(EINVAL)?.as_raw().addr();
+        let (place, mut pages) = ((space, address - offset), self.pages.lock());
+        if pages.get(&place).is_none() {
             let node = RBTreeNodeReservation::new(GFP_KERNEL)?;
-            let (_pinned, dma_address) = Pinned::record_page(card, pinner, address)?;
+            let (_pinned, dma_address) = Pinned::record_page(card, pinner, place.1)?;
             let page = RecordPage {
                 _pinned,
                 dma_address,
                 users: 0,
             };
-            pages.insert(node.into_node(address, page));
+            pages.insert(node.into_node(place, page));
         }
-        let page = pages.get_mut(&address).ok_or(EINVAL)?;
+        let page = pages.get_mut(&place).ok_or(EINVAL)?;
         page.users += 1;
         let owner = self.clone();
-        Ok((UserRecord { owner, address }, page.dma_address + offset))
+        Ok((UserRecord { owner, place }, page.dma_address + offset))
     }
 }
 
 /// Keeps a page of doorbell records pinned.
 pub(crate) struct UserRecord {
     owner: Arc<RecordPages>,
-    address: u64,
+    place: Place,
 }
 
 impl Drop for UserRecord {
     fn drop(&mut self) {
         let mut pages = self.owner.pages.lock();
-        let Some(page) = pages.get_mut(&self.address) else {
+        let Some(page) = pages.get_mut(&self.place) else {
             return;
         };
         page.users -= 1;
         // The process may put other memory at this address now.
         if page.users == 0 {
-            pages.remove(&self.address);
+            pages.remove(&self.place);
         }
     }
 }

@@ -478,3 +478,28 @@ pub fn xrc_targets(options: &Options) -> Result<()> {
     ensure!(each < 1024, "each target took {each} KiB");
     Ok(())
 }
+
+/// A child that inherits a context has its own page of doorbell records at its parent's address.
+pub fn forked(options: &Options) -> Result<()> {
+    extern "C" {
+        fn fork() -> i32;
+        fn wait(status: *mut i32) -> i32;
+    }
+    let user = User::open(options)?;
+    // SAFETY: The program has one thread.
+    if unsafe { fork() } == 0 {
+        // Only the process that has opened a device may write commands to it.
+        user.create_by_ioctl(Kind::Cq, None)?;
+        // One page has the CQEs, and one the record.
+        crate::same!(
+            crate::proc_number("/proc/self/status", "VmPin:")?,
+            2 * PAGE as u64 / 1024
+        );
+        return Ok(());
+    }
+    let mut status = -1;
+    // SAFETY: `status` is writable.
+    unsafe { wait(&mut status) };
+    ensure!(status == 0, "the child failed");
+    Ok(())
+}

@@ -113,6 +113,7 @@ const CASES: &[(&str, Case)] = &[
     ("absurd-sizes", driver_data::sizes),
     ("unused-input", driver_data::unused_input),
     ("xrc-targets", driver_data::xrc_targets),
+    ("forked-doorbells", driver_data::forked),
     ("fuzz", fuzz::calls),
     ("bad-replies", fuzz::bad_replies),
     ("every-verb", fuzz::every_verb),

@@ -10,6 +10,8 @@ use prm::{
     mlx5::{self as hw, AtomicCaps, CapabilityPage, EthernetCaps, GeneralCaps},
 };
 
+/// Each QP that the firmware allows for costs it memory.
+const LOG_MAX_QPS: u8 = 18;
 /// The sizes of atomic operands that a QP's context can name: up to 256 bytes.
 const ATOMIC_SIZES: u16 = 0x1ff;
 
@@ -25,20 +27,39 @@ pub(crate) struct Capabilities {
 /// Reads a `page` if the card `has` it.
 fn read_page<L: Layout>(engine: &Engine, page: CapabilityPage, has: bool) -> Result<L> {
     match has {
-        true => Ok(L::decode(&engine.run(&QueryHcaCap { page })?.0)),
+        true => Ok(L::decode(
+            &engine
+                .run(&QueryHcaCap {
+                    which: page.current(),
+                })?
+                .0,
+        )),
         false => Ok(L::default()),
     }
 }
 
-/// Tells the firmware the size of a page and of the P_Key table, that blocks of commands carry no
-/// signature, and that the results of atomics are wanted in the host's byte order.
+/// Tells the firmware the sizes of a page, a cache line and the tables of P_Keys and QPs; that blocks
+/// of commands carry no signature; and that the results of atomics are wanted in the host's byte order.
 pub(super) fn choose(engine: &Engine) -> Result {
     let page = CapabilityPage::GENERAL;
-    let mut bytes = engine.run(&QueryHcaCap { page })?.0;
+    let most = GeneralCaps::decode(
+        &engine
+            .run(&QueryHcaCap {
+                which: page.maximum(),
+            })?
+            .0,
+    );
+    let mut bytes = engine
+        .run(&QueryHcaCap {
+            which: page.current(),
+        })?
+        .0;
     let general = GeneralCaps {
         command_checksum: hw::CHECKSUM_DISABLED,
         log_uar_page_size: PAGE_SHIFT as u16 - hw::PAGE_SHIFT as u16,
         pkey_table_size: 0,
+        log_max_qps: most.log_max_qps.min(LOG_MAX_QPS),
+        cache_line_128: most.cache_line_128 && kext::system::cache_line_size() >= 128,
         ..GeneralCaps::decode(&bytes)
     };
     general.encode_into(&mut bytes);

@@ -79,8 +79,8 @@ impl CommandQueue {
         Ok(Arc::new(queue, GFP_KERNEL)?)
     }
 
-    /// The outcome of the command with this `token` in `entry`, or `None` while the card has it.
-    fn outcome(&self, entry: usize, token: u16) -> Result<Option<Outcome>> {
+    /// The outcome of the command in `entry`, or `None` while the card has it.
+    fn outcome(&self, entry: usize) -> Result<Option<Outcome>> {
         let (mut bytes, start) = ([0; Entry::SIZE], entry * self.stride);
         self.memory
             .read(start + hw::ENTRY_CONTROL, &mut bytes[hw::ENTRY_CONTROL..])?;
@@ -96,7 +96,6 @@ impl CommandQueue {
         let ReplyHeader { status, syndrome } = ReplyHeader::decode(&output);
         let code = Code::new(status.0, status.name());
         Ok(Some(match (control.delivery, status) {
-            _ if control.token != card_token(token) => Err(Cause::WrongToken),
             (Delivery::BAD_TOKEN, _) => Err(Cause::WrongToken),
             (Delivery::OK, Status::OK) => Ok(u128::from_be_bytes(output) as u64),
             (Delivery::OK, _) => Err(Cause::Syndrome(code, syndrome)),
@@ -117,7 +116,7 @@ impl CommandQueue {
             let Ok(token) = u16::try_from(awaited.load(Acquire)) else {
                 continue;
             };
-            if let Ok(Some(outcome)) = self.outcome(entry, token) {
+            if let Ok(Some(outcome)) = self.outcome(entry) {
                 awaited.store(NOT_AWAITED, Relaxed);
                 engine.complete(token, outcome);
             }
@@ -187,7 +186,7 @@ impl Transport for Entries {
 
     fn poll(&self, _: &Message, ticket: Ticket) -> Result<Option<Outcome>, Cause> {
         let (state, registers) = (&self.queue.state, &self.queue.state.card.registers);
-        match self.queue.outcome(self.first + ticket.slot, ticket.token)? {
+        match self.queue.outcome(self.first + ticket.slot)? {
             None if unless_stopped(state, || registers.read32(hw::REVISION))? == u32::MAX => {
                 Err(Cause::Gone)
             }

@@ -63,8 +63,9 @@ commands! {
         let endianness = hw::HostEndianness { big: cfg!(target_endian = "big") };
         access(inbox, hw::WRITE_REGISTER, Register::HOST_ENDIANNESS, &endianness)?
     };
-    QueryHcaCap { page: CapabilityPage } = QUERY_HCA_CAP -> Boxed<CAPABILITY_PAGE_SIZE>, |c, _| {
-        args(c.page.current(), [0; 8])?
+    /// `which` is a page's maxima, or its current values.
+    QueryHcaCap { which: u16 } = QUERY_HCA_CAP -> Boxed<CAPABILITY_PAGE_SIZE>, |c, _| {
+        args(c.which, [0; 8])?
     };
     SetHcaCap<'a> { page: CapabilityPage, bytes: &'a [u8] } = SET_HCA_CAP -> Done, |c, inbox| {
         inbox.bytes(c.bytes)?;

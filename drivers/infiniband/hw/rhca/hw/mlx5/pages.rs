@@ -5,7 +5,7 @@
 
 use super::commands::{CannotGivePages, GivePages, QueryPages, TakePages, PAGES_AT_ONCE};
 use crate::{
-    cmd::{poll, Cause, Engine},
+    cmd::{poll, Cause, Engine, Failure},
     params,
     prelude::*,
 };
@@ -142,26 +142,36 @@ impl Pages {
         let reply = self.engine.run(&QueryPages { stage })?.0;
         let count = checked::wanted_pages(&hw::Pages::decode(&reply.to_be_bytes()))
             .map_err(|error| self.engine.card().fail(error))?;
-        self.give(count)
+        self.give(count)?
+            .map_err(|refusal| self.engine.report(refusal))
     }
 
-    fn give(&self, count: usize) -> Result {
+    /// The outer error is the host's lack of memory, and the inner one the command's.
+    fn give(&self, count: usize) -> Result<Result<(), Failure>> {
         if count == 0 {
-            return Ok(());
+            return Ok(Ok(()));
         }
         let (mut ledger, mut addresses) = (self.ledger.lock(), KVVec::new());
         let allocate = |size| Buffer::new(&self.engine.card().function, size);
-        let result = ledger.lend(&mut addresses, count, allocate).and_then(|()| {
-            self.engine.run(&GivePages {
-                addresses: &addresses,
-            })
+        let result = ledger.lend(&mut addresses, count, allocate).map(|()| {
+            self.engine
+                .try_run(&GivePages {
+                    addresses: &addresses,
+                })
+                .map(drop)
         });
-        if result.is_err() {
+        if !matches!(result, Ok(Ok(()))) {
             addresses
                 .iter()
                 .try_for_each(|&page| ledger.take_back(page))?;
         }
-        result.map(drop)
+        match result {
+            Ok(Err(Failure {
+                cause: Cause::Driver(error),
+                ..
+            })) => Err(error),
+            result => result,
+        }
     }
 
     /// Takes up to `wanted` pages for as long as some come. Returns whether all came.
@@ -221,6 +231,7 @@ impl Task for Requests {
 
         let count = self.wanted.xchg(0, Relaxed).try_into().unwrap_or(u32::MAX);
         let wanted = checked::wanted_pages(&hw::Pages { function: 0, count });
+        // Firmware refuses pages that it no longer needs, and then wants no other answer.
         if !wanted.is_ok_and(|count| pages.give(count).is_ok()) && !engine.state.is_stopped() {
             engine.card().warn_ratelimited(format_args!(
                 "could not give the firmware {count} more pages"
@@ -242,7 +253,8 @@ impl Pager {
             surplus: Atomic::new(0),
             pages: pages.clone(),
         };
-        Work::new(requests, static_lock_class!()).map(Self)
+        // Storage may need a new QP to write memory back, and the QP may need pages.
+        Work::for_reclaim(c"rhca_pages", requests, static_lock_class!()).map(Self)
     }
 
     /// The firmware wants `count` pages, or below zero has so many to spare. Works in any context.

@@ -25,6 +25,9 @@ const LATER_RATES: [Rate; 6] = [
 
 /// The card's code for `rate`, or for the nearest before it that the card has. 0 is no limit.
 pub(super) fn encode_rate(hw: &Mlx5, rate: Rate) -> u8 {
+    if rate.0 >= Rate::GBPS_800.0 {
+        return 0;
+    }
     let code = |rate: u8| match LATER_RATES.iter().position(|later| later.0 == rate) {
         Some(index) => index as u8 + 1,
         None => rate.saturating_add(STATIC_RATE_OFFSET),

@@ -61,7 +61,7 @@ impl Counters for Mlx5Device {
     }
 
     fn read_counters(&self, _: Scope, out: &mut [u64]) -> Result {
-        let number = self.hw.counter_set.as_ref().ok_or(EOPNOTSUPP)?.number as u8;
+        let number = self.counter_set.as_ref().ok_or(EOPNOTSUPP)?.number as u8;
         let read = || {
             self.hw
                 .engine()

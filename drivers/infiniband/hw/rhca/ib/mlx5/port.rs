@@ -22,7 +22,10 @@ use prm::{
     mad::{MadStatus, NodeInfo, PortInfo, Smp, SmpData, SubnetAttribute, DEFAULT_PKEY},
     mlx5::{self as hw, link_mode, InlineMode, Register},
 };
-use rdma::attr::{PortAttr, PortChange, Speed};
+use rdma::{
+    attr::{PortAttr, PortChange, Speed},
+    device::NodeDesc,
+};
 
 /// Each port of these cards is a PCI function.
 pub(super) const PORT: u8 = 1;
@@ -35,6 +38,9 @@ const TWO_LANES: u8 = 16;
 const FOUR_LANES: u8 = 2;
 const EIGHT_LANES: u8 = 4;
 const TWELVE_LANES: u8 = 8;
+
+/// In PortInfo's CapabilityMask.
+const HAS_CAPABILITY_MASK2: u32 = 1 << 15;
 
 /// The widths of an InfiniBand link, in the order of PTYS's bits.
 const WIDTHS: [u8; 5] = [ONE_LANE, TWO_LANES, FOUR_LANES, EIGHT_LANES, TWELVE_LANES];
@@ -136,6 +142,9 @@ impl Node {
             }
             Method::Vport => {
                 let vport = query_vport(hw, PORT)?;
+                if vport.grh_required {
+                    return Err(hw.card().fail("the port requires a GRH on every packet"));
+                }
                 infiniband(vport.node_guid, vport.system_image_guid, vport.has_smi)
             }
             Method::Ethernet => {
@@ -210,13 +219,19 @@ fn vport_attributes(hw: &Mlx5, port: u8, base: PortAttr) -> Result<PortAttr> {
         max_mtu: mtu_code(mtu.max),
         active_mtu: mtu_code(mtu.operational),
         port_cap_flags: vport.capabilities,
+        port_cap_flags2: if vport.capabilities & HAS_CAPABILITY_MASK2 != 0 {
+            vport.capabilities2 as u16
+        } else {
+            0
+        },
         bad_pkey_cntr: vport.pkey_violations,
         qkey_viol_cntr: vport.qkey_violations,
         lid: vport.lid,
         lmc: vport.lmc,
         sm_lid: vport.sm_lid,
         sm_sl: vport.sm_sl,
-        max_vl_num: lanes.supported,
+        // The register counts 1, 2, 4, 8 or 15 lanes, and PortInfo numbers those.
+        max_vl_num: (lanes.supported.next_power_of_two().ilog2() + 1) as u8,
         subnet_timeout: vport.subnet_timeout,
         init_type_reply: vport.init_type_reply,
         active_width: width.copied().unwrap_or(FOUR_LANES),
@@ -258,6 +273,18 @@ impl Mlx5Device {
             Method::Vport if hw.state().is_stopped() => Ok(base),
             Method::Vport => vport_attributes(hw, port, base),
             Method::Ethernet => ethernet_attributes(hw, port, base),
+        }
+    }
+
+    pub(super) fn description(&self) -> Result<NodeDesc> {
+        match method(&self.hw.caps) {
+            Method::Agent => self.ports.query(PORT, SubnetAttribute::NODE_DESCRIPTION, 0),
+            _ => Ok(read(
+                &self.hw,
+                Register::NODE_DESCRIPTION,
+                hw::NodeDescription::default(),
+            )?
+            .text),
         }
     }
 
@@ -305,7 +332,8 @@ impl Mlx5Device {
                 let which = entry(hw, port, 0);
                 hw.engine().run(&ModifyHcaVport { which, change }).map(drop)
             }
-            Method::Ethernet => Err(EOPNOTSUPP),
+            // The CM sets its bit on every port.
+            Method::Ethernet => Ok(()),
         }
     }
 }

@@ -127,7 +127,7 @@ impl Qp {
             hw.caps.limits.max_responder,
         )?;
         let transition = Transition::new(&self.setup, attr, from, &after)?;
-        let (opcode, parameters) = qp_context::transition(hw, &transition, self.record)?;
+        let (opcode, parameters) = qp_context::transition(device, &transition, self.record)?;
         if let Ok(queues) = self.queues() {
             if from == QpState::Reset {
                 queues.clear()?;
@@ -175,13 +175,16 @@ impl Qp {
 impl PinnedDrop for Qp {
     fn drop(self: Pin<&mut Self>) {
         let history = &mut *self.history.lock();
-        // An SQ can be destroyed in any state.
-        if history.state != QpState::Reset && !self.is_raw() {
-            if let Err(failure) = self.parts.qp.reset() {
-                self.hw.state().stop(failure);
-            }
-            self.after_reset(history);
+        if history.state == QpState::Reset {
+            return;
         }
+        if self.is_raw() {
+            // A failure has been logged, and it is the SQ's destruction that must succeed.
+            let _ = self.move_sq(QpState::Reset);
+        } else if let Err(failure) = self.parts.qp.reset() {
+            self.hw.state().stop(failure);
+        }
+        self.after_reset(history);
     }
 }
 

@@ -210,11 +210,12 @@ fn message_sizes(hw: &Mlx5, t: &Transition<'_>) -> Result<(u8, u8)> {
 
 /// The command of a transition. `record` is the DMA address of the QP's doorbell record.
 pub(super) fn transition(
-    hw: &Mlx5,
+    device: &Mlx5Device,
     t: &Transition<'_>,
     record: u64,
 ) -> Result<(Opcode, QpParameters)> {
-    let (setup, (mtu, log_max_message)) = (t.setup, message_sizes(hw, t)?);
+    let (hw, setup) = (&*device.hw, t.setup);
+    let (mtu, log_max_message) = message_sizes(hw, t)?;
     let common = t.context(0, mtu, log_max_message);
     let (mut primary, alternate) = t.paths();
     if t.attr.port.is_none() && t.attr.path.is_none() && !setup.kind.is_special() {
@@ -259,7 +260,10 @@ pub(super) fn transition(
         } else {
             0
         };
-        context.counter_set = hw.counter_set.as_ref().map_or(0, |set| set.number as u8);
+        context.counter_set = device
+            .counter_set
+            .as_ref()
+            .map_or(0, |set| set.number as u8);
         context.reserved_lkey = setup.privileged;
     }
     Ok((
