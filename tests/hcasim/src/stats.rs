@@ -94,6 +94,17 @@ pub struct Packets {
     pub rnr_naks: u64,
 }
 
+/// The pages that mlx5 firmware has moved between INIT_HCA and TEARDOWN_HCA.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RuntimePages {
+    /// Those that its events have asked for.
+    pub asked: u64,
+    pub given: u64,
+    /// Those that its events have said it can spare.
+    pub offered: u64,
+    pub returned: u64,
+}
+
 /// The objects that the card owns now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objects {
@@ -139,6 +150,7 @@ pub struct Stats {
     pub intx_while_disabled: u64,
     pub packets: Packets,
     pub mapped_bytes: u64,
+    pub runtime_pages: RuntimePages,
     pub objects: Objects,
     pub violations: Vec<Violation>,
 }

@@ -71,6 +71,7 @@ pub struct Stats {
     pub interrupts_by_kind: BTreeMap<String, u64>,
     pub objects: BTreeMap<String, u64>,
     pub packets: BTreeMap<String, u64>,
+    pub runtime_pages: BTreeMap<String, u64>,
     pub max_in_flight: u64,
     pub faults_injected: u64,
     pub resets: u64,

@@ -119,10 +119,17 @@ impl Pages {
             return;
         }
         let lacking = needed(profile, load).saturating_sub(self.count());
+        let counts = &mut function.monitor.stats.runtime_pages;
         let (request, count) = match (lacking, self.spare(profile, load)) {
             (0, 0) => return,
-            (0, spare) => (Request::Fewer, (spare as u32).wrapping_neg()),
-            _ => (Request::More(function.now), lacking as u32),
+            (0, spare) => {
+                counts.offered += spare as u64;
+                (Request::Fewer, (spare as u32).wrapping_neg())
+            }
+            _ => {
+                counts.asked += lacking as u64;
+                (Request::More(function.now), lacking as u32)
+            }
         };
         self.request = Some(request);
         eq::raise(
@@ -146,13 +153,13 @@ impl Pages {
         reply_inline(&function.monitor, call, mlx5::Pages { function: 0, count })
     }
 
-    pub fn manage(&mut self, function: &Function, load: usize, call: &mut Call<'_>) -> Outcome {
+    pub fn manage(&mut self, function: &mut Function, load: usize, call: &mut Call<'_>) -> Outcome {
         let mlx5::Pages {
             function: id,
             count,
         } = arguments(function, call)?;
         require!(id == 0, Parameter, BAD_PARAM, "there is no function {id}");
-        let count = count as usize;
+        let (count, before) = (count as usize, self.count());
         match call.modifier {
             mlx5::CANNOT_GIVE_PAGES => {
                 if let Some(request @ Request::More(_)) = &mut self.request {
@@ -177,6 +184,11 @@ impl Pages {
             }
             mlx5::TAKE_PAGES => self.give_back(function, call, count)?,
             _ => return Err(unknown_command()),
+        }
+        if call.stage == Stage::Open {
+            let counts = &mut function.monitor.stats.runtime_pages;
+            counts.given += self.count().saturating_sub(before) as u64;
+            counts.returned += before.saturating_sub(self.count()) as u64;
         }
         self.request = None;
         Ok(())
