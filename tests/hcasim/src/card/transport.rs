@@ -506,6 +506,7 @@ impl Transport {
         } else if packet
             .grh
             .is_none_or(|grh| self.node.port(port).has_gid(grh.dgid))
+            && !self.consume_performance_mad(function, port, &packet)
         {
             match self.special_qps.get(qpn as usize) {
                 Some(&first) => self.deliver(function, port, first + u32::from(port) - 1, packet),

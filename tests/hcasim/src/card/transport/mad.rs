@@ -1,15 +1,58 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the way of a MAD from MAD_IFC to the port's agents.
+//! Owns the way of a MAD to the port's agents: from MAD_IFC, or on mlx5 from the link.
 
 use super::Transport;
-use crate::{agent::Performance, card::function::Function};
+use crate::{agent::Performance, card::function::Function, packet::Packet};
 use prm::{
     mad::{Class, MadHeader, MadStatus, Method, Smp, MAD_SIZE},
+    packet::{Grh, GSI_QKEY},
+    qp::Service,
     Layout,
 };
 
 impl Transport {
+    /// Answers a request to the performance agent in the host's place, and says whether the packet
+    /// was one.
+    ///
+    /// On a card with `vport_counters`, `mlx5_ib` answers a Get without a MAD header. That serves
+    /// only sysfs, so such firmware cannot be leaving those from the fabric to it.
+    pub(super) fn consume_performance_mad(
+        &mut self,
+        function: &mut Function,
+        number: u8,
+        packet: &Packet,
+    ) -> bool {
+        let is_mad = packet.is_for(Service::UD)
+            && (packet.bth.qpn, packet.deth.qkey) == (1, GSI_QKEY)
+            && packet.payload.len() == MAD_SIZE;
+        if !(function.profile.mlx5.hca_cap.vport_counters && is_mad)
+            || MadHeader::decode(&packet.payload).class != Class::PERFORMANCE
+        {
+            return false;
+        }
+        let port = self.node.port(number);
+        let index = (0..port.pkey_count()).find(|&index| port.admits(index, packet.bth.pkey));
+        let Some(pkey) = index.map(|index| port.pkey(index)) else {
+            return false;
+        };
+        let (lrh, vl) = (packet.lrh, port.vl(packet.lrh.sl));
+        // The agent answers no response, which is for a manager on this host.
+        let Some(mad) = self.answer_mad(function, number, &packet.payload, true) else {
+            return false;
+        };
+        let mut reply = Packet::management(1, lrh.dlid, lrh.slid, &mad);
+        (reply.lrh.sl, reply.lrh.vl) = (lrh.sl, vl);
+        (reply.bth.qpn, reply.bth.pkey) = (packet.deth.source_qpn, pkey);
+        reply.grh = packet.grh.map(|grh| Grh {
+            sgid: grh.dgid,
+            dgid: grh.sgid,
+            ..grh
+        });
+        self.node.transmit(function, number, reply);
+        true
+    }
+
     /// The reply to a MAD for port `via`, unless it is dropped.
     pub fn answer_mad(
         &mut self,
