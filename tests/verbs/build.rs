@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Binds libibverbs, with its inline functions, libmlx5's query, and the kernel's uverbs ABI.
+//! Binds libibverbs, with its inline functions, parts of libmlx5, and the kernel's uverbs ABI.
 
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
@@ -43,6 +43,9 @@ fn main() -> Result<()> {
     bindings(&out.join("verbs.h"), verbs, &includes)?
         .allowlist_item("_*(ibv|IBV)_.*")
         .allowlist_item("mlx5dv_(query_device|context_comp_mask)")
+        .allowlist_item("mlx5dv_(create_qp|qp_ex_from_ibv_qp_ex|wr_raw_wqe|sw_parsing_offloads)")
+        .allowlist_item("mlx5dv_qp_(init_attr_mask|create_send_ops_flags)")
+        .allowlist_item("MLX5_(OPCODE|WQE_CTRL|ETH_WQE)_.*")
         .wrap_static_fns(true)
         .wrap_static_fns_path(&wrappers)
         .generate()?

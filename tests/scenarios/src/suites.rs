@@ -23,6 +23,7 @@ mod owner;
 mod profiles;
 mod query;
 mod quirks;
+mod raw_packet;
 mod rdma_core;
 mod recovery;
 mod sleep;
@@ -63,6 +64,7 @@ pub fn all() -> Vec<Suite> {
         mlx5::suite(),
         mlx5::infiniband(),
         debug::kunit(),
+        raw_packet::suite(),
     ]);
     suites.extend(verbs::pairs());
     suites.extend(CARDS.map(debug::cycles));
