@@ -18,6 +18,8 @@ pub const ATOMIC_MODE_CX: u8 = 2;
 pub const ATOMIC_MODE_8_BYTES: u8 = 3;
 /// [`QpContext::offload_mode`]: checksums and LSO for IPoIB.
 pub const OFFLOAD_IPOIB: u8 = 1;
+/// The payload of QUERY_QP's reply: [`QpParameters`], and room for an extension.
+pub const QUERY_QP_REPLY_SIZE: usize = 0x1c0;
 /// What a static rate is above InfiniBand's code for it. 0 is the port's own rate.
 pub const STATIC_RATE_OFFSET: u8 = 5;
 

@@ -44,6 +44,12 @@ const LISTED: &[(&str, &str)] = &[
         r#"(max_tso"): 131072, ("tso_caps.supported_qpts"): 256"#,
         "$1: 0, $2: 0",
     ),
+    // An mlx5 QP changes its port only in SQD, to which it has no way.
+    ("^(device_cap_flags(?:_ex)?): 20323382$", "$1: 20323350"),
+    (
+        "^(device_cap_flags(?:_ex)?: 0x0?1361[cC])36\n(?:((?s:.*?))CHANGE_PHY_PORT\n)?",
+        "${1}16\n$2",
+    ),
     // A card with no clock has no time stamps.
     (
         "^completion timestamp_mask: 0x0000f{12}\n(core clock not supported)",

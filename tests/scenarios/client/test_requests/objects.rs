@@ -104,6 +104,11 @@ impl Domain {
         Pd(self.pd, PhantomData)
     }
 
+    /// mlx5 has them for processes only.
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.ops().driver_id != c::RDMA_DRIVER_MLX5
+    }
+
     pub(crate) fn has_masked_atomics(&self) -> bool {
         // `ib_mthca` leaves this at IB_ATOMIC_NONE.
         self.attributes().masked_atomic_cap != c::IB_ATOMIC_NONE

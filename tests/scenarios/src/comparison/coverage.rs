@@ -27,6 +27,8 @@ const MLX5_INFINIBAND_ONLY: &str = "MAD_IFC ALLOC_XRCD DEALLOC_XRCD ATTACH_TO_MC
     SQERR2RTS_QP TO_ERR_QP TO_RST_QP CREATE_RMP MODIFY_RMP QUERY_RMP DESTROY_RMP CREATE_XRC_SRQ \
     ARM_XRC_SRQ QUERY_XRC_SRQ DESTROY_XRC_SRQ SEND SEND_IMM SEND_INVALIDATE RDMA_WRITE \
     RDMA_WRITE_IMM RDMA_READ COMPARE_SWAP FETCH_ADD LSO UMR MODIFY_CQ";
+/// On mlx5 the kernel's clients have none.
+const ATOMICS: &str = "COMPARE_SWAP FETCH_ADD";
 const MLX5_VPORT_ONLY: &str =
     "QUERY_HCA_VPORT_CONTEXT MODIFY_HCA_VPORT_CONTEXT QUERY_HCA_VPORT_GID QUERY_HCA_VPORT_PKEY";
 
@@ -52,8 +54,9 @@ fn not_for(card: &str) -> Vec<&'static str> {
         "connectx2" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT QUERY_HCA MAD_DEMUX"],
         "connectx3" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT"],
         "connectx4" | "connectx5" => &[MLX5_INFINIBAND_ONLY, MLX5_VPORT_ONLY],
-        "connectx5-ib" => &[MLX5_ETHERNET_ONLY],
+        "connectx5-ib" => &[MLX5_ETHERNET_ONLY, ATOMICS],
         "connectx5-ib-no-umr" => &[
+            ATOMICS,
             MLX5_ETHERNET_ONLY,
             MLX5_VPORT_ONLY,
             "QUERY_VPORT_COUNTER SEND_INVALIDATE UMR",
@@ -108,7 +111,8 @@ pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
             "ib/mlx5/send.rs",
             "ib/datapath/segments.rs",
         ];
-        wanted.extend(named_in(&files, &format!(r"{in_macro}|{in_code}|\(hw::"))?);
+        wanted.extend(named_in(&files, &format!(r"{in_macro}|{in_code}"))?);
+        wanted.insert("UMR".into());
         if card.contains("-ib") {
             wanted.extend(
                 transitions(&["RC", "UC", "UD", "XRC"]).filter(|name| !name.contains("SQD")),

@@ -13,7 +13,7 @@ use anyhow::{anyhow, Result};
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
-use vm::{Driver, KernelChoice};
+use vm::{Driver, Family, KernelChoice};
 
 /// The cards of each guest.
 const CARDS: [&[&str]; 2] = [
@@ -44,6 +44,9 @@ const CASES: [&str; 7] = [
     "reregister",
     "windows",
 ];
+
+/// The step in which `mlx5_ib` makes the objects that it leaves until a process needs them.
+const FIRST_USE: &str = "first-use";
 
 /// Collects one card's records, step by step.
 struct Transcript {
@@ -120,6 +123,12 @@ fn traffic(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Resu
         ))
         .map(drop)
     })?;
+    if t.family(transcript.card) == Family::Mlx5 {
+        let card = transcript.card;
+        transcript.step(t, FIRST_USE, |t| {
+            verbs_test(t, "first-send", card, card).map(drop)
+        })?;
+    }
     let applies = |case: &&str| cases(name).iter().any(|known| known.name == *case);
     for case in ["every-attribute", "every-object"]
         .into_iter()
@@ -144,9 +153,11 @@ fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<
     let worked = (|| {
         transcript.step(t, "probe", |t| t.bind(driver, card, ""))?;
         if ["connectx4", "connectx5"].contains(&name) {
-            transcript.step(t, "raw-packet", |t| {
-                verbs_test(t, "raw-states", card, card).map(drop)
-            })?;
+            for step in [FIRST_USE, "raw-packet"] {
+                transcript.step(t, step, |t| {
+                    verbs_test(t, "raw-states", card, card).map(drop)
+                })?;
+            }
         } else {
             traffic(t, transcript, name)?;
         }

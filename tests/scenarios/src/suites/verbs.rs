@@ -190,13 +190,15 @@ fn pair(name: &str, cards: &[&'static str], core: &[&str]) -> Suite {
             let mistranslated =
                 case.name == "odd-iova" && ["connectx2", "connectx3"].contains(&name);
             let scenario = suite.add(format!("{}/{name}", case.name), body);
+            // mlx5_ib does not check an alternate path's P_Key index.
+            let unchecked = case.name == "bounds" && name.starts_with(MLX5);
             scenario
                 .tier(if DATA.contains(&case.name) {
                     Tier::Always
                 } else {
                     sample
                 })
-                .rust_only = case.hostile || mistranslated;
+                .rust_only = case.hostile || mistranslated || unchecked;
         }
         suite
             .add(format!("refusals-send-nothing/{name}"), move |t| {

@@ -66,6 +66,7 @@ pub(crate) type Record = doorbell::Record<()>;
 pub(crate) struct Mlx5 {
     pub(crate) version: Version,
     pub(crate) caps: Capabilities,
+    pub(crate) adapter: hw::Adapter,
     /// The doorbells of [`Self::uar`].
     pub(crate) doorbells: Doorbells,
     records: Arc<RecordPool<()>>,
@@ -224,6 +225,7 @@ impl Family for Mlx5 {
         let open = Loan::give(engine, &InitHca {}, TeardownHca {})?;
 
         let caps = Capabilities::read(engine)?;
+        let adapter = engine.run(&QueryAdapter {})?;
         let objects = Objects::new(engine)?;
         let uar = Uar::new(&objects, &caps)?;
         Ok(Self {
@@ -235,6 +237,7 @@ impl Family for Mlx5 {
 
             uar,
             caps,
+            adapter,
             objects,
             _watched: watched,
             _open: open,

@@ -22,10 +22,7 @@ mod srq;
 
 use super::{events::DeviceEvents, ports::Ports, IbFamily};
 use crate::{
-    hw::{
-        mlx5::{commands::QueryAdapter, Interrupts, Kind, Mlx5, Object},
-        Family,
-    },
+    hw::mlx5::{Interrupts, Kind, Mlx5, Object},
     prelude::*,
     queue::{Owners, PortOwner},
     util::Listed,
@@ -33,7 +30,7 @@ use crate::{
 use clock::ClockPage;
 use core::fmt;
 use port::{Node, PORT};
-use prm::mlx5 as hw;
+
 use qp_context::Placeholders;
 use rdma::{
     attr::Guid,
@@ -47,7 +44,7 @@ static PROVIDER: Provider = Provider::new(c"mlx5_%d", abi::DRIVER_ID);
 /// What the core calls.
 pub(crate) struct Mlx5Device {
     node: Node,
-    adapter: hw::Adapter,
+
     /// Orders changes to the port's capability mask.
     port_change: Pin<KBox<Mutex<()>>>,
     // In teardown order.
@@ -73,7 +70,7 @@ impl Mlx5Device {
         let own_port = || owners.ports.list(PORT.into(), ports.clone());
         let mut device = Self {
             node: Node::read(&ports)?,
-            adapter: hw.engine().run(&QueryAdapter {})?,
+
             port_change: KBox::pin_init(new_mutex!(()), GFP_KERNEL)?,
             placeholders: None,
             counter_set: (caps.general.max_counter_sets > 0)

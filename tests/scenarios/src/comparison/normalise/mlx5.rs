@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The same rules for mlx5. Its firmware numbers the objects, so a number becomes 1 unless it is 0.
+//! A PD's can be 0, and so can that of the object which a command names; those become 0.
 
 use super::{address, any, apply, data_segments, in_page, inside, key, mad, mtt_entry, UNIT};
 use prm::{
@@ -111,8 +112,8 @@ pub fn job(message: &[u8]) -> Option<String> {
 }
 
 fn work_queue(bytes: &mut [u8]) {
-    apply::<WorkQueue>(bytes, "pd uar record", address);
-    apply::<WorkQueue>(bytes, "log_page_size", any);
+    apply::<WorkQueue>(bytes, "uar record", address);
+    apply::<WorkQueue>(bytes, "pd log_page_size page_offset", any);
 }
 
 /// Cuts the list of pages off a command's `message`, and gives its entries.
@@ -135,9 +136,9 @@ pub fn message(message: &mut Vec<u8>) -> Vec<Vec<u8>> {
         "DEALLOC_", "DESTROY_", "_MCG", "_QP", "_CQ", "_SQ", "_RMP", "_SRQ",
     ];
     if numbered.iter().any(|part| name.contains(part)) {
-        apply::<ObjectNumber>(arguments, "number", address);
+        apply::<ObjectNumber>(arguments, "number", any);
     }
-    // Both drivers take the largest page that the memory allows.
+    // The size of a queue's pages, and its offset in the first, follow from the memory that it gets.
     match opcode {
         Opcode::MANAGE_PAGES => apply::<Pages>(arguments, "count", address),
         Opcode::MAD_IFC => mad(&mut payload[..MAD_SIZE]),
@@ -148,12 +149,11 @@ pub fn message(message: &mut Vec<u8>) -> Vec<Vec<u8>> {
         }
         Opcode::CREATE_CQ | Opcode::MODIFY_CQ => {
             apply::<CqContext>(payload, "uar eqn record", address);
-            apply::<CqContext>(payload, "log_page_size", any);
+            apply::<CqContext>(payload, "log_page_size page_offset", any);
         }
         Opcode::CREATE_MKEY => {
             apply::<CreateMkey>(payload, "octwords", address);
-            apply::<MkeyContext>(payload, "variant", any);
-            apply::<MkeyContext>(payload, "pd", address);
+            apply::<MkeyContext>(payload, "variant pd", any);
             apply::<MkeyContext>(payload, "start", in_page);
             if !pages.is_empty() {
                 apply::<MkeyContext>(payload, "translation_octwords log_page_size", address);
@@ -161,8 +161,8 @@ pub fn message(message: &mut Vec<u8>) -> Vec<Vec<u8>> {
         }
         Opcode::CREATE_RMP => work_queue(inside::<RmpParameters>(payload, "wq")),
         Opcode::CREATE_XRC_SRQ => {
-            apply::<XrcSrqContext>(payload, "xrcd cqn pd record", address);
-            apply::<XrcSrqContext>(payload, "log_page_size", any);
+            apply::<XrcSrqContext>(payload, "xrcd cqn record", address);
+            apply::<XrcSrqContext>(payload, "pd log_page_size page_offset", any);
         }
         Opcode::CREATE_TIS => apply::<TisParameters>(payload, "transport_domain", address),
         Opcode::CREATE_SQ => {
@@ -171,9 +171,9 @@ pub fn message(message: &mut Vec<u8>) -> Vec<Vec<u8>> {
         }
         _ if has_qp_context => {
             let context = inside::<QpParameters>(payload, "context");
-            let numbers = "pd counter_set uar remote_qpn send_cqn xrcd receive_cqn record srqn";
+            let numbers = "counter_set uar remote_qpn send_cqn xrcd receive_cqn record srqn";
             apply::<QpContext>(context, numbers, address);
-            apply::<QpContext>(context, "log_page_size", any);
+            apply::<QpContext>(context, "pd log_page_size page_offset", any);
         }
         _ => {}
     }

@@ -42,18 +42,9 @@ fn read_page<L: Layout>(engine: &Engine, page: CapabilityPage, has: bool) -> Res
 /// of commands carry no signature; and that the results of atomics are wanted in the host's byte order.
 pub(super) fn choose(engine: &Engine) -> Result {
     let page = CapabilityPage::GENERAL;
-    let most = GeneralCaps::decode(
-        &engine
-            .run(&QueryHcaCap {
-                which: page.maximum(),
-            })?
-            .0,
-    );
-    let mut bytes = engine
-        .run(&QueryHcaCap {
-            which: page.current(),
-        })?
-        .0;
+    let query = |which| engine.run(&QueryHcaCap { which });
+    let mut bytes = query(page.current())?.0;
+    let most = GeneralCaps::decode(&query(page.maximum())?.0);
     let general = GeneralCaps {
         command_checksum: hw::CHECKSUM_DISABLED,
         log_uar_page_size: PAGE_SHIFT as u16 - hw::PAGE_SHIFT as u16,

@@ -88,7 +88,7 @@ commands! {
     /// Any command that names only an object, or has no arguments if `number` is 0. If it makes an
     /// object, its immediate output is [`hw::ObjectNumber`].
     Numbered { opcode: Opcode, number: u32 } = (opcode) -> Done, |c, _| { naming(c.number)? };
-    QueryQp { number: u32 } = QUERY_QP -> hw::QpParameters, |c, _| { naming(c.number)? };
+    QueryQp { number: u32 } = QUERY_QP -> Bytes<{ hw::QUERY_QP_REPLY_SIZE }>, |c, _| { naming(c.number)? };
     QuerySq { number: u32 } = QUERY_SQ -> hw::SqParameters, |c, _| { naming(c.number)? };
     QueryRmp { number: u32 } = QUERY_RMP -> hw::RmpParameters, |c, _| { naming(c.number)? };
     QueryXrcSrq { number: u32 } = QUERY_XRC_SRQ -> hw::XrcSrqContext, |c, _| { naming(c.number)? };

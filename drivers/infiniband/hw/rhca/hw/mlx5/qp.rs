@@ -122,7 +122,7 @@ impl Qp {
 
     pub(crate) fn query(&self) -> Result<QpContext> {
         let number = self.qpn();
-        Ok(self.object.engine().run(&QueryQp { number })?.context)
+        Ok(QpParameters::decode(&self.object.engine().run(&QueryQp { number })?.0).context)
     }
 
     /// Takes an SQ to the state `to`.

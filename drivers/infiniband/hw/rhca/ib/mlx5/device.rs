@@ -165,7 +165,7 @@ impl Driver for Mlx5Device {
         let attr = DeviceAttr {
             fw_ver: self.hw.version.into(),
             sys_image_guid: Guid(self.node.system_image_guid),
-            vendor_id: self.adapter.vendor_id,
+            vendor_id: self.hw.adapter.vendor_id,
             vendor_part_id: pci.device_id().into(),
             hw_ver: pci.revision_id().into(),
             device_cap_flags: DeviceCaps::SYS_IMAGE_GUID,
@@ -233,7 +233,7 @@ impl Driver for Mlx5Device {
             Label::HcaType => write!(out, "MT{}", pci.device_id()),
             Label::HwRev => write!(out, "{:x}", pci.revision_id()),
             Label::BoardId => {
-                printable(&self.adapter.board_id).try_for_each(|letter| out.write_char(letter))
+                printable(&self.hw.adapter.board_id).try_for_each(|letter| out.write_char(letter))
             }
         }
     }

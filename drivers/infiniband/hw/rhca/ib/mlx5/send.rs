@@ -22,7 +22,7 @@ use prm::{
         self as hw, AddressVector, ControlSegment, EthernetSegment, Fence, MkeyContext, MkeyMask,
         UmrControl,
     },
-    wqe::{AtomicSegment, DataSegment, RemoteSegment, SendOpcode},
+    wqe::{DataSegment, RemoteSegment, SendOpcode},
 };
 use rdma::{
     mr::Access,
@@ -46,8 +46,7 @@ type Request<'a> = SendWr<'a, Mr, Ah>;
 /// The bytes that a send WQE of a kernel QP can have: a whole number of blocks.
 pub(super) fn wqe_size(setup: &QpSetup, max_sge: u32) -> u32 {
     let (segments, least) = match setup.kind {
-        QpType::Rc => (RemoteSegment::SIZE + AtomicSegment::SIZE, UMR_SIZE),
-        QpType::Uc => (RemoteSegment::SIZE, UMR_SIZE),
+        QpType::Rc | QpType::Uc => (RemoteSegment::SIZE, UMR_SIZE),
         _ if setup.flags.has(CreateFlags::LSO) => (
             AddressVector::SIZE + hw::IPOIB_PADDING + EthernetSegment::SIZE + LSO_HEADER_ROOM,
             0,
@@ -205,6 +204,7 @@ fn write_wqe(
             put_registration(&mut out, caps, region).map(|()| (hw::UMR, region.key))?
         }
         (Operation::Invalidate(key), _) => put_invalidation(&mut out).map(|()| (hw::UMR, *key))?,
+        (Operation::CompareSwap(..) | Operation::FetchAdd(..), _) => return Err(EOPNOTSUPP),
         (operation, _) => put_operation(&mut out, operation)?,
     };
     if opcode != hw::UMR {
