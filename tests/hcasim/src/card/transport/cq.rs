@@ -176,6 +176,9 @@ pub struct Cq {
     producer: u32,
     /// As last read from the record, or as Tavor's doorbells have set it.
     consumer: u32,
+    /// mlx5: the resizes since `consumer` last moved. Software consumes the CQE that ends a ring, but
+    /// writes the record only when it next polls.
+    resizes: u32,
     /// The CQEs since the last event.
     fresh: u32,
     /// The producer index after the last solicited CQE, if there is one since the last event.
@@ -204,6 +207,7 @@ impl Cq {
             failed: false,
             producer: 0,
             consumer: 0,
+            resizes: 0,
             fresh: 0,
             solicited: None,
             armed: None,
@@ -239,7 +243,8 @@ impl Cq {
         // Software copies the unread CQEs over, and the card goes on after them.
         match tables.chip {
             _ if tables.family == Family::Mlx5 => {
-                self.append(tables, &mlx5::resize_cqe(old.owner(tables, self.producer)))?
+                self.append(tables, &mlx5::resize_cqe(old.owner(tables, self.producer)))?;
+                self.resizes = self.resizes.saturating_add(1);
             }
             Chip::Connectx => {
                 ring.prepare(tables, self.producer.wrapping_add(1))?;
@@ -271,10 +276,13 @@ impl Cq {
                 let mut bytes = [0; CqRecord::SIZE];
                 tables.memory.read(self.record, &mut bytes)?;
                 tables.recorder.note("record", "CQ", &bytes);
-                self.consumer = CqRecord::decode(&bytes).consumer_index;
+                let consumer = CqRecord::decode(&bytes).consumer_index;
+                if consumer != self.consumer {
+                    (self.consumer, self.resizes) = (consumer, 0);
+                }
             }
         }
-        Ok(ahead(self.producer, self.consumer))
+        Ok(ahead(self.producer, self.consumer).saturating_sub(self.resizes))
     }
 
     /// The model acts on the doorbell alone, but a card may read the record that goes with it.
