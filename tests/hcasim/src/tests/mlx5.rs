@@ -2,6 +2,9 @@
 
 //! The mlx5 command queue and firmware, from a driver that polls.
 
+mod data_path;
+mod pages;
+
 use super::host::{Host, PAGE, RAM};
 use crate::{fabric::Options, stats::Rule};
 use prm::{mlx5::*, Layout};
@@ -146,6 +149,30 @@ impl Driver {
         let (status, reply) = self.call(opcode, modifier, arguments, payload, room);
         assert_eq!(status, Status::OK, "{opcode}");
         reply
+    }
+
+    /// Makes an object, with the one `page` of its queue if it has one. Gives its number.
+    #[track_caller]
+    fn create(&mut self, opcode: Opcode, context: impl Layout, page: Option<u64>) -> u32 {
+        let mut payload = context.encode().as_ref().to_vec();
+        payload.extend(page.iter().flat_map(|address| address.to_be_bytes()));
+        ObjectNumber::decode(&self.ok(opcode, 0, NONE, &payload, 0)).number
+    }
+
+    /// Takes a PD, a UAR or a transport domain.
+    #[track_caller]
+    fn alloc(&mut self, opcode: Opcode) -> u32 {
+        ObjectNumber::decode(&self.ok(opcode, 0, NONE, &[], 0)).number
+    }
+
+    /// Makes an EQ of 64 entries at [`EQ`], for the types in `events`.
+    fn create_eq(&mut self, uar: u32, events: u64) -> u32 {
+        let context = EqContext {
+            log_size: 6,
+            uar,
+            ..Default::default()
+        };
+        self.create(Opcode::CREATE_EQ, CreateEq { context, events }, Some(EQ))
     }
 
     fn bare(&mut self, opcode: Opcode) -> Status {

@@ -13,7 +13,7 @@ fn error(text: &str) -> String {
 fn every_shipped_profile_loads() {
     for (name, _) in SHIPPED {
         let profile = Profile::load(name).unwrap();
-        let cabled = profile.family != Family::Mlx5;
+        let cabled = profile.family != Family::Mlx5 || name.starts_with("connectx5-ib");
         assert_eq!(profile.ports() > 0, cabled, "{name}");
     }
 }

@@ -17,7 +17,7 @@ use prm::{
 };
 use std::time::Duration;
 
-fn smp(class: Class, attribute: u16, modifier: u32, set: Option<[u8; 64]>) -> Smp {
+pub fn smp(class: Class, attribute: u16, modifier: u32, set: Option<[u8; 64]>) -> Smp {
     let method = if set.is_some() {
         Method::SET
     } else {
