@@ -112,7 +112,8 @@ impl<H: Handler + Send + 'static> Vectors<H> {
 
 impl<H> Drop for Vectors<H> {
     fn drop(&mut self) {
-        for line in &self.lines {
+        // Each handler goes while the earlier ones still run, and while the function has its vectors.
+        while let Some(line) = self.lines.pop() {
             // SAFETY: By the type invariant. The call waits for a running handler.
             unsafe { bindings::free_irq(line.irq, line.cookie()) };
         }

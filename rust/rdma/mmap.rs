@@ -65,8 +65,8 @@ impl InfoPage {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result {
         let _guard = self.writing.lock();
         smp_mb(Write);
-        // SAFETY: `bytes` is valid for its length. The lock keeps other writers out, and the kernel
-        // never reads the page.
+        // SAFETY: `bytes` is valid for its length. The lock keeps other writers out, and no Rust
+        // code reads the page. A process that does must expect it to change.
         unsafe { self.page.write_raw(bytes.as_ptr(), offset, bytes.len()) }
     }
 }

@@ -97,7 +97,7 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
-    suites.push(rdma_core::suite(MLX5));
+    suites.extend([MLX5, "connectx5"].map(rdma_core::suite));
     suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));

@@ -74,7 +74,13 @@ fn no_worse(c: &str, rust: &str) -> Result<()> {
 }
 
 pub fn suite(card: &'static str) -> Suite {
-    let mut suite = Suite::in_guest("rdma-core", Machine::new(&[card], Stage::Subnet));
+    // An Ethernet port has no subnet.
+    let stage = if card == "connectx5" {
+        Stage::Loaded
+    } else {
+        Stage::Subnet
+    };
+    let mut suite = Suite::in_guest("rdma-core", Machine::new(&[card], stage));
     suite
         .compare(card, no_worse, move |t| run(t, card))
         .tier(Tier::Soak)

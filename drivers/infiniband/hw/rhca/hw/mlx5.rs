@@ -34,7 +34,7 @@ use super::Family;
 use crate::{
     cmd::{poll, Cause, Engine, Journal, Loan},
     params,
-    pci::{Card, CardState, Reset, Watched},
+    pci::{Card, CardState, Reset, Watched, NO_ANSWER},
     prelude::*,
     queue::{doorbell, Doorbells, RecordPool, RECORD_PAGE_SIZE},
     Folder,
@@ -107,11 +107,18 @@ fn segment<L: Layout>(card: &Card, offset: usize) -> Result<L> {
 
 fn wait_until_ready(state: &CardState) -> Result {
     let ready = || -> Result<_, Cause> {
+        if state.card.registers.read32(hw::REVISION)? == u32::MAX {
+            return Err(Cause::Gone);
+        }
         let readiness: hw::Readiness = segment(&state.card, hw::READINESS)?;
         Ok((!readiness.initializing).then_some(()))
     };
-    poll(state, params::command_timeout().max(START_TIMEOUT), ready)
-        .map_err(|_| state.card.fail("the firmware does not finish initialising"))
+    poll(state, params::command_timeout().max(START_TIMEOUT), ready).map_err(|cause| {
+        state.card.fail(match cause {
+            Cause::Gone => NO_ANSWER,
+            _ => "the firmware does not finish initialising",
+        })
+    })
 }
 
 /// Makes the engine for all commands but those that move pages, and the engine for those.

@@ -146,7 +146,7 @@ impl Pages {
             .map_err(|refusal| self.engine.report(refusal))
     }
 
-    /// The outer error is the host's lack of memory, and the inner one the command's.
+    /// The inner error is the firmware's refusal. After the outer one it has seen no pages.
     fn give(&self, count: usize) -> Result<Result<(), Failure>> {
         if count == 0 {
             return Ok(Ok(()));
@@ -166,10 +166,9 @@ impl Pages {
                 .try_for_each(|&page| ledger.take_back(page))?;
         }
         match result {
-            Ok(Err(Failure {
-                cause: Cause::Driver(error),
-                ..
-            })) => Err(error),
+            Ok(Err(failure)) if !matches!(failure.cause, Cause::Syndrome(..)) => {
+                Err(self.engine.report(failure))
+            }
             result => result,
         }
     }

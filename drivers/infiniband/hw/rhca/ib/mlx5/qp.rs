@@ -21,6 +21,7 @@ use crate::{
     prelude::*,
     queue::{CountedRq, QpLayout},
 };
+use kernel::rbtree::{RBTree, RBTreeNode};
 use prm::mlx5::{QpContext, QueueState};
 use rdma::{
     context::Udata,
@@ -54,9 +55,9 @@ struct Parts {
 pub(crate) struct Qp {
     #[pin]
     history: Mutex<QpHistory>,
-    /// Its multicast groups. The core adds one again for each LID, and the card knows only GIDs.
+    /// Its multicast groups, and under how many LIDs it has joined each. The card knows only GIDs.
     #[pin]
-    groups: Mutex<KVec<[u8; 16]>>,
+    groups: Mutex<RBTree<[u8; 16], u32>>,
     setup: QpSetup,
     /// The DMA address of its doorbell record.
     record: u64,
@@ -348,7 +349,7 @@ impl QueuePairs for Mlx5Device {
         setup.qpn = parts.qp.qpn();
         let qp = pin_init!(Qp {
             history <- new_mutex!(QpHistory::new(&setup)),
-            groups <- new_mutex!(KVec::new()),
+            groups <- new_mutex!(RBTree::new()),
             setup,
             record: context.record,
             parts,
@@ -384,22 +385,25 @@ impl QueuePairs for Mlx5Device {
             return Err(EOPNOTSUPP);
         }
         let mut groups = qp.groups.lock();
-        groups.reserve(1, GFP_KERNEL)?;
-        if !groups.contains(gid) {
-            qp.parts.qp.attach(*gid)?;
+        if let Some(lids) = groups.get_mut(gid) {
+            *lids = lids.checked_add(1).ok_or(ENOMEM)?;
+            return Ok(());
         }
-        Ok(groups.push(*gid, GFP_KERNEL)?)
+        let node = RBTreeNode::new(*gid, 1, GFP_KERNEL)?;
+        qp.parts.qp.attach(*gid)?;
+        groups.insert(node);
+        Ok(())
     }
 
     fn detach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
         let mut groups = qp.groups.lock();
-        let last = groups
-            .iter()
-            .rposition(|group| group == gid)
-            .ok_or(EINVAL)?;
-        if !groups.iter().take(last).any(|group| group == gid) {
-            qp.parts.qp.detach(*gid)?;
+        match groups.get_mut(gid).ok_or(EINVAL)? {
+            lids @ 2.. => *lids -= 1,
+            _ => {
+                qp.parts.qp.detach(*gid)?;
+                groups.remove(gid);
+            }
         }
-        groups.remove(last).map(drop).map_err(|_| EINVAL)
+        Ok(())
     }
 }
