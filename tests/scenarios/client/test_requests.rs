@@ -189,7 +189,8 @@ impl<'a> Pair<'a> {
     fn reads_and_atomics(&self) -> Result {
         let (scatter, at) = ([self.domain.entry(SOURCE, 8)], self.domain.remote(TARGET));
         self.vary(Request::new(c::IB_WR_RDMA_READ, &scatter).at(at), 0)?;
-        if !self.domain.has_atomics() {
+        // mlx5 has atomics for processes only.
+        if self.domain.is_mlx5() {
             return Ok(());
         }
         let plain = [c::IB_WR_ATOMIC_CMP_AND_SWP, c::IB_WR_ATOMIC_FETCH_AND_ADD];

@@ -100,7 +100,9 @@ fn failure_in_a_list(domain: &Domain, cqs: &[Cq<'_>; 2]) -> Result {
 
 /// A fast registration takes as many pages as its region was made for, and no more.
 fn page_lists(domain: &Domain) -> Result {
-    for capacity in [1, 3, 4, 511] {
+    // `mlx5_ib` rounds the capacity up.
+    let unit = if domain.is_mlx5() { 4 } else { 1 };
+    for capacity in [1u32, 3, 4, 511].map(|pages| pages.next_multiple_of(unit)) {
         let region = FastRegion::new(domain, capacity)?;
         // `ib_sg_to_pages` cuts a longer list before the last page that was taken.
         for (pages, mapped) in [(capacity + 1, capacity - 1), (capacity, capacity)] {

@@ -104,9 +104,8 @@ impl Domain {
         Pd(self.pd, PhantomData)
     }
 
-    /// mlx5 has them for processes only.
-    pub(crate) fn has_atomics(&self) -> bool {
-        self.ops().driver_id != c::RDMA_DRIVER_MLX5
+    pub(crate) fn is_mlx5(&self) -> bool {
+        self.ops().driver_id == c::RDMA_DRIVER_MLX5
     }
 
     pub(crate) fn has_masked_atomics(&self) -> bool {

@@ -59,7 +59,7 @@ fn not_for(card: &str) -> Vec<&'static str> {
             ATOMICS,
             MLX5_ETHERNET_ONLY,
             MLX5_VPORT_ONLY,
-            "QUERY_VPORT_COUNTER SEND_INVALIDATE UMR",
+            "QUERY_VPORT_COUNTER SEND_INVALIDATE",
         ],
         _ => &[],
     };

@@ -318,7 +318,12 @@ impl<'a> Reader<'a> {
             || ["MLX/", "QP0/", "QP1/"]
                 .iter()
                 .any(|start| name.starts_with(start));
-        if class != "mtt" && (!self.is_quiet() || (is_special && self.step != "special")) {
+        // Only the driver posts on that QP, and as often as it likes.
+        let is_umr_qp = name.starts_with("UMR/");
+        if class != "mtt"
+            && !is_umr_qp
+            && (!self.is_quiet() || (is_special && self.step != "special"))
+        {
             return Ok(());
         }
         match self.is_mlx5 {
@@ -328,7 +333,7 @@ impl<'a> Reader<'a> {
             false => self.normaliser.queue_record(class, name, &mut bytes),
         }
         let (kind, pairs) = match class {
-            "send" => (format!("{name} WQE"), true),
+            "send" => (format!("{name} WQE"), !is_umr_qp),
             "receive" => (format!("{name} WQE"), true),
             "link" => (format!("link to a {name} WQE"), true),
             "packet" => (format!("packet of an MLX/{name} WQE"), true),

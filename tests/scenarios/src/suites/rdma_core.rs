@@ -3,7 +3,7 @@
 //! rdma-core's own test suite, as Debian ships it.
 
 use crate::session::Session;
-use crate::suite::{Machine, Stage, Suite, Tier};
+use crate::suite::{Judge, Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
 use regex_lite::Regex;
 use std::collections::BTreeMap;
@@ -16,6 +16,16 @@ const RUN: &str = "cp -r /usr/share/doc/rdma-core/tests /tmp; cd /tmp; gunzip te
 
 /// It does not wait for the completions that it counts on, so its outcome depends on the host's load.
 const RACY: &str = "test_cq.CQTest.test_resize_cq";
+
+/// These need `mlx5_ib`'s own ioctl methods.
+const MLX5_IOCTLS: [&str; 3] = [
+    "test_dv_query_port",
+    "test_alloc_uar",
+    "test_imported_rc_ex_rdma_write",
+];
+
+/// These make RC, UC or UD QPs, which `mlx5_ib` allows on Ethernet although it has no RoCE to offer.
+const NEEDS_ROCE: &str = "test_(create|query)_(rc|uc|ud)_qp|test_prefer_obj_on_huge";
 
 /// Each test's outcome in unittest's verbose output: `ok`, `skipped`, `FAIL` or `ERROR`.
 fn outcomes(text: &str) -> BTreeMap<&str, &str> {
@@ -60,10 +70,15 @@ fn run(t: &mut Session<'_>, card: &str) -> Result<String> {
     Ok(text)
 }
 
+fn no_worse_without_roce(c: &str, rust: &str) -> Result<()> {
+    no_worse(&Regex::new(NEEDS_ROCE)?.replace_all(c, "not a test"), rust)
+}
+
 fn no_worse(c: &str, rust: &str) -> Result<()> {
     let rust = outcomes(rust);
     let mut lost = outcomes(c);
     lost.remove(RACY);
+    lost.retain(|name, _| !MLX5_IOCTLS.iter().any(|test| name.ends_with(test)));
     lost.retain(|name, outcome| *outcome == "ok" && rust.get(name) != Some(&"ok"));
     ensure!(
         lost.is_empty(),
@@ -75,14 +90,13 @@ fn no_worse(c: &str, rust: &str) -> Result<()> {
 
 pub fn suite(card: &'static str) -> Suite {
     // An Ethernet port has no subnet.
-    let stage = if card == "connectx5" {
-        Stage::Loaded
-    } else {
-        Stage::Subnet
+    let (stage, judge): (_, Judge) = match card {
+        "connectx5" => (Stage::Loaded, no_worse_without_roce),
+        _ => (Stage::Subnet, no_worse),
     };
     let mut suite = Suite::in_guest("rdma-core", Machine::new(&[card], stage));
     suite
-        .compare(card, no_worse, move |t| run(t, card))
+        .compare(card, judge, move |t| run(t, card))
         .tier(Tier::Soak)
         .minutes(40);
     suite

@@ -186,9 +186,10 @@ fn pair(name: &str, cards: &[&'static str], core: &[&str]) -> Suite {
                 peer
             };
             let body = move |t: &mut Session<'_>| verbs_test(t, case.name, card, peer).map(drop);
-            // mlx4_ib picks a region's page size by the address of the memory, not by its iova.
+            // The region is the peer's. mlx4_ib picks its page size by the address of the memory, not
+            // by its iova.
             let mistranslated =
-                case.name == "odd-iova" && ["connectx2", "connectx3"].contains(&name);
+                case.name == "odd-iova" && ["connectx2", "connectx3"].contains(&cards[peer]);
             let scenario = suite.add(format!("{}/{name}", case.name), body);
             // mlx5_ib does not check an alternate path's P_Key index.
             let unchecked = case.name == "bounds" && name.starts_with(MLX5);

@@ -163,11 +163,13 @@ fn two_guests(card: &'static str) -> Suite {
     Suite::in_guest("workloads", machine)
 }
 
-/// UCX may use only the transports that write mlx5's WQEs themselves.
+/// UCX may send only by `rc_mlx5`, which writes its own WQEs. It needs datagrams to connect.
 fn mlx5() -> Suite {
     let mut suite = two_guests(MLX5);
     suite
-        .add(format!("mpi/{MLX5}"), |t| mpi(t, "-x UCX_TLS=rc_mlx5,self"))
+        .add(format!("mpi/{MLX5}"), |t| {
+            mpi(t, "-x UCX_TLS=rc_mlx5,ud_mlx5:aux,self")
+        })
         .tier(Tier::Soak)
         .minutes(5);
     suite

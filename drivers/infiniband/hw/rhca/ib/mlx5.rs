@@ -19,6 +19,7 @@ mod qp_context;
 mod qp_memory;
 mod send;
 mod srq;
+mod umr;
 
 use super::{events::DeviceEvents, ports::Ports, IbFamily};
 use crate::{
@@ -89,6 +90,11 @@ impl Mlx5Device {
             .then(|| Placeholders::new(&device))
             .transpose()?;
         Ok(device)
+    }
+
+    /// What a QP's context names as its set of counters.
+    fn counter_set_number(&self) -> u8 {
+        self.counter_set.as_ref().map_or(0, |set| set.number as u8)
     }
 }
 

@@ -200,7 +200,7 @@ pub fn queue_record(class: &str, name: &str, bytes: &mut [u8], counter: impl Fn(
 fn umr(bytes: &mut [u8]) {
     let (control, rest) = bytes.split_at_mut(UmrControl::SIZE);
     let (context, list) = rest.split_at_mut(MkeyContext::SIZE);
-    apply::<MkeyContext>(context, "variant", any);
+    apply::<MkeyContext>(context, "variant pd", any);
     apply::<MkeyContext>(context, "start", in_page);
     if UmrControl::decode(control).inline {
         list.chunks_mut(MttEntry::SIZE).for_each(mtt_entry);

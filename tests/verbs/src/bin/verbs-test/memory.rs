@@ -118,9 +118,11 @@ pub fn reregister(options: &Options) -> Result<()> {
     let mut mr = Mr::new(pd, &small.buffer, IBV_ACCESS_LOCAL_WRITE)?;
     write_refused(&rig, mr.remote(0)).context("before it has the right")?;
 
+    // A peer keeps the key that it has.
+    let target = mr.remote(10);
     mr.reregister(IBV_REREG_MR_CHANGE_ACCESS, pd, &small.buffer, FULL_ACCESS)
         .context("new rights")?;
-    write(&rig, &a, mr.remote(10), &small, 10..PAGE).context("with new rights")?;
+    write(&rig, &a, target, &small, 10..PAGE).context("with new rights")?;
 
     let old = mr.iova;
     mr.reregister(IBV_REREG_MR_CHANGE_TRANSLATION, pd, &large.buffer, 0)

@@ -76,6 +76,7 @@ impl Cq {
         let vector = owners.vectors.get(vector).ok_or(EINVAL)?;
         let context = CqContext {
             eqn: vector.eqn.into(),
+            page_offset: pages.offset,
             log_page_size: pages.log_size,
             ..context
         };
@@ -118,6 +119,7 @@ impl Cq {
             stride,
             log_size,
             log_page_size: pages.log_size,
+            page_offset: pages.offset,
             ..Default::default()
         };
         self.modify(hw::RESIZE_CQ, hw::CQ_RING, context, pages)

@@ -63,6 +63,8 @@ pub(crate) struct PageList {
     entries: KVVec<[u8; hw::PageAddress::SIZE]>,
     /// Log2 of their size, in the card's pages of 4 KiB.
     pub(crate) log_size: u8,
+    /// Where a queue starts in the first, in 64ths of a page.
+    pub(crate) offset: u8,
 }
 
 impl PageList {
@@ -81,7 +83,11 @@ impl PageList {
             .checked_sub(hw::PAGE_SHIFT)
             .ok_or(EINVAL)?
             .try_into()?;
-        Ok(Self { entries, log_size })
+        Ok(Self {
+            entries,
+            log_size,
+            offset: 0,
+        })
     }
 
     pub(crate) fn of_buffer(memory: &Buffer) -> Result<Self> {

@@ -43,6 +43,7 @@ impl Qp {
         let parameters = QpParameters {
             options: QpOptions::default(),
             context: QpContext {
+                page_offset: pages.offset,
                 log_page_size: pages.log_size,
                 ..*context
             },
@@ -86,6 +87,7 @@ impl Qp {
                 log_stride: hw::LOG_BLOCK_SIZE as u8,
                 log_page_size: pages.log_size,
                 log_size: context.log_sq_size,
+                page_offset: pages.offset,
                 ..Default::default()
             },
             ..Default::default()

@@ -67,6 +67,7 @@ impl Srq {
                 cqn,
                 log_page_size,
                 user_index: request.user_index,
+                page_offset: pages.offset,
                 pd,
                 record,
                 ..Default::default()
@@ -75,6 +76,7 @@ impl Srq {
         } else {
             let wq = WorkQueue {
                 kind: hw::WQ_LINKED_LIST,
+                page_offset: pages.offset,
                 wq_signature,
                 pd,
                 record,

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 use prm::{
-    mlx5::{self as hw, QueueRecord, SendDoorbell, SEND_BLOCK_SIZE as BLOCK},
+    mlx5::{self as hw, ControlSegment, QueueRecord, SendDoorbell, SEND_BLOCK_SIZE as BLOCK},
     wqe::SendOpcode,
 };
 
@@ -29,6 +29,23 @@ pub(crate) struct Summary {
     pub(crate) size: u8,
     /// It is a UMR that invalidates its key.
     pub(crate) invalidates: bool,
+}
+
+impl Summary {
+    /// Ends a WQE with the second half of its `control` segment.
+    #[inline(always)]
+    pub(crate) fn finish(
+        out: Writer<'_>,
+        opcode: SendOpcode,
+        control: &ControlSegment,
+    ) -> Result<Self> {
+        let second_half = u128::from_be_bytes(control.encode()) as u64;
+        Ok(Self {
+            opcode,
+            size: out.finish(second_half.to_be_bytes())?,
+            invalidates: false,
+        })
+    }
 }
 
 /// Only the thread that posts changes its members.

@@ -246,21 +246,33 @@ pub(super) fn user_index(hw: &Mlx5, given: Option<(&Context, u32)>) -> Result<u3
     }
 }
 
-/// Pins the `size` bytes of a process's ring, which starts on a page boundary.
+/// Pins the `size` bytes of a process's ring. One that starts within a page gets the smallest pages.
 pub(super) fn pin_ring(
     hw: &Mlx5,
     user: &User<'_>,
     (address, size): (u64, u64),
     access: Access,
 ) -> Result<(Pinned, PageList)> {
+    const SMALLEST: u64 = 1 << hw::PAGE_SHIFT;
+    const UNIT: u64 = SMALLEST / 64;
+    let offset = address % SMALLEST;
+    if offset % UNIT != 0 {
+        return Err(EINVAL);
+    }
+    let sizes = if offset == 0 {
+        PageList::SIZES
+    } else {
+        SMALLEST as usize
+    };
     let mut ring = Pinned::new(hw.card(), user.memory.pin(address, size, access)?);
-    let pages = list_pages(&mut ring, 0)?;
+    let mut pages = list_pages(&mut ring, sizes, offset)?;
+    pages.offset = (offset / UNIT) as u8;
     Ok((ring, pages))
 }
 
-/// Lists `memory` in pages that are as large as its address `iova` allows.
-pub(super) fn list_pages(memory: &mut Pinned, iova: u64) -> Result<PageList> {
-    let pages = memory.umem()?.pages(PageList::SIZES, iova)?;
+/// Lists `memory` in the largest of the `sizes` of pages that its address `iova` allows.
+pub(super) fn list_pages(memory: &mut Pinned, sizes: usize, iova: u64) -> Result<PageList> {
+    let pages = memory.umem()?.pages(sizes, iova)?;
     let shift = pages.shift();
     PageList::new(pages, shift)
 }

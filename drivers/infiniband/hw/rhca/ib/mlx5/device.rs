@@ -73,7 +73,7 @@ fn infiniband_attributes(caps: &Capabilities, attr: DeviceAttr) -> DeviceAttr {
             | windows.when(general.memory_windows),
         kernel_cap_flags: KernelCaps::UD_TSO.when(general.ipoib_offloads)
             | KernelCaps::BLOCK_MULTICAST_LOOPBACK.when(general.block_multicast_loopback),
-        max_recv_sge: max_recv_sge(caps),
+
         max_sge_rd: gather_entries(MAX_READ_WQE_SIZE),
         max_ah: i32::MAX as u32,
         max_qp_rd_atom: limits.max_responder,
@@ -174,6 +174,8 @@ impl Driver for Mlx5Device {
             max_qp: limits.qps,
             max_qp_wr: (limits.queue_size << hw::LOG_BLOCK_SIZE) / USUAL_WQE_SIZE,
             max_send_sge: max_send_sge(caps),
+            // A process is told only the lower of the two, so this is needed with no receive queue too.
+            max_recv_sge: max_recv_sge(caps),
             max_cq: limits.cqs,
             max_cqe: limits.max_cqes,
             max_mr: limits.mkeys,

@@ -2,15 +2,15 @@
 
 //! mlx5's protection domains (PDs), memory regions and windows.
 //!
-//! A process's region gets its pages in the command that makes its key. So the driver needs no QP of
-//! its own for UMRs, and a key never outlives its region.
+//! A process's region gets its pages in the command that makes its key. So the driver needs no pool
+//! of keys, and a key never outlives its region.
 
 use super::{
     context::{list_pages, User},
-    Mlx5Device,
+    umr, Mlx5Device,
 };
 use crate::{
-    hw::mlx5::{Kind, Mkey, Mlx5, Object},
+    hw::mlx5::{Kind, Mkey, Mlx5, Object, PageList},
     ib::{
         pinned::{check_range, Pinned},
         reply_number,
@@ -128,7 +128,11 @@ fn user_key(
         length: range.length,
         ..rights(access)
     };
-    Mkey::with_pages(hw, context, list_pages(memory, range.iova)?)
+    Mkey::with_pages(
+        hw,
+        context,
+        list_pages(memory, PageList::SIZES, range.iova)?,
+    )
 }
 
 impl Memory for Mlx5Device {
@@ -184,7 +188,7 @@ impl Memory for Mlx5Device {
 impl MemoryExtensions for Mlx5Device {
     type Mw = Mkey;
 
-    /// The region gets a new key. After a failure it is as it was.
+    /// With new memory the region gets a new key. After a failure it is as it was.
     fn rereg_user_mr(&self, mr: &mut Mr, change: Rereg<'_, Object>, user: User<'_>) -> Result {
         user.data.read_nothing()?;
         let Backing::User { memory, access } = &mut mr.backing else {
@@ -201,6 +205,18 @@ impl MemoryExtensions for Mlx5Device {
         let shown = new_memory.as_mut().unwrap_or(memory);
         if new_access.writes() && !shown.umem()?.is_writable() {
             return Err(EACCES);
+        }
+
+        let is_fixed = self.hw.caps.general.fixed_atomic_access
+            && new_access.has(Access::REMOTE_ATOMIC) != access.has(Access::REMOTE_ATOMIC);
+        if change.start.is_none() && !is_fixed {
+            let wanted = MkeyContext {
+                pd: change.pd.number,
+                ..rights(new_access)
+            };
+            umr::change_key(self, mr.mkey.key(), wanted)?;
+            *access = new_access;
+            return Ok(());
         }
 
         let mkey = user_key(&self.hw, change.pd, shown, range, new_access)?;

@@ -32,7 +32,7 @@ use rdma::{
 use rhca_uapi::mlx5 as abi;
 
 /// The word of a QP's doorbell record that counts its sends.
-const SEND_WORD: usize = 1;
+pub(super) const SEND_WORD: usize = 1;
 
 enum Backing {
     User {

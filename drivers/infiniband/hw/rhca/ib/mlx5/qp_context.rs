@@ -38,9 +38,9 @@ use rdma::{
 
 // Log2 of the longest message that the C driver sets for these kinds of QP.
 const LOG_MAX_MAD: u8 = 8;
-const LOG_MAX_DATAGRAM: u8 = 12;
+pub(super) const LOG_MAX_DATAGRAM: u8 = 12;
 /// The requester asks for an ACK at least every 2^8 packets.
-const LOG_ACK_FREQUENCY: u8 = 8;
+pub(super) const LOG_ACK_FREQUENCY: u8 = 8;
 
 /// The objects that a QP's context names in place of those that the QP has not. None is ever used.
 pub(super) struct Placeholders {
@@ -92,12 +92,22 @@ impl Placeholders {
         })
     }
 
+    fn xrcd_numbers(&self) -> [u32; 2] {
+        self.xrcds
+            .as_ref()
+            .map_or([0; 2], |both| both.each_ref().map(|xrcd| xrcd.number))
+    }
+
+    /// As [`Self::fill`], for a QP that has no SRQ and is not for XRC.
+    pub(super) fn fill_without_srq(&self, context: &mut QpContext) {
+        let [_, xrcd] = self.xrcd_numbers();
+        (context.rq_type, context.xrcd, context.srqn) =
+            (ReceiveQueueType::NONE, xrcd, self.srq.srq.srqn());
+    }
+
     /// Fills in what a new QP's `context` says of its SRQ and its XRC domain.
     pub(super) fn fill(&self, context: &mut QpContext, setup: &QpSetup) -> Result {
-        let [with_srq, without] = self
-            .xrcds
-            .as_ref()
-            .map_or([0; 2], |both| both.each_ref().map(|xrcd| xrcd.number));
+        let [with_srq, without] = self.xrcd_numbers();
         let xrc_srq = || {
             self.xrc_srq
                 .as_ref()
@@ -108,7 +118,10 @@ impl Placeholders {
             (QpType::XrcTarget, _) => (ReceiveQueueType::SRQ, setup.xrcdn, xrc_srq()?),
             (QpType::XrcInitiator, _) => (ReceiveQueueType::SRQ, without, xrc_srq()?),
             (_, Some(srqn)) => (ReceiveQueueType::SRQ, with_srq, srqn),
-            (_, None) => (ReceiveQueueType::NONE, without, self.srq.srq.srqn()),
+            (_, None) => {
+                self.fill_without_srq(context);
+                return Ok(());
+            }
         };
         Ok(())
     }
@@ -260,10 +273,7 @@ pub(super) fn transition(
         } else {
             0
         };
-        context.counter_set = device
-            .counter_set
-            .as_ref()
-            .map_or(0, |set| set.number as u8);
+        context.counter_set = device.counter_set_number();
         context.reserved_lkey = setup.privileged;
     }
     Ok((

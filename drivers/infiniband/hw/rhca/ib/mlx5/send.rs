@@ -223,11 +223,9 @@ fn write_wqe(
         immediate,
         ..Default::default()
     };
-    let second_half = u128::from_be_bytes(control.encode()) as u64;
     Ok(Summary {
-        opcode,
-        size: out.finish(second_half.to_be_bytes())?,
         invalidates: matches!(request.operation, Operation::Invalidate(_)),
+        ..Summary::finish(out, opcode, &control)?
     })
 }
 
