@@ -88,6 +88,7 @@ fn post(device: &Mlx5Device, sq: &Sq, key: u32, wanted: MkeyContext) -> Result {
         ..wanted
     })?;
     let control = ControlSegment {
+        fence: hw::Fence::SMALL,
         completion: hw::CQE_ALWAYS,
         immediate: key,
         ..Default::default()
