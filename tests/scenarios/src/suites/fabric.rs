@@ -402,7 +402,7 @@ pub fn suites() -> [Suite; 5] {
     [
         two_guests("connectx3").sampled(6, 1),
         two_guests("sinai").sampled(6, 3),
-        two_guests(super::MLX5).sampled(6, 2),
+        two_guests(super::MLX5).sampled(6, 3),
         lossy().sampled(6, 2),
         tutorial(),
     ]

@@ -150,7 +150,7 @@ pub fn mlx5() -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{MLX5}"), no_leaks).checks_leaks();
-    suite.sampled(1, 3)
+    suite.sampled(1, 6)
 }
 
 pub fn suite() -> Suite {

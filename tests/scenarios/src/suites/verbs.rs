@@ -232,7 +232,7 @@ pub fn pairs() -> Vec<Suite> {
             .map(|cards| pair("verbs", cards, &FORMATS).sampled(3, 1)),
     );
     suites.push(pair("verbs", &[MLX5, "connectx5-ib-no-virt"], &[MLX5]).sampled(3, 1));
-    suites.push(pair("generations", &[MLX5, "connectx3"], &[]).sampled(6, 2));
+    suites.push(pair("generations", &[MLX5, "connectx3"], &[]).sampled(6, 6));
     suites
 }
 
