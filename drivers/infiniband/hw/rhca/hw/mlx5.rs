@@ -94,14 +94,19 @@ impl Reset for ResetMethod {
     }
 }
 
-/// Reads a structure of the initialisation segment.
-fn segment<L: Layout>(card: &Card, offset: usize) -> Result<L> {
+fn read_segment(card: &Card, offset: usize, bytes: &mut [u8]) -> Result {
     const WORD: usize = size_of::<u32>();
-    let mut bytes = L::default().encode();
     let offsets = (offset..).step_by(WORD);
-    for (word, offset) in bytes.as_mut().chunks_exact_mut(WORD).zip(offsets) {
+    for (word, offset) in bytes.chunks_exact_mut(WORD).zip(offsets) {
         word.copy_from_slice(&card.registers.read32(offset)?.to_be_bytes());
     }
+    Ok(())
+}
+
+/// Reads a structure of the initialisation segment.
+fn segment<L: Layout>(card: &Card, offset: usize) -> Result<L> {
+    let mut bytes = L::default().encode();
+    read_segment(card, offset, bytes.as_mut())?;
     Ok(L::decode(bytes.as_ref()))
 }
 

@@ -2,7 +2,7 @@
 
 //! mlx5's health buffer and counter. Its firmware reports many errors that it survives.
 
-use super::segment;
+use super::{read_segment, segment};
 use crate::{
     pci::{Card, ErrorBuffer, Health, CATASTROPHIC, NO_ANSWER, REGISTER_BAR},
     prelude::*,
@@ -16,6 +16,9 @@ use prm::{
 
 /// How long the counter may stand still before that is logged.
 const STALL: Delta = Delta::from_secs(6);
+
+/// The end of the buffer, which says whether there is an error.
+const VERDICT_SIZE: usize = 8;
 
 pub(super) struct Sensors {
     buffer: ErrorBuffer,
@@ -58,12 +61,11 @@ impl Sensors {
 
 impl Health for Sensors {
     fn cause_of_death(&self, card: &Card) -> Option<&'static str> {
+        // Each read crosses the bus, and the rest of the buffer matters only to the log.
         let mut bytes = [0; hw::Health::SIZE];
-        let places = bytes.chunks_exact_mut(size_of::<u32>());
-        for (to, word) in places.zip(self.buffer.words()) {
-            to.copy_from_slice(&word.to_be_bytes());
-        }
-        if bytes == [u8::MAX; hw::Health::SIZE] {
+        let start = hw::Health::SIZE - VERDICT_SIZE;
+        read_segment(card, hw::HEALTH + start, &mut bytes[start..]).ok()?;
+        if bytes[start..] == [u8::MAX; VERDICT_SIZE] {
             return Some(NO_ANSWER);
         }
         let hw::Health { rfr, syndrome } = Layout::decode(&bytes);
