@@ -146,7 +146,7 @@ impl Pages {
             .map_err(|refusal| self.engine.report(refusal))
     }
 
-    /// The inner error is the firmware's refusal. After the outer one it has seen no pages.
+    /// The inner error is the firmware's refusal. After the outer one it has no page, or is stopped.
     fn give(&self, count: usize) -> Result<Result<(), Failure>> {
         if count == 0 {
             return Ok(Ok(()));
