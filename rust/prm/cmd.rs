@@ -150,6 +150,12 @@ codes! {
         ARM_SRQ = 0x040,
         /// Reports a ConnectX port's limits.
         QUERY_PORT = 0x043,
+        /// Sets the VLANs that an Ethernet port admits.
+        SET_VLAN_FLTR = 0x047,
+        /// Sets the multicast addresses that an Ethernet port admits.
+        SET_MCAST_FLTR = 0x048,
+        /// Reads or clears an Ethernet port's counters.
+        DUMP_ETH_STATS = 0x049,
         /// Reports what a ConnectX port is cabled to.
         SENSE_PORT = 0x04d,
         /// Reads or clears a counter set.
@@ -347,7 +353,7 @@ layout! {
     pub struct Mgm[0x20] {
         /// The next entry of the hash chain, or 0.
         next_index: u32 = 0x00[31:6],
-        /// ConnectX: 0 for InfiniBand.
+        /// ConnectX: 0 for InfiniBand and RoCE, 1 for Ethernet.
         protocol: u8 = 0x04[31:30],
         /// ConnectX: the number of members.
         members: u32 = 0x04[23:0],
@@ -405,6 +411,12 @@ pub mod cap {
     pub const UD_MULTICAST: u64 = 1 << 21;
     /// RoCE.
     pub const ROCE: u64 = 1 << 30;
+    /// Unicast frames can be looped back.
+    pub const UC_LOOPBACK: u64 = 1 << 32;
+    /// A QP can keep the FCS of the frames that it receives.
+    pub const KEEP_FCS: u64 = 1 << 34;
+    /// RSS can hash UDP ports.
+    pub const UDP_RSS: u64 = 1 << 40;
     /// B0 unicast steering.
     pub const UC_STEERING: u64 = 1 << 41;
     /// B0 multicast steering.

@@ -4,10 +4,16 @@
 
 mod context;
 mod counters;
+mod ethernet;
 mod firmware;
+mod module;
 mod queue;
+mod statistics;
 
 pub use context::*;
 pub use counters::*;
+pub use ethernet::*;
 pub use firmware::*;
+pub use module::*;
 pub use queue::*;
+pub use statistics::*;

@@ -104,6 +104,8 @@ codes! {
         SM_INFO = 0x0020,
         /// The port's light.
         LED_INFO = 0x0031,
+        /// [`ModuleInfo`](crate::connectx::ModuleInfo).
+        MODULE_INFO = 0xff60,
         /// [`MlnxPortInfo`].
         MLNX_PORT_INFO = 0xff90,
     }

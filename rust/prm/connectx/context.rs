@@ -4,6 +4,7 @@
 
 use crate::{
     layout,
+    packet::Mac,
     qp::{CommonContext, Route},
 };
 
@@ -21,6 +22,18 @@ pub const MODIFY_CQ_RESIZE: u8 = 0;
 pub const MODIFY_CQ_MODERATE: u8 = 1;
 /// A static rate is InfiniBand's code plus this, or 0 for the port's rate.
 pub const STATIC_RATE_OFFSET: u8 = 5;
+/// [`QpPath::link_type`] on an Ethernet port.
+pub const LINK_ETHERNET: u8 = 1;
+/// [`QpContext::roce_mode`] for RoCE v2. It is 0 for v1.
+pub const QP_ROCE_V2: u8 = 2;
+/// The [`CommonContext::mtu`] of a QP that carries Ethernet frames.
+pub const ETHERNET_QP_MTU: u8 = 7;
+/// The [`CommonContext::log_max_message`] of such a QP in the kernel.
+pub const ETHERNET_QP_LOG_MAX_MESSAGE: u8 = 31;
+/// Where the [`RssContext`] lies in a [`QpContext`], over the end of the primary path and all after it.
+pub const RSS_CONTEXT_OFFSET: usize = 0x3c;
+/// The bytes of a Toeplitz key.
+pub const RSS_KEY_SIZE: usize = 40;
 
 /// The [`QpContext::log_rq_size`] and [`QpContext::log_rq_stride`] of a QP with no receive queue.
 /// With [`QpContext::no_rq`] their byte reads as a stride of -4, which is all that cards have been sent.
@@ -191,24 +204,41 @@ layout! {
     pub struct QpPath[0x2c] {
         /// What both families have.
         route: Route = 0x00,
-        /// Loopback and VLAN options of Ethernet ports.
-        ethernet_control: u16 = 0x00[31:16],
+        /// RoCE: tag the packets with the VLAN at `vlan_index`.
+        tagged: bool = 0x00[30],
+        /// Ethernet: refuse multicast frames that this function sent.
+        check_multicast_source: bool = 0x00[25],
+        /// Ethernet: tell the sender by its counter set, not by its MAC.
+        source_by_counter: bool = 0x00[23],
         /// The counter set.
         counter_index: u8 = 0x04[31:24],
+        /// 0, or [`LINK_ETHERNET`]. With RoCE, the route's `path_bits` are the source's index in
+        /// the MAC table.
+        link_type: u8 = 0x08[26:24],
         /// Set in every schedule queue but QP0's.
         sched_high: bool = 0x20[31],
         /// Clear for port 1, set for port 2.
         port_index: bool = 0x20[30],
-        /// The service level; 15 for QP0.
+        /// The service level; 15 for QP0. On Ethernet, twice the priority.
         sl: u8 = 0x20[29:26],
         /// 3.
         sched_low: u8 = 0x20[25:24],
+        /// RoCE: the index in the VLAN table.
+        vlan_index: u8 = 0x20[22:16],
+        /// Ethernet: tags get the priority in `sl`.
+        force_priority: bool = 0x20[14],
+        /// RoCE: set with `tagged`.
+        force_vlan: bool = 0x20[11],
+        /// RoCE: the destination.
+        dmac: Mac = 0x26,
     }
 
     /// A queue pair.
     pub struct QpContext[0xf8] {
         /// What both families have.
         common: CommonContext = 0x00,
+        /// It has no queues, and spreads frames over other QPs by its [`RssContext`].
+        rss: bool = 0x00[13],
         /// The protection domain.
         pd: u32 = 0x04[23:0],
         /// Reserved, but part of what drivers send for a QP with no receive queue. See [`NO_RQ_SHAPE`].
@@ -223,6 +253,8 @@ layout! {
         log_sq_size: u8 = 0x08[14:11],
         /// Log2 of one in 16 bytes.
         log_sq_stride: u8 = 0x08[10:8],
+        /// 0, or [`QP_ROCE_V2`].
+        roce_mode: u8 = 0x08[7:6],
         /// The reserved L_Key may be used.
         reserved_lkey: bool = 0x08[4],
         /// The primary path.
@@ -239,14 +271,48 @@ layout! {
         roce_entropy: u16 = 0x80[31:16],
         /// Where the queues start in their first page, in 64 bytes.
         page_offset: u8 = 0x90[11:6],
+        /// It sends on its own port, even while the ports are remapped.
+        fixed_port: bool = 0x90[3],
         /// The XRC domain.
         xrcd: u16 = 0x98[15:0],
         /// The bus address of its [`super::ReceiveRecord`].
         record: u64 = 0xa0[63:0],
+        /// Ethernet: leave the VLAN tag in the frames received.
+        keep_vlan: bool = 0xc0[30],
+        /// Ethernet: leave the FCS after them, and count it in their length.
+        keep_fcs: bool = 0xc0[29],
         /// Short messages may be written into the receive WQE.
         inline_receive: bool = 0xc0[25],
         /// The buffer's pages. The queue with the larger stride comes first, and the send queue if
         /// they are equal.
         ring: Ring = 0xc8,
+    }
+
+    /// How an RSS QP spreads frames: to `base_qpn` plus the low bits of their hash.
+    pub struct RssContext[0x38] {
+        /// Log2 of the QPs.
+        log_qps: u8 = 0x00[27:24],
+        /// The first, a multiple of their number.
+        base_qpn: u32 = 0x00[23:0],
+        /// The QP for frames that are not hashed.
+        default_qpn: u32 = 0x04[23:0],
+        /// Hash by Toeplitz, not by XOR.
+        toeplitz: bool = 0x08[8],
+        /// Hash IPv4 addresses.
+        ipv4: bool = 0x08[5],
+        /// And the ports of TCP over IPv4.
+        tcp_ipv4: bool = 0x08[4],
+        /// Hash IPv6 addresses.
+        ipv6: bool = 0x08[3],
+        /// And the ports of TCP over IPv6.
+        tcp_ipv6: bool = 0x08[2],
+        /// And the ports of UDP over IPv4.
+        udp_ipv4: bool = 0x08[1],
+        /// And the ports of UDP over IPv6.
+        udp_ipv6: bool = 0x08[0],
+        /// The Toeplitz key.
+        key: [u8; RSS_KEY_SIZE] = 0x0c,
+        /// `base_qpn` for UDP, if its ports are hashed.
+        udp_base_qpn: u32 = 0x34[23:0],
     }
 }

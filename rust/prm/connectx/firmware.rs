@@ -2,14 +2,19 @@
 
 //! Mailboxes of the commands that start and stop a ConnectX.
 
+use super::EthernetSpeed;
 use crate::{cmd::FwVersion, layout};
 
 /// [`InitHca::version`].
 pub const INIT_HCA_VERSION: u8 = 2;
 /// Log2 of the entries in each quarter of the cMPT: for QPs, SRQs, CQs and EQs, in that order.
 pub const CMPT_SHIFT: u32 = 24;
-/// SENSE_PORT's result for InfiniBand.
+/// SENSE_PORT's result for a port with no link. The input modifier is the port.
+pub const PORT_TYPE_NONE: u64 = 0;
+/// Its result for InfiniBand.
 pub const PORT_TYPE_IB: u64 = 1;
+/// Its result for Ethernet.
+pub const PORT_TYPE_ETHERNET: u64 = 2;
 /// MAD_DEMUX's opcode modifier that sets a [`MadDemux`]. The input modifier is the MADs' class.
 pub const MAD_DEMUX_CONFIGURE: u8 = 0;
 /// The one that asks which MADs the host may not have.
@@ -29,6 +34,22 @@ pub mod bmme {
     pub const RESERVED_LKEY: u32 = 1 << 10;
     /// Fast registration.
     pub const FAST_REGISTER: u32 = 1 << 11;
+    /// RoCE v2 beside v1.
+    pub const ROCE_V2: u32 = 1 << 19;
+    /// The ports can be remapped, for bonding.
+    pub const PORT_REMAP: u32 = 1 << 24;
+    /// A port can receive frames whose FCS is wrong.
+    pub const IGNORE_FCS: u32 = 1 << 26;
+    /// CONFIG_DEV.
+    pub const CONFIG_DEV: u32 = 1 << 29;
+}
+
+/// Bits of [`QueryDevCap::flags2`].
+pub mod flags2 {
+    /// A QP can refuse the frames that its own counter set sent.
+    pub const LOOPBACK_SOURCE_CHECK: u32 = 1 << 19;
+    /// DUMP_ETH_STATS counts pause frames.
+    pub const PAUSE_STATISTICS: u32 = 1 << 28;
 }
 
 /// In [`QueryDevCap::flags3`]: INIT_HCA can turn the recoverable error event on.
@@ -177,6 +198,8 @@ layout! {
         max_rq_sg: u8 = 0x54[23:16],
         /// The largest receive WQE in bytes; not on Tavor.
         max_rq_desc_size: u16 = 0x54[15:0],
+        /// SET_PORT takes the interface's address.
+        user_mac: bool = 0x5c[26],
         /// Log2 of the most QPs in a multicast group.
         log_max_qps_per_mcg: u8 = 0x60[23:16],
         /// The multicast entries that firmware keeps.
@@ -247,6 +270,8 @@ layout! {
     pub struct QueryPort[0x100] {
         /// The link is up.
         link_up: bool = 0x00[31],
+        /// Ethernet: autonegotiation has ended.
+        autonegotiated: bool = 0x00[30],
         /// Sense the port's type by default.
         default_sense: bool = 0x00[28],
         /// Ethernet is the suggested type.
@@ -255,10 +280,14 @@ layout! {
         ethernet: bool = 0x00[25],
         /// It can be InfiniBand.
         infiniband: bool = 0x00[24],
+        /// Ethernet: autonegotiation is on.
+        autonegotiation: bool = 0x00[23],
         /// The largest MTU, as InfiniBand codes it.
         max_mtu: u8 = 0x00[19:16],
         /// The largest Ethernet MTU.
         ethernet_mtu: u16 = 0x00[15:0],
+        /// The Ethernet link's speed.
+        ethernet_speed: EthernetSpeed = 0x04[22:16],
         /// The link widths.
         max_port_width: u8 = 0x04[11:8],
         /// Log2 of the GID table.
@@ -273,6 +302,8 @@ layout! {
         max_vl: u8 = 0x08[3:0],
         /// The MAC address.
         mac: u64 = 0x10[47:0],
+        /// Ethernet: 1 to 0xc for optics, 0x80 and 0 for copper.
+        transceiver: u8 = 0x18[31:24],
     }
 
     /// QUERY_FUNC's reply.

@@ -6,7 +6,8 @@ use crate::{
     codes::codes,
     layout,
     layout::{Place, Value},
-    wqe::{MlxRoute, SendOpcode, Syndrome},
+    packet::Mac,
+    wqe::{DatagramSegment, MlxRoute, SendOpcode, Syndrome},
 };
 
 pub use crate::wqe::{ReceiveRecord, SrqNextSegment};
@@ -19,6 +20,10 @@ pub const CQE_ERROR: u8 = 0x1e;
 pub const INLINE_ALIGN: usize = 64;
 /// Starts each 64 bytes but the first of a send WQE that is not posted yet.
 pub const STAMP: u32 = 0xffff_ffff;
+/// The DLID in the address vector of a RoCE multicast.
+pub const ROCE_MULTICAST_LID: u16 = 0xc000;
+/// The shortest Ethernet frame that a send WQE may hold. The card pads it.
+pub const MIN_SEND_FRAME: usize = 17;
 
 codes! {
     /// What a receive's completion reports.
@@ -80,7 +85,7 @@ layout! {
         ip_checksum: bool = 0x00[4],
         /// Write a completion.
         signaled: Signaled = 0x00[3:2],
-        /// Ask for a solicited event.
+        /// Ask for a solicited event. In an Ethernet frame: add no ICRC.
         solicited: bool = 0x00[1],
         /// It does not leave the card.
         force_loopback: bool = 0x00[0],
@@ -119,6 +124,36 @@ layout! {
         immediate: u32 = 0x0c[31:0],
     }
 
+    /// What the [`ControlSegment`] of an Ethernet frame has in place of `blueflame_qpn`. Of a RoCE
+    /// packet on QP1 only the tag's priority is given.
+    pub struct SendVlan[16] {
+        /// The priority and the VLAN.
+        tag: u16 = 0x04[31:16],
+        /// Insert the tag.
+        insert: bool = 0x04[14],
+    }
+
+    /// What the [`ControlSegment`] of a frame that may loop back, or of a RoCE packet on QP1, has in
+    /// place of `remote_srq` and `immediate`.
+    pub struct SendDestination[16] {
+        /// The first two bytes of the destination's MAC.
+        mac_high: u16 = 0x08[31:16],
+        /// The other four.
+        mac_low: u32 = 0x0c[31:0],
+    }
+
+    /// A datagram's destination on an Ethernet port. The top three bits of the address vector's
+    /// `sl` are the priority, and its `dlid` is [`ROCE_MULTICAST_LID`] or 0.
+    pub struct RoceDatagramSegment[48] {
+        /// What InfiniBand has too.
+        datagram: DatagramSegment = 0x00,
+        /// Tag the packet.
+        tagged: bool = 0x00[29],
+        /// The priority and the VLAN; all ones from the kernel for none.
+        tag: u16 = 0x28[31:16],
+        /// The destination.
+        dmac: Mac = 0x2a,
+    }
 
     /// Precedes the headers of an LSO send, which are padded to 16 bytes with it.
     pub struct LsoSegment[4] {
@@ -162,9 +197,12 @@ layout! {
 
     /// A completion. In a 64-byte entry it is the second half.
     pub struct Cqe[32] {
+        /// Ethernet: the frame had a VLAN tag, which is in [`CqeEthernet`] and no longer in it.
+        tagged: bool = 0x00[29],
         /// The QP.
         qpn: u32 = 0x00[23:0],
-        /// The immediate data, the key invalidated, or else the P_Key index.
+        /// The immediate data, the key invalidated, an Ethernet frame's RSS hash, or else the P_Key
+        /// index.
         immediate: u32 = 0x04[31:0],
         /// The packet had a GRH.
         grh: bool = 0x08[31],
@@ -184,10 +222,16 @@ layout! {
         udp: bool = 0x10[27],
         /// It is TCP.
         tcp: bool = 0x10[26],
+        /// It has IPv4 options.
+        ipv4_options: bool = 0x10[25],
         /// It is IPv6.
         ipv6: bool = 0x10[24],
+        /// It is an IPv4 fragment.
+        ipv4_fragment: bool = 0x10[23],
         /// It is IPv4.
         ipv4: bool = 0x10[22],
+        /// The frame's FCS is wrong.
+        bad_fcs: bool = 0x10[4],
         /// The TCP or UDP checksum is right.
         l4_checksum_ok: bool = 0x10[2],
         /// The length.
@@ -202,6 +246,15 @@ layout! {
         is_send: bool = 0x1c[6],
         /// A [`SendOpcode`], a [`ReceiveOpcode`], [`CQE_RESIZE`] or [`CQE_ERROR`].
         opcode: u8 = 0x1c[4:0],
+    }
+
+    /// What a [`Cqe`] on an Ethernet port has in place of the SL, the SLID and, with RoCE, the IP
+    /// flags.
+    pub struct CqeEthernet[32] {
+        /// The priority and the VLAN.
+        tag: u16 = 0x0c[31:16],
+        /// RoCE: the sender.
+        smac: Mac = 0x0e,
     }
 
     /// What a failed request's [`Cqe`] has in place of `checksum`.
