@@ -8,6 +8,7 @@
 #include <linux/debugfs.h>
 #include <linux/kallsyms.h>
 #include <linux/mm.h>
+#include <linux/netdevice.h>
 #include <linux/pci.h>
 #include <linux/semaphore.h>
 #include <linux/stacktrace.h>
@@ -131,4 +132,29 @@ void rust_helper_debugfs_new_file(const char *name, umode_t mode,
 void rust_helper_debugfs_remove_folder(struct dentry *folder)
 {
 	debugfs_remove(folder);
+}
+
+void rust_helper_dev_hold(struct net_device *dev)
+{
+	dev_hold(dev);
+}
+
+void rust_helper_dev_put(struct net_device *dev)
+{
+	dev_put(dev);
+}
+
+unsigned int rust_helper_netdev_read_mtu(const struct net_device *dev)
+{
+	return READ_ONCE(dev->mtu);
+}
+
+bool rust_helper_netdev_is_active(const struct net_device *dev)
+{
+	return netif_running(dev) && netif_carrier_ok(dev);
+}
+
+void rust_helper_netdev_read_address(const struct net_device *dev, u8 *address)
+{
+	memcpy(address, dev->dev_addr, ETH_ALEN);
 }

@@ -8,6 +8,7 @@ pub mod dma;
 pub mod driver;
 pub mod io;
 pub mod irq;
+pub mod netdev;
 pub mod param;
 pub mod pci;
 pub mod semaphore;
