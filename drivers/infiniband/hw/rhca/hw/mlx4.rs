@@ -190,7 +190,7 @@ impl Family for Mlx4 {
             limits,
             ports,
         };
-        let hca = Hca::new(engine, described, plan, pools, open, watched)?;
+        let hca = Hca::new::<Self>(engine, described, plan, pools, open, watched)?;
         let queues = hca.plan.qp.count + hca.plan.cq.count + hca.plan.srq.count;
         let xrcds = features.xrcds.reserved..features.xrcds.max;
         Ok(Self {

@@ -212,7 +212,7 @@ impl<M: Mode> Family for Mthca<M> {
         let pools = M::pools(engine, limits, &plan)?;
         let tables = tables::<M>(chip, limits, &plan)?;
         let open = Loan::give(engine, &InitHca { tables }, CloseHca {})?;
-        let hca = Hca::new(engine, described, plan, pools, open, watched)?;
+        let hca = Hca::new::<Self>(engine, described, plan, pools, open, watched)?;
         Ok(Self {
             chip,
             mode: M::new(&booted)?,

@@ -32,7 +32,7 @@ use super::{
 use crate::{
     cmd::Loan,
     hw::Family,
-    icm::{commands::ConfSpecialQp, CqOps, EqOps, Groups, Interrupts, MgmOps, QpOps, SrqOps},
+    icm::{commands::ConfSpecialQp, CqOps, EqOps, Interrupts, MgmOps, QpOps, SrqOps},
     prelude::*,
     queue::{ArmRequest, Entry, Owners, PortOwner},
     util::Listed,
@@ -96,7 +96,6 @@ pub(crate) struct IbDevice<F: Verbs> {
     node: NodeInfo,
     /// The node's description. The lock also orders changes to the ports' capability masks.
     description: Pin<KBox<Mutex<NodeDesc>>>,
-    groups: Groups<F>,
     _special_qps: KVec<Loan<ConfSpecialQp>>,
     _owned_ports: KVec<Listed<dyn PortOwner>>,
     ports: Arc<Ports<F>>,
@@ -119,7 +118,6 @@ impl<F: Verbs> IbDevice<F> {
         Ok(Self {
             node: NodeInfo::decode(&ports.query(1, SubnetAttribute::NODE_INFO, 0)?),
             description: KBox::pin_init(new_mutex!(description), GFP_KERNEL)?,
-            groups: Groups::new(hw)?,
             _special_qps: special_qps,
             _owned_ports: owned_ports,
             ports,

@@ -169,9 +169,9 @@ commands! {
     ConfSpecialQp { qpn: u32, kind: u8 } = CONF_SPECIAL_QP [Logged] -> Done, |c, _| {
         Args::new(0, c.qpn, c.kind)
     };
-    MgidHash<'a> { gid: &'a [u8; 16] } = MGID_HASH -> Done, |c, inbox| {
+    MgidHash<'a> { gid: &'a [u8; 16], protocol: u8 } = MGID_HASH -> Done, |c, inbox| {
         inbox.bytes(c.gid)?;
-        Args::default()
+        Args::new(0, 0u32, c.protocol)
     };
     /// Its reply is an [`Mgm`], and then the members.
     ReadMgm { index: u32 } = READ_MGM -> Bytes<MAX_MGM_SIZE>, |c, _| { Args::about(c.index) };

@@ -5,7 +5,7 @@
 use super::{
     commands::{CloseHca, QueryAdapter, QueryFw, SetIcmSize, UnmapIcmAux},
     mtt::MttTable,
-    Area, MttWriter, Number, Pool, Residence,
+    Area, Groups, MgmOps, MttWriter, Number, Pool, Residence,
 };
 use crate::{
     cmd::{Command, Engine, Loan},
@@ -152,6 +152,7 @@ pub(crate) struct Hca {
     pub(crate) adapter: Adapter,
 
     // In teardown order.
+    pub(crate) groups: Groups,
     /// The PD of the driver's own queues.
     pub(crate) pd: Arc<Number>,
     pub(crate) doorbells: Doorbells,
@@ -184,7 +185,7 @@ impl Hca {
 
     /// Takes a card that INIT_HCA has `open`ed. A failure drops the arguments from the last to the
     /// first, which is their teardown order.
-    pub(crate) fn new(
+    pub(crate) fn new<F: MgmOps>(
         engine: &Arc<Engine>,
         described: Described,
         plan: Plan,
@@ -199,6 +200,7 @@ impl Hca {
         let doorbells = Registers::map(&card.function, UAR_BAR, u64::from(uar.value) * page, page)?;
         let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
         Ok(Self {
+            groups: Groups::new::<F>(engine, &plan, &pools.mcgs)?,
             firmware: described.firmware,
             limits: described.limits,
             ports: described.ports,

@@ -68,6 +68,17 @@ impl Pool {
         Ok((self.map(value)?, tag as u16))
     }
 
+    /// Takes `count` numbers in a row, of which the first is a multiple of `align`.
+    pub(crate) fn alloc_run(self: &Arc<Self>, count: u32, align: u32) -> Result<KVec<Number>> {
+        let mut numbers = KVec::with_capacity(count as usize, GFP_KERNEL)?;
+        let first = self.ids.lock().alloc_run(count, align)?;
+        let mut run = first..first + count;
+        let mapped = run.try_for_each(|value| Ok(numbers.push(self.map(value)?, GFP_KERNEL)?));
+        // These are the numbers after one that failed.
+        run.for_each(|value| self.unmap(value, 0));
+        mapped.map(|()| numbers)
+    }
+
     /// Takes a number below those that are handed out.
     pub(crate) fn take(self: &Arc<Self>, value: u32) -> Result<Number> {
         self.ids.lock().take(value)?;

@@ -56,6 +56,14 @@ pub(crate) struct QpNumber {
     pub(crate) qpn: u32,
 }
 
+/// For a family whose QPNs have no tag.
+impl From<Number> for QpNumber {
+    fn from(index: Number) -> Self {
+        let qpn = index.value;
+        Self { index, qpn }
+    }
+}
+
 impl QpNumber {
     pub(crate) fn any(hw: &impl QpOps) -> Result<Self> {
         let (index, tag) = hw.hca().pools.qps.alloc_tagged()?;
@@ -109,7 +117,7 @@ impl<F: QpOps, B> Qp<F, B> {
         })
     }
 
-    fn qpn(&self) -> u32 {
+    pub(crate) fn qpn(&self) -> u32 {
         self.number.qpn
     }
 

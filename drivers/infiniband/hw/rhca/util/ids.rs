@@ -56,6 +56,27 @@ impl Ids {
         Ok((id, self.wraps))
     }
 
+    /// Takes the lowest `count` free numbers in a row whose first is a multiple of `align`, and
+    /// returns that one.
+    pub(crate) fn alloc_run(&mut self, count: u32, align: u32) -> Result<u32> {
+        let mut from = self.range.start;
+        loop {
+            let first = self.used.find(from, false);
+            let first = first.and_then(|free| free.checked_next_multiple_of(align));
+            let first = first.ok_or(ENOMEM)?;
+            let end = first.checked_add(count);
+            let end = end.filter(|&end| end <= self.range.end).ok_or(ENOMEM)?;
+            match self.used.find(first, true).filter(|&used| used < end) {
+                Some(used) => from = used,
+                None => {
+                    (first..end).for_each(|id| _ = self.used.replace(id, true));
+                    self.count += count;
+                    return Ok(first);
+                }
+            }
+        }
+    }
+
     /// Takes a number below those that are handed out.
     pub(crate) fn take(&mut self, id: u32) -> Result {
         match id >= self.range.start || self.used.replace(id, true) {
@@ -112,6 +133,18 @@ mod tests {
         assert_eq!(ids.alloc().err(), Some(ENOMEM));
         ids.free(62);
         assert_eq!(ids.alloc()?, (62, 2));
+        Ok(())
+    }
+
+    #[test]
+    fn a_run_is_aligned_and_passes_over_used_ids() -> Result {
+        let mut ids = Ids::new(7..22)?;
+        (7..=9).try_for_each(|_| ids.alloc().map(drop))?;
+        ids.free(8);
+        assert_eq!(ids.alloc_run(3, 4), Ok(12));
+        assert_eq!(ids.alloc_run(1, 4), Ok(8));
+        assert_eq!(ids.alloc_run(4, 4), Ok(16));
+        assert_eq!((ids.alloc_run(3, 4), ids.used()), (Err(ENOMEM), 10));
         Ok(())
     }
 

@@ -352,11 +352,12 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
 
     fn attach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
         let block_loopback = qp.setup.flags.has(CreateFlags::BLOCK_MULTICAST_LOOPBACK);
-        self.groups.join(gid, qp.setup.qpn, block_loopback)
+        let groups = &self.hw.hca().groups;
+        groups.join(gid, qp.setup.qpn, block_loopback)
     }
 
     fn detach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {
-        self.groups.leave(gid, qp.setup.qpn);
+        self.hw.hca().groups.leave(gid, qp.setup.qpn);
         Ok(())
     }
 }

@@ -9,12 +9,25 @@
 use crate::prelude::*;
 use prm::cmd::MgmMember;
 
-pub(super) type Gid = [u8; 16];
+/// What a group is found by.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Key {
+    pub(crate) gid: [u8; 16],
+    /// See [`Mgm::protocol`](prm::cmd::Mgm::protocol).
+    pub(crate) protocol: u8,
+}
+
+/// An InfiniBand or RoCE group.
+impl From<&[u8; 16]> for Key {
+    fn from(&gid: &[u8; 16]) -> Self {
+        Self { gid, protocol: 0 }
+    }
+}
 
 /// A copy of an MGM. One with no members is free.
 pub(super) struct Group {
     pub(super) index: u32,
-    pub(super) gid: Gid,
+    pub(super) key: Key,
     /// The next MGM of the chain, or 0.
     pub(super) next: u32,
     pub(super) members: KVec<MgmMember>,
@@ -25,7 +38,7 @@ impl Group {
     fn new(max_members: usize) -> Result<Self> {
         Ok(Self {
             index: 0,
-            gid: Gid::default(),
+            key: Key::default(),
             next: 0,
             members: KVec::with_capacity(max_members, GFP_KERNEL)?,
             max_members,
@@ -34,7 +47,7 @@ impl Group {
 
     /// Makes this a free MGM at `index`.
     pub(super) fn clear(&mut self, index: u32) {
-        (self.index, self.gid, self.next) = (index, Gid::default(), 0);
+        (self.index, self.key, self.next) = (index, Key::default(), 0);
         self.members.clear();
     }
 
@@ -50,11 +63,10 @@ impl Group {
 /// A multicast table. Only [`Self::alloc`] may allocate memory.
 pub(super) trait GroupTable {
     /// See [`MgmOps::EMPTIES_BEFORE_FREEING`](super::MgmOps::EMPTIES_BEFORE_FREEING).
-    const EMPTIES_BEFORE_FREEING: bool;
-
+    fn empties_before_freeing(&self) -> bool;
     /// The number of MGMs in each half.
     fn hash_size(&self) -> u32;
-    fn hash(&mut self, gid: &Gid) -> Result<u32>;
+    fn hash(&mut self, key: &Key) -> Result<u32>;
     fn read(&mut self, index: u32, group: &mut Group) -> Result;
     fn write(&mut self, group: &Group) -> Result;
     /// Takes an MGM of the second half.
@@ -88,17 +100,17 @@ impl<T: GroupTable> Chains<T> {
         }
     }
 
-    /// Makes `group` the MGM for `gid`, or else the last of its chain. Returns whether there is one
+    /// Makes `group` the MGM for `key`, or else the last of its chain. Returns whether there is one
     /// before it, which is then in `neighbour`.
-    fn find(&mut self, gid: &Gid) -> Result<bool> {
-        let (hash, hash_size) = (self.table.hash(gid)?, self.table.hash_size());
+    fn find(&mut self, key: Key) -> Result<bool> {
+        let (hash, hash_size) = (self.table.hash(&key)?, self.table.hash_size());
         if hash >= hash_size {
             return Err(EIO);
         }
         self.table.read(hash, &mut self.group)?;
         // The links come from the card, so they may lead anywhere, or round in a circle.
         for steps in 0..=hash_size {
-            if self.group.next == 0 || self.group.gid == *gid {
+            if self.group.next == 0 || self.group.key == key {
                 return Ok(steps > 0);
             }
             self.read_next()?;
@@ -107,24 +119,24 @@ impl<T: GroupTable> Chains<T> {
         Err(EIO)
     }
 
-    pub(super) fn join(&mut self, gid: &Gid, member: MgmMember) -> Result {
-        self.find(gid)?;
+    pub(super) fn join(&mut self, key: Key, member: MgmMember) -> Result {
+        self.find(key)?;
         let Self {
             table,
             group,
             neighbour: added,
         } = self;
-        if group.gid == *gid || group.members.is_empty() {
+        if group.key == key || group.members.is_empty() {
             if group.members.iter().any(|known| known.qpn == member.qpn) {
                 return Ok(());
             }
-            group.gid = *gid;
+            group.key = key;
             group.add(member)?;
             return table.write(group);
         }
 
         added.clear(table.alloc()?);
-        (added.gid, group.next) = (*gid, added.index);
+        (added.key, group.next) = (key, added.index);
         added
             .add(member)
             .and_then(|()| table.write(added))
@@ -133,15 +145,15 @@ impl<T: GroupTable> Chains<T> {
     }
 
     /// A QP that is no member is no error: one that has joined under two LIDs leaves twice.
-    pub(super) fn leave(&mut self, gid: &Gid, qpn: u32) -> Result {
-        let has_previous = self.find(gid)?;
+    pub(super) fn leave(&mut self, key: Key, qpn: u32) -> Result {
+        let has_previous = self.find(key)?;
         let count = self.group.members.len();
         self.group.members.retain(|member| member.qpn != qpn);
-        if self.group.gid != *gid || self.group.members.len() == count {
+        if self.group.key != key || self.group.members.len() == count {
             return Ok(());
         }
         let is_empty = self.group.members.is_empty();
-        if !is_empty || T::EMPTIES_BEFORE_FREEING {
+        if !is_empty || self.table.empties_before_freeing() {
             self.table.write(&self.group)?;
         }
         if !is_empty {
@@ -161,6 +173,7 @@ impl<T: GroupTable> Chains<T> {
             self.table.free(next);
         } else {
             self.group.clear(index);
+            self.group.key.protocol = key.protocol;
             self.table.write(&self.group)?;
         }
         Ok(())
@@ -188,20 +201,22 @@ mod tests {
     struct Fake([FakeMgm; 2 * HALF]);
 
     impl GroupTable for Fake {
-        const EMPTIES_BEFORE_FREEING: bool = false;
+        fn empties_before_freeing(&self) -> bool {
+            false
+        }
 
         fn hash_size(&self) -> u32 {
             HALF as u32
         }
 
-        fn hash(&mut self, _: &Gid) -> Result<u32> {
+        fn hash(&mut self, _: &Key) -> Result<u32> {
             Ok(1)
         }
 
         fn read(&mut self, index: u32, group: &mut Group) -> Result {
             let mgm = self.0[index as usize];
             group.clear(index);
-            (group.gid, group.next) = ([mgm.gid; 16], mgm.next);
+            (group.key, group.next) = (key(mgm.gid), mgm.next);
             mgm.qpns
                 .into_iter()
                 .flatten()
@@ -213,7 +228,7 @@ mod tests {
                 return Err(EFAULT);
             }
             let mgm = &mut self.0[group.index as usize];
-            (mgm.gid, mgm.next) = (group.gid[0], group.next);
+            (mgm.gid, mgm.next) = (group.key.gid[0], group.next);
             mgm.qpns = core::array::from_fn(|nth| group.members.get(nth).map(|member| member.qpn));
             Ok(())
         }
@@ -235,6 +250,10 @@ mod tests {
         }
     }
 
+    fn key(gid: u8) -> Key {
+        Key::from(&[gid; 16])
+    }
+
     fn member(qpn: u32) -> MgmMember {
         MgmMember {
             qpn,
@@ -245,7 +264,7 @@ mod tests {
     /// A chain of the groups 1 to `count`, each with the member 7.
     fn chain_of(count: u8) -> Result<Chains<Fake>> {
         let mut chains = Chains::new(Fake::default(), MAX_MEMBERS)?;
-        (1..=count).try_for_each(|gid| chains.join(&[gid; 16], member(7)))?;
+        (1..=count).try_for_each(|gid| chains.join(key(gid), member(7)))?;
         Ok(chains)
     }
 
@@ -261,9 +280,9 @@ mod tests {
     fn a_group_can_leave_from_any_place_in_its_chain() -> Result {
         for first in 1..=4 {
             let mut chains = chain_of(4)?;
-            chains.leave(&[first; 16], 7)?;
+            chains.leave(key(first), 7)?;
             assert!(groups(&chains).eq((1..=4).filter(|&gid| gid != first)));
-            (1..=4).try_for_each(|gid| chains.leave(&[gid; 16], 7))?;
+            (1..=4).try_for_each(|gid| chains.leave(key(gid), 7))?;
             assert_eq!(groups(&chains).count(), 0);
             assert!(chains.table.0.iter().all(|mgm| !mgm.is_allocated));
         }
@@ -273,11 +292,11 @@ mod tests {
     #[test]
     fn a_full_group_or_table_is_refused_and_left_as_it_was() -> Result {
         let mut chains = chain_of(5)?;
-        assert_eq!(chains.join(&[6; 16], member(7)), Err(ENOMEM));
-        chains.join(&[3; 16], member(7))?;
-        chains.join(&[3; 16], member(8))?;
-        assert_eq!(chains.join(&[3; 16], member(9)), Err(ENOMEM));
-        chains.leave(&[3; 16], 7)?;
+        assert_eq!(chains.join(key(6), member(7)), Err(ENOMEM));
+        chains.join(key(3), member(7))?;
+        chains.join(key(3), member(8))?;
+        assert_eq!(chains.join(key(3), member(9)), Err(ENOMEM));
+        chains.leave(key(3), 7)?;
         assert!(groups(&chains).eq(1..=5));
         Ok(())
     }
@@ -287,7 +306,7 @@ mod tests {
         for next in [HALF as u32, 2, u32::MAX] {
             let mut chains = chain_of(3)?;
             chains.table.0[HALF + 1].next = next;
-            assert_eq!(chains.join(&[9; 16], member(7)), Err(EIO));
+            assert_eq!(chains.join(key(9), member(7)), Err(EIO));
         }
         Ok(())
     }
