@@ -14,6 +14,7 @@ pub mod pci;
 pub mod semaphore;
 pub mod shelf;
 pub mod sleep;
+pub mod sysfs;
 pub mod system;
 pub mod task;
 pub mod work;

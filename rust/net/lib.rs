@@ -2,6 +2,8 @@
 
 //! Safe abstractions for the driver of an Ethernet card. Nothing here knows a vendor.
 
+pub mod devlink;
+
 pub use kext::netdev::Handle;
 
 #[allow(unused_imports)]
