@@ -5,6 +5,7 @@
  */
 
 #include <linux/mm.h>
+#include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 #include <rdma/ib_pack.h>
@@ -39,6 +40,11 @@ void rust_helper_put_net(struct net *net)
 bool rust_helper_ib_device_is_moving(struct ib_device *device)
 {
 	return mutex_is_locked(&device->unregistration_lock);
+}
+
+enum ib_mtu rust_helper_iboe_get_mtu(int mtu)
+{
+	return iboe_get_mtu(mtu);
 }
 
 bool rust_helper_udata_has_attribute(struct ib_udata *udata, u16 id)

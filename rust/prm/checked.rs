@@ -15,7 +15,7 @@ pub use firmware::{
     printable, Adapter, CommandDoorbells, ErrorBuffer, Firmware, Location, MemfreeEqRegisters,
     Memory, Version,
 };
-pub use limits::{EntrySizes, Limits, PortLimits, Supply};
+pub use limits::{EntrySizes, Limits, PortLimits, PortOffer, Supply};
 pub use mlx5::{wanted_pages, Mlx5Limits, QueueShape};
 
 use core::fmt;

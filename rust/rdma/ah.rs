@@ -8,6 +8,7 @@ use crate::{
     macros::ops,
     mr::{domain, Memory},
     object::Object,
+    roce::EthernetRoute,
 };
 use kernel::{error::from_result, prelude::*};
 
@@ -78,6 +79,8 @@ pub struct AhAttr {
     pub rate: Rate,
     /// The global route, if packets have one.
     pub grh: Option<GlobalRoute>,
+    /// On a RoCE port, where there is always a global route, this stands in for the LID and the path bits.
+    pub ethernet: Option<EthernetRoute>,
 }
 
 impl AhAttr {
@@ -85,7 +88,7 @@ impl AhAttr {
     ///
     /// `raw.grh.sgid_attr` is null or valid, if `raw` has a global route.
     pub(crate) unsafe fn from_raw(raw: &rdma_ah_attr) -> Result<Self> {
-        if let bindings::RDMA_AH_ATTR_TYPE_ROCE | bindings::RDMA_AH_ATTR_TYPE_OPA = raw.type_ {
+        if raw.type_ == bindings::RDMA_AH_ATTR_TYPE_OPA {
             return Err(EOPNOTSUPP);
         }
         // SAFETY: The unions hold plain numbers, and the pointer is as the caller promised.
@@ -102,13 +105,27 @@ impl AhAttr {
                 hop_limit: raw.grh.hop_limit,
                 traffic_class: raw.grh.traffic_class,
             });
-            Ok(Self {
+            let attr = Self {
                 port: raw.port_num.try_into()?,
-                dlid: raw.__bindgen_anon_1.ib.dlid,
                 sl: raw.sl,
-                path_bits: raw.__bindgen_anon_1.ib.src_path_bits,
                 rate: Rate(raw.static_rate),
                 grh,
+                ..Default::default()
+            };
+            Ok(match raw.type_ {
+                bindings::RDMA_AH_ATTR_TYPE_ROCE if grh.is_none() => return Err(EINVAL),
+                bindings::RDMA_AH_ATTR_TYPE_ROCE => Self {
+                    ethernet: Some(EthernetRoute::new(
+                        raw.grh.sgid_attr,
+                        raw.__bindgen_anon_1.roce.dmac,
+                    )?),
+                    ..attr
+                },
+                _ => Self {
+                    dlid: raw.__bindgen_anon_1.ib.dlid,
+                    path_bits: raw.__bindgen_anon_1.ib.src_path_bits,
+                    ..attr
+                },
             })
         }
     }
@@ -125,6 +142,12 @@ impl AhAttr {
             dlid: self.dlid,
             src_path_bits: self.path_bits,
         };
+        if let Some(ethernet) = self.ethernet {
+            raw.type_ = bindings::RDMA_AH_ATTR_TYPE_ROCE;
+            raw.__bindgen_anon_1.roce = bindings::roce_ah_attr {
+                dmac: ethernet.destination,
+            };
+        }
         if let Some(grh) = self.grh {
             raw.ah_flags = bindings::IB_AH_GRH as u8;
             raw.grh.dgid.raw = grh.dgid;

@@ -9,6 +9,7 @@ use crate::{
     event::{Attached, CqHandle, QpHandle},
     macros::{enumeration, flags, ops},
     object::Object,
+    roce::{Mac, NO_VLAN},
 };
 use core::mem::MaybeUninit;
 use kernel::{error::from_result, prelude::*, sync::Arc};
@@ -88,6 +89,10 @@ flags! {
         IMMEDIATE = IB_WC_WITH_IMM,
         /// `extra` is a key that was invalidated.
         INVALIDATE = IB_WC_WITH_INVALIDATE,
+        /// It came over Ethernet, and has `source_mac` in place of a LID.
+        SOURCE_MAC = IB_WC_WITH_SMAC,
+        /// It came over Ethernet, and `vlan` says whether it had a tag.
+        VLAN = IB_WC_WITH_VLAN,
         /// The IP and transport checksums are right.
         CHECKSUM_OK = IB_WC_IP_CSUM_OK,
     }
@@ -118,6 +123,10 @@ pub struct Completion {
     pub path_bits: u8,
     /// The index of a datagram's P_Key.
     pub pkey_index: u16,
+    /// A RoCE datagram's source address.
+    pub source_mac: Mac,
+    /// The id of its VLAN.
+    pub vlan: Option<u16>,
 }
 
 /// The caller's array of completions.
@@ -170,6 +179,8 @@ impl Completions<'_> {
             pkey_index: done.pkey_index,
             sl: done.sl,
             dlid_path_bits: done.path_bits,
+            smac: done.source_mac,
+            vlan_id: done.vlan.unwrap_or(NO_VLAN),
             // Its `Default` would cost a call for each completion.
             // SAFETY: The structure holds only numbers and raw pointers.
             ..unsafe { core::mem::zeroed() }

@@ -7,7 +7,7 @@ use crate::{
     bindings::{self, ib_device, ib_device_ops},
     context::{self, Udata},
     event::DeviceHandle,
-    macros::{enumeration, ops},
+    macros::ops,
     mad::TrapAgents,
     mmap::MmapEntries,
     name::{Name, Place, Provider},
@@ -50,8 +50,8 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// Reports the device's attributes. `user` is there for the extended command only.
     fn query_device(&self, user: Option<Udata<'_>>) -> Result<DeviceAttr>;
 
-    /// What a port is connected to. That must not change while the device is registered.
-    fn link_layer(&self, port: u8) -> LinkLayer;
+    /// What a port runs. That must not change while the device is registered.
+    fn protocol(&self, port: u8) -> Protocol;
 
     /// Reports a port's attributes.
     fn query_port(&self, port: u8) -> Result<PortAttr>;
@@ -85,13 +85,23 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn mmap_offset(&self, asked: usize) -> Result<usize>;
 }
 
-enumeration! {
-    /// What a port is connected to.
-    pub enum LinkLayer {
-        /// An InfiniBand subnet.
-        InfiniBand = IB_LINK_LAYER_INFINIBAND,
-        /// Ethernet, with no RDMA protocol on it.
-        Ethernet = IB_LINK_LAYER_ETHERNET,
+/// What a port runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    /// InfiniBand.
+    InfiniBand,
+    /// Ethernet, with only raw packet queue pairs.
+    RawEthernet,
+    /// Those, and RoCE v1.
+    RoceV1,
+    /// Those, and both versions of RoCE.
+    RoceV1V2,
+}
+
+impl Protocol {
+    /// Whether it has either version of RoCE.
+    pub fn is_roce(self) -> bool {
+        matches!(self, Self::RoceV1 | Self::RoceV1V2)
     }
 }
 
@@ -259,6 +269,10 @@ impl<T: Driver> Builder<T> {
         ))
     }
 
+    pub(crate) fn as_raw(&self) -> *mut ib_device {
+        self.raw.as_ptr()
+    }
+
     pub(crate) fn install(self, supported: bool, table: &'static ib_device_ops) -> Self {
         if supported {
             // SAFETY: The device is not registered, and the table's operations are those of `T`.
@@ -285,8 +299,12 @@ impl<T: Driver> Builder<T> {
                 result => result.map(|()| true),
             }
         })?;
-        let registration = Registration(self);
-        let common = &registration.0.shared.common;
+        let registration = Registration {
+            #[cfg(ethernet)]
+            devlink_ports: KVec::new(),
+            builder: self,
+        };
+        let common = &registration.builder.shared.common;
         common.traps.started()?;
         common.handle.clients_added();
         Ok(registration)
@@ -311,30 +329,42 @@ impl<T: Driver> Drop for Builder<T> {
 /// # Invariants
 ///
 /// The builder's device is registered.
-pub struct Registration<T: Driver>(Builder<T>);
+pub struct Registration<T: Driver> {
+    #[cfg(ethernet)]
+    devlink_ports: KVec<net::devlink::InfiniBandPort>,
+    builder: Builder<T>,
+}
 
 impl<T: Driver> Registration<T> {
     /// The device's name.
     pub fn name(&self) -> Name {
         // SAFETY: The builder holds a reference to the device.
-        unsafe { Name::of(self.0.raw.as_ptr()) }
+        unsafe { Name::of(self.builder.raw.as_ptr()) }
     }
 
     /// Notes the device's name and namespace, so that its next registration can have them.
     pub fn note_place(&self, place: &mut Place) {
         // SAFETY: By the type invariant.
-        unsafe { place.note(self.0.raw.as_ptr(), self.0.provider) };
+        unsafe { place.note(self.builder.raw.as_ptr(), self.builder.provider) };
+    }
+
+    /// Has devlink show `port` as an InfiniBand port of this device.
+    #[cfg(ethernet)]
+    pub fn show_in(&mut self, port: &net::devlink::Port) -> Result {
+        // SAFETY: The result is dropped before the builder, which holds a reference to the device.
+        let shown = unsafe { port.show_infiniband(self.builder.raw.as_ptr().cast()) };
+        Ok(self.devlink_ports.push(shown, GFP_KERNEL)?)
     }
 }
 
 impl<T: Driver> Drop for Registration<T> {
     fn drop(&mut self) {
-        let common = &self.0.shared.common;
+        let common = &self.builder.shared.common;
         // The core flushes its event work while it unregisters, so no event may come after.
         common.handle.detach();
         // SAFETY: By the type invariant.
         removal::watch(&common.parent, || unsafe {
-            bindings::ib_unregister_device(self.0.raw.as_ptr())
+            bindings::ib_unregister_device(self.builder.raw.as_ptr())
         });
     }
 }
@@ -400,7 +430,9 @@ unsafe extern "C" fn query_port<T: Driver>(
     // SAFETY: By the callback contract.
     let (driver, attr) = unsafe { (driver::<T>(device), &mut *attr) };
     from_result(|| {
-        driver.query_port(port.try_into()?)?.store(attr);
+        let port = port.try_into()?;
+        driver.query_port(port)?.store(attr);
+        attr.set_ip_gids(driver.protocol(port).is_roce().into());
         Ok(0)
     })
 }
@@ -450,9 +482,16 @@ unsafe extern "C" fn port_immutable<T: Driver>(
     from_result(|| {
         let port = port.try_into()?;
         let attr = driver.query_port(port)?;
-        let (core_cap_flags, max_mad_size) = match driver.link_layer(port) {
-            LinkLayer::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, bindings::IB_MGMT_MAD_SIZE),
-            LinkLayer::Ethernet => (bindings::RDMA_CORE_PORT_RAW_PACKET, 0),
+        let (raw, mad_size) = (
+            bindings::RDMA_CORE_PORT_RAW_PACKET,
+            bindings::IB_MGMT_MAD_SIZE,
+        );
+        let v1 = raw | bindings::RDMA_CORE_PORT_IBA_ROCE;
+        let (core_cap_flags, max_mad_size) = match driver.protocol(port) {
+            Protocol::InfiniBand => (bindings::RDMA_CORE_PORT_IBA_IB, mad_size),
+            Protocol::RawEthernet => (raw, 0),
+            Protocol::RoceV1 => (v1, mad_size),
+            Protocol::RoceV1V2 => (v1 | bindings::RDMA_CORE_PORT_IBA_ROCE_UDP_ENCAP, mad_size),
         };
         *immutable = bindings::ib_port_immutable {
             pkey_tbl_len: attr.pkey_tbl_len.into(),
@@ -473,8 +512,9 @@ unsafe extern "C" fn link_layer<T: Driver>(
 ) -> bindings::rdma_link_layer {
     // SAFETY: By the callback contract.
     let driver = unsafe { driver::<T>(device) };
-    match port.try_into() {
-        Ok(port) => driver.link_layer(port).into(),
+    match port.try_into().map(|port| driver.protocol(port)) {
+        Ok(Protocol::InfiniBand) => bindings::IB_LINK_LAYER_INFINIBAND,
+        Ok(_) => bindings::IB_LINK_LAYER_ETHERNET,
         Err(_) => bindings::IB_LINK_LAYER_UNSPECIFIED,
     }
 }

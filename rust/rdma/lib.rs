@@ -33,6 +33,7 @@ pub mod name;
 pub mod qp;
 pub mod qp_attr;
 pub mod reply;
+pub mod roce;
 pub mod srq;
 pub mod ud_header;
 pub mod umem;

@@ -1,17 +1,28 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The headers of an InfiniBand datagram, for a device that does not build them itself.
+//! The headers of an InfiniBand or RoCE datagram, for a device that does not build them itself.
 
-use crate::{ah::AhAttr, bindings};
+use crate::{
+    ah::AhAttr,
+    bindings,
+    roce::{self, Framing},
+};
 use kernel::{error::to_result, prelude::*};
 
-/// What the LRH, the GRH if the address has one, the BTH and the DETH of a datagram must say.
+/// The UDP source port of RoCE v2 datagrams: the first of the dynamic ports.
+const SOURCE_PORT: u16 = 0xc000;
+/// In the field of an IPv4 header that has the fragment's offset.
+const DONT_FRAGMENT: u16 = 1 << 14;
+/// A VLAN tag has its priority in the top three bits.
+const PRIORITY_SHIFT: u32 = 13;
+
+/// What the headers of a datagram must say, up to its DETH. Its address decides which there are.
 pub struct UdHeaders<'a> {
     /// Where it goes.
     pub address: &'a AhAttr,
-    /// The virtual lane.
+    /// The virtual lane, on InfiniBand.
     pub vl: u8,
-    /// The source LID.
+    /// The source LID, on InfiniBand.
     pub slid: u16,
     /// It asks for a solicited event.
     pub solicited: bool,
@@ -37,9 +48,11 @@ pub struct PackedHeaders {
 }
 
 impl PackedHeaders {
-    /// Their size with a GRH.
-    pub const MAX_SIZE: usize = (bindings::IB_LRH_BYTES
+    /// Their size with a VLAN tag, IPv6 and UDP.
+    pub const MAX_SIZE: usize = (bindings::IB_ETH_BYTES
+        + bindings::IB_VLAN_BYTES
         + bindings::IB_GRH_BYTES
+        + bindings::IB_UDP_BYTES
         + bindings::IB_BTH_BYTES
         + bindings::IB_DETH_BYTES) as usize;
 
@@ -53,11 +66,42 @@ impl UdHeaders<'_> {
     /// Packs them. A value that is too wide for its field is cut. Works in any context.
     pub fn pack(&self) -> Result<PackedHeaders> {
         let (mut raw, route) = (bindings::ib_ud_header::default(), self.address.grh);
-        let (payload_len, has_grh) = (self.payload_len.into(), route.is_some().into());
+        let ethernet = self.address.ethernet;
+        let (ip_version, ether_type) = match ethernet.unwrap_or_default().framing {
+            Framing::V1 => (0, bindings::ETH_P_IBOE),
+            Framing::V2Ipv4 => (4, bindings::ETH_P_IP),
+            Framing::V2Ipv6 => (6, bindings::ETH_P_IPV6),
+        };
         // SAFETY: `raw` is valid for writes.
         to_result(unsafe {
-            bindings::ib_ud_header_init(payload_len, 1, 0, 0, has_grh, 0, 0, 0, &mut raw)
+            bindings::ib_ud_header_init(
+                self.payload_len.into(),
+                ethernet.is_none().into(),
+                ethernet.is_some().into(),
+                ethernet.and_then(|ethernet| ethernet.vlan).is_some().into(),
+                route.is_some().into(),
+                ip_version,
+                (ip_version != 0).into(),
+                0,
+                &mut raw,
+            )
         })?;
+        // Only the headers that this has made present are packed.
+        if let Some(ethernet) = ethernet {
+            let [d0, d1, d2, d3, d4, d5] = ethernet.destination;
+            let [s0, s1, s2, s3, s4, s5] = ethernet.source;
+            (raw.eth.dmac_h, raw.eth.dmac_l) = ([d0, d1, d2, d3], [d4, d5]);
+            (raw.eth.smac_h, raw.eth.smac_l) = ([s0, s1], [s2, s3, s4, s5]);
+            let ether_type = (ether_type as u16).to_be();
+            match ethernet.vlan {
+                Some(id) => {
+                    raw.vlan.tag = (id | (u16::from(self.address.sl) << PRIORITY_SHIFT)).to_be();
+                    raw.vlan.type_ = ether_type;
+                }
+                None => raw.eth.type_ = ether_type,
+            }
+            (raw.udp.sport, raw.udp.dport) = (SOURCE_PORT.to_be(), roce::UDP_PORT.to_be());
+        }
         raw.lrh.virtual_lane = self.vl;
         raw.lrh.service_level = self.address.sl;
         raw.lrh.destination_lid = self.address.dlid.to_be();
@@ -68,6 +112,14 @@ impl UdHeaders<'_> {
             raw.grh.hop_limit = route.hop_limit;
             raw.grh.source_gid.raw = route.sgid;
             raw.grh.destination_gid.raw = route.dgid;
+        }
+        if let Some(route) = route.filter(|_| raw.ipv4_present != 0) {
+            let address = |gid| (u128::from_be_bytes(gid) as u32).to_be();
+            (raw.ip4.saddr, raw.ip4.daddr) = (address(route.sgid), address(route.dgid));
+            (raw.ip4.tos, raw.ip4.ttl) = (route.traffic_class, route.hop_limit);
+            raw.ip4.frag_off = DONT_FRAGMENT.to_be();
+            // SAFETY: `raw` is valid.
+            raw.ip4.check = unsafe { bindings::ib_ud_ip4_csum(&mut raw) };
         }
         raw.bth.solicited_event = self.solicited.into();
         raw.bth.pkey = self.pkey.to_be();
@@ -80,8 +132,8 @@ impl UdHeaders<'_> {
             bytes: [0; PackedHeaders::MAX_SIZE],
             len: 0,
         };
-        // SAFETY: `raw` has no header but an LRH, a GRH, a BTH and a DETH, and `bytes` has room for
-        // those. It is aligned for the 32-bit words that the call writes.
+        // SAFETY: `raw` has one link header, at most one of a GRH and an IPv4 header, and no immediate
+        // data, so `bytes` has room. It is aligned as the core's own callers align theirs.
         let len =
             unsafe { bindings::ib_ud_header_pack(&mut raw, packed.bytes.as_mut_ptr().cast()) };
         packed.len = len.try_into()?;

@@ -252,6 +252,13 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
         unsafe { finish(result, list.last, bad) }
     }
 
+    /// The address of the next request, if that is a datagram which can be parsed.
+    pub fn next_address(&self) -> Option<&'a T::Ah> {
+        // SAFETY: By the type invariant, a pointer that is not null is in the list.
+        let request = (!self.next.is_null()).then(|| unsafe { self.parse(self.next) })?;
+        Some(request.ok()?.destination?.ah)
+    }
+
     /// Looks a P_Key up in the core's cache.
     pub fn pkey(&self, port: u8, index: u16) -> Result<u16> {
         let mut pkey = 0;

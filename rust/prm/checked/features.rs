@@ -44,6 +44,12 @@ pub struct Features {
     pub has_mad_demux: bool,
     /// A port management event tells of a new SL-to-VL table.
     pub has_sl_to_vl_events: bool,
+    /// Ethernet frames are steered by the multicast table. Otherwise the steering is A0.
+    pub has_b0_steering: bool,
+    /// RoCE v2, beside v1.
+    pub has_roce_v2: bool,
+    /// There are two counter sets for each port.
+    pub has_counters: bool,
 }
 
 impl Features {
@@ -81,6 +87,11 @@ impl Features {
             has_port_counters: raw.flags3 & connectx::DIAGNOSTICS_BY_PORT != 0,
             has_cable_events: raw.flags3 & connectx::CABLE_EVENTS != 0,
             has_mad_demux: raw.mad_demux,
+            has_b0_steering: limits.has(cap::UC_STEERING) && limits.has(cap::MC_STEERING),
+            has_roce_v2: raw.bmme_flags & connectx::bmme::ROCE_V2 != 0,
+            // The last set is the sink.
+            has_counters: limits.has(cap::COUNTERS)
+                && raw.max_counters > 2 * u32::from(limits.ports),
             has_sl_to_vl_events: raw.sl_to_vl_event && limits.has(cap::PORT_MANAGEMENT_EVENT),
         })
     }

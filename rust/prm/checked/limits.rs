@@ -86,13 +86,50 @@ impl PortLimits {
     pub fn infinihost(raw: &infinihost::QueryDevLim) -> Checked<Self> {
         Ok(port_limits!(raw))
     }
+}
 
-    /// The limits of a ConnectX port, or `None` if it cannot run InfiniBand.
-    pub fn connectx(raw: &connectx::QueryPort) -> Checked<Option<Self>> {
-        Ok(if raw.infiniband {
-            Some(port_limits!(raw))
-        } else {
-            None
+/// What a ConnectX's port can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortOffer {
+    /// Its limits. RoCE uses the same tables of GIDs and P_Keys.
+    pub limits: PortLimits,
+    /// It can run InfiniBand.
+    pub infiniband: bool,
+    /// It can run Ethernet.
+    pub ethernet: bool,
+    /// The firmware prefers Ethernet.
+    pub suggests_ethernet: bool,
+    /// The firmware wants its type to follow the cable.
+    pub senses_by_default: bool,
+    /// Its own Ethernet address.
+    pub mac: u64,
+    /// The largest Ethernet MTU.
+    pub ethernet_mtu: u16,
+    /// Log2 of the entries in its MAC table: at most 7.
+    pub log_macs: u8,
+    /// The same for its VLAN table.
+    pub log_vlans: u8,
+}
+
+impl PortOffer {
+    /// Checks QUERY_PORT's reply.
+    pub fn new(raw: &connectx::QueryPort) -> Checked<Self> {
+        let log_most = connectx::PORT_TABLE_ENTRIES.ilog2() as u8;
+        // Only InfiniBand needs an InfiniBand MTU.
+        let raw = connectx::QueryPort {
+            max_mtu: if raw.infiniband { raw.max_mtu } else { 1 },
+            ..*raw
+        };
+        Ok(Self {
+            limits: port_limits!(raw),
+            infiniband: raw.infiniband,
+            ethernet: raw.ethernet,
+            suggests_ethernet: raw.suggest_ethernet,
+            senses_by_default: raw.default_sense,
+            mac: raw.mac,
+            ethernet_mtu: raw.ethernet_mtu,
+            log_macs: raw.log_max_macs.min(log_most),
+            log_vlans: raw.log_max_vlans.min(log_most),
         })
     }
 }

@@ -225,6 +225,8 @@ layout! {
         sched_low: u8 = 0x20[25:24],
         /// RoCE: the index in the VLAN table.
         vlan_index: u8 = 0x20[22:16],
+        /// RoCE: set on QP1, whose source address the card must leave as software wrote it.
+        any_smac: bool = 0x20[15],
         /// Ethernet: tags get the priority in `sl`.
         force_priority: bool = 0x20[14],
         /// RoCE: set with `tagged`.

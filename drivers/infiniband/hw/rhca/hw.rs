@@ -9,6 +9,7 @@
 pub(crate) mod mlx4;
 pub(crate) mod mlx5;
 pub(crate) mod mthca;
+pub(crate) mod vpi;
 
 use crate::{
     cmd::{Engine, Journal},
@@ -31,6 +32,8 @@ pub(crate) trait Family: Send + Sync + Sized + 'static {
     type Ownership: Send + Unpin;
     /// The card's EQs and interrupt handlers.
     type Interrupts: Send + Unpin;
+    /// What the card has been told of its ports, whichever clients use them.
+    type Ports: Send + Unpin;
 
     /// Takes the PCI function. The result lasts through every restart.
     fn attach(function: Arc<Function>, chip: Self::Chip) -> Result<Arc<Card>>;
@@ -40,7 +43,14 @@ pub(crate) trait Family: Send + Sync + Sized + 'static {
     /// Starts the firmware of a card that has just been reset.
     fn start(state: &Arc<CardState>, journal: &Arc<Journal>, chip: Self::Chip) -> Result<Self>;
 
+    /// How the types of its ports are chosen, if they can be.
+    fn vpi(&self) -> Option<&dyn vpi::Vpi> {
+        None
+    }
+
     fn start_interrupts(this: &Arc<Self>) -> Result<Self::Interrupts>;
+
+    fn start_ports(&self) -> Result<Self::Ports>;
 
     /// Adds the family's own files to the card's folder in debugfs.
     fn add_files(this: &Arc<Self>, folder: &mut Folder) -> Result;

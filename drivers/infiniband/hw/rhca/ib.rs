@@ -23,6 +23,7 @@ mod verbs;
 use crate::{hw::Family, pci::StopListener, prelude::*, util::Listed};
 use core::fmt::Display;
 use events::DeviceEvents;
+use kext::netdev::Handle;
 use rdma::{
     context::Udata,
     device::{Builder, Driver, Identity, Registration},
@@ -33,40 +34,31 @@ use rdma::{
 pub(crate) trait IbFamily: Family {
     type Device: Driver;
 
-    /// Makes the device of a running card.
+    /// Makes the device of a running card. `netdevs` has that of each Ethernet port, from port 1 on.
     fn new_device(
         hw: &Arc<Self>,
         interrupts: &Self::Interrupts,
         events: &Arc<DeviceEvents>,
+        netdevs: &[Option<Handle>],
     ) -> Result<(Identity, Self::Device)>;
 
     /// Installs the verbs that the card has.
     fn install_verbs(&self, builder: Builder<Self::Device>) -> Builder<Self::Device>;
 
-    /// Logs that the device has been registered as `name`.
-    fn announce(&self, name: &dyn Display);
+    /// Does what is left once the device has been registered as `name`, and logs that.
+    fn announce(&self, name: &dyn Display) -> Result;
 }
 
 /// What must be done once the device has been unregistered, or could not be registered.
-struct Aftercare<F: Family> {
+struct Aftercare {
     events: Arc<DeviceEvents>,
     _listening: Listed<dyn StopListener>,
-    /// The objects that the card had before the device was registered.
-    own_objects: u32,
-    hw: Arc<F>,
 }
 
-impl<F: Family> Drop for Aftercare<F> {
+impl Drop for Aftercare {
     fn drop(&mut self) {
         // The owner of a CQ that is left may be unloaded at any time.
         self.events.flusher.disable();
-        // The core destroys only the objects of processes, and the firmware cannot be shut down
-        // around the others.
-        if let left @ 1.. = self.hw.objects().saturating_sub(self.own_objects) {
-            self.hw.engine().state.stop(format_args!(
-                "the kernel's clients have left {left} of their objects behind"
-            ));
-        }
     }
 }
 
@@ -75,25 +67,40 @@ impl<F: Family> Drop for Aftercare<F> {
 pub(crate) struct Client<F: IbFamily> {
     // In teardown order.
     device: Registration<F::Device>,
-    aftercare: Aftercare<F>,
+    aftercare: Aftercare,
 }
 
 impl<F: IbFamily> Client<F> {
-    pub(crate) fn new(hw: &Arc<F>, interrupts: &F::Interrupts, place: &mut Place) -> Result<Self> {
+    pub(crate) fn new(
+        hw: &Arc<F>,
+        interrupts: &F::Interrupts,
+        netdevs: &[Option<Handle>],
+        place: &mut Place,
+    ) -> Result<Self> {
         let state = &hw.engine().state;
         let events = DeviceEvents::new(state)?;
         let aftercare = Aftercare {
             _listening: state.listen(events.clone())?,
             events,
-            own_objects: hw.objects(),
-            hw: hw.clone(),
         };
-        let (identity, device) = F::new_device(hw, interrupts, &aftercare.events)?;
+        let (identity, device) = F::new_device(hw, interrupts, &aftercare.events, netdevs)?;
         let (pci, handle) = (state.card.function.pci(), aftercare.events.handle.clone());
-        let builder = Builder::new(crate::this_module(), pci, &identity, place, handle, device)?;
+        let mut builder =
+            Builder::new(crate::this_module(), pci, &identity, place, handle, device)?;
+        for (port, netdev) in (1..=identity.ports).zip(netdevs) {
+            if let Some(netdev) = netdev {
+                builder = builder.netdev(port, netdev)?;
+            }
+        }
         let device = hw.install_verbs(builder).register(place)?;
-        hw.announce(&device.name());
+        hw.announce(&device.name())?;
         Ok(Self { device, aftercare })
+    }
+
+    /// Has devlink show `port` as an InfiniBand port of this device.
+    #[cfg(ethernet)]
+    pub(crate) fn show_in(&mut self, port: &net::devlink::Port) -> Result {
+        self.device.show_in(port)
     }
 
     /// Readies the device's users for its removal, and notes in `place` where they found it.

@@ -39,6 +39,12 @@ kext::module_params! {
     LOG_MTTS_PER_SEG("log_mtts_per_seg": int = -1, 0o444);
 }
 
+kext::module_param_array! {
+    crate::DriverModule;
+    /// ConnectX: each port's type, 1 for InfiniBand or 2 for Ethernet (default 0: the firmware's)
+    PORT_TYPE_ARRAY("port_type_array": [int; 2] = 0, 0o444);
+}
+
 /// Long, because a busy card can starve its firmware.
 const DEFAULT_TIMEOUT_MS: i32 = 60_000;
 
@@ -84,6 +90,18 @@ pub(crate) fn msi_x_vectors() -> Option<u32> {
         1 => Some(u32::MAX),
         most => Some(most.unsigned_abs()),
     }
+}
+
+/// Whether the administrator wants Ethernet on `port`, or else InfiniBand; `None` for no wish.
+pub(crate) fn wants_ethernet(port: u8) -> Option<bool> {
+    let asked = match PORT_TYPE_ARRAY
+        .get(usize::from(port).checked_sub(1)?)?
+        .get()
+    {
+        good @ 0..=2 => good,
+        bad => replace("port_type_array", bad, 0),
+    };
+    (asked != 0).then_some(asked == 2)
 }
 
 /// The resources that the administrator asks for.

@@ -42,7 +42,7 @@ mod supervisor;
 mod util;
 
 use hw::{
-    mlx4::Mlx4,
+    mlx4::{Generation, Mlx4},
     mlx5::Mlx5,
     mthca::{Chip, MemFree, Mthca, Tavor},
 };
@@ -54,7 +54,7 @@ use kernel::{
 };
 use kext::driver::{Adapter, Lifecycle};
 use rdma::client::Client;
-use supervisor::supervise;
+use supervisor::{supervise, Supervised};
 
 /// A folder in debugfs, whose open files keep this module loaded.
 type Folder = kext::debugfs::Folder<DriverModule>;
@@ -67,7 +67,7 @@ fn this_module() -> &'static ThisModule {
 #[derive(Clone, Copy)]
 enum Model {
     InfiniHost(Chip),
-    ConnectX,
+    ConnectX(Generation),
     Mlx5,
 }
 
@@ -97,16 +97,22 @@ id_tables! {
         (MELLANOX, 0x5e8c, Model::InfiniHost(Chip::Sinai)),
         (TOPSPIN, 0x5e8c, Model::InfiniHost(Chip::Sinai)),
     ]
-    // The Ethernet-only parts and the virtual functions are left to mlx4_core.
+    // The virtual functions are left to mlx4_core.
     CONNECTX_TABLE: [
-        (MELLANOX, 0x6340, Model::ConnectX),
-        (MELLANOX, 0x634a, Model::ConnectX),
-        (MELLANOX, 0x6354, Model::ConnectX),
-        (MELLANOX, 0x6732, Model::ConnectX),
-        (MELLANOX, 0x673c, Model::ConnectX),
-        (MELLANOX, 0x6746, Model::ConnectX),
-        (MELLANOX, 0x1003, Model::ConnectX),
-        (MELLANOX, 0x1007, Model::ConnectX),
+        (MELLANOX, 0x6340, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x634a, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6354, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6732, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x673c, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6746, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6368, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6372, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6750, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x675a, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x6764, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x676e, Model::ConnectX(Generation::Early)),
+        (MELLANOX, 0x1003, Model::ConnectX(Generation::Third)),
+        (MELLANOX, 0x1007, Model::ConnectX(Generation::Third)),
     ]
 }
 
@@ -118,6 +124,11 @@ const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
     (Vendor::MELLANOX, 0x1017, Model::Mlx5),
     (Vendor::MELLANOX, 0x1019, Model::Mlx5),
 ];
+
+impl Supervised for Mthca<Tavor> {}
+impl Supervised for Mthca<MemFree> {}
+impl Supervised for Mlx5 {}
+impl Supervised for Mlx4 {}
 
 /// Starts any card that the module can drive. `driver_override` gives a PCI driver devices that are
 /// not in its own table.
@@ -136,7 +147,7 @@ fn bind(device: &Device<Core<'_>>) -> Result<KBox<dyn Lifecycle>> {
         Model::InfiniHost(chip @ (Chip::Arbel | Chip::Sinai)) => {
             supervise::<Mthca<MemFree>>(function, chip)
         }
-        Model::ConnectX => supervise::<Mlx4>(function, ()),
+        Model::ConnectX(generation) => supervise::<Mlx4>(function, generation),
         Model::Mlx5 => supervise::<Mlx5>(function, ()),
     }
 }
@@ -194,6 +205,6 @@ impl kernel::InPlaceModule for DriverModule {
 module! {
     type: DriverModule,
     name: "ib_rhca",
-    description: "Mellanox InfiniHost and ConnectX InfiniBand driver",
+    description: "Mellanox InfiniHost and ConnectX driver",
     license: "GPL",
 }

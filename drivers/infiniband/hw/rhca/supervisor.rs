@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeping a card in service: starting it, starting it again when it has died, and taking it down for
-//! a sleep or a reset of its PCI function.
+//! Keeping a card in service: starting it, starting it again when it has died, changing the types of
+//! its ports, and taking it down for a sleep or a reset of its PCI function.
 
+mod clients;
+mod controls;
 mod service;
 mod watchdog;
 
-use crate::{ib::IbFamily, prelude::*};
+pub(crate) use clients::Supervised;
+
+use crate::prelude::*;
+use controls::Controls;
 use kernel::{io::poll::read_poll_timeout, static_lock_class, sync::MutexGuard};
 use kext::{
     driver::Lifecycle,
@@ -27,14 +32,12 @@ const AWAKE: u32 = 0;
 const ANNOUNCED: u32 = 1;
 const ASLEEP: u32 = 2;
 
-#[pin_data]
-struct Watch<F: IbFamily> {
-    #[pin]
-    service: Mutex<Service<F>>,
+struct Watch<F: Supervised> {
+    service: Arc<Mutex<Service<F>>>,
     sleep: Atomic<u32>,
 }
 
-impl<F: IbFamily> Task for Watch<F> {
+impl<F: Supervised> Task for Watch<F> {
     fn run(&self) -> Option<Delta> {
         let mut service = self.service.lock();
         if self.sleep.load(Acquire) != AWAKE {
@@ -43,13 +46,14 @@ impl<F: IbFamily> Task for Watch<F> {
             return None;
         }
         service.resume();
+        service.follow_cables();
         service.restart_if_stopped().then_some(PERIOD)
     }
 }
 
-struct Watcher<F: IbFamily>(Pin<KBox<Work<Watch<F>>>>);
+struct Watcher<F: Supervised>(Pin<KBox<Work<Watch<F>>>>);
 
-impl<F: IbFamily> Watcher<F> {
+impl<F: Supervised> Watcher<F> {
     fn enter(&self, stage: u32) {
         self.0.task().sleep.store(stage, Release);
         self.0.schedule(Delta::ZERO);
@@ -58,7 +62,7 @@ impl<F: IbFamily> Watcher<F> {
 
 /// The device must go before tasks are frozen and its children suspended. Otherwise SRP would wait
 /// for a suspended disk, and the NFS server for a frozen thread.
-impl<F: IbFamily> Sleeper for Watcher<F> {
+impl<F: Supervised> Sleeper for Watcher<F> {
     fn sleep(&self) -> Result {
         self.enter(ANNOUNCED);
         let stage = || Ok(self.0.task().sleep.load(Acquire));
@@ -72,27 +76,39 @@ impl<F: IbFamily> Sleeper for Watcher<F> {
 }
 
 /// A card that the driver is bound to.
-struct Supervisor<F: IbFamily>(Pin<KBox<Notifier<Watcher<F>>>>);
+struct Supervisor<F: Supervised> {
+    // In teardown order.
+    _controls: Option<Controls<F>>,
+    notifier: Pin<KBox<Notifier<Watcher<F>>>>,
+}
 
 /// Starts a card of the family `F`, and looks after it until the result is shut down.
-pub(crate) fn supervise<F: IbFamily>(
+pub(crate) fn supervise<F: Supervised>(
     function: Arc<Function>,
     chip: F::Chip,
 ) -> Result<KBox<dyn Lifecycle>> {
-    let service = Service::<F>::new(F::attach(function, chip)?, chip)?;
-    let watch = pin_init!(Watch {
-        service <- new_mutex!(service),
+    let card = F::attach(function, chip)?;
+    let service = Service::<F>::new(card.clone(), chip)?;
+    let types = service.port_types();
+    let service = Arc::pin_init(new_mutex!(service), GFP_KERNEL)?;
+    let watch = Watch {
+        service: service.clone(),
         sleep: Atomic::new(AWAKE),
-    });
+    };
     let work = Work::new(watch, static_lock_class!())?;
     work.schedule(PERIOD);
-    let supervisor = Supervisor(Notifier::new(Watcher(work))?);
+    let supervisor = Supervisor {
+        notifier: Notifier::new(Watcher(work))?,
+        _controls: types
+            .map(|types| Controls::new(&card, &service, &types))
+            .transpose()?,
+    };
     Ok(KBox::new(supervisor, GFP_KERNEL)?)
 }
 
-impl<F: IbFamily> Supervisor<F> {
+impl<F: Supervised> Supervisor<F> {
     fn work(&self) -> &Work<Watch<F>> {
-        &self.0.sleeper().0
+        &self.notifier.sleeper().0
     }
 
     fn service(&self) -> MutexGuard<'_, Service<F>> {
@@ -100,7 +116,7 @@ impl<F: IbFamily> Supervisor<F> {
     }
 }
 
-impl<F: IbFamily> Lifecycle for Supervisor<F> {
+impl<F: Supervised> Lifecycle for Supervisor<F> {
     fn failed(&self) {
         self.service().bus_failed();
     }

@@ -133,7 +133,9 @@ proptest! {
     fn query_adapter_port_and_hca(bytes in vec(any::<u8>(), 0x200)) {
         let adapter = Adapter::new(&Layout::decode(&bytes));
         prop_assert!(adapter.inta_pin.unwrap_or(0) < 64 && adapter.board_id().all(|c| c == ' ' || c.is_ascii_graphic()));
-        let port = PortLimits::connectx(&Layout::decode(&bytes)).ok().flatten();
+        let port = PortOffer::new(&Layout::decode(&bytes)).ok();
+        prop_assert!(port.is_none_or(|port| port.log_macs.max(port.log_vlans) <= 7));
+        let port = port.map(|port| port.limits);
         prop_assert!(port.is_none_or(|port| port.gids <= 128 && (1..=5).contains(&port.mtu)));
         prop_assert_eq!(Firmware::clock_khz(&Layout::decode(&bytes)) / 1000, u16::from_be_bytes([bytes[12], bytes[13]]).into());
     }

@@ -296,16 +296,17 @@ fn query_port() {
         )]))
     };
     assert_eq!(
-        PortLimits::connectx(&port(3)),
-        Ok(Some(PortLimits {
+        PortOffer::new(&port(3)).map(|offer| offer.limits),
+        Ok(PortLimits {
             gids: 128,
             pkeys: 128,
             mtu: 5,
             width: 3,
             vls: 4
-        }))
+        })
     );
-    assert_eq!(PortLimits::connectx(&port(2)), Ok(None));
+    let types = |bits| PortOffer::new(&port(bits)).map(|offer| (offer.infiniband, offer.ethernet));
+    assert_eq!([1, 2].map(types), [Ok((true, false)), Ok((false, true))]);
 }
 
 #[test]

@@ -8,9 +8,11 @@ mod eq;
 mod function;
 pub(crate) mod mr;
 pub(crate) mod port;
+mod port_type;
 pub(crate) mod qp;
 pub(crate) mod queue;
 mod srq;
+pub(crate) mod tables;
 pub(crate) mod wqe;
 
 pub(crate) use port::MAX_MTU;
@@ -18,12 +20,12 @@ pub(crate) use qp::QpMemory;
 pub(crate) use queue::{ring, QueueMemory};
 pub(crate) use wqe::{headroom, put_inline, Sq, Summary, Writer};
 
-use super::Family;
+use super::{vpi::Vpi, Family};
 use crate::{
     cmd::{Engine, Journal, Loan},
     icm::{
         self,
-        commands::{CloseHca, InitHca, QueryDevLim, RunFw, UnmapFa},
+        commands::{CloseHca, ConfSpecialQp, InitHca, QueryDevLim, RunFw, UnmapFa},
         query_fw, watch_health, Area, Described, Hca, Hcr, Interrupts, Pool, Pools, Residence,
     },
     params,
@@ -51,6 +53,14 @@ const LONG_STRIDE: usize = 64;
 /// INIT_HCA has the size of a cache line in units of this many bytes.
 const CACHE_LINE_UNIT: u32 = 16;
 
+/// What a PCI id says of a chip.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Generation {
+    /// ConnectX and ConnectX-2, which can sense a port's type whatever their firmware says.
+    Early,
+    Third,
+}
+
 pub(crate) struct Mlx4 {
     pub(crate) features: Features,
     /// The clock's register.
@@ -60,6 +70,9 @@ pub(crate) struct Mlx4 {
     /// The firmware answers the subnet manager itself, so the driver does not see what that sets.
     pub(crate) is_secure_host: bool,
     eq_registers: eq::EqRegisters,
+    ports: KVec<port::Port>,
+    /// The firmware has SENSE_PORT.
+    has_sensing: bool,
     // In teardown order.
     pub(crate) xrcds: Arc<Pool>,
     records: Arc<RecordPool<()>>,
@@ -96,6 +109,8 @@ fn tables(limits: &Limits, features: &Features, plan: &Plan) -> Result<layout::I
         log_cache_line: cache_line.checked_ilog2().ok_or(EINVAL)?.try_into()?,
         cache_line_valid: true,
         ipoib_checksum: limits.has(cap::IPOIB_CSUM),
+        counters: features.has_counters,
+        rss_ip_fragments: limits.has(cap::RSS_IP_FRAGMENTS),
         big_endian: cfg!(target_endian = "big"),
         check_av_port: true,
         recoverable_error_event: features.has_cable_events,
@@ -117,7 +132,7 @@ fn tables(limits: &Limits, features: &Features, plan: &Plan) -> Result<layout::I
         log_mc_entry_size: plan.mcg.entry_size.trailing_zeros().try_into()?,
         log_mc_hash_size: plan.mcg.log_count() - 1,
         log_mc_table_size: plan.mcg.log_count(),
-        unicast_steering: limits.has(cap::UC_STEERING) && limits.has(cap::MC_STEERING),
+        unicast_steering: features.has_b0_steering,
         mpt_base: plan.mpt.base,
         windows: limits.has(cap::MEMORY_WINDOW) || features.has_memory(bmme::WINDOW_TYPE_2),
         log_mpts: plan.mpt.log_count(),
@@ -137,11 +152,12 @@ impl Mlx4 {
 impl Family for Mlx4 {
     const HAS_DUMP: bool = true;
 
-    type Chip = ();
+    type Chip = Generation;
     type Ownership = function::Ownership;
     type Interrupts = Interrupts<Self>;
+    type Ports = Loan<ConfSpecialQp>;
 
-    fn attach(function: Arc<Function>, (): ()) -> Result<Arc<Card>> {
+    fn attach(function: Arc<Function>, _: Generation) -> Result<Arc<Card>> {
         Card::new(
             function,
             REGISTER_BAR_SIZE,
@@ -154,7 +170,11 @@ impl Family for Mlx4 {
         function::Ownership::take(card)
     }
 
-    fn start(state: &Arc<CardState>, journal: &Arc<Journal>, (): ()) -> Result<Self> {
+    fn start(
+        state: &Arc<CardState>,
+        journal: &Arc<Journal>,
+        generation: Generation,
+    ) -> Result<Self> {
         let transport = Hcr::new(state, ConnectxHcr)?;
         let (card, engine) = (&state.card, &Engine::new(state, journal, transport)?);
         let reply = query_fw(engine)?;
@@ -176,7 +196,11 @@ impl Family for Mlx4 {
         let checked = Limits::connectx(&reply, uar_bar, page_size)
             .and_then(|limits| Ok((limits, Features::new(&reply, &limits, uar_bar, page_size)?)));
         let (limits, features) = checked.map_err(|error| card.fail(error))?;
-        let ports = port::infiniband_ports(engine, limits.ports)?;
+        let ports = port::query_ports(engine, limits.ports)?;
+        let mut port_limits = KVec::new();
+        for port in &ports {
+            port_limits.push(port.offer.limits, GFP_KERNEL)?;
+        }
         let eq_registers = eq::EqRegisters::map(&card.function, &firmware, &limits)?;
         engine.make_slots(firmware.commands)?;
 
@@ -188,7 +212,7 @@ impl Family for Mlx4 {
         let described = Described {
             firmware,
             limits,
-            ports,
+            ports: port_limits,
         };
         let hca = Hca::new::<Self>(engine, described, plan, pools, open, watched)?;
         let queues = hca.plan.qp.count + hca.plan.cq.count + hca.plan.srq.count;
@@ -199,6 +223,8 @@ impl Family for Mlx4 {
             clock_khz: Atomic::new(clock_khz),
             is_secure_host: port::delegate_smps(engine, &features)?,
             eq_registers,
+            ports,
+            has_sensing: limits.has(cap::SENSE_PORT) || generation == Generation::Early,
             xrcds: Pool::new(engine, Residence::Icm, xrcds, &[], 0)?,
             records: RecordPool::new(queues, false)?,
             hca,
@@ -206,8 +232,21 @@ impl Family for Mlx4 {
         })
     }
 
+    fn vpi(&self) -> Option<&dyn Vpi> {
+        Some(self)
+    }
+
     fn start_interrupts(this: &Arc<Self>) -> Result<Interrupts<Self>> {
         Interrupts::new(this)
+    }
+
+    /// One command places QP0 and QP1.
+    fn start_ports(&self) -> Result<Loan<ConfSpecialQp>> {
+        let at = |qpn| ConfSpecialQp { qpn, kind: 0 };
+        let special_qps = Loan::give(&self.hca.engine, &at(self.hca.plan.special_qpn), at(0))?;
+        self.ports()
+            .try_for_each(|(number, _)| self.prepare_port(number))?;
+        Ok(special_qps)
     }
 
     fn add_files(this: &Arc<Self>, folder: &mut Folder) -> Result {

@@ -202,6 +202,7 @@ impl Family for Mlx5 {
 
     type Chip = ();
     type Ownership = ();
+    type Ports = ();
     type Interrupts = Interrupts;
 
     fn attach(function: Arc<Function>, (): ()) -> Result<Arc<Card>> {
@@ -260,6 +261,10 @@ impl Family for Mlx5 {
 
     fn start_interrupts(this: &Arc<Self>) -> Result<Interrupts> {
         Interrupts::new(this)
+    }
+
+    fn start_ports(&self) -> Result {
+        Ok(())
     }
 
     fn add_files(this: &Arc<Self>, folder: &mut Folder) -> Result {

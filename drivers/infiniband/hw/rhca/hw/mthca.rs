@@ -31,7 +31,7 @@ use crate::{
     cmd::{Engine, Journal, Loan},
     icm::{
         self,
-        commands::{CloseHca, InitHca, QueryDevLim},
+        commands::{CloseHca, ConfSpecialQp, InitHca, QueryDevLim},
         query_fw, watch_health, Described, Hca, Hcr, Interrupts, Pools,
     },
     pci::{Card, CardState, MEMORY_BAR, REGISTER_BAR_SIZE, UAR_BAR},
@@ -187,6 +187,7 @@ impl<M: Mode> Family for Mthca<M> {
     type Chip = Chip;
     type Ownership = ();
     type Interrupts = Interrupts<Self>;
+    type Ports = KVec<Loan<ConfSpecialQp>>;
 
     fn attach(function: Arc<Function>, chip: Chip) -> Result<Arc<Card>> {
         let method = function::ResetMethod::new(&function, chip)?;
@@ -223,6 +224,10 @@ impl<M: Mode> Family for Mthca<M> {
 
     fn start_interrupts(this: &Arc<Self>) -> Result<Interrupts<Self>> {
         Interrupts::new(this)
+    }
+
+    fn start_ports(&self) -> Result<Self::Ports> {
+        self.place_special_qps()
     }
 
     fn add_files(this: &Arc<Self>, folder: &mut Folder) -> Result {

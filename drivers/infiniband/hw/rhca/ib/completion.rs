@@ -39,6 +39,8 @@ pub(super) const RECEIVED: Completion = Completion {
     sl: 0,
     path_bits: 0,
     pkey_index: 0,
+    source_mac: [0; 6],
+    vlan: None,
 };
 
 #[inline]

@@ -38,7 +38,13 @@ pub(crate) trait DataPath: Family {
 
     /// Adds to a `polled` CQE what only its QP's `queues` or the core's caches know.
     #[inline(always)]
-    fn complete(_polled: &mut PolledCqe, _queues: &WorkQueues<Self>, _out: &Completions<'_>) {}
+    fn complete(
+        _cqe: &Cqe<Self>,
+        _polled: &mut PolledCqe,
+        _queues: &WorkQueues<Self>,
+        _out: &Completions<'_>,
+    ) {
+    }
 
     /// If an error `cqe` stands for the next WQE too, makes it that one's and returns true. Its own
     /// WQE lies at `offset` in `queue`.

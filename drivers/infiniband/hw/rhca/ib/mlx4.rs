@@ -10,12 +10,13 @@ mod mr;
 mod port;
 mod qp;
 mod qp_context;
+mod roce;
 mod send;
 
 use super::{
     pinned::UserPages,
     record_pages::{RecordPages, UserRecord},
-    verbs::{uar_page, DeviceVerbs, IbDevice, Verbs},
+    verbs::{uar_page, DeviceVerbs, IbDevice, PortVerbs, Verbs},
 };
 use crate::{
     hw::mlx4::{commands::SetNode, Mlx4, SHORT_STRIDE},
@@ -74,7 +75,7 @@ fn extended_reply(hw: &Mlx4, data: Udata<'_>) -> Result {
             reply.optional(|r| &mut r.hca_core_clock_offset, clock.unwrap_or(0)) && clock.is_some();
         reply.optional(|r| &mut r.max_inl_recv_sz, hw.features.max_inline_receive);
         reply.optional(|r| &mut r.rss_caps, Default::default());
-        reply.optional(|r| &mut r.tso_caps, Default::default());
+        reply.optional(|r| &mut r.tso_caps, roce::tso_caps(hw));
         let mask = u32::from(has_clock) * abi::RESP_CORE_CLOCK_OFFSET;
         reply.mandatory(|r| &mut r.comp_mask, mask)?;
         reply.response_length(|r| &mut r.response_length)
@@ -133,11 +134,14 @@ impl DeviceVerbs for Mlx4 {
             true => DeviceCaps::MEM_WINDOW_2B,
             false => DeviceCaps::MEM_WINDOW_2A,
         };
+        let has_infiniband = self.ports().any(|(_, port)| !port.is_ethernet());
         let has_lso = features.log_max_lso != 0
             && limits.has(cap::BIG_LSO_HEADER)
             && attr.hw_ver != REVISION_A0;
         Ok(DeviceAttr {
             device_cap_flags: attr.device_cap_flags
+                | DeviceCaps::PATH_MIGRATION.when(limits.has(cap::APM) && has_infiniband)
+                | DeviceCaps::RAW_IP_CSUM.when(self.has_ethernet_port())
                 | DeviceCaps::UD_IP_CSUM.when(limits.has(cap::IPOIB_CSUM))
                 | DeviceCaps::XRC.when(limits.has(cap::XRC))
                 | DeviceCaps::MEM_WINDOW.when(limits.has(cap::MEMORY_WINDOW))
@@ -206,8 +210,13 @@ impl Verbs for Mlx4 {
         builder
             .counters(true, features.has_port_counters)
             .xrc(limits.has(cap::XRC))
+            .roce(self.has_ethernet_port() && self.ethernet_protocol().is_roce())
             .reregistration(true)
             .fast_registration(features.has_memory(bmme::FAST_REGISTER))
             .windows(limits.has(cap::MEMORY_WINDOW) || features.has_memory(bmme::WINDOW_TYPE_2))
+    }
+
+    fn after_registration(&self) -> Result {
+        roce::set_udp_port(self)
     }
 }

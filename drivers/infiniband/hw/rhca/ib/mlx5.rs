@@ -67,7 +67,13 @@ impl Mlx5Device {
     fn new(hw: &Arc<Mlx5>, owners: &Arc<Owners>, events: &Arc<DeviceEvents>) -> Result<Self> {
         let (caps, is_infiniband) = (&hw.caps, hw.caps.is_infiniband());
         let limits = [port::limits(caps)];
-        let ports = Ports::new(hw, &events.handle, &limits, caps.general.log_max_message)?;
+        let ports = Ports::new(
+            hw,
+            &events.handle,
+            &limits,
+            &[],
+            caps.general.log_max_message,
+        )?;
         let own_port = || owners.ports.list(PORT.into(), ports.clone());
         let mut device = Self {
             node: Node::read(&ports)?,
@@ -105,6 +111,7 @@ impl IbFamily for Mlx5 {
         hw: &Arc<Self>,
         interrupts: &Interrupts,
         events: &Arc<DeviceEvents>,
+        _: &[Option<kext::netdev::Handle>],
     ) -> Result<(Identity, Mlx5Device)> {
         let device = Mlx5Device::new(hw, &interrupts.owners, events)?;
 
@@ -138,8 +145,9 @@ impl IbFamily for Mlx5 {
             .windows(is_infiniband && general.memory_windows)
     }
 
-    fn announce(&self, name: &dyn fmt::Display) {
+    fn announce(&self, name: &dyn fmt::Display) -> Result {
         self.card()
             .info(format_args!("{name}: firmware {}", self.version));
+        Ok(())
     }
 }

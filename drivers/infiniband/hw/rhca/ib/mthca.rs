@@ -142,6 +142,7 @@ impl<M: VerbsMode> DeviceVerbs for Mthca<M> {
         let limits = &self.hca().limits;
         Ok(DeviceAttr {
             device_cap_flags: attr.device_cap_flags
+                | DeviceCaps::PATH_MIGRATION.when(self.hca().limits.has(cap::APM))
                 | DeviceCaps::RAW_MULTICAST.when(limits.has(cap::RAW_MULTICAST))
                 | DeviceCaps::UD_IP_CSUM
                     .when(M::HAS_CHECKSUM_OFFLOAD && limits.has(cap::IPOIB_CSUM)),

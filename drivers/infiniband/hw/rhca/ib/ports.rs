@@ -8,6 +8,7 @@ use crate::{
     queue::{PortChange, PortOwner},
 };
 use kernel::sync::atomic::Full;
+use kext::netdev::Handle;
 use prm::{
     checked::PortLimits,
     event::Eqe,
@@ -80,6 +81,8 @@ const CACHED: [SubnetAttribute; 3] = [
 pub(crate) struct Port<S> {
     pub(crate) limits: PortLimits,
     pub(crate) state: S,
+    /// There for an Ethernet port that has a netdev, and so no agent that a subnet manager sets.
+    pub(crate) netdev: Option<Handle>,
     /// Counts what may have changed the port's tables.
     changes: Atomic<u64>,
     cache: Pin<KBox<Mutex<[Option<CachedReply>; CACHED.len()]>>>,
@@ -99,13 +102,15 @@ impl<F: PortAgent> Ports<F> {
         hw: &Arc<F>,
         handle: &Arc<DeviceHandle>,
         limits: &[PortLimits],
+        netdevs: &[Option<Handle>],
         log_max_message: u8,
     ) -> Result<Arc<Self>> {
         let mut ports = KVec::new();
-        for &limits in limits {
+        for (index, &limits) in limits.iter().enumerate() {
             let port = Port {
                 limits,
                 state: F::new_port_state(),
+                netdev: netdevs.get(index).cloned().flatten(),
                 changes: Atomic::new(0),
                 cache: KBox::pin_init(new_mutex!([None; CACHED.len()]), GFP_KERNEL)?,
             };
@@ -132,6 +137,11 @@ impl<F: PortAgent> Ports<F> {
         self.ports.get(index).ok_or(EINVAL)
     }
 
+    /// Whether the device has this port, and it has a netdev.
+    pub(crate) fn has_netdev(&self, port: u8) -> bool {
+        self.get(port).is_ok_and(|port| port.netdev.is_some())
+    }
+
     /// Forgets all cached replies. Works in any context.
     pub(crate) fn invalidate(&self) {
         for port in &self.ports {
@@ -146,11 +156,12 @@ impl<F: PortAgent> Ports<F> {
         }
     }
 
-    /// Checks the port and the GID of an address. Returns its global route, or zeros.
+    /// Checks the port, the link layer and the GID of an address. Returns its global route, or zeros.
     pub(crate) fn checked_route(&self, address: &AhAttr) -> Result<GlobalRoute> {
         let route = address.grh.unwrap_or_default();
         let is_in_table = u16::from(route.sgid_index) < self.get(address.port)?.limits.gids;
-        is_in_table.then_some(route).ok_or(EINVAL)
+        let suits_link = address.ethernet.is_some() == self.has_netdev(address.port);
+        (is_in_table && suits_link).then_some(route).ok_or(EINVAL)
     }
 
     fn check_pkey_index(&self, port: u8, index: u16) -> Result {

@@ -26,6 +26,8 @@ pub(crate) struct QpSetup {
     pub(super) xrcdn: u32,
     /// The port of QP0 or QP1; otherwise 0.
     pub(super) special_port: u8,
+    /// It stands behind QP1, and sends those of its MADs that use RoCE v2.
+    pub(super) is_v2_gsi: bool,
     pub(super) signal_all: bool,
     /// Kernel code posts to it, and so may use the privileged operations.
     pub(super) privileged: bool,
@@ -39,7 +41,7 @@ impl QpSetup {
     pub(super) fn shown_qpn(&self) -> u32 {
         match self.kind {
             QpType::Smi => 0,
-            QpType::Gsi => 1,
+            QpType::Gsi if !self.is_v2_gsi => 1,
             _ => self.qpn,
         }
     }
@@ -160,6 +162,7 @@ pub(super) struct QpHistory {
     alt_port: Option<u8>,
     access: Access,
     responder_depth: u8,
+    dest_qpn: u32,
 }
 
 impl QpHistory {
@@ -170,6 +173,7 @@ impl QpHistory {
             alt_port: None,
             access: Access::NONE,
             responder_depth: 0,
+            dest_qpn: 0,
         }
     }
 
@@ -205,6 +209,7 @@ impl QpHistory {
             alt_port: attr.alt_path.map(|alt| alt.address.port).or(self.alt_port),
             access: attr.access.unwrap_or(self.access),
             responder_depth: attr.max_dest_rd_atomic.unwrap_or(self.responder_depth),
+            dest_qpn: attr.dest_qpn.unwrap_or(self.dest_qpn),
         }
     }
 }
@@ -216,6 +221,8 @@ pub(crate) struct Transition<'a> {
     pub(super) opcode: Opcode,
     /// The port afterwards; 0 if the QP has none yet.
     pub(super) port: u8,
+    /// The peer afterwards; 0 if the QP has none.
+    pub(super) dest_qpn: u32,
     state: hw::QpState,
     /// The remote operations that are allowed afterwards, if that changes.
     access: Option<Access>,
@@ -239,6 +246,7 @@ impl<'a> Transition<'a> {
             attr,
             opcode: opcode(from, after.state)?,
             port: after.port,
+            dest_qpn: after.dest_qpn,
             state: state_code(after.state),
             access: changes_access.then_some(served),
         })

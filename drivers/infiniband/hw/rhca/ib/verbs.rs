@@ -26,24 +26,28 @@ pub(crate) use send::{datagram_segment, SendRequest, SendVerbs};
 pub(crate) use srq::SrqVerbs;
 
 use super::{
-    completion::PolledCqe, datapath::DataPath, events::DeviceEvents, ports::Ports, reply_number,
-    IbFamily,
+    completion::PolledCqe,
+    datapath::{DataPath, WorkQueues},
+    events::DeviceEvents,
+    ports::Ports,
+    reply_number, IbFamily,
 };
 use crate::{
-    cmd::Loan,
     hw::Family,
-    icm::{commands::ConfSpecialQp, CqOps, EqOps, Interrupts, MgmOps, QpOps, SrqOps},
+    icm::{CqOps, EqOps, Interrupts, MgmOps, QpOps, SrqOps},
     prelude::*,
     queue::{ArmRequest, Entry, Owners, PortOwner},
     util::Listed,
 };
 use core::fmt::Display;
+use kext::netdev::Handle;
 use prm::{
     cmd::cap,
     mad::{NodeInfo, SubnetAttribute},
 };
 use rdma::{
     attr::Guid,
+    cq::Completions,
     device::{Builder, Identity, NodeDesc},
 };
 
@@ -61,6 +65,10 @@ pub(crate) trait Verbs:
     fn install_extras(&self, builder: Builder<IbDevice<Self>>) -> Builder<IbDevice<Self>> {
         builder
     }
+
+    fn after_registration(&self) -> Result {
+        Ok(())
+    }
 }
 
 impl<F: Verbs> DataPath for F {
@@ -74,6 +82,18 @@ impl<F: Verbs> DataPath for F {
     #[inline]
     fn parse_cqe(cqe: &Entry) -> PolledCqe {
         <F as CqVerbs>::parse_cqe(cqe)
+    }
+
+    #[inline]
+    fn complete(
+        cqe: &Entry,
+        polled: &mut PolledCqe,
+        queues: &WorkQueues<Self>,
+        _: &Completions<'_>,
+    ) {
+        if queues.on_ethernet.load(Relaxed) && !polled.is_send {
+            F::add_ethernet_source(cqe, &mut polled.completion);
+        }
     }
 
     fn flush_next_wqe(cqe: &mut Entry, queue: &Buffer, offset: usize) -> Result<bool> {
@@ -96,7 +116,6 @@ pub(crate) struct IbDevice<F: Verbs> {
     node: NodeInfo,
     /// The node's description. The lock also orders changes to the ports' capability masks.
     description: Pin<KBox<Mutex<NodeDesc>>>,
-    _special_qps: KVec<Loan<ConfSpecialQp>>,
     _owned_ports: KVec<Listed<dyn PortOwner>>,
     ports: Arc<Ports<F>>,
     owners: Arc<Owners>,
@@ -105,20 +124,29 @@ pub(crate) struct IbDevice<F: Verbs> {
 }
 
 impl<F: Verbs> IbDevice<F> {
-    /// Takes the ports, and readies them.
-    fn new(hw: &Arc<F>, owners: &Arc<Owners>, events: &Arc<DeviceEvents>) -> Result<Self> {
-        let special_qps = hw.place_special_qps()?;
+    /// Takes the InfiniBand ports, and readies them. The core hears of the others from their netdevs.
+    fn new(
+        hw: &Arc<F>,
+        owners: &Arc<Owners>,
+        events: &Arc<DeviceEvents>,
+        netdevs: &[Option<Handle>],
+    ) -> Result<Self> {
         let (hca, mut owned_ports) = (hw.hca(), KVec::new());
-        let ports = Ports::new(hw, &events.handle, &hca.ports, hca.limits.log_max_message)?;
-        for port in 1..=ports.count() {
+        let ports = Ports::new(
+            hw,
+            &events.handle,
+            &hca.ports,
+            netdevs,
+            hca.limits.log_max_message,
+        )?;
+        for port in (1..=ports.count()).filter(|&port| !ports.has_netdev(port)) {
             owned_ports.push(owners.ports.list(port.into(), ports.clone())?, GFP_KERNEL)?;
-            F::prepare_port(&ports, port)?;
+            F::prepare_port(&ports, port);
         }
         let description = ports.query(1, SubnetAttribute::NODE_DESCRIPTION, 0)?;
         Ok(Self {
             node: NodeInfo::decode(&ports.query(1, SubnetAttribute::NODE_INFO, 0)?),
             description: KBox::pin_init(new_mutex!(description), GFP_KERNEL)?,
-            _special_qps: special_qps,
             _owned_ports: owned_ports,
             ports,
             owners: owners.clone(),
@@ -135,8 +163,9 @@ impl<F: Verbs> IbFamily for F {
         hw: &Arc<F>,
         interrupts: &Interrupts<F>,
         events: &Arc<DeviceEvents>,
+        netdevs: &[Option<Handle>],
     ) -> Result<(Identity, IbDevice<F>)> {
-        let device = IbDevice::new(hw, interrupts.owners(), events)?;
+        let device = IbDevice::new(hw, interrupts.owners(), events, netdevs)?;
         let identity = Identity {
             provider: F::provider(),
             abi_version: hw.abi_version(),
@@ -155,8 +184,10 @@ impl<F: Verbs> IbFamily for F {
         self.install_extras(builder.shared_queues(self.hca().limits.has(cap::SRQ)))
     }
 
-    fn announce(&self, name: &dyn Display) {
+    fn announce(&self, name: &dyn Display) -> Result {
+        self.after_registration()?;
         let (card, version) = (self.hca().card(), self.hca().firmware.version);
         card.info(format_args!("{name}: firmware {version}"));
+        Ok(())
     }
 }

@@ -54,6 +54,9 @@ pub(crate) trait EqOps: IcmFamily {
     /// Lowers INTx. If the chip says which EQs raised it, returns a mask of them.
     fn acknowledge_intx(&self) -> Result<Option<u32>>;
 
+    /// A port's link has come up, or gone down. It is called in interrupt context.
+    fn link_changed(&self, _port: u8, _is_up: bool) {}
+
     /// Tells the card that a CQ's completion event has been seen.
     fn acknowledge_completion(&self, _eqn: u32, _cqn: u32) -> Result {
         Ok(())
@@ -207,6 +210,7 @@ impl<F: EqOps> Eq<F> {
                     event::PORT_ACTIVE => PortChange::Active,
                     _ => PortChange::Down,
                 };
+                hw.link_changed(port, change == PortChange::Active);
                 owner.inspect(|owner| owner.changed(port, change));
             }
             (EventType::PORT_MANAGEMENT, _) => {

@@ -139,14 +139,14 @@ impl Pools {
 pub(crate) struct Described {
     pub(crate) firmware: Firmware,
     pub(crate) limits: Limits,
-    /// The InfiniBand ports, from port 1 on.
+    /// The ports, from port 1 on.
     pub(crate) ports: KVec<PortLimits>,
 }
 
 pub(crate) struct Hca {
     pub(crate) firmware: Firmware,
     pub(crate) limits: Limits,
-    /// The InfiniBand ports, from port 1 on.
+    /// The ports, from port 1 on.
     pub(crate) ports: KVec<PortLimits>,
     pub(crate) plan: Plan,
     pub(crate) adapter: Adapter,

@@ -3,7 +3,7 @@
 //! InfiniBand ports, and queries of their subnet management agents.
 
 use super::{
-    commands::{CloseIb, ConfSpecialQp, MadIfc},
+    commands::{CloseIb, MadIfc},
     IcmFamily,
 };
 use crate::{
@@ -16,9 +16,6 @@ use prm::mad::{Smp, SmpData, SubnetAttribute};
 pub(crate) trait PortOps: IcmFamily {
     /// The vendor's own port attributes, which a dump has too.
     const VENDOR_PORT_ATTRIBUTES: &'static [SubnetAttribute];
-
-    /// Tells the card the numbers of QP0 and QP1, until the result is dropped.
-    fn place_special_qps(&self) -> Result<KVec<Loan<ConfSpecialQp>>>;
 
     /// Lets the link come up, until the result is dropped.
     fn open_port(&self, port: u8) -> Result<Loan<CloseIb>>;

@@ -21,6 +21,8 @@ use prm::{
 pub(crate) const RESET_FROM_ANY_STATE: u8 = 1 << 1;
 /// The special QPs are QP0 of two ports, and then QP1 of both.
 pub(crate) const SPECIAL_QPS_OF_A_KIND: u32 = 2;
+/// See [`QpNumber::raw_packet`].
+const RAW_PACKET_ALIGN: u32 = 1 << 8;
 /// Marks the QPN of an XRC target.
 const XRC_TARGET: u32 = 1 << 23;
 
@@ -68,6 +70,19 @@ impl QpNumber {
     pub(crate) fn any(hw: &impl QpOps) -> Result<Self> {
         let (index, tag) = hw.hca().pools.qps.alloc_tagged()?;
         let qpn = hw.qpn(index.value, tag);
+        Ok(Self { index, qpn })
+    }
+
+    /// BlueFlame puts the QPN where a frame's WQE has its VLAN options, so bits 6 and 7 must be clear.
+    pub(crate) fn raw_packet(hw: &impl QpOps) -> Result<Self> {
+        let index = hw
+            .hca()
+            .pools
+            .qps
+            .alloc_run(1, RAW_PACKET_ALIGN)?
+            .pop()
+            .ok_or(ENOMEM)?;
+        let qpn = index.value;
         Ok(Self { index, qpn })
     }
 

@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The steps from a reset chip to a registered device, and the rules for restarting a card.
+//! The steps from a reset chip to registered devices, and the rules for restarting a card and for
+//! changing the types of its ports.
 
-use super::watchdog::{ResetDuty, Watchdog};
+use super::{
+    clients::{Clients, Supervised},
+    controls::PortTypes,
+    watchdog::{ResetDuty, Watchdog},
+};
 use crate::{
     cmd::{Engine, Journal},
     debugfs,
-    ib::{Client, IbFamily},
+    hw::vpi::{PortChoices, PortType},
     params,
     pci::Card,
     prelude::*,
@@ -19,53 +24,112 @@ use rdma::name::Place;
 const MAX_RESTARTS: u32 = 5;
 const PROBATION: Delta = Delta::from_secs(600);
 
-/// The firmware, its interrupts and its client.
-struct Stack<F: IbFamily> {
+/// How often a port that follows its cable is sensed, while it has no link.
+const SENSE_PERIOD: Delta = Delta::from_secs(3);
+
+/// The firmware, its interrupts and its clients.
+struct Stack<F: Supervised> {
     // In teardown order.
     _folder: Folder,
-    client: Client<F>,
+    /// `None` if they could not be made again after a change of the ports' types.
+    clients: Option<Clients<F>>,
     _duty: ResetDuty,
-    _interrupts: F::Interrupts,
+    _ports: F::Ports,
+    interrupts: F::Interrupts,
     hw: Arc<F>,
 }
 
-impl<F: IbFamily> Stack<F> {
+impl<F: Supervised> Stack<F> {
     fn new(
         watchdog: &Watchdog,
         journal: &Arc<Journal>,
         chip: F::Chip,
+        types: &mut Option<Arc<PortTypes>>,
         place: &mut Place,
     ) -> Result<Self> {
         let hw = Arc::new(F::start(watchdog.state(), journal, chip)?, GFP_KERNEL)?;
+        match (hw.vpi(), &types) {
+            (Some(vpi), Some(types)) => types.set(vpi.choose_types(Some(types.get()))),
+            (Some(vpi), None) => {
+                let card = hw.engine().card();
+                *types = Some(PortTypes::new(
+                    card,
+                    vpi.type_files(),
+                    vpi.choose_types(None),
+                )?);
+            }
+            (None, _) => {}
+        }
         let interrupts = F::start_interrupts(&hw)?;
+        let ports = hw.start_ports()?;
         let duty = watchdog.reset_duty();
-        let client = Client::new(&hw, &interrupts, place)?;
+        let clients = Clients::new(&hw, &interrupts, types.as_deref(), place)?;
         Ok(Self {
             _folder: debugfs::show(&hw)?,
-            client,
+            clients: Some(clients),
             _duty: duty,
-            _interrupts: interrupts,
+            _ports: ports,
+            interrupts,
             hw,
         })
+    }
+
+    /// Readies the clients for their removal.
+    fn prepare_removal(&self, place: &mut Place) {
+        let state = &self.hw.engine().state;
+        // Otherwise the first command would wait on dead firmware.
+        state.check_health();
+        state.await_quiet();
+        self.clients
+            .as_ref()
+            .inspect(|clients| clients.ib.prepare_removal(place));
+    }
+
+    /// Has the ports run what `choices` says. If that changes a type, all clients are made again.
+    fn apply(&mut self, types: &PortTypes, choices: PortChoices, place: &mut Place) -> Result {
+        let is_same = types.get().map(|old| old.runs) == choices.map(|new| new.runs);
+        types.set(choices);
+        let Some(vpi) = self.hw.vpi().filter(|_| !is_same) else {
+            return Ok(());
+        };
+        self.prepare_removal(place);
+        self.clients = None;
+        let clients = vpi
+            .switch_types(&choices)
+            .and_then(|()| Clients::new(&self.hw, &self.interrupts, Some(types), place));
+        // The restart that follows will try these types again.
+        let stop = |_: &Error| {
+            self.hw
+                .engine()
+                .state
+                .stop("a port's type could not be changed")
+        };
+        self.clients = Some(clients.inspect_err(stop)?);
+        place.release_namespace();
+        Ok(())
     }
 }
 
 /// One start of a card.
-struct Running<F: IbFamily> {
+struct Running<F: Supervised> {
     // In teardown order.
     stack: Stack<F>,
     watchdog: Watchdog,
     /// Its mailboxes and its queue stay until the watchdog has turned bus mastering off.
     _engine: Arc<Engine>,
     since: Instant<Monotonic>,
+    /// When its ports were last sensed.
+    sensed: Instant<Monotonic>,
     /// The log has said that the card stays stopped.
     left_stopped: bool,
 }
 
 /// A card, whether or not it is running.
-pub(super) struct Service<F: IbFamily> {
+pub(super) struct Service<F: Supervised> {
     running: Option<Running<F>>,
     ownership: Option<F::Ownership>,
+    /// Made by the first start, if the card's ports have types.
+    types: Option<Arc<PortTypes>>,
     /// The name and the namespace that its device comes back in.
     place: Place,
     /// The last start failed, and another is due.
@@ -80,12 +144,13 @@ pub(super) struct Service<F: IbFamily> {
     card: Option<Arc<Card>>,
 }
 
-impl<F: IbFamily> Service<F> {
+impl<F: Supervised> Service<F> {
     /// Starts the card.
     pub(super) fn new(card: Arc<Card>, chip: F::Chip) -> Result<Self> {
         let mut service = Self {
             running: None,
             ownership: None,
+            types: None,
             place: Place::default(),
             retry: false,
             restarts: 0,
@@ -104,7 +169,13 @@ impl<F: IbFamily> Service<F> {
             self.ownership = Some(F::take_ownership(card)?);
         }
         let (watchdog, journal) = (Watchdog::new(card)?, Journal::new()?);
-        let stack = Stack::<F>::new(&watchdog, &journal, self.chip, &mut self.place);
+        let stack = Stack::<F>::new(
+            &watchdog,
+            &journal,
+            self.chip,
+            &mut self.types,
+            &mut self.place,
+        );
         if stack.is_err() && F::HAS_DUMP {
             // With no memory for it there is no dump.
             let _ = debugfs::show_refused(card, journal);
@@ -115,6 +186,7 @@ impl<F: IbFamily> Service<F> {
             stack,
             watchdog,
             since: Instant::now(),
+            sensed: Instant::now(),
             left_stopped: false,
         });
         self.place.release_namespace();
@@ -124,11 +196,51 @@ impl<F: IbFamily> Service<F> {
     fn take_down(&mut self) {
         self.retry = false;
         if let Some(running) = self.running.take() {
-            let state = running.watchdog.state();
-            // Otherwise the first command would wait on dead firmware.
-            state.check_health();
-            state.await_quiet();
-            running.stack.client.prepare_removal(&mut self.place);
+            running.stack.prepare_removal(&mut self.place);
+        }
+    }
+
+    pub(super) fn port_types(&self) -> Option<Arc<PortTypes>> {
+        self.types.clone()
+    }
+
+    /// Serves a user who asks a type of `port`, or with `None` that it follow its cable.
+    pub(super) fn ask_port_type(&mut self, port: u8, asked: Option<PortType>) -> Result {
+        let (running, types) = self
+            .running
+            .as_mut()
+            .zip(self.types.as_ref())
+            .ok_or(ENODEV)?;
+        let (hw, mut choices) = (running.stack.hw.clone(), types.get());
+        let vpi = hw
+            .vpi()
+            .filter(|_| !hw.engine().state.is_stopped())
+            .ok_or(ENODEV)?;
+        vpi.check_offered(port, asked)?;
+        choices
+            .get_mut(usize::from(port).wrapping_sub(1))
+            .ok_or(EINVAL)?
+            .asked = asked;
+        // If the card cannot mix types, this waits for the same to be asked of the other port.
+        types.set(choices);
+        running
+            .stack
+            .apply(types, vpi.resolve(choices)?, &mut self.place)
+    }
+
+    /// Changes the type of each port that follows its cable, if that leads elsewhere now.
+    pub(super) fn follow_cables(&mut self) {
+        let Some((running, types)) = self.running.as_mut().zip(self.types.as_ref()) else {
+            return;
+        };
+        let hw = running.stack.hw.clone();
+        if running.sensed.elapsed() < SENSE_PERIOD || hw.engine().state.is_stopped() {
+            return;
+        }
+        running.sensed = Instant::now();
+        if let Some(choices) = hw.vpi().map(|vpi| vpi.sense_types(types.get())) {
+            // A failure stops the card, which logs it.
+            let _ = running.stack.apply(types, choices, &mut self.place);
         }
     }
 
@@ -211,7 +323,7 @@ impl<F: IbFamily> Service<F> {
     }
 }
 
-impl<F: IbFamily> Drop for Service<F> {
+impl<F: Supervised> Drop for Service<F> {
     fn drop(&mut self) {
         self.release();
     }

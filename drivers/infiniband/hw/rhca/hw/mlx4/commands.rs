@@ -23,6 +23,16 @@ commands! {
     };
     QueryPort { port: u8 } = QUERY_PORT on port -> layout::QueryPort, |c, _| { Args::about(c.port) };
     InitPort { port: u8 } = INIT_IB on port -> Done, |c, _| { Args::about(c.port) };
+    /// Its reply says what the port's cable leads to.
+    SensePort { port: u8 } = SENSE_PORT on port -> Done, |c, _| { Args::about(c.port) };
+    /// `modifier` is the number of a counter set, perhaps with [`layout::COUNTER_SET_CLEAR`].
+    QueryCounterSet { modifier: u32 } = QUERY_IF_STAT -> layout::CounterSet, |c, _| {
+        Args::about(c.modifier)
+    };
+    SetConfig { config: layout::ConfigDev } = CONFIG_DEV -> Done, |c, inbox| {
+        inbox.put(&c.config)?;
+        Args::new(0, 0u32, layout::CONFIG_DEV_SET)
+    };
     /// Port 0 stands for the whole card.
     DiagRprt { port: u8 } = DIAG_RPRT on port -> layout::Diagnostics, |c, _| {
         Args::new(0, c.port, layout::TRANSPORT_ERRORS)

@@ -96,6 +96,12 @@ impl EqOps for Mlx4 {
         doorbells.ring32(offset, doorbell.encode())
     }
 
+    fn link_changed(&self, port: u8, is_up: bool) {
+        if let Ok(port) = self.port(port) {
+            port.link_is_up.store(is_up, Relaxed);
+        }
+    }
+
     fn acknowledge_intx(&self) -> Result<Option<u32>> {
         lower_intx(&self.hca.adapter, &self.eq_registers.clear_intx, 0).map(|()| None)
     }

@@ -1,24 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX's ports, as InfiniBand ports.
+//! ConnectX's ports: what each offers, opening it, and its settings for InfiniBand.
 
 use super::{
     commands::{ConfigMadDemux, InitPort, QueryMadDemux, QueryPort},
-    query_clock_khz, Mlx4,
+    query_clock_khz,
+    tables::{AddressTable, GidTable},
+    Mlx4,
 };
 use crate::{
     cmd::{Engine, Failure, Loan},
     icm::{
-        commands::{CloseIb, ConfSpecialQp, SetIb},
-        PortOps,
+        commands::{CloseIb, SetIb},
+        query_attribute, PortOps,
     },
     prelude::*,
 };
 use prm::{
-    checked::{Features, PortLimits},
+    checked::{Features, PortOffer},
     cmd::Status,
     connectx::{MadDemux, SetPort},
-    mad::SubnetAttribute,
+    mad::{PortInfo, SubnetAttribute},
 };
 
 /// The code of the largest MTU, 4096 bytes.
@@ -26,26 +28,53 @@ pub(crate) const MAX_MTU: u8 = 5;
 /// The numbers of data VLs that a port can have, but for the lowest, which is 1.
 const VL_CAPS: [u8; 3] = [8, 4, 2];
 
-/// The ports up to the first that cannot run InfiniBand. Users' address vectors go straight to the
-/// card, so a port cannot be shown under another number.
-pub(super) fn infiniband_ports(engine: &Engine, count: u8) -> Result<KVec<PortLimits>> {
+pub(crate) struct Port {
+    pub(crate) offer: PortOffer,
+    pub(crate) macs: Arc<AddressTable>,
+    pub(crate) vlans: Arc<AddressTable>,
+    pub(crate) gids: GidTable,
+    /// It changes only while the card has no client.
+    pub(super) is_ethernet: Atomic<bool>,
+    /// As the last event said.
+    pub(super) link_is_up: Atomic<bool>,
+}
+
+impl Port {
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.is_ethernet.load(Relaxed)
+    }
+}
+
+/// The ports up to the first that can run nothing. Users' address vectors go straight to the card, so
+/// a port cannot be shown under another number.
+pub(super) fn query_ports(engine: &Arc<Engine>, count: u8) -> Result<KVec<Port>> {
     let (card, mut ports) = (engine.card(), KVec::new());
-    for port in 1..=count {
-        let raw = engine.run(&QueryPort { port })?;
-        if raw.infiniband && raw.ethernet && raw.suggest_ethernet {
-            card.info(format_args!(
-                "port {port} runs InfiniBand, though the firmware suggests Ethernet, which needs mlx4_core"
-            ));
-        }
-        match PortLimits::connectx(&raw).map_err(|error| card.fail(error))? {
-            Some(limits) => ports.push(limits, GFP_KERNEL)?,
-            None if port == 1 => {
-                return Err(card.fail("port 1 is Ethernet only, which needs mlx4_core"))
+    for number in 1..=count {
+        let raw = engine.run(&QueryPort { port: number })?;
+        let mut offer = PortOffer::new(&raw).map_err(|error| card.fail(error))?;
+        offer.ethernet &= cfg!(ethernet);
+        if !offer.infiniband && !offer.ethernet {
+            let reason = match raw.ethernet {
+                true => {
+                    "is Ethernet only, and the kernel lacks CONFIG_PAGE_POOL or CONFIG_NET_DEVLINK"
+                }
+                false => "offers neither InfiniBand nor Ethernet",
+            };
+            if number == 1 {
+                return Err(card.fail(format_args!("port 1 {reason}")));
             }
-            None => card.info(format_args!(
-                "port {port} is Ethernet only, and is left alone"
-            )),
+            card.info(format_args!("port {number} {reason}, so it is left alone"));
+            break;
         }
+        let port = Port {
+            offer,
+            macs: AddressTable::of_macs(engine, number, offer.log_macs)?,
+            vlans: AddressTable::of_vlans(engine, number, offer.log_vlans)?,
+            gids: GidTable::new()?,
+            is_ethernet: Atomic::new(false),
+            link_is_up: Atomic::new(false),
+        };
+        ports.push(port, GFP_KERNEL)?;
     }
     Ok(ports)
 }
@@ -68,8 +97,57 @@ pub(super) fn delegate_smps(engine: &Engine, features: &Features) -> Result<bool
 }
 
 impl Mlx4 {
-    /// Gives a port the largest MTU, and as many VLs as its buffers then hold.
-    pub(crate) fn size_port(&self, port: u8, capability_mask: u32) -> Result {
+    pub(crate) fn port(&self, number: u8) -> Result<&Port> {
+        self.ports
+            .get(usize::from(number).wrapping_sub(1))
+            .ok_or(EINVAL)
+    }
+
+    /// The ports, with their numbers.
+    pub(crate) fn ports(&self) -> impl Iterator<Item = (u8, &Port)> {
+        (1..=u8::MAX).zip(self.ports.iter())
+    }
+
+    pub(crate) fn has_ethernet_port(&self) -> bool {
+        self.ports.iter().any(Port::is_ethernet)
+    }
+
+    /// The counter set of a port's InfiniBand QPs, or of its netdev.
+    pub(crate) fn default_counter(&self, port: u8) -> Option<u8> {
+        port.checked_sub(1).filter(|_| self.features.has_counters)
+    }
+
+    /// The counter set of the QPs that the verbs put on a port. Those of RoCE follow the defaults.
+    pub(crate) fn verbs_counter(&self, port: u8) -> Option<u8> {
+        let default = self.default_counter(port)?;
+        let mut ethernet = self.ports().filter(|(_, port)| port.is_ethernet());
+        let nth = ethernet.position(|(number, _)| number == port);
+        Some(nth.map_or(default, |nth| self.hca.limits.ports + nth as u8))
+    }
+
+    /// Lets a port's link come up. An Ethernet port may be open already.
+    pub(crate) fn init_port(&self, port: u8) -> Result {
+        self.hca.run(&InitPort { port })?;
+        // Opening a port can change the clock's rate.
+        let clock_khz = query_clock_khz(&self.hca.engine, &self.features);
+        self.clock_khz.store(clock_khz, Relaxed);
+        Ok(())
+    }
+
+    /// Gives an InfiniBand port the largest MTU, and as many VLs as its buffers then hold. An Ethernet
+    /// port is set up by its netdev.
+    pub(super) fn prepare_port(&self, port: u8) -> Result {
+        if self.port(port)?.is_ethernet() {
+            return Ok(());
+        }
+        // A query that fails has been logged, and the port works without its answer.
+        let info = query_attribute(
+            &self.hca.engine,
+            port,
+            SubnetAttribute::PORT_INFO,
+            port.into(),
+        );
+        let capability_mask = info.map_or(0, |info| PortInfo::decode(&info).capability_mask);
         let set = |vl_cap| {
             let settings = SetPort {
                 set_mtu_cap: true,
@@ -93,22 +171,9 @@ impl Mlx4 {
 impl PortOps for Mlx4 {
     const VENDOR_PORT_ATTRIBUTES: &'static [SubnetAttribute] = &[SubnetAttribute::MLNX_PORT_INFO];
 
-    /// One command places both kinds.
-    fn place_special_qps(&self) -> Result<KVec<Loan<ConfSpecialQp>>> {
-        let at = |qpn| ConfSpecialQp { qpn, kind: 0 };
-        let loan = Loan::give(&self.hca.engine, &at(self.hca.plan.special_qpn), at(0))?;
-        let mut loans = KVec::new();
-        loans.push(loan, GFP_KERNEL)?;
-        Ok(loans)
-    }
-
     fn open_port(&self, port: u8) -> Result<Loan<CloseIb>> {
-        let engine = &self.hca.engine;
-        let loan = Loan::give(engine, &InitPort { port }, CloseIb { port })?;
-        // Opening a port can change the clock's rate.
-        self.clock_khz
-            .store(query_clock_khz(engine, &self.features), Relaxed);
-        Ok(loan)
+        self.init_port(port)?;
+        Ok(Loan::given(&self.hca.engine, CloseIb { port }))
     }
 
     fn set_port(&self, port: u8, capability_mask: u32, reset_qkey_violations: bool) -> Result {

@@ -14,7 +14,7 @@ use crate::{
 };
 use kernel::sync::barrier::{dma_mb, Write};
 use prm::{
-    connectx::{ControlSegment, INLINE_ALIGN as LINE, STAMP},
+    connectx::{ControlSegment, SendVlan, INLINE_ALIGN as LINE, STAMP},
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
     wqe::{InlineSegment, SendOpcode},
 };
@@ -39,6 +39,8 @@ pub(crate) struct Summary {
     pub(crate) fence: bool,
     /// Its LSO segment reaches past the WQE's second line.
     pub(crate) big_lso_header: bool,
+    /// The priority of a MAD over RoCE, as a VLAN tag; otherwise 0.
+    pub(crate) priority_tag: u16,
 }
 
 pub(crate) struct Sq {
@@ -83,7 +85,13 @@ impl SendQueue for Sq {
             ..Default::default()
         };
         let start = self.layout.at(counter);
-        hand_over(&self.memory, start, &control.encode(), OWNER_WORD)
+        let mut control = control.encode();
+        SendVlan {
+            tag: wqe.priority_tag,
+            insert: false,
+        }
+        .encode_into(&mut control);
+        hand_over(&self.memory, start, &control, OWNER_WORD)
     }
 
     #[inline]

@@ -13,11 +13,9 @@ use crate::{
 };
 use prm::{infinihost as layout, mad::SubnetAttribute};
 
-impl<M: Mode> PortOps for Mthca<M> {
-    const VENDOR_PORT_ATTRIBUTES: &'static [SubnetAttribute] = &[];
-
-    /// QP0 and QP1 each have a command of their own.
-    fn place_special_qps(&self) -> Result<KVec<Loan<ConfSpecialQp>>> {
+impl<M: Mode> Mthca<M> {
+    /// Tells the card the numbers of QP0 and QP1, which each have a command of their own.
+    pub(super) fn place_special_qps(&self) -> Result<KVec<Loan<ConfSpecialQp>>> {
         let mut loans = KVec::new();
         for kind in [0, 1] {
             let qpn = self.hca.plan.special_qpn + u32::from(kind) * SPECIAL_QPS_OF_A_KIND;
@@ -26,6 +24,10 @@ impl<M: Mode> PortOps for Mthca<M> {
         }
         Ok(loans)
     }
+}
+
+impl<M: Mode> PortOps for Mthca<M> {
+    const VENDOR_PORT_ATTRIBUTES: &'static [SubnetAttribute] = &[];
 
     fn open_port(&self, port: u8) -> Result<Loan<CloseIb>> {
         // All ports have the same limits.

@@ -77,7 +77,7 @@ impl<F: DataPath> Poller<F> {
             let mut polled = F::parse_cqe(cqe);
             let queues = qps.get(&polled.qpn);
             // Once its WQE is retired, the next may take its place.
-            queues.inspect(|queues| F::complete(&mut polled, queues, out));
+            queues.inspect(|queues| F::complete(cqe, &mut polled, queues, out));
             let Some((queues, (id, offset))) =
                 queues.and_then(|queues| Some((queues, queues.retire(&polled)?)))
             else {

@@ -31,6 +31,8 @@ pub(crate) struct WorkQueues<F: DataPath> {
     pub(crate) setup: QpSetup,
     /// Its owner has asked for the error state.
     pub(crate) in_error: Atomic<bool>,
+    /// It is on a RoCE port.
+    pub(crate) on_ethernet: Atomic<bool>,
 }
 
 impl<F: DataPath> WorkQueues<F> {
@@ -41,18 +43,19 @@ impl<F: DataPath> WorkQueues<F> {
         handle: Arc<QpHandle>,
     ) -> Result<Arc<Self>> {
         let init = try_pin_init!(Self {
-            send_lock <- new_spinlock_irq!(F::SendState::default()),
-            recv_lock <- new_spinlock_irq!(()),
-            sends: Outstanding::new(setup.layout.send)?,
-            receives: Outstanding::new(setup.layout.recv)?,
-            sq,
-            rq,
-            srq,
-            memory,
-            handle,
-            setup: *setup,
-            in_error: Atomic::new(false),
-        });
+                   send_lock <- new_spinlock_irq!(F::SendState::default()),
+                   recv_lock <- new_spinlock_irq!(()),
+                   sends: Outstanding::new(setup.layout.send)?,
+                   receives: Outstanding::new(setup.layout.recv)?,
+                   sq,
+                   rq,
+                   srq,
+                   memory,
+                   handle,
+                   setup: *setup,
+                   in_error: Atomic::new(false),
+        on_ethernet: Atomic::new(false),
+               });
         Arc::pin_init(init, GFP_KERNEL)
     }
 

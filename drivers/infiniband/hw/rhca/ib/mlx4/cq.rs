@@ -2,7 +2,10 @@
 
 //! A process's CQs and SRQs on a ConnectX, and what its CQEs say.
 
-use super::context::{pin_queue, pin_ring};
+use super::{
+    context::{pin_queue, pin_ring},
+    roce::split_tag,
+};
 use crate::{
     hw::mlx4::{ring, Mlx4, QueueMemory},
     ib::{
@@ -15,7 +18,7 @@ use crate::{
     queue::Entry,
 };
 use prm::{
-    connectx::{CqRecord, Cqe, CqeError, ReceiveOpcode, ReceiveRecord, CQE_ERROR},
+    connectx::{CqRecord, Cqe, CqeError, CqeEthernet, ReceiveOpcode, ReceiveRecord, CQE_ERROR},
     wqe::SendOpcode,
 };
 use rdma::{
@@ -94,6 +97,14 @@ impl CqVerbs for Mlx4 {
             wqe: cqe.wqe_index.into(),
             completion,
         }
+    }
+
+    fn add_ethernet_source(entry: &Entry, completion: &mut Completion) {
+        let CqeEthernet { tag, smac } = Layout::decode(entry);
+        let (priority, vlan) = split_tag(tag);
+        completion.flags = completion.flags | CompletionFlags::SOURCE_MAC | CompletionFlags::VLAN;
+        (completion.source_lid, completion.source_mac, completion.sl) = (0, smac, priority);
+        completion.vlan = Cqe::decode(entry).tagged.then_some(vlan);
     }
 }
 

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! ConnectX's InfiniBand ports: their speeds, their SL-to-VL tables, and port management events.
+//! ConnectX's ports: on InfiniBand their speeds, their SL-to-VL tables and port management events.
+//! [`roce`] has the rest.
 
+use super::roce;
 use crate::{
     hw::mlx4::Mlx4,
     ib::{
@@ -12,11 +14,19 @@ use crate::{
     prelude::*,
 };
 use prm::{
+    checked::PortLimits,
+    cmd::cap,
     connectx::STATIC_RATE_OFFSET,
     event::{Eqe, PortInfoEvent, PortManagement, SlToVlEvent},
-    mad::{PortInfo, SmpData, SubnetAttribute},
+    mad::{PortCountersExtended, PortInfo, SmpData, SubnetAttribute},
+    qp::AddressVector,
 };
-use rdma::{ah::Rate, attr::Speed, event::PortEvent};
+use rdma::{
+    ah::{AhAttr, Rate},
+    attr::{PortAttr, Speed},
+    device::Protocol,
+    event::PortEvent,
+};
 
 /// The card's code for 2.5 Gb/s, which has the code 2 in a path record.
 const LOWEST_RATE: u8 = 2 + STATIC_RATE_OFFSET;
@@ -115,10 +125,34 @@ impl PortVerbs for Mlx4 {
     const MAILBOX_HAS_SOURCE_LID: bool = false;
 
     /// A query that fails has been logged, and the port works without its answer.
-    fn prepare_port(ports: &Ports<Self>, port: u8) -> Result {
-        let capability_mask = ports.port_info(port).map_or(0, |info| info.capability_mask);
-        ports.hw.size_port(port, capability_mask)?;
+    fn prepare_port(ports: &Ports<Self>, port: u8) {
         let _ = read_sl_to_vl(ports, port);
+    }
+
+    fn ethernet_protocol(&self) -> Protocol {
+        match (self.features.has_roce_v2, self.hca().limits.has(cap::ROCE)) {
+            (true, _) => Protocol::RoceV1V2,
+            (false, true) => Protocol::RoceV1,
+            (false, false) => Protocol::RawEthernet,
+        }
+    }
+
+    fn ethernet_attributes(&self, port: u8, attr: PortAttr) -> Result<PortAttr> {
+        roce::port_attributes(self, port, attr)
+    }
+
+    fn ethernet_traffic(&self, port: u8) -> Result<PortCountersExtended> {
+        roce::traffic(self, port)
+    }
+
+    fn finish_address_vector(
+        vector: &mut AddressVector,
+        address: &AhAttr,
+        _: &PortLimits,
+    ) -> Result {
+        if address.ethernet.is_some() {
+            roce::finish_address_vector(vector, address);
+        }
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 //! Between a QP's attributes and a ConnectX's QP context, in both directions.
 
+use super::roce::{self, PathEntries};
 use crate::{
     hw::mlx4::{Mlx4, QpMemory, MAX_MTU},
     ib::{
@@ -15,7 +16,9 @@ use crate::{
 };
 use prm::{
     cmd::Opcode,
-    connectx::{QpContext, QpPath, NO_RQ_SHAPE},
+    connectx::{
+        QpContext, QpPath, ETHERNET_QP_LOG_MAX_MESSAGE, ETHERNET_QP_MTU, LINK_ETHERNET, NO_RQ_SHAPE,
+    },
     qp::{QpOptions, QpState, Route},
 };
 use rdma::{
@@ -51,7 +54,7 @@ fn changes_port(t: &Transition<'_>) -> bool {
     t.opcode == Opcode::SQD2SQD_QP && t.attr.port.is_some()
 }
 
-fn primary_path(t: &Transition<'_>, route: Route) -> QpPath {
+fn primary_path(t: &Transition<'_>, route: Route, counter: Option<u8>) -> QpPath {
     let to_rtr = t.opcode == Opcode::INIT2RTR_QP;
     let path = match &t.attr.path {
         Some(address) => scheduled(t.port, address.sl),
@@ -67,7 +70,16 @@ fn primary_path(t: &Transition<'_>, route: Route) -> QpPath {
     };
     QpPath {
         route,
-        counter_index: if to_rtr { NO_COUNTER } else { 0 },
+        counter_index: if to_rtr {
+            counter.unwrap_or(NO_COUNTER)
+        } else {
+            0
+        },
+        link_type: if t.setup.kind == QpType::RawPacket {
+            LINK_ETHERNET
+        } else {
+            0
+        },
         ..path
     }
 }
@@ -76,6 +88,7 @@ fn primary_path(t: &Transition<'_>, route: Route) -> QpPath {
 fn message_sizes(hw: &Mlx4, t: &Transition<'_>) -> Result<(u8, u8)> {
     Ok(match (t.setup.kind, t.attr.mtu) {
         (QpType::Smi | QpType::Gsi, _) => (MAX_MTU, LOG_MAX_MAD),
+        (QpType::RawPacket, _) => (ETHERNET_QP_MTU, ETHERNET_QP_LOG_MAX_MESSAGE),
         (QpType::Ud, _) if t.setup.flags.has(CreateFlags::LSO) => {
             (MAX_MTU, hw.features.log_max_lso)
         }
@@ -87,10 +100,17 @@ fn message_sizes(hw: &Mlx4, t: &Transition<'_>) -> Result<(u8, u8)> {
 }
 
 impl QpContextVerbs for Mlx4 {
+    type PathEntries = PathEntries;
+
+    fn path_entries(ports: &Ports<Self>, t: &Transition<'_>) -> Result<Option<PathEntries>> {
+        roce::path_entries(ports, t)
+    }
+
     fn qp_context(
         ports: &Ports<Self>,
         t: &Transition<'_>,
         memory: &QpMemory,
+        entries: Option<&PathEntries>,
     ) -> Result<(QpOptions, QpContext)> {
         let (setup, attr, QpLayout { send, recv }) = (t.setup, t.attr, t.setup.layout);
         let (mtu, log_max_message) = message_sizes(&ports.hw, t)?;
@@ -101,6 +121,7 @@ impl QpContextVerbs for Mlx4 {
         };
         let (primary, alternate) = t.paths();
         let schedule = |alt: AltPath| scheduled(alt.address.port, alt.address.sl);
+        let counter = ports.hw.verbs_counter(t.port);
         let mut context = QpContext {
             common: t.context(memory.queue.uar, mtu, log_max_message),
             pd: setup.pd,
@@ -111,7 +132,7 @@ impl QpContextVerbs for Mlx4 {
             log_rq_stride,
             inline_receive: memory.inline_receive,
             fast_register: setup.privileged,
-            primary: primary_path(t, route(ports, &primary)?),
+            primary: primary_path(t, route(ports, &primary)?, counter),
             alternate: QpPath {
                 route: route(ports, &alternate)?,
                 ..attr.alt_path.map(schedule).unwrap_or_default()
@@ -126,9 +147,22 @@ impl QpContextVerbs for Mlx4 {
             context.xrcd = setup.xrcdn.try_into()?;
             context.ring = memory.queue.ring;
             context.record = if no_rq { 0 } else { memory.queue.record };
+            context.keep_vlan = setup.kind == QpType::RawPacket;
+        }
+        if ports.has_netdev(t.port) {
+            roce::finish_path(&mut context.primary, t, entries);
+            match t.opcode {
+                Opcode::INIT2RTR_QP => context.roce_mode = roce::mode(t),
+                Opcode::RTR2RTS_QP if ports.hw.features.has_roce_v2 => {
+                    context.roce_entropy = roce::source_port(setup.qpn, t.dest_qpn);
+                }
+                _ => {}
+            }
         }
         let options = QpOptions {
             sched_queue: attr.path.is_some() || changes_port(t),
+            primary_path: attr.path.is_some() || entries.is_some(),
+            counter_index: t.opcode == Opcode::INIT2RTR_QP && counter.is_some(),
             ..t.options()
         };
         Ok((options, context))
@@ -136,7 +170,13 @@ impl QpContextVerbs for Mlx4 {
 
     fn qp_attributes(ports: &Ports<Self>, context: &QpContext) -> Result<(QpState, QpAttr)> {
         let port = |path: &QpPath| 1 + u8::from(path.port_index);
-        let path = |path: &QpPath| reported_path(ports, &path.route, port(path), path.sl);
+        let path = |path: &QpPath| {
+            let mut reported = reported_path(ports, &path.route, port(path), path.sl);
+            if ports.has_netdev(port(path)) {
+                roce::finish_reported_address(&mut reported.address, path);
+            }
+            reported
+        };
         let (primary, alternate) = (&context.primary, &context.alternate);
         let mut attr = reported_attributes(&context.common, path(primary), path(alternate))?;
         (attr.port, attr.rnr_retry) = (Some(port(primary)), Some(context.rnr_retry));

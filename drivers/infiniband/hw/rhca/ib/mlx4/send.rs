@@ -2,7 +2,7 @@
 
 //! Building a ConnectX's send WQEs from the kernel's work requests.
 
-use super::mr::page_list;
+use super::{mr::page_list, roce};
 use crate::{
     hw::mlx4::{put_inline, Mlx4, Sq, Summary, Writer},
     ib::{
@@ -20,6 +20,7 @@ use prm::{
 };
 use rdma::{
     mr::Access,
+    roce::EthernetRoute,
     wr::{Operation, Registration, SendFlags},
 };
 
@@ -86,6 +87,26 @@ fn put_any_operation(
     Ok((opcode, 0))
 }
 
+/// The last two words of the control segment of a MAD over RoCE, which repeat its destination.
+fn roce_mad_flags(signaled: Signaled, route: &EthernetRoute) -> [u8; MlxFlags::SIZE] {
+    let [a, b, c, d, e, f] = route.destination;
+    let mut control = [0; hw::SendDestination::SIZE];
+    let force_loopback = route.source == route.destination;
+    let flags = MlxFlags {
+        signaled,
+        force_loopback,
+        ..Default::default()
+    };
+    flags.encode_into(&mut control[hw::SendDestination::SIZE - MlxFlags::SIZE..]);
+    hw::SendDestination {
+        mac_high: u16::from_be_bytes([a, b]),
+        mac_low: u32::from_be_bytes([c, d, e, f]),
+    }
+    .encode_into(&mut control);
+    let [_, _, _, _, _, _, _, _, words @ ..] = control;
+    words
+}
+
 impl SendVerbs for Mlx4 {
     #[inline]
     fn write_wqe(
@@ -99,7 +120,14 @@ impl SendVerbs for Mlx4 {
         let has = |flag| request.flags.has(flag);
         match (mad, &request.destination) {
             (Some(mad), _) => put_inline(&mut out, mad.packed.bytes())?,
-            (None, Some(to)) => out.put(&datagram_segment(to))?,
+            (None, Some(to)) => match &to.ah.attr.ethernet {
+                Some(route) => out.put(&roce::datagram_segment(
+                    datagram_segment(to),
+                    &to.ah.attr,
+                    route,
+                ))?,
+                None => out.put(&datagram_segment(to))?,
+            },
             (None, None) => {}
         }
         let (opcode, immediate) = put_any_operation(&mut out, &request.operation)?;
@@ -107,13 +135,20 @@ impl SendVerbs for Mlx4 {
         put_gather_list(&mut out, request.sges, mad.is_some())?;
 
         let signaled = Signaled(signal_all || has(SendFlags::SIGNALED));
-        let flags = match mad {
-            Some(mad) => MlxFlags {
-                signaled,
-                route: mad.route,
-                force_loopback: false,
-            }
-            .encode(),
+        let mut priority_tag = 0;
+        let flags = match mad.zip(request.destination.as_ref()) {
+            Some((mad, to)) => match &to.ah.attr.ethernet {
+                Some(route) => {
+                    priority_tag = roce::priority_tag(&to.ah.attr);
+                    roce_mad_flags(signaled, route)
+                }
+                None => MlxFlags {
+                    signaled,
+                    route: mad.route,
+                    force_loopback: false,
+                }
+                .encode(),
+            },
             None => {
                 let flags = hw::SendFlags {
                     signaled,
@@ -131,6 +166,7 @@ impl SendVerbs for Mlx4 {
             size: out.finish(flags)?,
             fence: has(SendFlags::FENCE),
             big_lso_header,
+            priority_tag,
         })
     }
 }

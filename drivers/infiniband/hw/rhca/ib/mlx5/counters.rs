@@ -12,23 +12,17 @@ use crate::{
         },
         Family,
     },
-    ib::counters::{counters, unless_cleared},
+    ib::counters::{self, counters, unless_cleared, WORD},
     prelude::*,
 };
 use prm::{
-    mad::{
-        ClassPortInfo, MadHeader, PerformanceAttribute as Attribute, PortCounters,
-        PortCountersExtended, EXTENDED_COUNTERS, PMA_DATA,
-    },
+    mad::{PortCounters, PortCountersExtended},
     mlx5 as hw,
 };
 use rdma::{
     counters::{Counter, Counters, Scope},
     mad::{Mad, Outcome},
 };
-
-/// The performance attributes count data in words of this many bytes.
-const WORD: u64 = 4;
 
 // The list below starts with the counters that all firmware has. Later firmware has added those of
 // retransmissions, and then those of errors.
@@ -130,19 +124,7 @@ fn traffic(card: &Mlx5, port: u8) -> Result<PortCountersExtended> {
     })
 }
 
-/// Fills in the `reply` to a Get of a performance attribute. That is how the core reads `counters`.
-pub(super) fn answer(hw: &Mlx5, port: u8, mut reply: Mad) -> Result<Outcome> {
-    let attribute = Attribute(MadHeader::decode(&reply).attribute);
-    let data = &mut reply[PMA_DATA..];
-    match attribute {
-        Attribute::CLASS_PORT_INFO => ClassPortInfo {
-            capability_mask: EXTENDED_COUNTERS,
-            ..Default::default()
-        }
-        .encode_into(data),
-        Attribute::PORT_COUNTERS => errors(hw, port)?.encode_into(data),
-        Attribute::PORT_COUNTERS_EXTENDED => traffic(hw, port)?.encode_into(data),
-        _ => return Ok(Outcome::Ignored),
-    }
-    Ok(Outcome::Reply(reply))
+/// Fills in the `reply` to a Get of a performance attribute.
+pub(super) fn answer(hw: &Mlx5, port: u8, reply: Mad) -> Result<Outcome> {
+    counters::answer(reply, || errors(hw, port), || traffic(hw, port))
 }

@@ -95,7 +95,12 @@ impl DataPath for Mlx5 {
 
     /// A CQE does not say what a UMR did, and has a MAD's P_Key in place of its index.
     #[inline(always)]
-    fn complete(polled: &mut PolledCqe, queues: &WorkQueues<Self>, out: &Completions<'_>) {
+    fn complete(
+        _: &[u8; Cqe::SIZE],
+        polled: &mut PolledCqe,
+        queues: &WorkQueues<Self>,
+        out: &Completions<'_>,
+    ) {
         let (done, setup) = (&mut polled.completion, &queues.setup);
         if done.opcode == Opcode::Register && queues.sq.invalidated(polled.wqe) {
             done.opcode = Opcode::LocalInvalidate;

@@ -23,7 +23,7 @@ use rdma::{
         RawPacketCaps,
     },
     context::Udata,
-    device::{Driver, Label, LinkLayer, NodeDesc},
+    device::{Driver, Label, NodeDesc, Protocol},
     mmap::MmapEntries,
 };
 use rhca_uapi::mlx5 as abi;
@@ -195,10 +195,10 @@ impl Driver for Mlx5Device {
         })
     }
 
-    fn link_layer(&self, _port: u8) -> LinkLayer {
+    fn protocol(&self, _port: u8) -> Protocol {
         match self.hw.caps.is_infiniband() {
-            true => LinkLayer::InfiniBand,
-            false => LinkLayer::Ethernet,
+            true => Protocol::InfiniBand,
+            false => Protocol::RawEthernet,
         }
     }
 

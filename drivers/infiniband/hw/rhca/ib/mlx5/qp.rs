@@ -233,6 +233,7 @@ impl Mlx5Device {
             srqn: init.srq.map(|srq| srq.srq.srqn()),
             xrcdn,
             special_port: init.port,
+            is_v2_gsi: false,
             signal_all: init.signal_all,
             // The core makes a process's XRC target as if for the kernel.
             privileged: !is_user && init.kind != QpType::XrcTarget,

@@ -288,6 +288,7 @@ pub(super) fn transition(
 /// What a query reports for a `path`. One that has no port has no address.
 fn reported_path(ports: &Ports<Mlx5>, path: &AddressPath) -> AltPath {
     let address = ports.get(path.port).map(|_| AhAttr {
+        ethernet: None,
         port: path.port,
         dlid: path.dlid,
         sl: path.sl,

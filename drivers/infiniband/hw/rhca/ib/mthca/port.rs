@@ -17,7 +17,7 @@ use prm::{
     mad::{PortInfo, SmpData, SubnetAttribute},
     qp::AddressVector,
 };
-use rdma::ah::Rate;
+use rdma::ah::{AhAttr, Rate};
 
 /// PortInfo's code for each width of a link, and its lanes.
 const WIDTHS: [(u8, u32); 4] = [(1, 1), (2, 4), (4, 8), (8, 12)];
@@ -82,7 +82,7 @@ impl<M: VerbsMode> PortVerbs for Mthca<M> {
         Rate::from_multiple(M::rate_multiple(code, link_rate(ports, port), offered))
     }
 
-    fn finish_address_vector(vector: &mut AddressVector, port: &PortLimits) -> Result {
+    fn finish_address_vector(vector: &mut AddressVector, _: &AhAttr, port: &PortLimits) -> Result {
         vector.max_message = MAX_MESSAGE_2K;
         match vector.grh {
             // The two ports' GID tables count as one.

@@ -40,10 +40,13 @@ fn rdb_address(plan: &Plan, qpn: u32) -> u32 {
 }
 
 impl<M: VerbsMode> QpContextVerbs for Mthca<M> {
+    type PathEntries = ();
+
     fn qp_context(
         ports: &Ports<Self>,
         t: &Transition<'_>,
         memory: &Self::QpMemory,
+        _: Option<&()>,
     ) -> Result<(QpOptions, QpContext)> {
         let (hca, setup, attr) = (ports.hw.hca(), t.setup, t.attr);
         let (mtu, log_max_message) = match attr.mtu {

@@ -33,7 +33,7 @@ impl<F: Verbs> Addresses for IbDevice<F> {
             dgid: route.dgid,
             ..Default::default()
         };
-        F::finish_address_vector(&mut vector, &self.ports.get(attr.port)?.limits)?;
+        F::finish_address_vector(&mut vector, attr, &self.ports.get(attr.port)?.limits)?;
         Ah::new(attr, vector)
     }
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 use rdma::{
-    cq::{CompletionQueues, Completions, CqInit},
+    cq::{Completion, CompletionQueues, Completions, CqInit},
     event::CqHandle,
 };
 
@@ -40,6 +40,9 @@ pub(crate) trait CqVerbs: CqOps + DeviceVerbs {
     ) -> Result<(Self::CqMemory, Self::UserRing)>;
 
     fn parse_cqe(cqe: &Entry) -> PolledCqe;
+
+    /// Puts the sender in the `completion` of a receive on a RoCE port.
+    fn add_ethernet_source(_cqe: &Entry, _completion: &mut Completion) {}
 
     /// If an error `cqe` stands for the next WQE too, makes it that one's and returns true. Its own
     /// WQE lies at `offset` in `queue`.

@@ -13,7 +13,7 @@ use prm::{cmd::cap, mad::NodeInfo};
 use rdma::{
     attr::{AtomicCap, DeviceAttr, DeviceCaps, Guid, PortAttr, PortChange},
     context::Udata,
-    device::{Driver, Label, LinkLayer, NodeDesc},
+    device::{Driver, Label, NodeDesc, Protocol},
     mmap::{IoPage, MapMode, MmapEntries},
     name::Provider,
 };
@@ -97,7 +97,6 @@ fn attributes(hw: &impl IcmFamily, node: &NodeInfo) -> Result<DeviceAttr> {
             | DeviceCaps::RNR_NAK
             | DeviceCaps::BAD_PKEY_COUNTER.when(limits.has(cap::BAD_PKEY_COUNTER))
             | DeviceCaps::BAD_QKEY_COUNTER.when(limits.has(cap::BAD_QKEY_COUNTER))
-            | DeviceCaps::PATH_MIGRATION.when(limits.has(cap::APM))
             | DeviceCaps::AH_PORT_CHECK.when(limits.has(cap::UD_AV_PORT)),
         max_mr_size: u64::MAX,
         page_size_cap: (!(limits.min_page_size - 1)).into(),
@@ -134,16 +133,28 @@ impl<F: Verbs> Driver for IbDevice<F> {
             .query_device(attributes(&*self.hw, &self.node)?, user)
     }
 
-    fn link_layer(&self, _port: u8) -> LinkLayer {
-        LinkLayer::InfiniBand
+    fn protocol(&self, port: u8) -> Protocol {
+        match self.ports.has_netdev(port) {
+            true => self.hw.ethernet_protocol(),
+            false => Protocol::InfiniBand,
+        }
     }
 
     fn query_port(&self, port: u8) -> Result<PortAttr> {
-        self.ports.attributes(port)
+        match &self.ports.get(port)?.netdev {
+            Some(netdev) => self
+                .hw
+                .ethernet_attributes(port, PortAttr::of_netdev(netdev)),
+            None => self.ports.attributes(port),
+        }
     }
 
+    /// The core asks this of an Ethernet port only if that lacks RoCE, and so has no GIDs.
     fn query_gid(&self, port: u8, index: u16) -> Result<[u8; 16]> {
-        self.ports.gid(port, index)
+        match self.ports.has_netdev(port) {
+            true => Ok([0; 16]),
+            false => self.ports.gid(port, index),
+        }
     }
 
     fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
@@ -151,6 +162,10 @@ impl<F: Verbs> Driver for IbDevice<F> {
     }
 
     fn modify_port(&self, port: u8, change: PortChange) -> Result {
+        // The CM announces itself on every port, and only InfiniBand has anywhere to say so.
+        if self.ports.has_netdev(port) {
+            return Ok(());
+        }
         let _guard = self.description.lock();
         let caps =
             (self.ports.port_info(port)?.capability_mask | change.set_caps) & !change.clear_caps;

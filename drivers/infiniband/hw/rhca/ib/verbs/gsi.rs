@@ -39,13 +39,14 @@ impl SpecialQp {
         self.psn = attr.sq_psn.unwrap_or(self.psn);
     }
 
-    /// Builds the headers of `request`. QP1 sends on `gsi_vl`, and QP0 has `None`.
+    /// Builds the headers of `request`, from `source_qpn`. QP1 sends on `gsi_vl`, and QP0 has `None`.
     pub(super) fn headers<M>(
         &mut self,
         request: &SendWr<'_, M, Ah>,
         to: &Destination<'_, Ah>,
         gsi_vl: Option<u8>,
         pkey: u16,
+        source_qpn: u32,
     ) -> Result<MadHeaders> {
         // A MAD has no immediate data.
         if !matches!(request.operation, Operation::Send(None)) || gsi_vl == Some(MANAGEMENT_VL) {
@@ -71,7 +72,7 @@ impl SpecialQp {
                 0 => to.qkey,
                 _ => self.qkey,
             },
-            source_qpn: gsi_vl.is_some().into(),
+            source_qpn,
             payload_len: payload.try_into()?,
         };
         self.psn = self.psn.wrapping_add(1);

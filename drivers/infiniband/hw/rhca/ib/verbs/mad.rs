@@ -9,7 +9,7 @@ use super::{IbDevice, PortVerbs, Verbs};
 use crate::{
     cmd::Bytes,
     ib::{
-        counters::empty_reply,
+        counters::{answer, empty_reply, narrowed},
         ports::{is_for_firmware, Ports},
     },
     icm::commands::MadIfc,
@@ -70,6 +70,11 @@ impl<F: Verbs> Agents for IbDevice<F> {
         ports.get(port)?;
         if let Some(reply) = empty_reply(request).filter(|_| hca.state().is_stopped()) {
             return Ok(Outcome::Reply(reply));
+        }
+        if ports.has_netdev(port) {
+            let traffic = || self.hw.ethernet_traffic(port);
+            let answer = |reply| answer(reply, || traffic().map(narrowed), traffic);
+            return empty_reply(request).map_or(Ok(Outcome::Ignored), answer);
         }
         let is_from_agent = matches!(request.arrival, Some(Arrival { source_lid: 0, .. }));
         if header.method == Method::TRAP && is_from_agent {

@@ -12,14 +12,17 @@ use crate::{
 };
 use prm::{
     checked::PortLimits,
+    mad::PortCountersExtended,
     qp::{AddressVector, Route},
 };
 use rdma::{
     ah::{AhAttr, GlobalRoute, Rate},
+    attr::PortAttr,
+    device::Protocol,
     qp_attr::AltPath,
 };
 
-/// The part of a family that addresses packets on its InfiniBand ports.
+/// The part of a family that addresses packets on its ports.
 pub(crate) trait PortVerbs: PortOps + PortAgent {
     /// Whether the firmware has agents for congestion control, and for vendors' subnet attributes.
     const HAS_FURTHER_AGENTS: bool;
@@ -27,9 +30,22 @@ pub(crate) trait PortVerbs: PortOps + PortAgent {
     /// Whether the mailbox of MAD_IFC has the sender's LID, as its modifier has.
     const MAILBOX_HAS_SOURCE_LID: bool;
 
-    /// Sets a port up, before the device is registered.
-    fn prepare_port(_ports: &Ports<Self>, _port: u8) -> Result {
-        Ok(())
+    /// Reads what the family keeps of an InfiniBand port, before the device is registered.
+    fn prepare_port(_ports: &Ports<Self>, _port: u8) {}
+
+    /// What a port runs if it has a netdev.
+    fn ethernet_protocol(&self) -> Protocol {
+        Protocol::RawEthernet
+    }
+
+    /// Adds the link's speed and the card's limits to what a port's netdev says of it.
+    fn ethernet_attributes(&self, _port: u8, attr: PortAttr) -> Result<PortAttr> {
+        Ok(attr)
+    }
+
+    /// What the QPs on a port that has a netdev have sent and received.
+    fn ethernet_traffic(&self, _port: u8) -> Result<PortCountersExtended> {
+        Err(EOPNOTSUPP)
     }
 
     /// The driver has passed on a Set of the port's SL-to-VL table.
@@ -45,10 +61,12 @@ pub(crate) trait PortVerbs: PortOps + PortAgent {
 
     fn decode_rate(ports: &Ports<Self>, port: u8, code: u8) -> Rate;
 
-    /// Adds the family's own fields to the address vector for a `port` with these limits.
-    fn finish_address_vector(_vector: &mut AddressVector, _port: &PortLimits) -> Result {
-        Ok(())
-    }
+    /// Adds the family's own fields to the vector of an `address`, whose `port` has these limits.
+    fn finish_address_vector(
+        _vector: &mut AddressVector,
+        _address: &AhAttr,
+        _port: &PortLimits,
+    ) -> Result;
 }
 
 /// What a QP's context says of `path`, other than its port and its SL.
@@ -91,6 +109,7 @@ pub(crate) fn reported_path<F: PortVerbs>(
             traffic_class: route.traffic_class,
             ..Default::default()
         }),
+        ethernet: None,
     });
     AltPath {
         address: address.unwrap_or_default(),

@@ -18,6 +18,7 @@ use crate::{
 use prm::qp::QpOptions;
 use rdma::{
     context::Udata,
+    device::{Driver, Protocol},
     event::QpHandle,
     qp::{CreateFlags, QpInit, QueuePairs},
     qp_attr::{QpAttr, QpCap, QpChange, QpReport, QpState, QpType},
@@ -57,11 +58,23 @@ pub(crate) trait QpVerbs: QpContextVerbs + DeviceVerbs {
 
 /// The part of a family that turns a QP's attributes into its context, and back.
 pub(crate) trait QpContextVerbs: QpOps + PortVerbs {
+    /// The entries in a port's tables that a QP's path names. Dropping them may sleep.
+    type PathEntries: Send + Unpin;
+
+    /// Makes the entries of a transition that changes them.
+    fn path_entries(
+        _ports: &Ports<Self>,
+        _transition: &Transition<'_>,
+    ) -> Result<Option<Self::PathEntries>> {
+        Ok(None)
+    }
+
     /// The input of a transition's command.
     fn qp_context(
         ports: &Ports<Self>,
         transition: &Transition<'_>,
         memory: &Self::QpMemory,
+        entries: Option<&Self::PathEntries>,
     ) -> Result<(QpOptions, Self::QpContext)>;
 
     /// The state and the attributes in a context that the card has reported.
@@ -84,17 +97,21 @@ enum Backing<F: Verbs> {
     Kernel(KBox<KernelPart<F>>),
 }
 
-struct Changeable {
+struct Changeable<F: Verbs> {
     history: QpHistory,
+    entries: Option<F::PathEntries>,
     /// The link is up while QP0 can receive.
     link: Option<Loan<CloseIb>>,
 }
 
 pub(crate) struct Qp<F: Verbs> {
-    changeable: Pin<KBox<Mutex<Changeable>>>,
+    changeable: Pin<KBox<Mutex<Changeable<F>>>>,
     setup: QpSetup,
     handle: Arc<QpHandle>,
     qp: qp::Qp<F, Backing<F>>,
+    /// A QP sends in one version of RoCE. On a port that has both, QP1 has this second QP for v2, which
+    /// goes through the same states and completes as QP1.
+    v2_gsi: Option<KBox<Self>>,
 }
 
 /// The part of `cap` that a QP of this `kind` can use.
@@ -142,15 +159,21 @@ impl<F: Verbs> Qp<F> {
         let after = now.history.after(kind, attr, to);
         let hca = ports.hw.hca();
         ports.check_attributes(attr, after.port)?;
+        check_link_layer(ports, kind, &now.history, after.port)?;
         check_depths(attr, hca.limits.max_requester, hca.plan.rdb_per_qp)?;
         let transition = Transition::new(&self.setup, attr, from, &after)?;
-        let (options, context) = F::qp_context(ports, &transition, &self.qp.memory)?;
+        let entries = F::path_entries(ports, &transition)?;
+        let (options, context) =
+            F::qp_context(ports, &transition, &self.qp.memory, entries.as_ref())?;
         let queues = self.kernel().map(|kernel| &kernel.queues);
         if let Some(queues) = queues {
             if from == QpState::Reset {
                 queues.clear()?;
             }
             queues.in_error.store(to == QpState::Error, Relaxed);
+            queues
+                .on_ethernet
+                .store(ports.has_netdev(after.port), Relaxed);
         }
         let notifies = transition.notifies_drained();
         match self
@@ -162,6 +185,9 @@ impl<F: Verbs> Qp<F> {
             result => result?,
         }
         now.history = after;
+        if entries.is_some() {
+            now.entries = entries;
+        }
 
         if let Some(queues) = queues.filter(|_| kind.is_special()) {
             queues.update_send_state(|special| special.update(attr));
@@ -178,7 +204,7 @@ impl<F: Verbs> Qp<F> {
     }
 
     /// Forgets all about a QP that the card has given back.
-    fn after_reset(&self, now: &mut Changeable) {
+    fn after_reset(&self, now: &mut Changeable<F>) {
         if now.history.state == QpState::Reset {
             return;
         }
@@ -187,7 +213,7 @@ impl<F: Verbs> Qp<F> {
             self.qp.hw.hca().state().await_quiet();
         }
         now.history.reset(&self.setup);
-        now.link = None;
+        (now.link, now.entries) = (None, None);
         if let Some(kernel) = self.kernel() {
             kernel.attachments.purge(&self.qp.hw);
         }
@@ -223,6 +249,20 @@ impl<F: Verbs> Drop for Qp<F> {
     }
 }
 
+/// Checks that a QP of this `kind` can be on `port` next. Its path stays as it is past INIT, and has the
+/// form of one link layer.
+fn check_link_layer<F: Verbs>(ports: &Ports<F>, kind: QpType, now: &QpHistory, port: u8) -> Result {
+    let has_path = !matches!(now.state, QpState::Reset | QpState::Init);
+    let is_ethernet = ports.has_netdev(port);
+    let is_wrong = (kind == QpType::RawPacket && port != 0 && !is_ethernet)
+        || (has_path && ports.has_netdev(now.port) != is_ethernet);
+    if is_wrong {
+        Err(EINVAL)
+    } else {
+        Ok(())
+    }
+}
+
 /// Takes the QPN of a new QP. QP0 and QP1 have those of their `port`.
 fn take_number<F: Verbs>(ports: &Ports<F>, kind: QpType, port: u8) -> Result<QpNumber> {
     match kind {
@@ -231,6 +271,7 @@ fn take_number<F: Verbs>(ports: &Ports<F>, kind: QpType, port: u8) -> Result<QpN
             QpNumber::special(&*ports.hw, (kind == QpType::Gsi).into(), port)
         }
         QpType::XrcTarget => QpNumber::xrc_target(&*ports.hw),
+        QpType::RawPacket => QpNumber::raw_packet(&*ports.hw),
         _ => QpNumber::any(&*ports.hw),
     }
 }
@@ -253,16 +294,17 @@ fn kernel_backing<F: Verbs>(
     Ok((new.memory, Backing::Kernel(KBox::new(kernel, GFP_KERNEL)?)))
 }
 
-impl<F: Verbs> QueuePairs for IbDevice<F> {
-    type Qp = KBox<Qp<F>>;
-
-    fn create_qp(
+impl<F: Verbs> IbDevice<F> {
+    /// Makes the QP that `init` describes, or if `is_v2_gsi` the second one of that QP1.
+    fn new_qp(
         &self,
-        init: QpInit<'_, Self>,
-        user: Option<User<'_, F>>,
-    ) -> Result<(Self::Qp, u32, QpCap)> {
+        init: &QpInit<'_, Self>,
+        user: Option<&User<'_, F>>,
+        is_v2_gsi: bool,
+    ) -> Result<KBox<Qp<F>>> {
         let (limits, kind) = (&self.hw.hca().limits, init.kind);
-        if kind == QpType::RawPacket {
+        let has_ethernet = (1..=self.ports.count()).any(|port| self.ports.has_netdev(port));
+        if kind == QpType::RawPacket && !(has_ethernet && user.is_some()) {
             return Err(EOPNOTSUPP);
         }
         let cap = usable(kind, init.cap);
@@ -289,7 +331,10 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
             pd,
         };
 
-        let number = take_number(&self.ports, kind, init.port)?;
+        let number = match is_v2_gsi {
+            true => QpNumber::any(&*self.hw)?,
+            false => take_number(&self.ports, kind, init.port)?,
+        };
         let mut setup = QpSetup {
             kind,
             qpn: number.qpn,
@@ -299,6 +344,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
             srqn: init.srq.map(|srq| srq.srqn()),
             xrcdn: xrcd.map_or(0, |xrcd| xrcd.number.value),
             special_port: init.port,
+            is_v2_gsi,
             signal_all: init.signal_all,
             // The core makes a process's XRC target as if for the kernel.
             privileged: user.is_none() && kind != QpType::XrcTarget,
@@ -306,7 +352,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
             layout: QpLayout::default(),
             max_inline: 0,
         };
-        let backing = match &user {
+        let backing = match user {
             Some(user) => {
                 let new = self.hw.new_user_qp(&request, user)?;
                 (setup.layout, setup.max_inline) = (new.layout, new.max_inline);
@@ -315,26 +361,45 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
             None => {
                 let (layout, new) = self.hw.new_kernel_qp(&request, number.qpn)?;
                 setup.layout = layout;
-                kernel_backing(&setup, new, &init, [send_cq, recv_cq])?
+                kernel_backing(&setup, new, init, [send_cq, recv_cq])?
             }
         };
         let changeable = Changeable {
             history: QpHistory::new(&setup),
+            entries: None,
             link: None,
         };
         let qp = Qp {
             changeable: KBox::pin_init(new_mutex!(changeable), GFP_KERNEL)?,
             qp: qp::Qp::new(&self.hw, &self.owners, number, init.handle.clone(), backing)?,
             setup,
-            handle: init.handle,
+            handle: init.handle.clone(),
+            v2_gsi: None,
         };
+        Ok(KBox::new(qp, GFP_KERNEL)?)
+    }
+}
+
+impl<F: Verbs> QueuePairs for IbDevice<F> {
+    type Qp = KBox<Qp<F>>;
+
+    fn create_qp(
+        &self,
+        init: QpInit<'_, Self>,
+        user: Option<User<'_, F>>,
+    ) -> Result<(Self::Qp, u32, QpCap)> {
+        let mut qp = self.new_qp(&init, user.as_ref(), false)?;
+        if init.kind == QpType::Gsi && self.protocol(init.port) == Protocol::RoceV1V2 {
+            qp.v2_gsi = Some(self.new_qp(&init, None, true)?);
+        }
         let (shown_qpn, cap) = (qp.setup.shown_qpn(), qp.cap());
-        Ok((KBox::new(qp, GFP_KERNEL)?, shown_qpn, cap))
+        Ok((qp, shown_qpn, cap))
     }
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result {
         data.map_or(Ok(()), Udata::read_nothing)?;
-        qp.modify(&self.ports, &self.events.flusher, change)
+        let mut qps = [Some(qp), qp.v2_gsi.as_ref()].into_iter().flatten();
+        qps.try_for_each(|qp| qp.modify(&self.ports, &self.events.flusher, change))
     }
 
     fn query_qp(&self, qp: &Self::Qp) -> Result<QpReport> {
@@ -342,6 +407,11 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
     }
 
     fn post_send(&self, qp: &Self::Qp, requests: &mut SendList<'_, Self>) -> Result {
+        let is_v2 = || {
+            let route = requests.next_address().and_then(|ah| ah.attr.ethernet);
+            route.is_some_and(|route| route.framing.is_v2())
+        };
+        let qp = qp.v2_gsi.as_ref().filter(|_| is_v2()).unwrap_or(qp);
         send::post(self, &qp.kernel().ok_or(EINVAL)?.queues, requests)
     }
 

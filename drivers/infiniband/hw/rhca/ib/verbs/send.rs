@@ -12,6 +12,7 @@ use crate::{
 use prm::wqe::DatagramSegment;
 use rdma::{
     qp_attr::QpType,
+    roce::Framing,
     wr::{Destination, SendList, SendWr},
 };
 
@@ -49,13 +50,20 @@ fn mad_headers<F: Verbs>(
     list: &SendList<'_, IbDevice<F>>,
 ) -> Result<MadHeaders> {
     let to = request.destination.as_ref().ok_or(EINVAL)?;
+    let framing = to.ah.attr.ethernet.map(|route| route.framing);
+    if framing.is_some() != ports.has_netdev(setup.special_port)
+        || framing.is_some_and(Framing::is_v2) != setup.is_v2_gsi
+    {
+        return Err(EINVAL);
+    }
     to.ah.admit_mad(ports.hw.hca().state(), setup.kind)?;
     let vl = F::gsi_vl(&ports.get(setup.special_port)?.state, to.ah.attr.sl);
     let (vl, pkey_index) = match setup.kind {
         QpType::Gsi => (Some(vl), to.pkey_index),
         _ => (None, special.pkey_index),
     };
-    special.headers(request, to, vl, list.pkey(setup.special_port, pkey_index)?)
+    let pkey = list.pkey(setup.special_port, pkey_index)?;
+    special.headers(request, to, vl, pkey, setup.shown_qpn())
 }
 
 pub(super) fn post<F: Verbs>(
