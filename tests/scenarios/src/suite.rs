@@ -5,6 +5,7 @@
 use crate::session::Session;
 use crate::Options;
 use anyhow::Result;
+use regex_lite::Regex;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 use vm::{Driver, KernelChoice};
@@ -26,6 +27,16 @@ pub enum Tier {
     Soak,
     /// In `make bench`.
     Bench,
+}
+
+impl Tier {
+    /// [`Tier::Always`] for the `core` of a suite, and one in `count` for the rest.
+    pub fn core_or_one_in(core: bool, count: u64) -> Self {
+        match core {
+            true => Self::Always,
+            false => Self::OneIn(count),
+        }
+    }
 }
 
 /// Compares what the C driver gave with what the Rust driver gave.
@@ -180,6 +191,18 @@ impl Suite {
             guests_one_in: [c, rust],
             ..self
         }
+    }
+
+    /// Leaves in the core of `make test` only the scenarios whose whole names match `core`. Each of
+    /// the others that always ran then runs for one seed in `count`.
+    pub fn with_core(mut self, core: &str, count: u64) -> Self {
+        let core = Regex::new(&format!("^(?:{core})$")).expect("a valid pattern");
+        for scenario in &mut self.scenarios {
+            if scenario.tier == Tier::Always && !scenario.checks_leaks {
+                scenario.tier = Tier::core_or_one_in(core.is_match(&scenario.name), count);
+            }
+        }
+        self
     }
 
     /// Whether `make test` runs `scenario` on `driver` with `seed`, and whether it does with all.

@@ -148,7 +148,7 @@ pub fn suite(card: &'static str) -> Suite {
         memory: "6G",
         ..Machine::new(&[card; 4], Stage::Booted)
     };
-    let mut suite = Suite::in_guest("bench", machine).sampled(1, 2);
+    let mut suite = Suite::in_guest("bench", machine).sampled(1, 4);
     let mut add = |name: &str, tier, work: Option<Work>| {
         let body = move |t: &mut Session<'_>| {
             let mut bench = Bench { t, card };

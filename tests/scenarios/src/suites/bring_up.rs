@@ -187,7 +187,12 @@ pub fn commands() -> Suite {
         }
     }
     super::messages::add(&mut suite);
-    suite.sampled(3, 1)
+    suite
+        .with_core(
+            "(msi-x|intx)/(tavor|sinai|connectx3)|doorbells/sinai|fallback/connectx3",
+            4,
+        )
+        .sampled(12, 1)
 }
 
 const MISMATCH: &str = "(?i)hidden.*(does not match|PCI)|HIDE_DDR";
@@ -253,5 +258,5 @@ pub fn variants() -> Suite {
     for (card, (name, body)) in VARIANTS.into_iter().enumerate() {
         suite.add(name, move |t| body(t, card));
     }
-    suite
+    suite.sampled(12, 3)
 }

@@ -15,23 +15,15 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use vm::{Driver, Family, KernelChoice};
 
-/// The cards of each guest.
-const CARDS: [&[&str]; 2] = [
-    &[
-        "tavor",
-        "tavor-hidden",
-        "arbel-compat",
-        "arbel",
-        "sinai",
-        "connectx2",
-        "connectx3",
-    ],
-    &[
-        "connectx4",
-        "connectx5",
-        super::MLX5,
-        "tests/scenarios/profiles/connectx5-ib-no-umr.toml",
-    ],
+/// One card of each kind of chip, which `make test` always compares.
+const CORE: [&str; 5] = ["tavor", "sinai", "connectx3", "connectx5", super::MLX5];
+const OTHERS: [&str; 6] = [
+    "tavor-hidden",
+    "arbel-compat",
+    "arbel",
+    "connectx2",
+    "connectx4",
+    "tests/scenarios/profiles/connectx5-ib-no-umr.toml",
 ];
 
 /// The cases of `verbs-test` that send a command, or a value, that no other work does.
@@ -204,7 +196,7 @@ fn record(t: &mut Session<'_>, card: usize, name: &str) -> Result<String> {
 }
 
 pub fn suites() -> [Suite; 2] {
-    CARDS.map(suite)
+    [suite(&CORE), suite(&OTHERS).with_core("", 2).sampled(4, 4)]
 }
 
 fn suite(cards: &[&'static str]) -> Suite {

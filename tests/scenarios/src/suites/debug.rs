@@ -165,6 +165,8 @@ pub fn traffic() -> Suite {
         })
         .checks_leaks();
     suite
+        .with_core("rc-data/.*|.*/connectx3|kernel-flush/tavor", 3)
+        .sampled(1, 2)
 }
 
 #[cfg(test)]

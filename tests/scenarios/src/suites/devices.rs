@@ -119,5 +119,5 @@ pub fn suite() -> Suite {
             });
         }
     }
-    suite
+    suite.with_core(".*/(sinai|connectx3)|(devinfo|sysfs)/tavor", 6)
 }

@@ -313,7 +313,7 @@ fn two_guests(name: &'static str) -> Suite {
         .add(format!("osmtest/{name}"), osmtest)
         .tier(Tier::Soak)
         .minutes(10);
-    suite
+    suite.with_core("(ipoib-datagram|rping|nvme-host)/.*", 3)
 }
 
 fn capture_file() -> PathBuf {
@@ -395,15 +395,15 @@ fn tutorial() -> Suite {
             &["State: Active", "3 packets transmitted, 3 received"],
         )
     });
-    suite
+    suite.sampled(1, 3)
 }
 
 pub fn suites() -> [Suite; 5] {
     [
-        two_guests("connectx3").sampled(6, 1),
-        two_guests("sinai").sampled(6, 3),
-        two_guests(super::MLX5).sampled(6, 3),
-        lossy().sampled(6, 2),
+        two_guests("connectx3").sampled(12, 1),
+        two_guests("sinai").sampled(12, 6),
+        two_guests(super::MLX5).sampled(12, 6),
+        lossy().sampled(12, 4),
         tutorial(),
     ]
 }

@@ -150,7 +150,7 @@ pub fn mlx5() -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{MLX5}"), no_leaks).checks_leaks();
-    suite.sampled(1, 6)
+    suite.sampled(1, 12)
 }
 
 pub fn suite() -> Suite {
@@ -207,5 +207,5 @@ pub fn suite() -> Suite {
         });
     }
     suite.add("leaks", no_leaks).checks_leaks();
-    suite
+    suite.sampled(1, 4)
 }

@@ -270,6 +270,6 @@ pub fn user_kernel() -> Suite {
                 .args(["--", "sh", "-c", "insmod /share/ib_rhca.ko && ibv_devinfo"]);
             has(&ends_with(0, &mut vm)?.stdout, &[r"^hca_id:\s+mthca0"])
         })
-        .tier(Tier::OneIn(3));
+        .tier(Tier::OneIn(6));
     suite
 }

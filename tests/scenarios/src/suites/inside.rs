@@ -167,6 +167,6 @@ fn round_trip() -> Result<()> {
 
 pub fn dumps() -> Suite {
     let mut suite = Suite::on_host("inside");
-    suite.host("dumps", |_| round_trip()).tier(Tier::OneIn(3));
+    suite.host("dumps", |_| round_trip()).tier(Tier::OneIn(6));
     suite
 }

@@ -73,5 +73,5 @@ pub fn suite() -> Suite {
     for (card, name) in (1..).zip(CARDS) {
         suite.add(format!("fetch/{name}"), move |t| fetch(t, card));
     }
-    suite.sampled(1, 4)
+    suite.sampled(8, 8)
 }

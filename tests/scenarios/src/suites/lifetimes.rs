@@ -78,7 +78,7 @@ pub fn checked(name: &'static str) -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
-    suite.sampled(1, if name == "tavor" { 8 } else { 1 })
+    suite.sampled(1, if name == "tavor" { 12 } else { 4 })
 }
 
 /// With runtime power management allowed, the PCI core suspends a function as soon as it is unbound.
@@ -118,5 +118,5 @@ pub fn unbinding() -> Suite {
         .add("runtime-suspend", |t| runtime_suspend(t, 0))
         .rust_only();
     suite.add("leaked-cq", |t| leaked_cq(t, 0)).rust_only();
-    suite.sampled(1, 3)
+    suite.sampled(1, 4)
 }

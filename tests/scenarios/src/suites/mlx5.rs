@@ -223,7 +223,7 @@ pub fn infiniband() -> Suite {
     });
     suite.add(format!("pages/{MLX5}"), pages_follow_objects);
     suite.compare(format!("counters/{MLX5}"), same, error_counters);
-    suite
+    suite.sampled(3, 3)
 }
 
 pub fn cycles() -> Suite {

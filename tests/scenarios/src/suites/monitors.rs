@@ -281,7 +281,7 @@ pub fn suite() -> Suite {
     suite
         .add("read-when-stopped", read_when_stopped)
         .rust_only();
-    suite
+    suite.sampled(4, 4)
 }
 
 fn scrape(t: &mut Session<'_>) -> Result<String> {

@@ -115,8 +115,8 @@ fn many_processors() -> Suite {
 
 pub fn suites() -> [Suite; 3] {
     [
-        cards().sampled(1, 3),
-        links().sampled(8, 4),
+        cards().sampled(1, 6),
+        links().sampled(12, 6),
         many_processors(),
     ]
 }

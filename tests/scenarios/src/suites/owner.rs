@@ -472,5 +472,5 @@ pub fn suite() -> Suite {
         };
         suite.add(name, body).tier(tier).minutes(5).rust_only();
     }
-    suite
+    suite.sampled(1, 3)
 }

@@ -84,5 +84,5 @@ pub fn suite() -> Suite {
     }
     // This takes the cards away, so it comes last.
     suite.add("quiet-on-intx", quiet_on_intx);
-    suite
+    suite.sampled(4, 4)
 }

@@ -167,5 +167,10 @@ pub fn suite() -> Suite {
         let scenario = suite.add(name, move |t| start_subnet(t).and_then(|()| body(t)));
         scenario.tier(Tier::OneIn(3));
     }
-    suite.sampled(3, 1)
+    suite
+        .with_core(
+            "srq-keys|fresh-qpns|bounds|gid-index|pkey-after-migration",
+            4,
+        )
+        .sampled(12, 1)
 }

@@ -223,5 +223,5 @@ pub fn suite() -> Suite {
     }
     suite.add("no-parsing/connectx4", connectx4_has_no_parsing);
     suite.add("inline-l2/connectx4", connectx4_needs_l2_inline);
-    suite
+    suite.sampled(12, 2)
 }

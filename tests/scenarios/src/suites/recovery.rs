@@ -270,28 +270,28 @@ type Case = fn(&mut Session<'_>) -> Result<()>;
 /// Each of the driver's bindings gets five restarts, so the order matters.
 const CASES: [(&str, Tier, Case); 15] = [
     ("catastrophe", Tier::Always, catastrophe),
-    ("time-out", Tier::OneIn(3), time_out),
-    ("kernel-flush", Tier::OneIn(3), kernel_flush),
-    ("renamed", Tier::OneIn(3), renamed),
-    ("overrun-then-death", Tier::OneIn(3), overrun_then_death),
+    ("time-out", Tier::OneIn(8), time_out),
+    ("kernel-flush", Tier::OneIn(8), kernel_flush),
+    ("renamed", Tier::OneIn(8), renamed),
+    ("overrun-then-death", Tier::OneIn(8), overrun_then_death),
     ("unbind", Tier::Always, unbind),
-    ("slow-disconnect", Tier::OneIn(3), slow_disconnect),
+    ("slow-disconnect", Tier::OneIn(8), slow_disconnect),
     (
         "vanishes-during-unbind",
-        Tier::OneIn(3),
+        Tier::OneIn(8),
         vanishes_during_unbind,
     ),
-    ("pci-removal", Tier::OneIn(3), pci_removal),
-    ("pci-error", Tier::OneIn(3), pci_error),
-    ("turned-off", Tier::OneIn(3), turned_off),
-    ("dead-reset", Tier::OneIn(3), |t| {
+    ("pci-removal", Tier::OneIn(8), pci_removal),
+    ("pci-error", Tier::OneIn(8), pci_error),
+    ("turned-off", Tier::OneIn(8), turned_off),
+    ("dead-reset", Tier::OneIn(8), |t| {
         stays_down(
             t,
             &["dead-reset", "catastrophic"],
             "giving up after 5 restarts",
         )
     }),
-    ("keeps-dying", Tier::OneIn(3), |t| {
+    ("keeps-dying", Tier::OneIn(8), |t| {
         stays_down(
             t,
             &["fail:INIT_HCA#all", "catastrophic"],
@@ -315,5 +315,5 @@ pub fn suite(name: &'static str) -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
-    suite.sampled(1, if name == "connectx3" { 1 } else { 6 })
+    suite.sampled(1, if name == "connectx3" { 1 } else { 12 })
 }

@@ -188,5 +188,5 @@ pub fn suites() -> [Suite; 2] {
             .add(format!("{name}/connectx3"), move |t| scenario(t, kind))
             .tier(Tier::Soak);
     }
-    [all, judged]
+    [all.sampled(1, 2), judged]
 }

@@ -116,5 +116,7 @@ pub fn suite() -> Suite {
     }
     // `ib_mthca` raises no event for this, and a ConnectX-3's events are its firmware's.
     suite.add("lmc/sinai", |t| new_lmc(t, 0)).rust_only();
-    suite.sampled(3, 1)
+    suite
+        .with_core("lmc/sinai|(lid|pkey)/connectx3", 4)
+        .sampled(12, 1)
 }

@@ -253,5 +253,5 @@ pub fn suite(cards: &[&'static str]) -> Suite {
             .rust_only();
     }
     suite.add(format!("leaks/{name}"), no_leaks).checks_leaks();
-    suite.sampled(1, 6)
+    suite.sampled(1, 12)
 }

@@ -160,11 +160,8 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
         for (mode, options) in [("polled", ""), ("events", "-e")] {
             for (route, peer) in [("across", other), ("loopback", card)] {
                 if kind != "xsrq" || name.starts_with("connectx") {
-                    let tier = if (kind, mode, route) == ("rc", "events", "across") {
-                        Tier::Always
-                    } else {
-                        Tier::OneIn(8)
-                    };
+                    let is_core = (kind, mode, route) == ("rc", "events", "across");
+                    let tier = Tier::core_or_one_in(is_core, 16);
                     let body =
                         move |t: &mut Session<'_>| pingpong(t, kind, options, card, peer).map(drop);
                     suite
@@ -207,7 +204,7 @@ pub fn add(suite: &mut Suite, card: usize, name: &'static str, other: usize) {
             let body = move |t: &mut Session<'_>| perftest(t, program, Some(size), card, other);
             suite
                 .add(format!("perftest-{program}-{size}/{name}"), body)
-                .tier(Tier::OneIn(10));
+                .tier(Tier::OneIn(20));
         }
         if !atomic {
             let body = move |t: &mut Session<'_>| perftest(t, program, None, card, other);

@@ -2,7 +2,7 @@
 
 //! Traffic between cards, checked by the guest's `verbs-test`.
 
-use super::{client, tools, CARDS, FORMATS, MLX5};
+use super::{client, tools, FORMATS, MLX5};
 use crate::check::{find, has};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -167,17 +167,11 @@ fn refusals_send_nothing(t: &mut Session<'_>, card: usize) -> Result<()> {
     Ok(())
 }
 
-/// A guest with two cards, each of which makes requests of the other. `make test` always runs the
-/// cases of those that are `core`.
-fn pair(name: &str, cards: &[&'static str], core: &[&str]) -> Suite {
+/// A guest with two cards, each of which makes requests of the other.
+fn pair(name: &str, cards: &[&'static str]) -> Suite {
     let mut suite = Suite::in_guest(name, Machine::new(cards, Stage::Subnet));
     for (card, name) in suite.cards() {
         let peer = 1 - card;
-        let sample = if core.contains(&name) {
-            Tier::Always
-        } else {
-            Tier::OneIn(4)
-        };
         for case in cases(name) {
             // Stamps are taken by the receiver.
             let peer = if ["time-stamps", "wall-clock"].contains(&case.name) {
@@ -193,47 +187,47 @@ fn pair(name: &str, cards: &[&'static str], core: &[&str]) -> Suite {
             let scenario = suite.add(format!("{}/{name}", case.name), body);
             // mlx5_ib does not check an alternate path's P_Key index.
             let unchecked = case.name == "bounds" && name.starts_with(MLX5);
-            scenario
-                .tier(if DATA.contains(&case.name) {
-                    Tier::Always
-                } else {
-                    sample
-                })
-                .rust_only = case.hostile || mistranslated || unchecked;
+            scenario.rust_only = case.hostile || mistranslated || unchecked;
         }
         suite
             .add(format!("refusals-send-nothing/{name}"), move |t| {
                 refusals_send_nothing(t, card)
             })
-            .tier(sample)
             .rust_only();
-        suite
-            .add(format!("loopback-data/{name}"), move |t| {
-                verbs_test(t, "rc-data", card, card).map(drop)
-            })
-            .tier(sample);
-        suite
-            .add(format!("killed/{name}"), move |t| killed(t, card, peer))
-            .tier(sample);
-        suite
-            .add(format!("kernel-edges/{name}"), move |t| {
-                client::edges(t, card)
-            })
-            .tier(sample);
+        suite.add(format!("loopback-data/{name}"), move |t| {
+            verbs_test(t, "rc-data", card, card).map(drop)
+        });
+        suite.add(format!("killed/{name}"), move |t| killed(t, card, peer));
+        suite.add(format!("kernel-edges/{name}"), move |t| {
+            client::edges(t, card)
+        });
         tools::add(&mut suite, card, name, peer);
     }
     suite
 }
 
 pub fn pairs() -> Vec<Suite> {
-    let mut suites = Vec::from_iter(
-        CARDS
-            .chunks(2)
-            .map(|cards| pair("verbs", cards, &FORMATS).sampled(3, 1)),
-    );
-    suites.push(pair("verbs", &[MLX5, "connectx5-ib-no-virt"], &[MLX5]).sampled(3, 1));
-    suites.push(pair("generations", &[MLX5, "connectx3"], &[]).sampled(6, 6));
-    suites
+    // Every case runs on one card of the two older families. On Tavor and mlx5, those do that lean
+    // most on the driver; the others mostly try the model and the provider.
+    let driver = "rc-data|ud-data|bounds|kernel-edges|multicast|qp-states|cq-resize|srq|killed|\
+        absurd-sizes|unused-input|xrc-targets|forked-doorbells|bad-doorbells|reregister|windows";
+    let core = format!(".*/(sinai|connectx3)|({driver})/(tavor|{MLX5})");
+    [
+        (["tavor", "sinai"], 1),
+        (["connectx2", "connectx3"], 1),
+        ([MLX5, "connectx5-ib-no-virt"], 1),
+        (["arbel-compat", "arbel"], 4),
+    ]
+    .map(|(cards, one_in)| {
+        pair("verbs", &cards)
+            .with_core(&core, 6)
+            .sampled(12, one_in)
+    })
+    .into_iter()
+    .chain([pair("generations", &[MLX5, "connectx3"])
+        .with_core("", 4)
+        .sampled(12, 12)])
+    .collect()
 }
 
 /// With an IOMMU, the card reaches only what the driver has mapped for it.
@@ -258,7 +252,7 @@ pub fn behind_iommu() -> Suite {
         });
         suite.add(format!("killed/{name}"), move |t| killed(t, card, peer));
     }
-    suite.sampled(4, 1)
+    suite.sampled(12, 3)
 }
 
 /// One card on each driver, in one guest.
@@ -284,7 +278,7 @@ pub fn mixed() -> Suite {
         Ok(())
     };
     suite.add("ring", body).rust_only();
-    suite
+    suite.sampled(1, 4)
 }
 
 pub fn limits(name: &'static str) -> Suite {

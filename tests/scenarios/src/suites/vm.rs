@@ -302,5 +302,5 @@ pub fn suite() -> Suite {
         .tier(Tier::OneIn(3));
     suite.host("shell", |_| shell());
     suite.host("timeout", |_| timeout()).tier(Tier::OneIn(3));
-    suite
+    suite.with_core("streams|reports", 4)
 }
