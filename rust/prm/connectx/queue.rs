@@ -129,8 +129,18 @@ layout! {
     pub struct SendVlan[16] {
         /// The priority and the VLAN.
         tag: u16 = 0x04[31:16],
+        /// Insert the tag as one of 802.1ad.
+        insert_service: bool = 0x04[15],
         /// Insert the tag.
         insert: bool = 0x04[14],
+    }
+
+    /// What the [`ControlSegment`] of a frame may have if it carries a tunnel.
+    pub struct SendTunnel[16] {
+        /// Fill in the inner IPv4 checksum.
+        inner_ip_checksum: bool = 0x00[28],
+        /// Fill in the inner TCP or UDP checksum.
+        inner_l4_checksum: bool = 0x00[27],
     }
 
     /// What the [`ControlSegment`] of a frame that may loop back, or of a RoCE packet on QP1, has in
@@ -197,7 +207,7 @@ layout! {
 
     /// A completion. In a 64-byte entry it is the second half.
     pub struct Cqe[32] {
-        /// Ethernet: the frame had a VLAN tag, which is in [`CqeEthernet`] and no longer in it.
+        /// Ethernet: the frame had a VLAN tag, which is in [`CqeEthernet`] even if it was kept.
         tagged: bool = 0x00[29],
         /// The QP.
         qpn: u32 = 0x00[23:0],

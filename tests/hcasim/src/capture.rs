@@ -95,8 +95,7 @@ impl Capture {
 
     /// Records an Ethernet frame, with the FCS that a port adds.
     pub fn record_frame(&mut self, frame: &[u8]) {
-        let fcs = crc32fast::hash(frame).to_le_bytes();
-        self.append(ERF_ETHERNET, &[frame, &fcs].concat());
+        self.append(ERF_ETHERNET, &[frame, &crate::frame::fcs(frame)].concat());
     }
 
     fn append(&mut self, kind: u8, bytes: &[u8]) {

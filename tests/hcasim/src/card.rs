@@ -23,7 +23,7 @@ mod transport;
 
 use crate::{
     agent::Port,
-    fabric::{Next, Options},
+    fabric::{FarEnd, Next, Options},
     fault::Fault,
     interrupts::Interrupts,
     memory::Memory,
@@ -101,9 +101,27 @@ impl Card {
         std::mem::take(&mut self.transport.node.output)
     }
 
-    /// Takes the frames that an Ethernet port has sent.
-    pub(crate) fn take_frames(&mut self) -> Vec<Vec<u8>> {
+    /// Takes the frames that are on their way to the Ethernet switch, each with its port.
+    pub(crate) fn take_frames(&mut self) -> Vec<(u8, Vec<u8>)> {
         std::mem::take(&mut self.transport.node.frames)
+    }
+
+    /// Takes a frame from the link on a port.
+    pub(crate) fn receive_frame(&mut self, port: u8, frame: &[u8]) {
+        self.transport
+            .receive_frame(&mut self.function, port, frame);
+    }
+
+    /// Tells a port where its cable leads, if it has one, and says whether it runs Ethernet.
+    pub(crate) fn plug(&mut self, port: u8, cable: Option<FarEnd>) -> bool {
+        let port = self.transport.node.card_port_mut(port);
+        port.cable = cable;
+        port.is_ethernet
+    }
+
+    pub(crate) fn set_ethernet_link(&mut self, port: u8, up: bool) {
+        let Transport { node, events, .. } = &mut self.transport;
+        node.set_ethernet_link(&mut self.function, events, port, up);
     }
 
     /// Takes a packet from the link on a port.
@@ -170,6 +188,8 @@ impl Card {
             Fault::DropMsix => self.function.faults.drop_msix = true,
             Fault::DropIntx => self.function.faults.drop_intx = true,
             Fault::DropDoorbells => self.function.faults.drop_doorbells = true,
+            Fault::BadLength(len) => self.function.faults.bad_length = Some(len),
+            Fault::StallSends => self.transport.stall_rings(&mut self.function, true),
             Fault::DeadReset => self.function.faults.dead_reset = true,
             Fault::EmptyInterrupt => self
                 .transport
@@ -198,6 +218,7 @@ impl Card {
             Fault::RandomEvents(count) => self.function.faults.random_events = count,
             Fault::RandomCompletions(count) => self.function.faults.random_completions = count,
             Fault::Clear => {
+                self.transport.stall_rings(&mut self.function, false);
                 // A card that comes back to the bus has been reset.
                 if std::mem::take(&mut self.function.faults).vanished {
                     self.power_on();

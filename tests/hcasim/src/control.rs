@@ -2,7 +2,10 @@
 
 //! The control protocol: one JSON request a line, answered by one JSON line.
 
-use crate::{fabric::Fabric, stats::Stats};
+use crate::{
+    fabric::{Fabric, FarEnd},
+    stats::Stats,
+};
 use anyhow::{bail, ensure, Context, Result};
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -16,6 +19,7 @@ pub enum Action {
     Stats,
     Fault { card: usize, spec: String },
     Link { card: usize, port: u8, up: bool },
+    Cable { card: usize, port: u8, to: FarEnd },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +51,7 @@ pub fn answer(fabric: &mut Fabric, line: &[u8]) -> Reply {
                 Action::Stats => reply.stats = fabric.stats(),
                 Action::Fault { card, spec } => fabric.card(card)?.inject(spec.parse()?),
                 Action::Link { card, port, up } => fabric.set_cable(card, port, up)?,
+                Action::Cable { card, port, to } => fabric.move_cable(card, port, to)?,
             }
             Ok(())
         });

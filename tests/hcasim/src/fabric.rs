@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cards, the switch and the cables between them.
+//! The cards, the InfiniBand and Ethernet switches, and the cables between them.
 
 use crate::{
     capture::Capture,
     card::Card,
+    ethernet_switch::EthernetSwitch,
     packet::Packet,
     profile::Profile,
     recorder::Recorder,
@@ -12,6 +13,7 @@ use crate::{
     switch::{Switch, MAX_PORTS},
 };
 use anyhow::{ensure, Context, Result};
+use serde::{Deserialize, Serialize};
 use std::{
     collections::VecDeque,
     mem,
@@ -59,19 +61,47 @@ pub enum Next {
     Idle,
 }
 
-/// Cable n joins a card's port to port n + 1 of the switch.
+/// The switch that a cable leads to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FarEnd {
+    /// The InfiniBand switch
+    Ib,
+    /// The Ethernet switch
+    Eth,
+    /// Whichever suits the port's type
+    Any,
+}
+
+/// Cable n joins a card's port to port n + 1 of the InfiniBand switch, or to port n of the Ethernet
+/// switch.
 struct Cable {
     card: usize,
     port: u8,
     plugged: bool,
+    to: FarEnd,
+}
+
+/// What is on its way to a switch, with the port that it will arrive by.
+enum Traffic {
+    Packet(u8, Box<Packet>),
+    Frame(Option<usize>, Vec<u8>),
+}
+
+/// What a cable does to a packet.
+enum Fate {
+    Arrives,
+    Delayed(Instant),
+    Lost,
 }
 
 pub struct Fabric {
     cards: Vec<Card>,
     pub(crate) switch: Switch,
+    ethernet_switch: EthernetSwitch,
     cables: Vec<Cable>,
-    /// Packets on their way to a port of the switch, in order of arrival.
-    delayed: VecDeque<(Instant, u8, Packet)>,
+    /// In order of arrival.
+    delayed: VecDeque<(Instant, Traffic)>,
     capture: Option<Capture>,
     options: Options,
     random: fastrand::Rng,
@@ -85,6 +115,7 @@ impl Fabric {
                 card,
                 port,
                 plugged: true,
+                to: FarEnd::Any,
             })
         }));
         ensure!(
@@ -103,6 +134,7 @@ impl Fabric {
                 .map(|(index, profile)| Card::new(index, profile.clone(), options, &recorder, now))
                 .collect(),
             switch: Switch::new(&peers),
+            ethernet_switch: EthernetSwitch::default(),
             cables,
             delayed: VecDeque::new(),
             capture: options
@@ -127,20 +159,28 @@ impl Fabric {
         self.cards.iter().map(Card::stats).collect()
     }
 
-    pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
+    fn find_cable(&self, card: usize, port: u8) -> Option<usize> {
+        let mut cables = self.cables.iter();
+        cables.position(|cable| (cable.card, cable.port) == (card, port))
+    }
+
+    fn change_cable(&mut self, card: usize, port: u8, change: impl Fn(&mut Cable)) -> Result<()> {
         let ports = self.card(card)?.profile().ports();
-        let cable = self
-            .cables
-            .iter_mut()
-            .find(|cable| (cable.card, cable.port) == (card, port));
-        cable
-            .with_context(|| match ports {
-                0 => format!("card {card} has no port on the switch"),
-                _ => format!("card {card} has no port {port}: its ports are 1 to {ports}"),
-            })?
-            .plugged = plugged;
+        let index = self.find_cable(card, port).with_context(|| match ports {
+            0 => format!("card {card} has no port on the switch"),
+            _ => format!("card {card} has no port {port}: its ports are 1 to {ports}"),
+        })?;
+        change(&mut self.cables[index]);
         self.train_links();
         Ok(())
+    }
+
+    pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
+        self.change_cable(card, port, |cable| cable.plugged = plugged)
+    }
+
+    pub fn move_cable(&mut self, card: usize, port: u8, to: FarEnd) -> Result<()> {
+        self.change_cable(card, port, |cable| cable.to = to)
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -167,8 +207,10 @@ impl Fabric {
             .front()
             .is_some_and(|&(time, ..)| time <= self.now)
         {
-            if let Some((_, port, packet)) = self.delayed.pop_front() {
-                self.switch.receive(port, packet);
+            match self.delayed.pop_front() {
+                Some((_, Traffic::Packet(port, packet))) => self.switch.receive(port, *packet),
+                Some((_, Traffic::Frame(from, frame))) => self.switch_frame(from, &frame),
+                None => {}
             }
         }
         self.deliver();
@@ -177,11 +219,8 @@ impl Fabric {
             for (port, packet) in self.cards[card].take_output() {
                 self.carry(card, port, packet);
             }
-            // An Ethernet port has no peer, so only the capture sees its frames.
-            for frame in self.cards[card].take_frames() {
-                if let Some(capture) = &mut self.capture {
-                    capture.record_frame(&frame);
-                }
+            for (port, frame) in self.cards[card].take_frames() {
+                self.carry_frame(self.find_cable(card, port), frame);
             }
             self.deliver();
         }
@@ -191,29 +230,59 @@ impl Fabric {
         }
     }
 
+    fn draw_fate(&mut self) -> Fate {
+        let mut befalls = |share: f64| share > 0.0 && self.random.f64() * 100.0 < share;
+        if befalls(self.options.drop) {
+            Fate::Lost
+        } else if befalls(self.options.delay) {
+            Fate::Delayed(self.now + Duration::from_millis(self.options.delay_ms.into()))
+        } else {
+            Fate::Arrives
+        }
+    }
+
     /// Takes a packet from a card to the switch.
     fn carry(&mut self, card: usize, port: u8, packet: Packet) {
-        let Some(index) = self
-            .cables
-            .iter()
-            .position(|cable| (cable.card, cable.port) == (card, port))
-        else {
+        let Some(index) = self.find_cable(card, port) else {
             return;
         };
         let port = index as u8 + 1;
         if let Some(capture) = &mut self.capture {
             capture.record(&packet);
         }
-        let mut befalls =
-            |share: f64| share > 0.0 && !packet.is_smp() && self.random.f64() * 100.0 < share;
-        if befalls(self.options.drop) {
-            return;
+        let fate = match packet.is_smp() {
+            true => Fate::Arrives,
+            false => self.draw_fate(),
+        };
+        match fate {
+            Fate::Arrives => self.switch.receive(port, packet),
+            Fate::Delayed(arrival) => {
+                let traffic = Traffic::Packet(port, Box::new(packet));
+                self.delayed.push_back((arrival, traffic));
+            }
+            Fate::Lost => {}
         }
-        if befalls(self.options.delay) {
-            let arrival = self.now + Duration::from_millis(self.options.delay_ms.into());
-            self.delayed.push_back((arrival, port, packet));
-        } else {
-            self.switch.receive(port, packet);
+    }
+
+    /// Takes a frame from a card to the Ethernet switch. An mlx5 port has no cable to come `from`.
+    fn carry_frame(&mut self, from: Option<usize>, frame: Vec<u8>) {
+        if let Some(capture) = &mut self.capture {
+            capture.record_frame(&frame);
+        }
+        match self.draw_fate() {
+            Fate::Arrives => self.switch_frame(from, &frame),
+            Fate::Delayed(arrival) => self
+                .delayed
+                .push_back((arrival, Traffic::Frame(from, frame))),
+            Fate::Lost => {}
+        }
+    }
+
+    /// Takes a frame through the Ethernet switch to the cards.
+    pub(crate) fn switch_frame(&mut self, from: Option<usize>, frame: &[u8]) {
+        for to in self.ethernet_switch.forward(from, frame) {
+            let cable = &self.cables[to];
+            self.cards[cable.card].receive_frame(cable.port, frame);
         }
     }
 
@@ -236,7 +305,13 @@ impl Fabric {
             let far = &mut self.switch.ports[usize::from(number)];
             let (ready, retrain) = card.take_link_wish(cable.port);
             let retrain = retrain | mem::take(&mut far.retrain);
-            let wanted = cable.plugged && ready && !far.is_disabled();
+            let ethernet = card.plug(cable.port, cable.plugged.then_some(cable.to));
+            let other = if ethernet { FarEnd::Ib } else { FarEnd::Eth };
+            let wanted = cable.plugged && ready && cable.to != other;
+            card.set_ethernet_link(cable.port, wanted && ethernet);
+            self.ethernet_switch
+                .set_link(usize::from(number) - 1, wanted && ethernet);
+            let wanted = wanted && !ethernet && !far.is_disabled();
             let mut up = far.is_up();
             if wanted && !up {
                 far.agree_with(card.port_mut(cable.port));

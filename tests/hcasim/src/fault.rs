@@ -15,9 +15,11 @@ use std::{
 
 /// Past the drivers' default time-out of 60 s.
 const LATE: Duration = Duration::from_secs(65);
+/// More than any frame has.
+const TOO_LONG: u32 = 1 << 16;
 
 /// Each kind of fault, and what it does.
-pub const KINDS: [(&str, &str); 24] = [
+pub const KINDS: [(&str, &str); 26] = [
     (
         "fail:OPCODE[#N][=STATUS]",
         "The command does nothing, and fails",
@@ -55,6 +57,14 @@ pub const KINDS: [(&str, &str); 24] = [
     ("drop-intx", "INTx interrupts are lost"),
     ("empty-interrupt", "Each armed EQ interrupts, with no event"),
     ("drop-doorbells", "Writes to the UARs are lost"),
+    (
+        "bad-length[=BYTES]",
+        "The next frame received has a length of 65536, or BYTES, in its CQE",
+    ),
+    (
+        "stall-sends",
+        "The Ethernet rings that exist now send nothing more",
+    ),
     (
         "catastrophic[=TYPE]",
         "The error buffer fills, and the card stops until it is reset",
@@ -127,6 +137,8 @@ pub enum Fault {
     DropMsix,
     DropIntx,
     DropDoorbells,
+    BadLength(u32),
+    StallSends,
     EmptyInterrupt,
     Catastrophic(ErrorType),
     FirmwareAssert,
@@ -201,6 +213,7 @@ impl FromStr for Fault {
                 let types = types.filter_map(|&kind| Some((kind.name()?, kind)));
                 return by_name("type", types, name).map(Self::Catastrophic);
             }
+            Some(("bad-length", text)) => return count(text).map(Self::BadLength),
             Some(("random-events", text)) => return count(text).map(Self::RandomEvents),
             Some(("random-completions", text)) => return count(text).map(Self::RandomCompletions),
             _ => {}
@@ -209,6 +222,8 @@ impl FromStr for Fault {
             ("drop-msix", _) => return Ok(Self::DropMsix),
             ("drop-intx", _) => return Ok(Self::DropIntx),
             ("drop-doorbells", _) => return Ok(Self::DropDoorbells),
+            ("bad-length", _) => return Ok(Self::BadLength(TOO_LONG)),
+            ("stall-sends", _) => return Ok(Self::StallSends),
             ("empty-interrupt", _) => return Ok(Self::EmptyInterrupt),
             ("catastrophic", _) => return Ok(Self::Catastrophic(ErrorType::INTERNAL)),
             ("firmware-assert", _) => return Ok(Self::FirmwareAssert),
@@ -265,6 +280,7 @@ pub struct Faults {
     pub drop_msix: bool,
     pub drop_intx: bool,
     pub drop_doorbells: bool,
+    pub bad_length: Option<u32>,
     pub firmware_assert: bool,
     pub health_stalled_at: Option<Instant>,
     pub vanished: bool,

@@ -150,7 +150,9 @@ impl Draft {
         }
         for (port, section) in (1..=limits.num_ports).zip(["query_port", "query_port2"]) {
             let reply: connectx::QueryPort = dump.get("QUERY_PORT", port.into())?;
-            self.section(section, reply, |name| !matches!(name, "mac" | "link_up"))?;
+            self.section(section, reply, |name| {
+                !matches!(name, "mac" | "link_up" | "autonegotiated")
+            })?;
         }
         let speeds: MlnxPortInfo = dump.get("MLNX_PORT_INFO", 1)?;
         self.section("mlnx_port_info", speeds, |name| {

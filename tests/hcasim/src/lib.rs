@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A model of Mellanox InfiniBand adapters and of the switch between them.
+//! A model of Mellanox adapters and of the InfiniBand and Ethernet switches between them.
 //!
 //! A [`fabric::Fabric`] holds all state, has no thread of its own and is told the time, so tests
 //! can drive it step by step. [`server`] puts it behind vfio-user sockets and runs it.
@@ -23,10 +23,13 @@ mod agent;
 mod capture;
 pub mod card;
 pub mod control;
+mod ethernet_switch;
 pub mod fabric;
 pub mod fault;
+pub mod frame;
 pub mod import;
 mod interrupts;
+mod ip;
 pub mod memory;
 pub mod packet;
 mod pci;

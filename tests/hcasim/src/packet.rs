@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! InfiniBand packets.
+//! InfiniBand packets. [`roce`] puts them in Ethernet frames.
+
+mod roce;
+
+pub use roce::{Parts, Roce};
 
 use prm::{
     packet::{
@@ -166,6 +170,8 @@ fn transport(service: Service) -> u8 {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Packet {
     pub lrh: Lrh,
+    /// It goes over Ethernet, where its LRH says only whether it is a multicast.
+    pub roce: Option<Roce>,
     pub grh: Option<Grh>,
     pub bth: Bth,
     pub deth: Deth,
@@ -234,6 +240,16 @@ fn take<'a>(bytes: &mut &'a [u8], present: bool, len: usize) -> Option<&'a [u8]>
     let (header, rest) = bytes.split_at_checked(if present { len } else { 0 })?;
     *bytes = rest;
     Some(header)
+}
+
+/// A GRH as the ICRC takes it.
+fn invariant(grh: Grh) -> Grh {
+    Grh {
+        traffic_class: !0,
+        flow_label: !0,
+        hop_limit: !0,
+        ..grh
+    }
 }
 
 fn number(bytes: &[u8]) -> u64 {
@@ -310,11 +326,19 @@ impl Packet {
         let lrh = Lrh::decode(take(bytes, true, Lrh::SIZE)?);
         let global = lrh.next_header == NEXT_GRH;
         let grh = Grh::decode(take(bytes, global, Grh::SIZE)?);
-        let bth = Bth::decode(take(bytes, true, Bth::SIZE)?);
-        let has = Headers::of(bth.opcode);
         Some(Self {
             lrh,
             grh: global.then_some(grh),
+            ..Self::parse_transport(bytes)?
+        })
+    }
+
+    /// The same from the BTH on.
+    fn parse_transport(mut bytes: &[u8]) -> Option<Self> {
+        let bytes = &mut bytes;
+        let bth = Bth::decode(take(bytes, true, Bth::SIZE)?);
+        let has = Headers::of(bth.opcode);
+        Some(Self {
             bth,
             deth: Deth::decode(take(bytes, has.deth, Deth::SIZE)?),
             xrc_srq: number(take(bytes, has.xrc, 4)?) as u32,
@@ -324,15 +348,14 @@ impl Packet {
             original: number(take(bytes, has.original, 8)?),
             immediate: number(take(bytes, has.immediate, 4)?) as u32,
             payload: bytes[..bytes.len().checked_sub(ICRC_SIZE + usize::from(bth.pad))?].into(),
+            ..Default::default()
         })
     }
 
-    /// The bytes on the wire, from the LRH through the ICRC.
-    pub fn to_bytes(&self) -> Vec<u8> {
+    /// Appends the bytes from the BTH up to the ICRC.
+    fn write_transport(&self, bytes: &mut Vec<u8>) {
         let has = Headers::of(self.bth.opcode);
-        let parts: [(bool, &[u8]); 12] = [
-            (true, &self.lrh.encode()),
-            (self.grh.is_some(), &self.grh.unwrap_or_default().encode()),
+        let parts: [(bool, &[u8]); 10] = [
             (true, &self.bth.encode()),
             (has.deth, &self.deth.encode()),
             (has.xrc, &self.xrc_srq.to_be_bytes()),
@@ -344,21 +367,22 @@ impl Packet {
             (true, &self.payload),
             (true, &[0; 3][..usize::from(self.bth.pad & 3)]),
         ];
-        let mut bytes = parts
-            .map(|(present, part)| if present { part } else { &[] })
-            .concat();
+        for (_, part) in parts.iter().filter(|(present, _)| *present) {
+            bytes.extend_from_slice(part);
+        }
+    }
+
+    /// The bytes on the wire, from the LRH through the ICRC.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = self.lrh.encode().to_vec();
+        bytes.extend(self.grh.iter().flat_map(Grh::encode));
+        self.write_transport(&mut bytes);
 
         // The ICRC takes as ones whatever a switch or router may change.
         let mut invariant = bytes.clone();
         let mut bth = Lrh::SIZE;
         if let Some(grh) = self.grh {
-            let grh = Grh {
-                traffic_class: !0,
-                flow_label: !0,
-                hop_limit: !0,
-                ..grh
-            };
-            grh.encode_into(&mut invariant[Lrh::SIZE..]);
+            self::invariant(grh).encode_into(&mut invariant[Lrh::SIZE..]);
             invariant[..Lrh::SIZE].fill(!0);
             bth += Grh::SIZE;
         }

@@ -27,13 +27,14 @@ macro_rules! shipped {
 pub const SHIPPED: &[(&str, &str)] = shipped! {
     "profiles": [
         "tavor", "arbel-compat", "arbel", "sinai", "connectx2", "connectx3", "connectx3-pro",
+        "connectx2-en", "connectx3-en", "connectx3-pro-en", "connectx3-vpi",
         "connectx4", "connectx5", "connectx5-ib"
     ],
     "profiles/variants": [
         "tavor-hidden", "tavor-hidden-mismatch", "tavor-topspin", "tavor-ddr-error", "arbel-lam",
         "sinai-absurd-limit",
         "sinai-split-doorbell", "connectx3-private-clock", "connectx3-dual", "connectx3-diagnostics",
-        "connectx3-secure", "tavor-no-inta",
+        "connectx3-secure", "connectx2-roce", "tavor-no-inta",
         "sinai-mask2", "connectx3-mask2",
         "connectx5-no-swp", "connectx5-swp-csum", "connectx5-swp-off", "connectx5-no-offloads",
         "connectx5-ib-no-virt"

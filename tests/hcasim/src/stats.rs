@@ -92,6 +92,10 @@ pub struct Packets {
     pub received: u64,
     pub retries: u64,
     pub rnr_naks: u64,
+    /// Frames that found their ring without a receive WQE.
+    pub no_buffer: u64,
+    /// RoCE packets whose ICRC was wrong.
+    pub icrc_errors: u64,
 }
 
 /// The pages that mlx5 firmware has moved between INIT_HCA and TEARDOWN_HCA.

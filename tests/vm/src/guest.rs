@@ -341,6 +341,11 @@ impl Guest {
         self.subnet("start_ipoib", &[address])
     }
 
+    /// Gives the first Ethernet port `address`, and waits for its carrier.
+    pub fn start_ethernet(&mut self, address: &str) -> Result<()> {
+        self.subnet("start_ethernet", &[address])
+    }
+
     /// What its logs are named after.
     pub fn name(&self) -> &str {
         &self.config.name

@@ -19,8 +19,8 @@ const BOOT_MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "9pnet_virtio",
 /// The modules that most guests load. They and those that they need are staged: unpacked and
 /// stripped on the host, which is much faster.
 const STAGED_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm ib_ipoib ib_mthca \
-    mlx4_core mlx4_ib mlx5_core mlx5_ib rdma_rxe nvme_rdma nvmet_rdma rpcrdma ib_srp ib_iser \
-    brd dummy loop aer_inject";
+    mlx4_core mlx4_en mlx4_ib mlx5_core mlx5_ib rdma_rxe nvme_rdma nvmet_rdma rpcrdma ib_srp ib_iser \
+    brd dummy loop aer_inject 8021q bonding bridge geneve";
 
 /// The options without which a kernel cannot be a guest.
 const NEEDED_OPTIONS: &str = "BLK_DEV_INITRD BINFMT_SCRIPT DEVTMPFS PROC_FS SYSFS MODULES \

@@ -99,11 +99,6 @@ fn build(options: &Options) -> Result<(Arc<Kernel>, Option<Module>)> {
 
 /// Starts the model, and builds what each guest needs.
 fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
-    let subnet = all.iter().any(|options| options.sm);
-    ensure!(
-        subnet || all.iter().all(|options| options.ip.is_none()),
-        "--ip needs a subnet manager; add --sm"
-    );
     ensure!(
         !all.iter()
             .any(|options| options.kernel == KernelChoice::Debug && options.driver == Driver::C),
@@ -191,17 +186,19 @@ fn run_commands(all: &[Options], guests: &mut [Guest]) -> Result<u8> {
 
 fn run(all: &[Options], model: &Arc<Model>, configs: Vec<Config>) -> Result<u8> {
     let mut guests = Guest::boot_all(model, configs)?;
+    let subnet = all.iter().any(|options| options.sm);
     let mut session = || {
         for (guest, _) in guests.iter_mut().zip(all).filter(|(_, options)| options.sm) {
             guest.start_sm(&[])?;
         }
         for (guest, options) in guests.iter_mut().zip(all) {
-            if all.iter().any(|options| options.sm) && !options.sm && options.driver != Driver::None
-            {
+            if subnet && !options.sm && options.driver != Driver::None {
                 guest.wait_until_active()?;
             }
-            if let Some(address) = &options.ip {
-                guest.start_ipoib(address)?;
+            match &options.ip {
+                Some(address) if subnet => guest.start_ipoib(address)?,
+                Some(address) => guest.start_ethernet(address)?,
+                None => {}
             }
         }
         run_commands(all, &mut guests)

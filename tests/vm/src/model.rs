@@ -19,7 +19,7 @@ use std::time::Duration;
 pub enum Family {
     /// Driven by `ib_mthca`.
     InfiniHost,
-    /// Driven by `mlx4_core` and `mlx4_ib`.
+    /// Driven by `mlx4_core`, `mlx4_en` and `mlx4_ib`.
     ConnectX,
     /// Driven by `mlx5_core` and `mlx5_ib`.
     Mlx5,
@@ -30,7 +30,7 @@ impl Family {
     pub fn c_modules(self) -> &'static [&'static str] {
         match self {
             Self::InfiniHost => &["ib_mthca"],
-            Self::ConnectX => &["mlx4_core", "mlx4_ib"],
+            Self::ConnectX => &["mlx4_core", "mlx4_en", "mlx4_ib"],
             Self::Mlx5 => &["mlx5_core", "mlx5_ib"],
         }
     }
@@ -68,6 +68,7 @@ pub struct Stats {
     pub commands: BTreeMap<String, u64>,
     pub posted: BTreeMap<String, u64>,
     pub completed: BTreeMap<String, u64>,
+    pub doorbells: BTreeMap<String, u64>,
     pub interrupts_by_kind: BTreeMap<String, u64>,
     pub objects: BTreeMap<String, u64>,
     pub packets: BTreeMap<String, u64>,

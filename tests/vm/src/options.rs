@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
-/// Boots a guest with modelled InfiniBand cards, and runs a command or a shell in it.
+/// Boots a guest with modelled cards, and runs a command or a shell in it.
 #[derive(clap::Parser)]
 #[command(name = "vm", bin_name = "scripts/vm")]
 pub struct Options {
@@ -33,7 +33,8 @@ pub struct Options {
     /// Start OpenSM, and wait until every port is Active
     #[arg(long)]
     pub(crate) sm: bool,
-    /// Give the first port this IPoIB address, once it is Active
+    /// Give this address to the first InfiniBand port if some guest has --sm, and otherwise to
+    /// the first Ethernet port
     #[arg(long, value_name = "ADDRESS/BITS", value_parser = address)]
     pub(crate) ip: Option<String>,
     /// A fault for the model to inject

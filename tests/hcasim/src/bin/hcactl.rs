@@ -4,7 +4,10 @@
 
 use anyhow::{anyhow, ensure, Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
-use hcasim::control::{call, Action, Reply};
+use hcasim::{
+    control::{call, Action, Reply},
+    fabric::FarEnd,
+};
 use std::{
     fs::{self, File},
     io::{self, ErrorKind, Write},
@@ -48,6 +51,8 @@ enum Command {
     Fault { spec: String },
     /// Plug or pull a port's cable
     Link { port: u8, state: Link },
+    /// Lead a port's cable to one kind of switch, which is what the port then senses
+    Cable { port: u8, to: FarEnd },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -91,6 +96,7 @@ fn run(
             port,
             up: state == Link::Up,
         },
+        &Command::Cable { port, to } => Action::Cable { card, port, to },
     };
     let (done, result) = mpsc::channel();
     thread::spawn(move || done.send(send(&control, action)));

@@ -34,7 +34,7 @@ struct Cards {
     card: Vec<String>,
 }
 
-/// A model of Mellanox InfiniBand adapters and of the switch between them.
+/// A model of Mellanox adapters and of the switches between them.
 #[derive(Parser)]
 #[command(version)]
 enum Args {

@@ -10,6 +10,7 @@ mod cq;
 mod diagnostics;
 pub mod doorbells;
 mod eq;
+mod ethernet;
 mod mailbox;
 mod mpt;
 mod multicast;
@@ -22,7 +23,7 @@ use super::{
     function::Function,
     noise,
     outcome::{struck, unknown_command, Outcome},
-    transport::{eq::Events, limits, Transport},
+    transport::{eq::Events, Transport},
 };
 use crate::{
     fault::{Effect, Warning},
@@ -33,6 +34,7 @@ use boot::{Boot, Stage};
 use mailbox::command_name;
 use prm::{
     cmd::{Control, Hcr, Opcode, Status, HCR_CONTROL},
+    connectx::{SET_PORT_ETHERNET, WRITE_MCG_DEFAULT},
     event::{self, CableEvent, CommandEvent, EventType, TemperatureEvent},
     Layout,
 };
@@ -219,7 +221,7 @@ impl Firmware {
         command: &Hcr,
         result: &mut u64,
     ) -> Outcome {
-        let opcode = command.control.opcode;
+        let (opcode, modifier) = (command.control.opcode, command.control.op_modifier);
         let connectx = function.profile.chip == Chip::Connectx;
         if let Some(outcome) = self.boot.execute(function, transport, command, result) {
             return outcome;
@@ -273,12 +275,19 @@ impl Firmware {
             }
             Opcode::CLOSE_IB => open
                 .and_then(|()| ports::close_port(&function.profile, &mut transport.node, command)),
+            Opcode::SET_IB if connectx && modifier == SET_PORT_ETHERNET => {
+                open.and_then(|()| ethernet::set_port(function, &mut transport.node, command))
+            }
             Opcode::SET_IB => {
                 open.and_then(|()| ports::set_port(function, &mut transport.node, command))
             }
             Opcode::MAD_IFC => open.and_then(|()| ports::mad_ifc(function, transport, command)),
             Opcode::READ_MGM => open
                 .and_then(|()| multicast::read_mgm(&function.tables, &transport.groups, command)),
+            Opcode::WRITE_MGM if connectx && modifier == WRITE_MCG_DEFAULT => {
+                open?;
+                ethernet::write_default_steering(function, &mut transport.node, command)
+            }
             Opcode::WRITE_MGM => {
                 open.and_then(|()| multicast::write_mgm(function, &mut transport.groups, command))
             }
@@ -294,14 +303,20 @@ impl Firmware {
             Opcode::DIAG_RPRT if connectx => {
                 open.and_then(|()| diagnostics::diag_rprt(function, &transport.errors, command))
             }
-            Opcode::QUERY_IF_STAT if connectx => {
+            _ if !connectx => Err(unknown_command()),
+            Opcode::QUERY_IF_STAT => open
+                .and_then(|()| ethernet::query_counter_set(function, &mut transport.node, command)),
+            Opcode::CONFIG_DEV => {
+                open.and_then(|()| ethernet::config_dev(function, &mut transport.node, command))
+            }
+            Opcode::SET_VLAN_FLTR => open
+                .and_then(|()| ethernet::set_vlan_filter(function, &mut transport.node, command)),
+            Opcode::SET_MCAST_FLTR => {
                 open?;
-                limits::check_counter_set(&function.profile, command.in_modifier as u8)?;
-                mailbox::reply_with_zeros(&function.tables, command)
+                ethernet::set_multicast_filter(function, &mut transport.node, command)
             }
-            Opcode::CONFIG_DEV if connectx => {
-                open.and_then(|()| mailbox::reply_with_zeros(&function.tables, command))
-            }
+            Opcode::DUMP_ETH_STATS => open
+                .and_then(|()| ethernet::dump_statistics(function, &mut transport.node, command)),
             _ => Err(unknown_command()),
         }
     }

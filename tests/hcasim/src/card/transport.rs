@@ -7,8 +7,7 @@ pub mod cq;
 mod datagram;
 pub mod diagnostics;
 pub mod eq;
-mod ethernet;
-mod ip;
+pub mod ethernet;
 mod kernel_queues;
 pub mod limits;
 mod mad;
@@ -46,6 +45,7 @@ use limits::port_number;
 use multicast::Groups;
 use ports::Node;
 use prm::{
+    connectx::PROTOCOL_IB,
     event::{EventType, ObjectEvent},
     mad::{PortState, PERMISSIVE_LID},
     mlx5::QueueType,
@@ -54,7 +54,7 @@ use prm::{
     wqe::{DataSegment, Syndrome},
     Layout,
 };
-use qp::{Path, Qp};
+use qp::{Path, Qp, Role, Stall};
 use receive_queue::MAX_CHAINS;
 use rustc_hash::FxHashMap;
 use send_queue::Piece;
@@ -201,6 +201,7 @@ impl Transport {
     /// Forgets every object and all work. The ports stay as they are.
     pub fn clear(&mut self) {
         self.node.looped.clear();
+        self.node.looped_frames.clear();
         self.events = Events::default();
         self.cqs = Cqs::default();
         self.srqs = Srqs::default();
@@ -215,7 +216,9 @@ impl Transport {
 
     /// Whether a QP or a packet waits for its turn.
     pub fn has_work(&self) -> bool {
-        !(self.runnable.is_empty() && self.node.looped.is_empty() && self.node.output.is_empty())
+        let node = &self.node;
+        let packets = node.looped.len() + node.output.len();
+        self.runnable.len() + packets + node.looped_frames.len() + node.frames.len() > 0
     }
 
     /// The timer that ends first.
@@ -260,6 +263,21 @@ impl Transport {
     pub fn run_loopback(&mut self, function: &mut Function) {
         while let Some((port, packet)) = self.node.looped.pop_front() {
             self.accept(function, port, packet);
+        }
+        while let Some((port, frame)) = self.node.looped_frames.pop_front() {
+            self.accept_frame(function, port, &frame, true);
+        }
+    }
+
+    /// Stops the send queues of all rings, or lets them go on.
+    pub fn stall_rings(&mut self, function: &mut Function, stall: bool) {
+        let is_ring = |qp: &Qp| matches!(qp.attributes.role, Role::Ring { .. });
+        let rings = self.qps.values().filter(|qp| is_ring(qp));
+        for qpn in Vec::from_iter(rings.map(|qp| qp.qpn)) {
+            self.with_qp(function, qpn, |transport, _, qp| {
+                qp.stall = if stall { Stall::Set } else { Stall::None };
+                transport.wake(qp);
+            });
         }
     }
 
@@ -435,11 +453,15 @@ impl Transport {
         };
         let port = self.node.port(number);
         let slid = port.info.lid | u16::from(path.path_bits) & port.path_mask();
+        let roce = self.node.roce_headers(qp, path);
         let grh = path.grh.then(|| Grh {
             traffic_class: path.traffic_class,
             flow_label: path.flow_label,
             hop_limit: path.hop_limit,
-            sgid: port.gid(usize::from(path.gid_index) % port.guid_count()),
+            sgid: match roce {
+                Some((gid, _)) => gid,
+                None => port.gid(usize::from(path.gid_index) % port.guid_count()),
+            },
             dgid: path.dgid,
             ..Default::default()
         });
@@ -460,6 +482,7 @@ impl Transport {
         };
         Packet {
             lrh,
+            roce: roce.map(|(_, roce)| roce),
             grh,
             bth,
             ..Default::default()
@@ -497,15 +520,18 @@ impl Transport {
             let Some(grh) = packet.grh.filter(|_| qpn == MULTICAST_QPN) else {
                 return;
             };
-            let own = self.node.port(port).has_lid(packet.lrh.slid);
-            for member in self.groups.members(function, grh.dgid) {
+            let own = match packet.roce.zip(self.node.ethernet(port)) {
+                Some((roce, port)) => port.has_mac(roce.link.smac),
+                None => self.node.port(port).has_lid(packet.lrh.slid),
+            };
+            for member in self.groups.members(function, grh.dgid, PROTOCOL_IB) {
                 if !(own && member.block_loopback && member.qpn == packet.deth.source_qpn) {
                     self.deliver(function, port, member.qpn, packet.clone());
                 }
             }
         } else if packet
             .grh
-            .is_none_or(|grh| self.node.port(port).has_gid(grh.dgid))
+            .is_none_or(|grh| packet.roce.is_some() || self.node.port(port).has_gid(grh.dgid))
             && !self.consume_performance_mad(function, port, &packet)
         {
             match self.special_qps.get(qpn as usize) {
@@ -526,6 +552,10 @@ impl Transport {
                 || !transport.admit(function, port, qp, &packet)
             {
                 return;
+            }
+            if let Some(roce) = packet.roce {
+                let node = &mut transport.node;
+                node.count_delivered(function, qp.attributes.counter_set, roce.frame_len);
             }
             match packet.operation() {
                 Some(operation) if operation.is_response() => {
@@ -558,7 +588,10 @@ impl Transport {
             }
             _ => {}
         }
-        if qp.attributes.primary.port != number {
+        // A connection keeps to its version of RoCE.
+        let v2 = packet.roce.map(|roce| roce.ports.is_some());
+        let other_version = !datagram && v2.is_some_and(|v2| v2 != qp.attributes.roce_v2);
+        if qp.attributes.primary.port != number || other_version {
             return false;
         }
         if self.pkey_index(&function.profile, qp, packet).is_none() {
@@ -642,8 +675,13 @@ impl Transport {
 
     /// Learns the kernel's UAR from a new QP, if that is QP0 or QP1.
     pub fn note_kernel_uar(&mut self, qpn: u32, uar: u32) {
-        if qpn > 1 && self.special_qps.contains(&(qpn & !1)) {
+        if self.is_special(qpn) {
             self.kernel_queues.uar = Some(uar);
         }
+    }
+
+    /// Whether CONF_SPECIAL_QP has made `qpn` a port's QP0 or QP1.
+    pub fn is_special(&self, qpn: u32) -> bool {
+        qpn > 1 && self.special_qps.contains(&(qpn & !1))
     }
 }

@@ -34,6 +34,12 @@ impl Monitor {
         (self.misled, self.faulted) = (false, false);
     }
 
+    /// Counts a fault that has struck a QP. The driver is held to every rule all the same.
+    pub fn count_fault(&mut self, what: &str, qpn: u32) {
+        log!("card{}: fault: {what} strikes QP {qpn:#x}", self.index);
+        self.stats.faults_injected += 1;
+    }
+
     pub fn violation(&mut self, rule: Rule, command: Option<&str>, detail: String) {
         if self.misled {
             log!("card{}: after a lie: {rule:?}: {detail}", self.index);

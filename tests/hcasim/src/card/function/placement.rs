@@ -94,6 +94,8 @@ pub struct Placement {
     pub sinai_keys: bool,
     pub check_av_port: bool,
     pub checksums: bool,
+    pub b0_steering: bool,
+    pub counter_sets: bool,
     system_eqs: bool,
 }
 
@@ -114,6 +116,8 @@ impl Default for Placement {
             sinai_keys: false,
             check_av_port: false,
             checksums: false,
+            b0_steering: false,
+            counter_sets: false,
             system_eqs: false,
         }
     }
@@ -328,6 +332,8 @@ impl Placement {
             eqe: EntryFormat::new(init.eqe_64, init.log_eqe_stride),
             cqe: EntryFormat::new(init.cqe_64, init.log_cqe_stride),
             checksums: init.ipoib_checksum,
+            b0_steering: init.unicast_steering,
+            counter_sets: init.counters,
             system_eqs,
             ..common!(profile, init, log_eqs, u64::from(caps.mpt_entry_size))
         };

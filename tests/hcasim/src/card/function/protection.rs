@@ -128,9 +128,11 @@ impl Tables {
         Ok((index, mpt))
     }
 
-    pub fn has_physical_region(&self) -> bool {
-        let mut owned = self.regions.owned.iter();
-        owned.any(|&index| self.entry(index).is_ok_and(|(_, mpt)| mpt.physical))
+    /// The PDs that have a region of bus addresses, which only a driver can make.
+    pub fn physical_pds(&self) -> impl Iterator<Item = u32> + '_ {
+        let owned = self.regions.owned.iter();
+        let entries = owned.filter_map(|&index| self.entry(index).ok());
+        entries.filter_map(|(_, mpt)| mpt.physical.then_some(mpt.pd))
     }
 
     /// The MPT entry of a key that is in force in `pd`.

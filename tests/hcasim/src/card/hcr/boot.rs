@@ -147,8 +147,10 @@ impl Boot {
                 .firmware_runs()
                 .and_then(|()| ports::query_port(function, &transport.node, command)),
             (Opcode::QUERY_FUNC, Connectx) => self.query_func(function, command),
-            (Opcode::SENSE_PORT, Connectx) => port_number(&function.profile, command.in_modifier)
-                .map(|_| *result = connectx::PORT_TYPE_IB),
+            (Opcode::SENSE_PORT, Connectx) => {
+                ports::sense_port(&function.profile, &transport.node, command)
+                    .map(|sensed| *result = sensed)
+            }
             _ => return None,
         })
     }
@@ -402,8 +404,9 @@ impl Boot {
         let left = transport.objects(function);
         // iPXE leaves an Arbel its one region, which stands for bus addresses.
         let tolerated = Objects {
-            mpt: (function.profile.chip == Chip::Memfree && function.tables.has_physical_region())
-                .into(),
+            mpt: (function.profile.chip == Chip::Memfree
+                && function.tables.physical_pds().next().is_some())
+            .into(),
             ..Default::default()
         };
         // The opcode modifier asks for a close in a panic, with no tidying first.

@@ -76,14 +76,6 @@ pub fn command_name(profile: &Profile, opcode: Opcode) -> String {
     alias.map_or_else(|| opcode.to_string(), str::to_owned)
 }
 
-/// For the counters and options that the model does not keep.
-pub fn reply_with_zeros(tables: &Tables, command: &Hcr) -> Outcome {
-    match command.out_param {
-        0 => Ok(()),
-        _ => write(tables, command, &[0; MAILBOX_SIZE]),
-    }
-}
-
 pub fn read(function: &Function, command: &Hcr, len: usize) -> Outcome<Vec<u8>> {
     require!(
         len <= MAILBOX_SIZE,

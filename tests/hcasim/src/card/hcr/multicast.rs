@@ -12,10 +12,18 @@ use crate::card::{
         multicast::{hash, members_of, Groups},
     },
 };
-use prm::cmd::{Hcr, Mgm};
+use prm::{
+    cmd::{Hcr, Mgm},
+    connectx::{HASH_ETHERNET, PROTOCOL_ETHERNET, PROTOCOL_IB},
+};
 
 pub fn mgid_hash(function: &Function, command: &Hcr, result: &mut u64) -> Outcome {
-    *result = hash(&function.tables, &mailbox::read(function, command, 16)?).into();
+    let protocol = match command.control.op_modifier {
+        HASH_ETHERNET => PROTOCOL_ETHERNET,
+        _ => PROTOCOL_IB,
+    };
+    let gid = mailbox::read(function, command, 16)?;
+    *result = hash(&function.tables, &gid, protocol).into();
     Ok(())
 }
 

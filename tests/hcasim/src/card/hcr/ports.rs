@@ -10,14 +10,15 @@ use crate::{
         outcome::{require, Outcome},
         transport::{
             limits::port_number,
-            ports::{vl_code, Node},
+            ports::{mac_of, vl_code, Node},
             Transport,
         },
     },
+    fabric::FarEnd,
     profile::{Chip, Profile},
 };
 use prm::{
-    cmd::{Hcr, Status, MAD_IFC_IGNORE_MKEY},
+    cmd::{cap, Hcr, Status, MAD_IFC_IGNORE_MKEY},
     connectx::{self, MadDemux, MAD_DEMUX_CONFIGURE, MAD_DEMUX_RESTRICTIONS},
     infinihost,
     mad::{Class, MAD_SIZE},
@@ -50,19 +51,57 @@ pub fn mad_demux(function: &Function, node: &mut Node, command: &Hcr) -> Outcome
 pub fn query_port(function: &Function, node: &Node, command: &Hcr) -> Outcome {
     let number = port_number(&function.profile, command.in_modifier)?;
     let given = function.profile.query_port[usize::from(number) - 1];
-    mailbox::reply(
-        function,
-        command,
-        connectx::QueryPort {
-            link_up: node.port(number).is_up(),
-            ..given
+    let port = node.card_port(number);
+    let reply = connectx::QueryPort {
+        link_up: port.link.is_up() || port.ethernet_up,
+        autonegotiated: given.autonegotiation && port.ethernet_up,
+        mac: match given.mac {
+            0 if given.ethernet => mac_of(port.link.guid(0)),
+            mac => mac,
         },
-    )
+        ..given
+    };
+    mailbox::reply(function, command, reply)
+}
+
+/// SENSE_PORT's result. A switch that takes either type is sensed as the one that firmware prefers.
+pub fn sense_port(profile: &Profile, node: &Node, command: &Hcr) -> Outcome<u64> {
+    let number = port_number(profile, command.in_modifier)?;
+    let port = &profile.query_port[usize::from(number) - 1];
+    let prefers_ethernet = port.ethernet && (port.suggest_ethernet || !port.infiniband);
+    Ok(match node.card_port(number).cable {
+        None => connectx::PORT_TYPE_NONE,
+        Some(FarEnd::Eth) => connectx::PORT_TYPE_ETHERNET,
+        Some(FarEnd::Any) if prefers_ethernet => connectx::PORT_TYPE_ETHERNET,
+        Some(FarEnd::Ib | FarEnd::Any) => connectx::PORT_TYPE_IB,
+    })
+}
+
+/// Checks that a ConnectX's port can come up as the type that it has.
+fn check_port_type(profile: &Profile, node: &Node, number: u8) -> Outcome {
+    let port = node.card_port(number);
+    require!(
+        !port.is_ethernet || port.ethernet.frame_size != 0,
+        Order,
+        BAD_SYS_STATE,
+        "SET_PORT has not given port {number} a frame size"
+    );
+    let mut open = node.ports.iter().filter(|other| other.enabled);
+    require!(
+        profile.dev_cap.flags & cap::DUAL_PROTOCOL != 0
+            || open.all(|other| other.is_ethernet == port.is_ethernet),
+        Parameter,
+        BAD_PARAM,
+        "this card's ports must be of one type"
+    );
+    Ok(())
 }
 
 pub fn init_port(function: &mut Function, node: &mut Node, command: &Hcr) -> Outcome {
     let number = port_number(&function.profile, command.in_modifier)?;
-    if function.profile.chip != Chip::Connectx {
+    if function.profile.chip == Chip::Connectx {
+        check_port_type(&function.profile, node, number)?;
+    } else {
         let init: infinihost::InitIb = mailbox::input(function, command)?;
         let (limits, port) = (&function.profile.dev_lim, node.port(number));
         require!(
@@ -101,14 +140,24 @@ pub fn close_port(profile: &Profile, node: &mut Node, command: &Hcr) -> Outcome 
 pub fn set_port(function: &Function, node: &mut Node, command: &Hcr) -> Outcome {
     let number = port_number(&function.profile, command.in_modifier)?;
     let (capability_mask, reset_violations) = if function.profile.chip == Chip::Connectx {
+        let (most, modifier) = (
+            function.profile.query_port[usize::from(number) - 1],
+            command.control.op_modifier,
+        );
         require!(
-            command.control.op_modifier == 0,
+            modifier == 0,
             Parameter,
             BAD_OP,
-            "the model's ports are InfiniBand only"
+            "opcode modifier {modifier}"
+        );
+        require!(
+            most.infiniband || !most.ethernet,
+            Parameter,
+            BAD_OP,
+            "port {number} cannot run InfiniBand"
         );
         let set: connectx::SetPort = mailbox::input(function, command)?;
-        let most = function.profile.query_port[usize::from(number) - 1];
+        node.set_port_type(number, false)?;
         if set.set_vl_cap && set.vl_cap > most.max_vl {
             return Err(Status::EXCEED_LIM.into());
         }

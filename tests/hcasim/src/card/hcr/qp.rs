@@ -10,7 +10,8 @@ use crate::{
         outcome::{not_owned, require, Outcome},
         transport::{
             limits,
-            qp::{Context, Qp},
+            ports::Node,
+            qp::{Attributes, Context, Qp, Role, Tagging},
             Transport,
         },
     },
@@ -18,6 +19,7 @@ use crate::{
 };
 use prm::{
     cmd::{Hcr, Opcode, Status, SQD_EVENT},
+    connectx::{self, RssContext, ETHERNET_QP_MTU, RSS_CONTEXT_OFFSET},
     infinihost,
     qp::{CommonContext, Migration, QpOptions, QpState, Service, QP_CONTEXT_OFFSET},
     Layout,
@@ -32,6 +34,7 @@ fn required(opcode: Opcode, options: QpOptions) -> QpOptions {
     match opcode {
         Opcode::INIT2RTR_QP => QpOptions {
             primary_path: true,
+            counter_index: true,
             sched_queue: true,
             max_responder: true,
             min_rnr_timer: true,
@@ -59,7 +62,7 @@ fn add_qp(tables: &mut Tables, transport: &mut Transport, qp: Qp) -> Outcome {
 /// RST2INIT_QP.
 pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &Hcr) -> Outcome {
     let qpn = command.in_modifier & NUMBER_MASK;
-    let (_, context) = qp_input(function, command)?;
+    let (_, context, rss) = qp_input(function, command)?;
     // A process can claim that its QP is in Reset, so this is no violation.
     if transport.with_qp(function, qpn, |_, _, _| ()).is_some() {
         return Err(Status::BAD_QP_STATE.into());
@@ -85,8 +88,21 @@ pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &H
     {
         return Err(not_owned("SRQ", srqn));
     }
-    if service == Service::MLX {
+    let is_ring = service == Service::MLX && attributes.primary.roce.is_some();
+    require!(
+        is_ring || rss.is_none(),
+        Parameter,
+        BAD_PARAM,
+        "only a QP for Ethernet frames can have RSS"
+    );
+    let kernel = is_ring && function.tables.physical_pds().any(|pd| pd == attributes.pd);
+    if is_ring {
+        attributes.role = Role::Ring { kernel };
+    } else if service == Service::MLX {
         attributes.primary.port = (qpn & 1) as u8 + 1;
+        // With RoCE v2, a ConnectX's port has a second QP1, of any number.
+        attributes.fixed_port =
+            function.profile.chip != Chip::Connectx || transport.is_special(qpn);
     }
     transport.note_kernel_uar(qpn, attributes.uar);
     if let Context::Infinihost(qp) = &context {
@@ -97,8 +113,16 @@ pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &H
             qp.receive_record,
         )?;
     }
-    let (sends, receives) = context.queues(&function.tables, qpn)?;
+    let (sends, mut receives) = context.queues(&function.tables, qpn)?;
     let [sq, rq] = context.shapes();
+    // `mlx4_en` gives its send rings and its RSS QP a doorbell record that leads nowhere.
+    receives.take_if(|_| kernel && rq.log_size == 0);
+    if let Some(queue) = receives.as_mut().filter(|_| is_ring) {
+        queue.name = "ETH";
+        let index = (function.tables.placement).index(Kind::Cq, attributes.receive_cqn);
+        let cq = transport.cqs.queues.get_mut(&index);
+        cq.into_iter().for_each(|cq| cq.fills |= kernel);
+    }
     limits::check_qp(function, &attributes, sq, receives.is_some().then_some(rq))?;
     add_qp(
         &mut function.tables,
@@ -108,11 +132,34 @@ pub fn create_qp(function: &mut Function, transport: &mut Transport, command: &H
             state: QpState::INIT,
             attributes,
             context: Some(context),
+            rss,
             sends: Some(sends),
             receives,
             ..Default::default()
         },
     )
+}
+
+/// Checks that a RoCE QP's card has its version, and its port the entries that its path names.
+fn check_roce(profile: &Profile, node: &Node, qp: &Attributes) -> Outcome {
+    require!(
+        !qp.roce_v2 || profile.dev_cap.bmme_flags & connectx::bmme::ROCE_V2 != 0,
+        Parameter,
+        BAD_PARAM,
+        "this card has no RoCE v2"
+    );
+    let Some(path) = qp.primary.roce.filter(|_| qp.role == Role::Plain) else {
+        return Ok(());
+    };
+    let port = &node.card_port(qp.primary.port).ethernet;
+    require!(
+        port.macs.get(path.smac_index).is_some()
+            && !matches!(path.tagging, Tagging::Index(index) if port.vlans.get(index).is_none()),
+        ObjectState,
+        BAD_PARAM,
+        "the port's MAC or VLAN table lacks an entry of {path:x?}"
+    );
+    Ok(())
 }
 
 pub fn modify_qp(function: &mut Function, transport: &mut Transport, command: &Hcr) -> Outcome {
@@ -128,7 +175,7 @@ pub fn modify_qp(function: &mut Function, transport: &mut Transport, command: &H
         Opcode::SQD2SQD_QP => (&[S::SQD], S::SQD),
         _ => (&[S::SQD], S::RTS),
     };
-    let (options, context) = qp_input(function, command)?;
+    let (options, context, _) = qp_input(function, command)?;
     let new = context.attributes();
     let outcome = transport.with_qp(
         function,
@@ -145,10 +192,16 @@ pub fn modify_qp(function: &mut Function, transport: &mut Transport, command: &H
                 attributes.mtu = new.mtu;
                 attributes.log_max_message = new.log_max_message;
                 attributes.remote_qpn = new.remote_qpn;
+                attributes.roce_v2 = new.roce_v2;
                 let port = attributes.primary.port;
-                if !(1..=5).contains(&new.mtu) || !(1..=function.profile.ports()).contains(&port) {
+                let mtus = match attributes.role {
+                    Role::Ring { .. } => ETHERNET_QP_MTU..=ETHERNET_QP_MTU,
+                    _ => 1..=5,
+                };
+                if !mtus.contains(&new.mtu) || !(1..=function.profile.ports()).contains(&port) {
                     return Err(Status::BAD_PARAM.into());
                 }
+                check_roce(&function.profile, &transport.node, &attributes)?;
                 qp.responder.start(new.next_receive_psn);
             }
             let migrates = (qp.attributes.migration, attributes.migration)
@@ -156,7 +209,10 @@ pub fn modify_qp(function: &mut Function, transport: &mut Transport, command: &H
             qp.attributes = attributes;
             qp.state = to;
             match opcode {
-                Opcode::RTR2RTS_QP => qp.requester.start(new.next_send_psn),
+                Opcode::RTR2RTS_QP => {
+                    qp.attributes.roce_entropy = new.roce_entropy;
+                    qp.requester.start(new.next_send_psn);
+                }
                 Opcode::RTS2SQD_QP => {
                     qp.report_drained = command.in_modifier & SQD_EVENT != 0;
                     transport.check_drained(function, qp);
@@ -247,13 +303,22 @@ pub fn conf_special_qp(profile: &Profile, transport: &mut Transport, command: &H
 }
 
 /// The mailbox of a command that changes a QP.
-fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)> {
-    let bytes = mailbox::read(
+fn qp_input(
+    function: &Function,
+    command: &Hcr,
+) -> Outcome<(QpOptions, Context, Option<RssContext>)> {
+    let mut bytes = mailbox::read(
         function,
         command,
         QP_CONTEXT_OFFSET + infinihost::QpContext::SIZE,
     )?;
-    let (options, context) = bytes.split_at(QP_CONTEXT_OFFSET);
+    let (options, context) = bytes.split_at_mut(QP_CONTEXT_OFFSET);
+    let mut rss = None;
+    if function.profile.chip == Chip::Connectx && connectx::QpContext::decode(context).rss {
+        let overlay = &mut context[RSS_CONTEXT_OFFSET..][..RssContext::SIZE];
+        rss = Some(parse(function, overlay)?);
+        overlay.fill(0);
+    }
     let context = match function.profile.chip {
         Chip::Connectx => Context::Connectx(parse(function, context)?),
         _ => Context::Infinihost(parse(function, context)?),
@@ -273,5 +338,5 @@ fn qp_input(function: &Function, command: &Hcr) -> Outcome<(QpOptions, Context)>
         BAD_PARAM,
         "path migration state {migration}"
     );
-    Ok((parse(function, options)?, context))
+    Ok((parse(function, options)?, context, rss))
 }

@@ -12,7 +12,10 @@ use crate::{
     card::{
         function::Function,
         outcome::{require, unknown_command, Outcome, Refusal},
-        transport::{limits::port_number, ports::Node},
+        transport::{
+            limits::port_number,
+            ports::{mac_of, Node},
+        },
     },
 };
 use prm::{
@@ -233,8 +236,7 @@ pub fn query_nic_vport(
 ) -> Outcome {
     let (given, node) = (function.profile.mlx5.nic_vport, &transport.node);
     let or = |given, own| if given == 0 { own } else { given };
-    // A MAC address is the GUID without its middle two bytes.
-    let mac = ((node.guid >> 40) << 24) | (node.guid & 0xff_ffff);
+    let mac = mac_of(node.guid);
     let context = NicVportContext {
         node_guid: node.guid,
         port_guid: or(

@@ -13,15 +13,18 @@ use crate::{
         function::{placement::Kind, tables::Tables, Function},
         outcome::Outcome,
     },
+    frame::Tag,
+    ip::{TCP, UDP},
     memory::Denied,
     packet::{Extra, Operation},
     profile::{Chip, Family},
 };
 use prm::{
     cmd::Status,
-    connectx::{self, CqRecord, CqeError, CqeTimestamp, ReceiveOpcode},
+    connectx::{self, CqRecord, CqeError, CqeEthernet, CqeTimestamp, ReceiveOpcode},
     event::{Eqe, EventType, ObjectEvent, CQ_ACCESS_VIOLATION, CQ_OVERRUN},
     infinihost,
+    packet::Mac,
     regs::{CqCommand, CqDoorbell, TavorCqCommand},
     wqe::Syndrome,
     Layout,
@@ -31,6 +34,16 @@ use std::{
     collections::BTreeSet,
     time::{Duration, Instant},
 };
+
+/// What a ConnectX's parser has found in a frame that carries IP.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FrameReport {
+    pub ipv4: bool,
+    pub options: bool,
+    pub fragment: bool,
+    pub protocol: Option<u8>,
+    pub ip_ok: bool,
+}
 
 /// What a CQE says, in any family's terms.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +67,10 @@ pub struct Completion {
     pub path_bits: u8,
     pub grh: bool,
     pub checksum_ok: bool,
+    pub frame: Option<FrameReport>,
+    pub tag: Option<Tag>,
+    /// RoCE: the sender.
+    pub smac: Option<Mac>,
     /// The SRQ of a receive WQE.
     pub srqn: Option<u32>,
     /// mlx5: what the driver calls the queue.
@@ -111,7 +128,15 @@ impl Completion {
             Some(Operation::Send(_, Extra::Invalidate)) => ReceiveOpcode::SEND_INVALIDATE.0,
             _ => ReceiveOpcode::SEND.0,
         };
+        let frame = self.frame.unwrap_or_default();
         let cqe = connectx::Cqe {
+            tagged: self.tag.is_some(),
+            ipv4: frame.ipv4,
+            ipv6: self.frame.is_some() && !frame.ipv4,
+            ipv4_options: frame.options,
+            ipv4_fragment: frame.fragment,
+            tcp: frame.protocol == Some(TCP),
+            udp: frame.protocol == Some(UDP),
             qpn: self.qpn,
             immediate: self.immediate.unwrap_or(self.pkey_index.into()),
             grh: self.grh,
@@ -119,7 +144,7 @@ impl Completion {
             remote_qpn: self.remote_qpn,
             sl: self.sl,
             remote_lid: self.remote_lid,
-            ip_ok: self.checksum_ok,
+            ip_ok: self.checksum_ok || frame.ip_ok,
             l4_checksum_ok: self.checksum_ok,
             checksum: if self.checksum_ok { 0xffff } else { 0 },
             byte_count: self.byte_count,
@@ -129,6 +154,14 @@ impl Completion {
             ..Default::default()
         };
         let mut bytes = cqe.encode();
+        if self.tag.is_some() || self.smac.is_some() {
+            let old = CqeEthernet::decode(&bytes);
+            let (tag, smac) = (
+                self.tag.map_or(0, |tag| tag.0),
+                self.smac.unwrap_or(old.smac),
+            );
+            CqeEthernet { tag, smac }.encode_into(&mut bytes);
+        }
         if let Some(time) = time {
             // The kernel and rdma-core read a low part of 0 differently, so none is written.
             CqeTimestamp {
@@ -172,6 +205,8 @@ pub struct Cq {
     record: u64,
     pub timestamps: bool,
     pub ignore_overrun: bool,
+    /// It keeps no CQE free. `mlx4_en` gives a ring a CQ of the same size, and fills the ring.
+    pub fills: bool,
     pub failed: bool,
     producer: u32,
     /// As last read from the record, or as Tavor's doorbells have set it.
@@ -204,6 +239,7 @@ impl Cq {
             record,
             timestamps: false,
             ignore_overrun: false,
+            fills: false,
             failed: false,
             producer: 0,
             consumer: 0,
@@ -295,9 +331,9 @@ impl Cq {
         }
     }
 
-    /// One CQE is always kept free.
+    /// Unless it `fills`, one CQE is kept free.
     fn is_full(&mut self, tables: &Tables) -> Result<bool, Denied> {
-        let most = self.ring.size() - 1;
+        let most = self.ring.size() - u32::from(!self.fills);
         if self.ignore_overrun
             || ahead(self.producer, self.consumer) < most
             || self.unread(tables)? < most

@@ -93,7 +93,7 @@ impl Transport {
             let mut packet = self.packet(
                 &function.profile,
                 qp,
-                &own.toward(av),
+                &own.toward(av, &request.link),
                 Operation::Send(Position::ONLY, extra),
                 psn,
             );
@@ -145,6 +145,9 @@ impl Transport {
             .tables
             .recorder
             .note("packet", request.opcode, &bytes);
+        if self.node.ethernet(qp.attributes.primary.port).is_some() {
+            return self.send_built_frame(function, qp, request, bytes);
+        }
         let mut packet = Packet::parse(&bytes)
             .filter(|packet| packet.is_for(Service::UD))
             .ok_or(Syndrome::LOCAL_QP_OPERATION)?;
@@ -192,8 +195,8 @@ impl Transport {
         }
         self.claim_receive(function, qp, self.target(qp, packet)?)?;
         self.fill_receive(&function.tables, qp, Grh::SIZE as u64, &packet.payload)?;
-        if let Some(grh) = packet.grh {
-            self.fill_receive(&function.tables, qp, 0, &grh.encode())?;
+        if let Some(header) = packet.network_header() {
+            self.fill_receive(&function.tables, qp, 0, &header)?;
         }
         let checksum_ok =
             function.tables.placement.checksums && offload::checksums_hold(&packet.payload);

@@ -1,156 +1,197 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the sends of an mlx5 Ethernet port: finding a frame's headers, by the card's parser or by
-//! the WQE's offsets, and then its checksums and LSO.
+//! Owns a ConnectX's Ethernet port: its tables, filters and counters, and the frames that leave it.
+//!
+//! [`send`] and [`receive`] move the frames of its rings, which [`rss`] chooses among, and [`roce`]
+//! those of its other QPs. [`module`] is its cable's EEPROM. [`mlx5`] has the sends of an mlx5 port.
 
-use super::{
-    gather,
-    ip::{self, get, Layer, TCP, UDP},
-    qp::{Qp, Role},
-    send_queue::Request,
-    Transport,
+mod mlx5;
+pub mod module;
+mod receive;
+mod roce;
+mod rss;
+mod send;
+
+use super::ports::Node;
+use crate::{
+    card::function::Function,
+    frame::{self, Header},
 };
-use crate::card::function::Function;
 use prm::{
-    mlx5::{EthernetSegment, SWP_UNIT},
-    wqe::{SendOpcode, Syndrome},
+    connectx::{
+        vlan_filter_bit, CounterSet, PortStatistics, RoceAddress, RqpCalc, GID_ROCE_V2, PRIORITIES,
+    },
+    packet::{Mac, FCS_SIZE},
 };
 
-const MALFORMED: Syndrome = Syndrome::LOCAL_QP_OPERATION;
-/// Two MAC addresses come before the EtherType.
-const ETHER_TYPE: usize = 12;
-const HEADER: usize = 14;
-const VLAN_TAG: usize = 4;
-/// The EtherTypes of 802.1Q and 802.1ad.
-const VLAN_TYPES: [u16; 2] = [0x8100, 0x88a8];
-/// A shorter frame is padded to this, before its FCS.
-const MIN_FRAME: usize = 60;
+/// The longest frame that a send may give.
 const MAX_FRAME: usize = 10_000;
 /// The most frames that one LSO send may make, which bounds the memory that it takes.
 const MAX_SEGMENTS: usize = 1 << 14;
 
-/// The EtherType after up to two VLAN tags, and where the Ethernet header ends.
-fn link_header(frame: &[u8]) -> Option<(u16, usize)> {
-    let types = (0..=2).map(|tags| (get(frame, ETHER_TYPE + tags * VLAN_TAG), tags));
-    let mut types = types.map_while(|(kind, tags)| Some((kind?, HEADER + tags * VLAN_TAG)));
-    types.find(|(kind, _)| !VLAN_TYPES.contains(kind))
-}
+/// The entries in use of one of a port's tables, each with its index.
+pub struct Table<T>(pub Vec<(u8, T)>);
 
-/// The headers that a pair of the WQE's offsets name, if they name any.
-fn given_layer(
-    frame: &[u8],
-    [l3, l4]: [u8; 2],
-    ipv6: bool,
-    udp: bool,
-) -> Result<Option<Layer>, Syndrome> {
-    let [l3, l4] = [l3, l4].map(|offset| usize::from(offset) * SWP_UNIT);
-    if (l3, l4) == (0, 0) {
-        return Ok(None);
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(Vec::new())
     }
-    let mut layer = Layer::at(frame, l3, !ipv6).filter(|_| l3 >= HEADER);
-    if l4 != 0 {
-        let protocol = if udp { UDP } else { TCP };
-        layer = layer.and_then(|layer| layer.with_transport(frame, l4, protocol));
+}
+
+impl<T: Copy> Table<T> {
+    pub fn get(&self, index: u8) -> Option<T> {
+        let found = self.0.iter().find(|(at, _)| *at == index);
+        found.map(|&(_, entry)| entry)
     }
-    layer
-        .filter(|layer| layer.end() <= frame.len())
-        .map(Some)
-        .ok_or(MALFORMED)
+
+    fn position(&self, wanted: impl Fn(&T) -> bool) -> Option<u8> {
+        let found = self.0.iter().find(|(_, entry)| wanted(entry));
+        found.map(|&(index, _)| index)
+    }
 }
 
-/// A frame's IP packet, and the one that a tunnel carries in it.
-struct Layers {
-    outer: Option<Layer>,
-    inner: Option<Layer>,
+/// All that a driver has set on an Ethernet port, and its counters.
+#[derive(Default)]
+pub struct EthernetPort {
+    /// The longest frame, with its FCS; 0 until it is set.
+    pub frame_size: usize,
+    pub roce_v2: bool,
+    pub macs: Table<Mac>,
+    pub vlans: Table<u16>,
+    pub gids: Table<RoceAddress>,
+    /// SET_VLAN_FLTR's mailbox. Until there is one, every VLAN passes.
+    pub vlan_filter: Option<Vec<u8>>,
+    pub filters_multicast: bool,
+    pub multicast_filter: Vec<Mac>,
+    /// A0 steering.
+    pub rqp_calc: Option<RqpCalc>,
+    /// B0 steering: the QPs for unicast frames that match no entry.
+    pub default_unicast: Vec<u32>,
+    /// The same for multicast frames.
+    pub default_multicast: Vec<u32>,
+    pub statistics: PortStatistics,
 }
 
-impl Layers {
-    /// Without `use_offsets` only the card's parser counts, and that knows no tunnel.
-    fn find(frame: &[u8], wqe: &EthernetSegment, use_offsets: bool) -> Result<Self, Syndrome> {
-        let (mut outer, mut inner) = (None, None);
-        if use_offsets {
-            let offsets = [wqe.outer_l3_offset, wqe.outer_l4_offset];
-            outer = given_layer(frame, offsets, wqe.outer_ipv6, wqe.outer_udp)?;
-            let offsets = [wqe.inner_l3_offset, wqe.inner_l4_offset];
-            inner = given_layer(frame, offsets, wqe.inner_ipv6, wqe.inner_udp)?;
+/// Which of a counter's places a frame counts in.
+fn class(header: &Header) -> usize {
+    header.tag.map_or(PRIORITIES, |tag| tag.priority().into())
+}
+
+impl EthernetPort {
+    fn mac_index(&self, mac: Mac) -> Option<u8> {
+        self.macs.position(|&own| own == mac)
+    }
+
+    pub fn has_mac(&self, mac: Mac) -> bool {
+        self.mac_index(mac).is_some()
+    }
+
+    fn has_gid(&self, gid: [u8; 16], v2: bool) -> bool {
+        let matches = |own: &RoceAddress| own.gid == gid && (own.version == GID_ROCE_V2) == v2;
+        self.gids.position(matches).is_some()
+    }
+
+    fn is_promiscuous(&self) -> bool {
+        !self.default_unicast.is_empty() || self.rqp_calc.is_some_and(|calc| calc.promiscuous)
+    }
+
+    /// Whether a frame passes the VLAN filter and the multicast filter.
+    fn admits(&self, header: &Header) -> bool {
+        let (byte, mask) = vlan_filter_bit(header.vlan());
+        let vlan_passes = header.vlan() == 0
+            || self.is_promiscuous()
+            || (self.vlan_filter.as_ref()).is_none_or(|filter| filter[byte] & mask != 0);
+        let filtered = header.is_multicast() && self.filters_multicast;
+        vlan_passes && (!filtered || self.multicast_filter.contains(&header.dmac))
+    }
+
+    /// Counts a frame from the link, and says whether it is short enough.
+    fn count_received(&mut self, header: &Header, len: usize) -> bool {
+        let (counts, class, len) = (&mut self.statistics, class(header), len + FCS_SIZE);
+        if len > self.frame_size {
+            counts.rx_too_long.0[class] += 1;
+            counts.rx_length_errors = counts.rx_length_errors.wrapping_add(1);
+            return false;
         }
-        let parsed = || link_header(frame).and_then(|(kind, end)| Layer::parse(frame, end, kind));
-        Ok(Self {
-            outer: outer.or_else(parsed),
-            inner,
-        })
+        counts.rx_frames.0[class] += 1;
+        counts.rx_bytes.0[class] += len as u64;
+        match header.is_broadcast() {
+            true => counts.rx_broadcast.0[class] += 1,
+            false => counts.rx_multicast.0[class] += u64::from(header.is_multicast()),
+        }
+        true
     }
 
-    /// The inner ones come first, because an outer UDP checksum covers them.
-    fn fill_checksums(&self, frame: &mut [u8], wqe: &EthernetSegment) {
-        for (layer, l3, l4) in [
-            (&self.inner, wqe.inner_l3_checksum, wqe.inner_l4_checksum),
-            (&self.outer, wqe.l3_checksum, wqe.l4_checksum),
-        ] {
-            let Some(layer) = layer else {
-                continue;
-            };
-            if l3 {
-                layer.fill_ip_checksum(frame);
-            }
-            if l4 {
-                layer.fill_transport_checksum(layer.packet(frame));
-            }
+    /// Counts a frame for the link, and says whether it is short enough.
+    fn count_sent(&mut self, header: &Header, len: usize) -> bool {
+        let (counts, class, len) = (&mut self.statistics, class(header), len + FCS_SIZE);
+        if len > self.frame_size {
+            counts.tx_too_long.0[class] += 1;
+            return false;
         }
+        counts.tx_frames.0[class] += 1;
+        counts.tx_bytes.0[class] += len as u64;
+        match header.is_broadcast() {
+            true => counts.tx_broadcast.0[class] += 1,
+            false => counts.tx_multicast.0[class] += u64::from(header.is_multicast()),
+        }
+        true
+    }
+
+    fn count_unsent(&mut self) {
+        self.statistics.tx_dropped = self.statistics.tx_dropped.wrapping_add(1);
     }
 }
 
-impl Transport {
-    pub(super) fn send_frame(
+/// Where a frame goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Link,
+    /// Back into its own port.
+    Loop,
+    Both,
+}
+
+impl Node {
+    /// Sends a frame for a QP that counts in `counter_set`.
+    fn transmit_frame(
         &mut self,
         function: &mut Function,
-        qp: &Qp,
-        request: &Request,
-        wqe: &EthernetSegment,
-    ) -> Result<(), Syndrome> {
-        let (profile, lso) = (&function.profile.mlx5, request.opcode == SendOpcode::LSO);
-        let caps = &profile.ethernet_cap;
-        let (inline, mss) = (usize::from(wqe.inline_size), usize::from(wqe.mss));
-        if lso && (caps.max_lso_cap == 0 || mss == 0) {
-            return Err(MALFORMED);
+        number: u8,
+        counter_set: u8,
+        mut frame: Vec<u8>,
+        way: Way,
+    ) {
+        frame::pad(&mut frame);
+        function.monitor.stats.packets.sent += 1;
+        if let Some(set) = self.counter_set(function, counter_set) {
+            set.tx_frames += 1;
+            set.tx_bytes += frame.len() as u64;
         }
-        let len = request.len as usize;
-        let fits = match lso {
-            true => {
-                let data = len - inline;
-                (1..=1 << caps.max_lso_cap).contains(&data)
-                    && inline + mss.min(data) <= MAX_FRAME
-                    && data.div_ceil(mss) <= MAX_SEGMENTS
-            }
-            false => (HEADER..=MAX_FRAME).contains(&len),
-        };
-        if !fits {
-            return Err(Syndrome::LOCAL_LENGTH);
+        match way {
+            Way::Loop => return self.looped_frames.push_back((number, frame)),
+            Way::Both => self.looped_frames.push_back((number, frame.clone())),
+            Way::Link => {}
         }
-        let frame = gather(&function.tables, qp.owner(), &request.data, 0, len)?;
-        if profile.needs_inline_header() && link_header(&frame[..inline]).is_none() {
-            return Err(MALFORMED);
+        let port = self.card_port_mut(number);
+        if !port.ethernet_up {
+            port.ethernet.count_unsent();
+        } else if port.ethernet.count_sent(&Header::of(&frame), frame.len()) {
+            self.frames.push((number, frame));
         }
+    }
 
-        let allowed = caps.swp && qp.attributes.role == Role::Ethernet { allow_swp: true };
-        let use_offsets = allowed && if lso { caps.swp_lso } else { caps.swp_csum };
-        let (headers, data) = frame.split_at(if lso { inline } else { len });
-        let layers = Layers::find(headers, wqe, use_offsets)?;
-        let frames = match lso {
-            true => {
-                let all = Vec::from_iter(layers.outer.iter().chain(&layers.inner).cloned());
-                ip::segment(headers, &all, data, mss).ok_or(MALFORMED)?
-            }
-            false => vec![frame],
-        };
-        for mut frame in frames {
-            if caps.csum_cap {
-                layers.fill_checksums(&mut frame, wqe);
-            }
-            frame.resize(frame.len().max(MIN_FRAME), 0);
-            function.monitor.stats.packets.sent += 1;
-            self.node.frames.push(frame);
+    /// Counts a frame of `len` bytes for a QP that counts in `counter_set`.
+    pub(super) fn count_delivered(&mut self, function: &Function, counter_set: u8, len: usize) {
+        if let Some(set) = self.counter_set(function, counter_set) {
+            set.rx_frames += 1;
+            set.rx_bytes += len as u64;
         }
-        Ok(())
+    }
+
+    /// A set counts only if INIT_HCA has turned them on.
+    fn counter_set(&mut self, function: &Function, index: u8) -> Option<&mut CounterSet> {
+        let counts = function.tables.placement.counter_sets;
+        counts.then(|| self.counter_sets.entry(index).or_default())
     }
 }

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Owns the rules for WQEs that only a driver can write, which are those of the queues on the UAR
-//! of QP0 and QP1, or on mlx5 those that may use the reserved L_Key.
+//! of QP0 and QP1, the rings whose PD has a physical region, or on mlx5 those that may use the reserved L_Key.
 
 use super::{
-    qp::Qp,
+    qp::{Qp, Role},
     receive_queue::{Receive, LONGEST_ENTRY},
     send_queue::{Request, SendQueue},
 };
@@ -29,6 +29,7 @@ use prm::{
     Layout,
 };
 
+const KERNEL_RING: Role = Role::Ring { kernel: true };
 /// How far past a WQE a ConnectX may read.
 const PREFETCH: u32 = 2048;
 /// `mlx4_ib` stamps no WQE of this size, as the size does not fit the field that it goes by.
@@ -92,20 +93,33 @@ impl KernelQueues {
     }
 
     /// Checks a send WQE that has just been fetched.
-    pub fn check_send_wqe(&mut self, function: &mut Function, qp: &Qp, request: &Request) {
+    pub fn check_send_wqe(
+        &mut self,
+        function: &mut Function,
+        qp: &Qp,
+        request: &Request,
+        ethernet: bool,
+    ) {
         let (chip, attributes) = (function.profile.chip, &qp.attributes);
-        if let Some(flaw) = request.flaw.filter(|_| attributes.reserved_lkey) {
+        let is_kernels = attributes.reserved_lkey || attributes.role == KERNEL_RING;
+        if let Some(flaw) = request.flaw.filter(|_| is_kernels) {
             let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
             function.monitor.blame(Rule::Wqe, "", detail);
         }
         let Some(queue) = qp
             .sends
             .as_ref()
-            .filter(|_| self.is_kernel_uar(attributes.uar))
+            .filter(|_| self.is_kernel_uar(attributes.uar) && attributes.role == Role::Plain)
         else {
             return;
         };
-        let mut flaw = flags_flaw(chip, attributes.service, request.flags_word);
+        // On Ethernet, QP1 has part of the destination where XRC has an SRQ.
+        let service = if ethernet {
+            Service::XRC
+        } else {
+            attributes.service
+        };
+        let mut flaw = flags_flaw(chip, service, request.flags_word);
         if flaw.is_none() && chip == Chip::Connectx && !attributes.no_prefetch {
             // iPXE, which asks for no reserved L_Key, stamps its queues only when it makes them.
             let stamps = attributes.reserved_lkey && queue.stride < UNSTAMPED_STRIDE;
@@ -119,7 +133,8 @@ impl KernelQueues {
 
     /// Checks a receive WQE that has just been fetched. An XRC target takes those of processes.
     pub fn check_receive_wqe(&mut self, monitor: &mut Monitor, qp: &Qp, receive: &Receive) {
-        if !self.is_kernel_uar(qp.attributes.uar) || qp.attributes.service == Service::XRC {
+        let is_kernels = self.is_kernel_uar(qp.attributes.uar) || qp.attributes.role == KERNEL_RING;
+        if !is_kernels || qp.attributes.service == Service::XRC {
             return;
         }
         let (mut entries, blank) = (receive.scatter.iter(), (LONGEST_ENTRY, 0));

@@ -195,7 +195,7 @@ pub fn limit_request(profile: &Profile, mut request: Request) -> Request {
     let entries = request.data.iter();
     let entries = entries.filter(|piece| matches!(piece, Piece::Entry(_)));
     let log_max_len = match (&request.work, profile.chip) {
-        (Work::Datagram(_, Some(_)), _) => caps.log_max_gso_size.into(),
+        (Work::Datagram(_, Some(_)) | Work::RingFrame(Some(_)), _) => caps.log_max_gso_size.into(),
         (_, Chip::Connectx) => caps.log_max_message.into(),
         _ => u64::MAX,
     };

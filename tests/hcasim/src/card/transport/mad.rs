@@ -2,10 +2,10 @@
 
 //! Owns the way of a MAD to the port's agents: from MAD_IFC, or on mlx5 from the link.
 
-use super::Transport;
-use crate::{agent::Performance, card::function::Function, packet::Packet};
+use super::{ethernet::module, Transport};
+use crate::{agent::Performance, card::function::Function, packet::Packet, profile::Family};
 use prm::{
-    mad::{Class, MadHeader, MadStatus, Method, Smp, MAD_SIZE},
+    mad::{Class, MadHeader, MadStatus, Method, Smp, SubnetAttribute, MAD_SIZE},
     packet::{Grh, GSI_QKEY},
     qp::Service,
     Layout,
@@ -71,6 +71,16 @@ impl Transport {
                 if header.method == Method::SET && function.profile.mad_demux.is_secure_host() =>
             {
                 None
+            }
+            Class::SUBNET
+                if function.profile.family == Family::ConnectX
+                    && header.method == Method::GET
+                    && SubnetAttribute(header.attribute) == SubnetAttribute::MODULE_INFO =>
+            {
+                let port = self.node.card_port(via);
+                let serial = port.cable.map(|_| port.link.guid(0));
+                let limits = &function.profile.query_port[usize::from(via) - 1];
+                Some(module::answer(limits, serial, &Smp::decode(request)).encode())
             }
             Class::SUBNET | Class::SUBNET_DIRECTED => {
                 let reply = self.node.answer_smp(

@@ -36,13 +36,14 @@ impl Groups {
         std::iter::successors(entries.get(&index), next).take(entries.len())
     }
 
-    pub fn members(&self, function: &Function, gid: [u8; 16]) -> Vec<MgmMember> {
+    pub fn members(&self, function: &Function, gid: [u8; 16], protocol: u8) -> Vec<MgmMember> {
         if let Some(members) = self.attached.get(&gid) {
             return members.clone();
         }
+        let matches = |head: Mgm| (head.gid, head.protocol) == (gid, protocol);
         let entry = self
-            .chain(hash(&function.tables, &gid))
-            .find(|entry| Mgm::decode(entry).gid == gid);
+            .chain(hash(&function.tables, &gid, protocol))
+            .find(|entry| matches(Mgm::decode(entry)));
         entry
             .map(|entry| members_of(&function.profile, entry).collect())
             .unwrap_or_default()
@@ -72,12 +73,12 @@ impl Groups {
             BAD_PARAM,
             "entry {index:#x} links to {next:#x}, which holds no group yet"
         );
-        if let Some(old) = entries.get(&index).map(|old| Mgm::decode(old).gid) {
+        if let Some(old) = entries.get(&index).map(|old| Mgm::decode(old)) {
             let mut links = self
-                .chain(hash(&function.tables, &old))
+                .chain(hash(&function.tables, &old.gid, old.protocol))
                 .map(|entry| Mgm::decode(entry).next_index);
             require!(
-                old == new.gid || index == 0 || !links.any(|link| link == index),
+                old.gid == new.gid || index == 0 || !links.any(|link| link == index),
                 Order,
                 BAD_PARAM,
                 "entry {index:#x} loses its group while it is linked"
@@ -87,8 +88,9 @@ impl Groups {
     }
 }
 
-pub fn hash(tables: &Tables, gid: &[u8]) -> u32 {
-    crc32fast::hash(gid) % tables.placement.hash_size
+/// Each protocol has a hash of its own, so an entry that was placed by the wrong one is not found.
+pub fn hash(tables: &Tables, gid: &[u8], protocol: u8) -> u32 {
+    crc32fast::hash(gid).wrapping_add(protocol.into()) % tables.placement.hash_size
 }
 
 pub fn members_of<'a>(profile: &Profile, entry: &'a [u8]) -> impl Iterator<Item = MgmMember> + 'a {

@@ -2,14 +2,18 @@
 
 //! IP checksums and TCP segmentation, on IPoIB datagrams.
 
-use super::ip::{get, Layer, TCP};
+use crate::{
+    frame::word as get,
+    ip::{self, Layer, TCP},
+};
+use prm::packet::EtherType;
 
 /// The IPoIB header, which holds the EtherType.
 const IP: usize = 4;
 
 /// The headers of a whole TCP or UDP datagram.
 fn parse(frame: &[u8]) -> Option<Layer> {
-    Layer::parse(frame, IP, get(frame, 0)?).filter(|layer| layer.transport.is_some())
+    Layer::parse(frame, IP, EtherType(get(frame, 0)?)).filter(|layer| layer.transport.is_some())
 }
 
 pub fn fill_checksums(frame: &mut [u8]) {
@@ -26,7 +30,7 @@ pub fn checksums_hold(frame: &[u8]) -> bool {
 /// Cuts TCP `data` into frames that each start with `headers`. Their checksums are still to fill.
 pub fn segment(headers: &[u8], data: &[u8], mss: usize) -> Option<Vec<Vec<u8>>> {
     let layer = parse(headers).filter(|layer| layer.protocol() == Some(TCP))?;
-    super::ip::segment(headers, &[layer], data, mss)
+    ip::segment(headers, &[layer], data, mss)
 }
 
 #[cfg(test)]

@@ -2,15 +2,20 @@
 
 //! Owns a card's ports, the packets that leave them, and their subnet management agent.
 
-use super::{eq::Events, limits::port_number};
+use super::{eq::Events, ethernet::EthernetPort, limits::port_number};
 use crate::{
     agent::{self, Data, Port},
-    card::function::Function,
+    card::{
+        function::Function,
+        outcome::{require, Outcome},
+    },
+    fabric::FarEnd,
     packet::{Packet, MANAGEMENT_VL},
     profile::{Chip, Family, Profile},
 };
 use prm::{
     cmd::cap,
+    connectx::CounterSet,
     event::{
         EventType, PortEvent, PortInfoEvent, PortManagement, SlToVlEvent, TableEvent, PORT_ACTIVE,
         PORT_DOWN,
@@ -19,6 +24,7 @@ use prm::{
     mlx5::{self, PortChange},
     Layout,
 };
+use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
 const LOCAL_CHANGE_TRAP: u16 = 144;
@@ -27,6 +33,12 @@ pub struct CardPort {
     pub link: Port,
     /// INIT_IB has been sent, or on mlx5 QP0 is ready.
     pub enabled: bool,
+    /// The last SET_PORT was of the Ethernet form. `link` then stays down.
+    pub is_ethernet: bool,
+    pub ethernet_up: bool,
+    pub ethernet: EthernetPort,
+    /// Where its cable leads, if it has one.
+    pub cable: Option<FarEnd>,
 }
 
 /// A card as the fabric sees it.
@@ -43,10 +55,20 @@ pub struct Node {
     pub output: Vec<(u8, Packet)>,
     /// Packets that the card has sent to itself, each with its port.
     pub looped: VecDeque<(u8, Packet)>,
-    /// Frames that an Ethernet port has sent.
-    pub frames: Vec<Vec<u8>>,
+    /// The same two for frames.
+    pub frames: Vec<(u8, Vec<u8>)>,
+    pub looped_frames: VecDeque<(u8, Vec<u8>)>,
+    /// The UDP port that CONFIG_DEV has given RoCE v2.
+    pub roce_v2_port: Option<u16>,
+    /// What the QPs of a ConnectX's Ethernet ports have moved.
+    pub counter_sets: FxHashMap<u8, CounterSet>,
     /// Firmware sends its traps itself, as mlx5's does.
     sends_traps: bool,
+}
+
+/// A MAC address is a GUID without its middle two bytes.
+pub fn mac_of(guid: u64) -> u64 {
+    ((guid >> 40) << 24) | (guid & 0xff_ffff)
 }
 
 /// A number of data VLs as PortInfo codes it.
@@ -138,6 +160,10 @@ impl Node {
             CardPort {
                 link,
                 enabled: false,
+                is_ethernet: port.ethernet && !port.infiniband,
+                ethernet_up: false,
+                ethernet: EthernetPort::default(),
+                cable: Some(FarEnd::Any),
             }
         };
         Self {
@@ -154,12 +180,62 @@ impl Node {
             output: Vec::new(),
             looped: VecDeque::new(),
             frames: Vec::new(),
+            looped_frames: VecDeque::new(),
+            roce_v2_port: None,
+            counter_sets: FxHashMap::default(),
             sends_traps: profile.family == Family::Mlx5,
         }
     }
 
+    /// Takes the ports down, and forgets what was set for Ethernet.
     pub fn disable_ports(&mut self) {
-        self.ports.iter_mut().for_each(|port| port.enabled = false);
+        for port in &mut self.ports {
+            (port.enabled, port.ethernet) = Default::default();
+        }
+        self.roce_v2_port = None;
+        self.counter_sets.clear();
+    }
+
+    pub fn card_port(&self, number: u8) -> &CardPort {
+        &self.ports[usize::from(number) - 1]
+    }
+
+    pub fn card_port_mut(&mut self, number: u8) -> &mut CardPort {
+        &mut self.ports[usize::from(number) - 1]
+    }
+
+    /// The port with any `number`, if there is one and it runs Ethernet.
+    pub fn ethernet(&self, number: u8) -> Option<&EthernetPort> {
+        let port = self.ports.get(usize::from(number).checked_sub(1)?)?;
+        port.is_ethernet.then_some(&port.ethernet)
+    }
+
+    /// No command names a port's type, so it follows the form of SET_PORT.
+    pub fn set_port_type(&mut self, number: u8, ethernet: bool) -> Outcome {
+        let port = self.card_port_mut(number);
+        require!(
+            port.is_ethernet == ethernet || !port.enabled,
+            Order,
+            BAD_SYS_STATE,
+            "port {number} changes its type before CLOSE_PORT"
+        );
+        port.is_ethernet = ethernet;
+        Ok(())
+    }
+
+    pub fn set_ethernet_link(
+        &mut self,
+        function: &mut Function,
+        events: &mut Events,
+        port: u8,
+        up: bool,
+    ) {
+        let was_up = std::mem::replace(&mut self.card_port_mut(port).ethernet_up, up);
+        if was_up != up && !function.is_dead() {
+            let subtype = if up { PORT_ACTIVE } else { PORT_DOWN };
+            let data = PortEvent { port }.encode();
+            events.raise(function, EventType::PORT_CHANGE, subtype, data);
+        }
     }
 
     pub fn port(&self, number: u8) -> &Port {
@@ -414,6 +490,9 @@ impl Node {
             return;
         }
         packet.seal();
+        if self.card_port(number).is_ethernet {
+            return self.transmit_roce(function, number, &packet);
+        }
         function.monitor.stats.packets.sent += 1;
         let port = self.port_mut(number);
         let smp = packet.is_smp() && packet.bth.qpn == 0;

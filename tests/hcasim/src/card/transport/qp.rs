@@ -4,19 +4,24 @@
 
 mod context;
 
-pub use context::{Attributes, Context, Path};
+pub use context::{Attributes, Context, Path, Tagging};
 
 use super::{receive_queue::ReceiveQueue, send_queue::SendQueue, Requester, Responder};
 use crate::card::function::protection::Owner;
-use prm::qp::{QpState, Service};
+use prm::{
+    connectx::RssContext,
+    qp::{QpState, Service},
+};
 use std::time::Instant;
 
-/// What an mlx5 QP is for, where its transport does not say.
+/// What a QP is for, where its transport does not say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     #[default]
     Plain,
-    /// A UD QP whose WQEs have an Ethernet segment.
+    /// A ConnectX QP that carries Ethernet frames: a ring of the kernel's, or a raw packet QP.
+    Ring { kernel: bool },
+    /// This and those that follow are mlx5's. A UD QP whose WQEs have an Ethernet segment.
     Ipoib,
     /// QP0 or QP1, by that number. It sends as a UD QP does.
     Special(u32),
@@ -33,9 +38,20 @@ impl Role {
         matches!(self, Self::Ethernet { .. } | Self::Unattached)
     }
 
+    /// Whether it takes InfiniBand or RoCE packets.
     pub fn receives(self) -> bool {
-        !self.is_sq() && self != Self::Umr
+        !self.is_sq() && !matches!(self, Self::Umr | Self::Ring { .. })
     }
+}
+
+/// The fault that stops a send queue.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stall {
+    #[default]
+    None,
+    Set,
+    /// It has held up a WQE, and has been counted.
+    Struck,
 }
 
 #[derive(Default)]
@@ -45,6 +61,8 @@ pub struct Qp {
     pub attributes: Attributes,
     /// What RST2INIT_QP gave.
     pub context: Option<Context>,
+    pub rss: Option<RssContext>,
+    pub stall: Stall,
     pub sends: Option<SendQueue>,
     pub receives: Option<ReceiveQueue>,
     pub requester: Requester,

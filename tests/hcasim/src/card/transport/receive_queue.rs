@@ -76,6 +76,8 @@ pub struct ReceiveQueue {
     pub consumed: u16,
     /// mlx5: a WQE in a ring starts with a segment for its signature.
     pub signed: bool,
+    /// What the records call its WQEs.
+    pub name: &'static str,
 }
 
 impl ReceiveQueue {
@@ -89,12 +91,14 @@ impl ReceiveQueue {
             head: None,
             consumed: 0,
             signed: false,
+            name: "RQ",
         }
     }
 
     pub fn list(source: Source, buffer: Buffer, log_size: u8, stride: usize) -> Self {
         Self {
             head: Some(0),
+            name: "SRQ",
             ..Self::ring(source, buffer, 0, log_size, stride)
         }
     }
@@ -164,8 +168,7 @@ impl ReceiveQueue {
         }
         let mut bytes = vec![0; size];
         tables.read_queue(&self.buffer, offset.into(), &mut bytes)?;
-        let name = self.head.map_or("RQ", |_| "SRQ");
-        tables.recorder.note("receive", name, &bytes);
+        tables.recorder.note("receive", self.name, &bytes);
 
         let link = Link::decode(&bytes);
         if matches!((&self.source, self.head), (Source::Memfree { .. }, None)) {

@@ -5,7 +5,7 @@
 use super::{
     cq::Completion,
     gather, limits,
-    qp::{Qp, Role},
+    qp::{Qp, Role, Stall},
     receive_queue::MAX_CHAINS,
     scatter,
     send_queue::{Piece, Request, Work},
@@ -19,6 +19,7 @@ use crate::{
     },
     memory::Denied,
     packet::{Extra, Nak, Operation, Packet, Position, ACK, NAK, PSN_MASK, RNR_NAK},
+    stats::Rule,
 };
 use prm::{
     event::EventType,
@@ -175,13 +176,22 @@ impl Transport {
     fn fetch_wqe(&mut self, function: &mut Function, qp: &mut Qp) -> Option<Request> {
         let owner = qp.owner();
         let queue = qp.sends.as_mut()?;
+        if qp.stall != Stall::None && qp.state == QpState::RTS {
+            if qp.stall == Stall::Set && queue.has_wqe(&function.tables) {
+                qp.stall = Stall::Struck;
+                function.monitor.count_fault("a stall", qp.qpn);
+            }
+            return None;
+        }
         let taken = queue.take(&function.tables, &qp.attributes, owner);
         if taken.is_err() {
             queue.abandon();
             self.fail_qp(function, qp, Some(EventType::WQ_CATASTROPHIC));
         }
         let request = taken.ok()??;
-        self.kernel_queues.check_send_wqe(function, qp, &request);
+        let ethernet = self.node.ethernet(qp.attributes.primary.port).is_some();
+        self.kernel_queues
+            .check_send_wqe(function, qp, &request, ethernet);
         Some(limits::limit_request(&function.profile, request))
     }
 
@@ -375,12 +385,17 @@ impl Transport {
                 .map_err(refused),
             Work::Umr(umr) => run_umr(&mut function.tables, qp, request, umr),
             Work::Frame(segment) => self.send_frame(function, qp, request, segment),
+            Work::RingFrame(lso) => self.send_from_ring(function, qp, request, lso.as_ref()),
             Work::Malformed(syndrome) => Err(*syndrome),
             _ => Ok(()),
         };
         match result {
             Ok(()) => self.finish(function, qp, request),
             Err(syndrome) => {
+                if qp.attributes.role == (Role::Ring { kernel: true }) {
+                    let detail = format!("QP {:#x}, {}: {syndrome}", qp.qpn, request.opcode);
+                    function.monitor.blame(Rule::Wqe, "", detail);
+                }
                 qp.requester.pending.push_front(pending);
                 self.fail_request(function, qp, syndrome);
             }

@@ -293,19 +293,18 @@ impl Transport {
         }
     }
 
-    pub(super) fn target(&self, qp: &Qp, packet: &Packet) -> Result<Target, Refusal> {
-        let xrc = qp.attributes.service == Service::XRC;
-        let srqn = if xrc {
-            Some(packet.xrc_srq)
-        } else {
-            qp.attributes.srqn
-        };
-        let mut target = Target {
+    pub(super) fn own_target(qp: &Qp) -> Target {
+        Target {
             owner: qp.owner(),
-            srqn,
+            srqn: qp.attributes.srqn,
             cqn: qp.attributes.receive_cqn,
-        };
-        if xrc {
+        }
+    }
+
+    pub(super) fn target(&self, qp: &Qp, packet: &Packet) -> Result<Target, Refusal> {
+        let mut target = Self::own_target(qp);
+        if qp.attributes.service == Service::XRC {
+            target.srqn = Some(packet.xrc_srq);
             let srq = self
                 .srqs
                 .queues
@@ -357,7 +356,12 @@ impl Transport {
         scatter(tables, target.owner, &receive.scatter, offset, data).map_err(Refusal::Receive)
     }
 
-    fn end_receive(&mut self, function: &mut Function, qp: &mut Qp, mut completion: Completion) {
+    pub(super) fn end_receive(
+        &mut self,
+        function: &mut Function,
+        qp: &mut Qp,
+        mut completion: Completion,
+    ) {
         if let Some((receive, target)) = qp.responder.receive.take() {
             if qp.attributes.service == Service::XRC {
                 completion.remote_qpn = target.srqn.unwrap_or(0);
@@ -421,6 +425,8 @@ impl Transport {
                 }),
             grh: datagram && packet.grh.is_some(),
             checksum_ok,
+            tag: packet.roce.and_then(|roce| roce.link.tag),
+            smac: packet.roce.map(|roce| roce.link.smac),
             pkey: if packet.bth.qpn == 1 {
                 packet.bth.pkey
             } else {

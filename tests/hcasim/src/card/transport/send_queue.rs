@@ -3,9 +3,10 @@
 //! Owns the fetching and parsing of send WQEs, in each family's format.
 
 mod mlx5;
+mod ring;
 
 use super::{
-    qp::Attributes,
+    qp::{Attributes, Role},
     receive_queue::{ADDRESS_UNIT, MAX_CHAINS, SIZE_UNIT},
 };
 use crate::{
@@ -14,16 +15,19 @@ use crate::{
         protection::{Access, Buffer, Owner},
         tables::Tables,
     },
+    frame::Tag,
     memory::Denied,
     profile::{Chip, Family},
 };
 use prm::wqe::MlxRoute;
 use prm::{
     connectx::{
-        ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, SendFlags, Signaled,
+        ControlSegment, FastRegisterSegment, InvalidateSegment, LsoSegment, RoceDatagramSegment,
+        SendFlags, Signaled,
     },
     infinihost::{Link, NextSegment, RecordType, TavorDatagramSegment},
     mlx5::EthernetSegment,
+    packet::{EtherType, Mac},
     qp::{AddressVector, Service},
     regs::{MemfreeSendDoorbell, TavorSendDoorbell},
     wqe::{
@@ -69,9 +73,18 @@ pub enum Work {
     Invalidate(u32),
     /// The data is the key's translations.
     Umr(Box<Umr>),
-    /// The data is an Ethernet frame, from its inline headers on.
+    /// mlx5: the data is an Ethernet frame, from its inline headers on.
     Frame(EthernetSegment),
+    /// ConnectX: the data is an Ethernet frame, or with LSO as in a datagram.
+    RingFrame(Option<(u16, Vec<u8>)>),
     Malformed(Syndrome),
+}
+
+/// What a ConnectX's WQE says of the Ethernet header, outside its data.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendLink {
+    pub dmac: Mac,
+    pub tag: Option<(EtherType, Tag)>,
 }
 
 /// A send WQE, parsed.
@@ -91,7 +104,8 @@ pub struct Request {
     pub work: Work,
     pub data: Vec<Piece>,
     pub len: u64,
-    /// mlx5: what is wrong with its control segment.
+    pub link: SendLink,
+    /// On mlx5 or in a ring: what is wrong with its control segment.
     pub flaw: Option<&'static str>,
 }
 
@@ -172,6 +186,7 @@ impl Request {
         self.work = match (self.opcode, service) {
             (Op::NOP, _) => return Ok(()),
             (Op::SEND | Op::SEND_IMM, Service::MLX) => {
+                self.link.dmac = ring::destination(bytes);
                 Work::Raw(MlxRoute::decode(&bytes[SIZE_UNIT - MlxRoute::SIZE..]))
             }
             (Op::SEND | Op::SEND_IMM, Service::UD) if tables.chip == Chip::Tavor => {
@@ -196,7 +211,14 @@ impl Request {
                     None,
                 )
             }
-            (Op::SEND | Op::SEND_IMM, Service::UD) => Work::Datagram(segments.next()?, None),
+            (Op::SEND | Op::SEND_IMM, Service::UD) => {
+                let target: RoceDatagramSegment = segments.next()?;
+                self.link = SendLink {
+                    dmac: target.dmac,
+                    tag: (target.tagged).then_some((EtherType::VLAN, Tag(target.tag))),
+                };
+                Work::Datagram(target.datagram, None)
+            }
             (Op::LSO, Service::UD) if connectx => {
                 let target = segments.next()?;
                 let lso = LsoSegment::decode(segments.0);
@@ -283,6 +305,11 @@ impl SendQueue {
         Ok(owner == (counter & self.size() != 0))
     }
 
+    /// ConnectX: whether a doorbell has announced a WQE that is still to be fetched.
+    pub fn has_wqe(&self, tables: &Tables) -> bool {
+        self.rung && self.is_posted(tables, self.consumed) == Ok(true)
+    }
+
     /// Notes a doorbell that says only which queue has work.
     pub fn ring(&mut self) {
         self.rung = true;
@@ -341,8 +368,14 @@ impl SendQueue {
         Ok(taken.map(|(mut request, bytes)| {
             request.flags_word = std::array::from_fn(|i| bytes[SIZE_UNIT - MlxRoute::SIZE + i]);
             let (recorder, opcode) = (&tables.recorder, request.opcode);
-            recorder.note("send", format_args!("{service}/{opcode}"), &bytes);
-            if let Err(syndrome) = request.parse(tables, service, owner, &bytes) {
+            let parsed = if let Role::Ring { .. } = qp.role {
+                recorder.note("send", format_args!("ETH/{opcode}"), &bytes);
+                request.parse_frame(&bytes)
+            } else {
+                recorder.note("send", format_args!("{service}/{opcode}"), &bytes);
+                request.parse(tables, service, owner, &bytes)
+            };
+            if let Err(syndrome) = parsed {
                 request.work = Work::Malformed(syndrome);
             }
             request

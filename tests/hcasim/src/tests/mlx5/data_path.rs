@@ -153,7 +153,8 @@ impl Sender {
         host.card().write_bar(0, register, &head.encode());
         // A step of the whole fabric would give the frames to the capture.
         host.card().step();
-        self.frames = host.card().take_frames();
+        let frames = host.card().take_frames().into_iter();
+        self.frames = frames.map(|(_, frame)| frame).collect();
 
         let cqe: ErrorCqe = host.get(CQ_PAGE + self.polled * Cqe::SIZE as u64);
         self.polled += 1;

@@ -10,14 +10,16 @@ use crate::{
         transport::{
             limits::Shape,
             receive_queue::{ReceiveQueue, Source, SIZE_UNIT},
-            send_queue::SendQueue,
+            send_queue::{SendLink, SendQueue},
         },
     },
+    frame::Tag,
     profile::{Chip, Profile},
 };
 use prm::{
     connectx,
     infinihost::{self, RecordType},
+    packet::Mac,
     qp::{CommonContext, Migration, QpOptions, Service, QP_CONTEXT_OFFSET},
     Layout,
 };
@@ -43,6 +45,43 @@ macro_rules! copy {
     }};
 }
 
+/// Where a RoCE packet's VLAN tag comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Tagging {
+    None,
+    /// The port's VLAN table.
+    Index(u8),
+    Given(Tag),
+}
+
+/// What a path has more on an Ethernet port.
+#[derive(Clone, Copy, Debug)]
+pub struct RocePath {
+    pub smac_index: u8,
+    pub dmac: Mac,
+    pub tagging: Tagging,
+}
+
+impl RocePath {
+    fn of(path: &connectx::QpPath) -> Option<Self> {
+        (path.link_type == connectx::LINK_ETHERNET).then_some(Self {
+            smac_index: path.route.path_bits,
+            dmac: path.dmac,
+            tagging: match path.tagged {
+                true => Tagging::Index(path.vlan_index),
+                false => Tagging::None,
+            },
+        })
+    }
+
+    fn report(&self, path: &mut connectx::QpPath) {
+        (path.link_type, path.dmac) = (connectx::LINK_ETHERNET, self.dmac);
+        if let Tagging::Index(index) = self.tagging {
+            (path.tagged, path.vlan_index) = (true, index);
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Path {
     pub port: u8,
@@ -59,13 +98,24 @@ pub struct Path {
     pub traffic_class: u8,
     pub flow_label: u32,
     pub dgid: [u8; 16],
+    pub roce: Option<RocePath>,
 }
 
 impl Path {
     /// The path of a datagram from a QP whose own path is `self`.
-    pub fn toward(mut self, av: &prm::qp::AddressVector) -> Self {
+    pub fn toward(mut self, av: &prm::qp::AddressVector, link: &SendLink) -> Self {
         copy!(self, av, address);
-        Self { sl: av.sl, ..self }
+        let tagging = link.tag.map(|(_, tag)| Tagging::Given(tag));
+        let roce = self.roce.map(|own| RocePath {
+            dmac: link.dmac,
+            tagging: tagging.unwrap_or(Tagging::None),
+            ..own
+        });
+        Self {
+            sl: av.sl,
+            roce,
+            ..self
+        }
     }
 }
 
@@ -98,10 +148,16 @@ pub struct Attributes {
     pub reserved_lkey: bool,
     pub fast_register: bool,
     pub no_prefetch: bool,
-    /// Only mlx5 sets this and those that follow.
+    /// It is QP0 or QP1, whose number says which port it is on.
+    pub fixed_port: bool,
+    pub roce_v2: bool,
+    pub roce_entropy: u16,
+    pub keep_vlan: bool,
+    pub keep_fcs: bool,
     pub role: Role,
-    pub user_index: u32,
     pub counter_set: u8,
+    /// Only mlx5 sets this and the next.
+    pub user_index: u32,
     /// An atomic's result is stored big-endian.
     pub big_endian_results: bool,
 }
@@ -118,6 +174,7 @@ impl Attributes {
         }
         if options.primary_path {
             copy!(self.primary, new.primary, address);
+            self.primary.roce = new.primary.roce;
         }
         // ConnectX keeps the port and the SL in the schedule queue, and one RNR count for both paths.
         let (port, sl, rnr_retry) = match chip {
@@ -135,7 +192,8 @@ impl Attributes {
             };
         }
         take!(
-            port && self.service != Service::MLX => primary.port,
+            port && !self.fixed_port => primary.port,
+            options.counter_index => counter_set,
             sl => primary.sl,
             rnr_retry => primary.rnr_retry,
             options.rnr_retry => alternate.rnr_retry,
@@ -189,12 +247,16 @@ impl Context {
                     from,
                     [pd, xrcd, reserved_lkey, fast_register, no_prefetch]
                 );
+                copy!(to, from, [roce_entropy, keep_vlan, keep_fcs]);
+                to.roce_v2 = from.roce_mode == connectx::QP_ROCE_V2;
+                to.counter_set = from.primary.counter_index;
                 for (to, path) in [
                     (&mut to.primary, from.primary),
                     (&mut to.alternate, from.alternate),
                 ] {
                     copy!(to, path.route, route);
                     to.sl = path.sl;
+                    to.roce = RocePath::of(&path);
                     to.port = u8::from(path.port_index) + 1;
                     to.rnr_retry = from.rnr_retry;
                 }
@@ -325,6 +387,7 @@ impl Context {
                 ] {
                     copy!(to.route, path, route);
                     (to.port_index, to.sl) = (path.port == 2, path.sl);
+                    path.roce.inspect(|roce| roce.report(to));
                 }
                 to.encode().to_vec()
             }

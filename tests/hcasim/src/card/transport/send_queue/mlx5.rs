@@ -243,7 +243,7 @@ fn record(tables: &Tables, qp: &Attributes, opcode: SendOpcode, wqe: &[u8]) {
         Role::Plain | Role::Ipoib => qp.service.to_string(),
         Role::Special(number) => format!("QP{number}"),
         Role::Umr => "UMR".into(),
-        Role::Ethernet { .. } | Role::Unattached => "SQ".into(),
+        Role::Ring { .. } | Role::Ethernet { .. } | Role::Unattached => "SQ".into(),
     };
     let opcode = if opcode == UMR {
         "UMR".into()

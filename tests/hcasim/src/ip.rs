@@ -2,15 +2,17 @@
 
 //! Owns what the offloads know of IP, TCP and UDP: their headers, checksums and segmentation.
 
+use crate::frame::{self, word as get};
+use prm::packet::EtherType;
 use std::ops::Range;
 
-pub const IPV4: u16 = 0x0800;
-pub const IPV6: u16 = 0x86dd;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const TCP_HEADER: usize = 20;
+/// The bytes of the two ports that start a TCP or UDP header.
+const PORTS: usize = 4;
 /// The offsets of fields in their headers.
 const IPV4_LENGTH: usize = 2;
 const IPV4_ID: usize = 4;
@@ -31,20 +33,19 @@ const IPV4_FRAGMENTED: u16 = 0x3fff;
 const TCP_FIN_AND_PUSH: u8 = 0x09;
 const TCP_CWR: u8 = 0x80;
 
-pub fn get(bytes: &[u8], at: usize) -> Option<u16> {
-    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
-}
-
 fn put(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 
 /// The ones' complement sum of `bytes`, on top of `start`.
-fn sum(bytes: &[u8], start: u64) -> u16 {
-    let words = bytes
-        .chunks(2)
-        .map(|pair| (u64::from(pair[0]) << 8) | u64::from(*pair.get(1).unwrap_or(&0)));
-    let mut total = start + words.sum::<u64>();
+pub fn sum(bytes: &[u8], start: u64) -> u16 {
+    // Words of 32 bits fold to the same sum, in fewer steps.
+    let words = bytes.chunks_exact(4);
+    let mut last = [0; 4];
+    last[..words.remainder().len()].copy_from_slice(words.remainder());
+    let words = words.map(|word| [word[0], word[1], word[2], word[3]]);
+    let words = words.map(|word| u64::from(u32::from_be_bytes(word)));
+    let mut total = start + u64::from(u32::from_be_bytes(last)) + words.sum::<u64>();
     while total > 0xffff {
         total = (total & 0xffff) + (total >> 16);
     }
@@ -103,16 +104,14 @@ impl Layer {
     }
 
     /// What a card's own parser finds at `start`.
-    pub fn parse(frame: &[u8], start: usize, ether_type: u16) -> Option<Self> {
-        if ![IPV4, IPV6].contains(&ether_type) {
+    pub fn parse(frame: &[u8], start: usize, ether_type: EtherType) -> Option<Self> {
+        if ![EtherType::IPV4, EtherType::IPV6].contains(&ether_type) {
             return None;
         }
-        let layer = Self::at(frame, start, ether_type == IPV4)?;
+        let layer = Self::at(frame, start, ether_type == EtherType::IPV4)?;
         let protocol = match layer.ipv4 {
             // A fragment has only part of the data that the checksum covers.
-            true if get(frame, start + IPV4_FRAGMENT)? & IPV4_FRAGMENTED != 0 => {
-                return Some(layer)
-            }
+            true if layer.is_fragment(frame) => return Some(layer),
             true => frame[start + IPV4_PROTOCOL],
             false => frame[start + IPV6_NEXT_HEADER],
         };
@@ -121,6 +120,40 @@ impl Layer {
                 .with_transport(frame, layer.header.end, protocol)
                 .unwrap_or(layer),
         )
+    }
+
+    /// What the parser finds in an Ethernet frame.
+    pub fn in_frame(frame: &[u8]) -> Option<Self> {
+        let (ether_type, start) = frame::payload(frame)?;
+        Self::parse(frame, start, ether_type)
+    }
+
+    pub fn is_ipv4(&self) -> bool {
+        self.ipv4
+    }
+
+    pub fn has_options(&self) -> bool {
+        self.ipv4 && self.header.len() > IPV4_HEADER
+    }
+
+    pub fn is_fragment(&self, frame: &[u8]) -> bool {
+        let field = get(frame, self.header.start + IPV4_FRAGMENT);
+        self.ipv4 && field.is_some_and(|field| field & IPV4_FRAGMENTED != 0)
+    }
+
+    /// The source address, then the destination.
+    pub fn addresses<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
+        let header = &frame[self.header.clone()];
+        match self.ipv4 {
+            true => &header[IPV4_ADDRESSES..IPV4_HEADER],
+            false => &header[IPV6_ADDRESSES..],
+        }
+    }
+
+    /// The source port, then the destination.
+    pub fn ports<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
+        let ports = |transport: Transport| &frame[transport.start..][..PORTS];
+        self.transport.map(ports).unwrap_or_default()
     }
 
     pub fn protocol(&self) -> Option<u8> {
@@ -136,14 +169,18 @@ impl Layer {
         }
     }
 
-    /// The frame without the padding after the IP packet. A length that cannot be right is ignored.
-    pub fn packet<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
+    /// Where the IP packet ends, and any padding starts. A length that cannot be right is ignored.
+    pub fn packet_end(&self, frame: &[u8]) -> usize {
         let (field, from) = self.length_field();
         let end = get(frame, field).map(|len| from + usize::from(len));
-        match end.filter(|end| (self.end()..frame.len()).contains(end)) {
-            Some(end) => &mut frame[..end],
-            None => frame,
-        }
+        end.filter(|end| (self.end()..frame.len()).contains(end))
+            .unwrap_or(frame.len())
+    }
+
+    /// The frame without the padding.
+    pub fn packet<'a>(&self, frame: &'a mut [u8]) -> &'a mut [u8] {
+        let end = self.packet_end(frame);
+        &mut frame[..end]
     }
 
     /// Where the IP header has the packet's length, and from where that counts.
@@ -155,14 +192,9 @@ impl Layer {
     }
 
     fn transport_sum(&self, transport: Transport, frame: &[u8]) -> u16 {
-        let start = self.header.start;
-        let addresses = match self.ipv4 {
-            true => start + IPV4_ADDRESSES..start + IPV4_HEADER,
-            false => start + IPV6_ADDRESSES..start + IPV6_HEADER,
-        };
         let segment = &frame[transport.start..];
         let rest = u64::from(transport.protocol) + segment.len() as u64;
-        sum(segment, sum(&frame[addresses], rest).into())
+        sum(segment, sum(self.addresses(frame), rest).into())
     }
 
     pub fn fill_ip_checksum(&self, frame: &mut [u8]) {
@@ -184,8 +216,11 @@ impl Layer {
 
     pub fn checksums_hold(&self, frame: &[u8]) -> bool {
         let holds = |transport| self.transport_sum(transport, frame) == 0xffff;
-        self.transport.is_some_and(holds)
-            && (!self.ipv4 || sum(&frame[self.header.clone()], 0) == 0xffff)
+        self.transport.is_some_and(holds) && self.ip_checksum_holds(frame)
+    }
+
+    pub fn ip_checksum_holds(&self, frame: &[u8]) -> bool {
+        !self.ipv4 || sum(&frame[self.header.clone()], 0) == 0xffff
     }
 
     /// Gives the headers of segment `number` their lengths and their id.
