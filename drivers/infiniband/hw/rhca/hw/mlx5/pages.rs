@@ -297,8 +297,18 @@ mod tests {
     #[test]
     fn a_page_that_was_not_lent_is_refused() -> Result {
         let mut ledger = Ledger::new();
-        let addresses = lend(&mut ledger, 2)?;
-        let first = *addresses.first().ok_or(EINVAL)?;
+        // A block of two pages, so that it stays when one is back.
+        let first = 8 << hw::PAGE_SHIFT;
+        let block = Block {
+            _memory: Arc::new(Buffer::for_test(1)?, GFP_KERNEL)?,
+            start: first,
+            lent: 0,
+            spare: 0b11,
+        };
+        ledger
+            .blocks
+            .try_create_and_insert(first + (1 << hw::PAGE_SHIFT), block, GFP_KERNEL)?;
+        lend(&mut ledger, 2)?;
         ledger.take_back(first)?;
         for address in [first, 0, u64::MAX << hw::PAGE_SHIFT] {
             assert_eq!(ledger.take_back(address), Err(EIO));
