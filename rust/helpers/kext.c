@@ -154,6 +154,16 @@ bool rust_helper_netdev_is_active(const struct net_device *dev)
 	return netif_running(dev) && netif_carrier_ok(dev);
 }
 
+bool rust_helper_netdev_is_running(const struct net_device *dev)
+{
+	return netif_running(dev);
+}
+
+bool rust_helper_netdev_is_bonded(const struct net_device *dev)
+{
+	return netif_is_lag_port(dev);
+}
+
 void rust_helper_netdev_read_address(const struct net_device *dev, u8 *address)
 {
 	memcpy(address, dev->dev_addr, ETH_ALEN);

@@ -48,6 +48,18 @@ impl Handle {
         unsafe { bindings::netdev_is_active(self.as_ptr()) }
     }
 
+    /// Whether the interface is up.
+    pub fn is_running(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::netdev_is_running(self.as_ptr()) }
+    }
+
+    /// Whether it is in a bond or a team.
+    pub fn is_bonded(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::netdev_is_bonded(self.as_ptr()) }
+    }
+
     /// The MAC address. It may be torn if it is being changed.
     pub fn address(&self) -> [u8; 6] {
         let mut address = [0; 6];

@@ -63,10 +63,15 @@ unsafe impl Send for Devlink {}
 unsafe impl Sync for Devlink {}
 
 impl Devlink {
-    /// Makes an instance for `device`, with no ports.
+    /// Makes an instance with no ports. `device` must have a driver for as long as the instance is
+    /// registered; if it has none now, that gives `ENODEV`.
     pub fn new(device: &Device) -> Result<Arc<Self>> {
         // CAST: `Device` is a transparent wrapper of `struct device`.
-        let device = core::ptr::from_ref(device).cast_mut().cast();
+        let device: *mut bindings::device = core::ptr::from_ref(device).cast_mut().cast();
+        // SAFETY: The device is alive. The pointer is only compared.
+        if unsafe { (&raw const (*device).driver).read_volatile() }.is_null() {
+            return Err(ENODEV);
+        }
         // SAFETY: The table is static, and the instance takes a reference to the device.
         let raw = unsafe {
             let net = &raw mut bindings::init_net;

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Ethernet ports. The core makes their GIDs from the addresses of their netdevs, finds the MAC
-//! addresses of peers, and raises their events.
+//! addresses of peers, and raises the events of those that are not in a bond.
 
 use crate::{
     attr::PortAttr,
@@ -17,6 +17,11 @@ use kext::netdev::Handle;
 
 /// The UDP port of RoCE v2.
 pub const UDP_PORT: u16 = bindings::ROCE_V2_UDP_DPORT as u16;
+
+/// The first of the UDP source ports that RoCE v2 uses.
+pub const FIRST_SOURCE_PORT: u16 = bindings::IB_ROCE_UDP_ENCAP_VALID_PORT_MIN as u16;
+/// A VLAN tag has its priority in the top three bits.
+pub const PRIORITY_SHIFT: u32 = 13;
 
 /// A MAC address.
 pub type Mac = [u8; 6];
@@ -66,7 +71,10 @@ impl EthernetRoute {
     ///
     /// `gid` is null, or an entry of the core's table to which the caller has a reference.
     pub(crate) unsafe fn new(gid: *const ib_gid_attr, destination: Mac) -> Result<Self> {
-        let (mut source, mut vlan) = (Mac::default(), 0);
+        /// The core copies an address in 16-bit words.
+        #[repr(align(2))]
+        struct Aligned(Mac);
+        let (mut source, mut vlan) = (Aligned([0; 6]), 0);
         if gid.is_null() {
             return Err(EINVAL);
         }
@@ -76,13 +84,13 @@ impl EthernetRoute {
             to_result(bindings::rdma_read_gid_l2_fields(
                 gid,
                 &mut vlan,
-                source.as_mut_ptr(),
+                source.0.as_mut_ptr(),
             ))?;
             Framing::new((*gid).gid_type, (*gid).gid.raw)
         };
         Ok(Self {
             destination,
-            source,
+            source: source.0,
             vlan: (vlan != NO_VLAN).then_some(vlan),
             framing,
         })
@@ -108,10 +116,18 @@ pub trait Roce: Driver {
 }
 
 impl PortAttr {
-    /// What an Ethernet port takes from its `netdev`: its state and its MTU.
-    pub fn of_netdev(netdev: &Handle) -> Self {
+    /// What an Ethernet port takes from its `netdev`: its state and its MTU. `has_link` is what the
+    /// card says now.
+    ///
+    /// The core raises no events for a netdev in a bond, so the driver passes the card's on. Those come
+    /// before the carrier changes.
+    pub fn of_netdev(netdev: &Handle, has_link: bool) -> Self {
         let mut attr = Self::disabled();
-        if netdev.is_active() {
+        let is_active = match netdev.is_bonded() {
+            true => netdev.is_running() && has_link,
+            false => netdev.is_active(),
+        };
+        if is_active {
             attr.state = bindings::IB_PORT_ACTIVE as u8;
             attr.phys_state = bindings::IB_PORT_PHYS_STATE_LINK_UP as u8;
         }

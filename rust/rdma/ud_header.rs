@@ -5,16 +5,12 @@
 use crate::{
     ah::AhAttr,
     bindings,
-    roce::{self, Framing},
+    roce::{self, Framing, PRIORITY_SHIFT},
 };
 use kernel::{error::to_result, prelude::*};
 
-/// The UDP source port of RoCE v2 datagrams: the first of the dynamic ports.
-const SOURCE_PORT: u16 = 0xc000;
 /// In the field of an IPv4 header that has the fragment's offset.
 const DONT_FRAGMENT: u16 = 1 << 14;
-/// A VLAN tag has its priority in the top three bits.
-const PRIORITY_SHIFT: u32 = 13;
 
 /// What the headers of a datagram must say, up to its DETH. Its address decides which there are.
 pub struct UdHeaders<'a> {
@@ -100,7 +96,8 @@ impl UdHeaders<'_> {
                 }
                 None => raw.eth.type_ = ether_type,
             }
-            (raw.udp.sport, raw.udp.dport) = (SOURCE_PORT.to_be(), roce::UDP_PORT.to_be());
+            (raw.udp.sport, raw.udp.dport) =
+                (roce::FIRST_SOURCE_PORT.to_be(), roce::UDP_PORT.to_be());
         }
         raw.lrh.virtual_lane = self.vl;
         raw.lrh.service_level = self.address.sl;

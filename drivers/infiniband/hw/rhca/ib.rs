@@ -46,7 +46,7 @@ pub(crate) trait IbFamily: Family {
     fn install_verbs(&self, builder: Builder<Self::Device>) -> Builder<Self::Device>;
 
     /// Does what is left once the device has been registered as `name`, and logs that.
-    fn announce(&self, name: &dyn Display) -> Result;
+    fn registered(&self, name: &dyn Display) -> Result;
 }
 
 /// What must be done once the device has been unregistered, or could not be registered.
@@ -93,7 +93,7 @@ impl<F: IbFamily> Client<F> {
             }
         }
         let device = hw.install_verbs(builder).register(place)?;
-        hw.announce(&device.name())?;
+        hw.registered(&device.name())?;
         Ok(Self { device, aftercare })
     }
 

@@ -94,10 +94,10 @@ pub(crate) fn msi_x_vectors() -> Option<u32> {
 
 /// Whether the administrator wants Ethernet on `port`, or else InfiniBand; `None` for no wish.
 pub(crate) fn wants_ethernet(port: u8) -> Option<bool> {
-    let asked = match PORT_TYPE_ARRAY
-        .get(usize::from(port).checked_sub(1)?)?
-        .get()
-    {
+    let all = PORT_TYPE_ARRAY.each_ref().map(Param::get);
+    let asked = match *all.get(usize::from(port).checked_sub(1)?)? {
+        // `mlx4_core` takes these two values for InfiniBand on both ports.
+        _ if all == [0, 1] => 1,
         good @ 0..=2 => good,
         bad => replace("port_type_array", bad, 0),
     };

@@ -19,15 +19,16 @@
 //!
 //! # Lock order
 //!
-//! 0. The supervisor's mutex, then the watchdog's. No verb takes them.
+//! 0. The PCI device's lock; devlink's lock, or a sysfs file of a port's type; the supervisor's mutex;
+//!    the watchdog's mutex, or RTNL and then the core's GID table. No verb takes them.
 //! 1. The mutex of a verbs object, a port's cache, the multicast table, a context or a record pool.
-//! 2. A pool's or a context table's mutex.
+//! 2. The mutex of a pool, a context table, or a port's table of addresses.
 //! 3. The mutex for stopping the card; the engine's mutex for posting.
 //! 4. An event handle, under which the object's owner runs.
 //! 5. The spinlock of a send queue, a receive queue or a CQ.
 //! 6. An SRQ's spinlock; a registry's or the command slots' spinlock.
 //!
-//! Nothing is taken under the command journal's mutexes.
+//! Nothing is taken under the command journal's mutexes, or that of the ports' types.
 
 mod cmd;
 mod debugfs;

@@ -244,8 +244,10 @@ impl Family for Mlx4 {
     fn start_ports(&self) -> Result<Loan<ConfSpecialQp>> {
         let at = |qpn| ConfSpecialQp { qpn, kind: 0 };
         let special_qps = Loan::give(&self.hca.engine, &at(self.hca.plan.special_qpn), at(0))?;
-        self.ports()
-            .try_for_each(|(number, _)| self.prepare_port(number))?;
+        for (number, port) in self.ports() {
+            self.read_capability_mask(number, port);
+            self.prepare_port(number)?;
+        }
         Ok(special_qps)
     }
 

@@ -38,10 +38,11 @@ pub(crate) trait Vpi {
     /// Fails, and logs why, if this cannot be `asked` of `port`.
     fn check_offered(&self, port: u8, asked: Option<PortType>) -> Result;
 
-    /// The same `choices`, with what the cables lead to for the ports that follow them.
+    /// Senses the ports that follow their cables, and returns `choices` with what those should run.
     fn sense_types(&self, choices: PortChoices) -> PortChoices;
 
-    /// The same, with what has been asked for the other ports. Fails if the card cannot mix those.
+    /// As [`Self::sense_types`], and each other port should run what has been asked of it. Fails if the
+    /// card cannot mix those types.
     fn resolve(&self, choices: PortChoices) -> Result<PortChoices>;
 
     /// Has the ports run other types. The card has no client meanwhile.

@@ -145,7 +145,7 @@ impl IbFamily for Mlx5 {
             .windows(is_infiniband && general.memory_windows)
     }
 
-    fn announce(&self, name: &dyn fmt::Display) -> Result {
+    fn registered(&self, name: &dyn fmt::Display) -> Result {
         self.card()
             .info(format_args!("{name}: firmware {}", self.version));
         Ok(())

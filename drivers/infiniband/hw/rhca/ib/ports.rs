@@ -312,6 +312,11 @@ impl<F: PortAgent> Ports<F> {
 
 impl<F: PortAgent> PortOwner for Ports<F> {
     fn changed(&self, port: u8, change: PortChange) {
+        // The core raises an Ethernet port's events itself, unless its netdev is in a bond.
+        let netdev = self.get(port).ok().and_then(|port| port.netdev.as_ref());
+        if netdev.is_some_and(|netdev| !netdev.is_bonded()) {
+            return;
+        }
         self.invalidate();
         if let (Ok(port), PortChange::Active) = (self.get(port), change) {
             self.hw.became_active(&port.state);

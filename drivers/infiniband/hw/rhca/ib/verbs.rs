@@ -124,7 +124,7 @@ pub(crate) struct IbDevice<F: Verbs> {
 }
 
 impl<F: Verbs> IbDevice<F> {
-    /// Takes the InfiniBand ports, and readies them. The core hears of the others from their netdevs.
+    /// Takes the ports, and readies those that run InfiniBand.
     fn new(
         hw: &Arc<F>,
         owners: &Arc<Owners>,
@@ -139,9 +139,17 @@ impl<F: Verbs> IbDevice<F> {
             netdevs,
             hca.limits.log_max_message,
         )?;
-        for port in (1..=ports.count()).filter(|&port| !ports.has_netdev(port)) {
-            owned_ports.push(owners.ports.list(port.into(), ports.clone())?, GFP_KERNEL)?;
-            F::prepare_port(&ports, port);
+        for port in 1..=ports.count() {
+            let is_ethernet = ports.has_netdev(port);
+            let registry = if is_ethernet {
+                &owners.roce_ports
+            } else {
+                &owners.ports
+            };
+            owned_ports.push(registry.list(port.into(), ports.clone())?, GFP_KERNEL)?;
+            if !is_ethernet {
+                F::prepare_port(&ports, port);
+            }
         }
         let description = ports.query(1, SubnetAttribute::NODE_DESCRIPTION, 0)?;
         Ok(Self {
@@ -184,7 +192,7 @@ impl<F: Verbs> IbFamily for F {
         self.install_extras(builder.shared_queues(self.hca().limits.has(cap::SRQ)))
     }
 
-    fn announce(&self, name: &dyn Display) -> Result {
+    fn registered(&self, name: &dyn Display) -> Result {
         self.after_registration()?;
         let (card, version) = (self.hca().card(), self.hca().firmware.version);
         card.info(format_args!("{name}: firmware {version}"));

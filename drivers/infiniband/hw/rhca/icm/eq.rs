@@ -205,13 +205,16 @@ impl<F: EqOps> Eq<F> {
             }
             (EventType::PORT_CHANGE, subtype) => {
                 let event::PortEvent { port } = Layout::decode(&eqe.data);
-                let owner = owners.ports.find(port.into());
                 let change = match subtype {
                     event::PORT_ACTIVE => PortChange::Active,
                     _ => PortChange::Down,
                 };
                 hw.link_changed(port, change == PortChange::Active);
-                owner.inspect(|owner| owner.changed(port, change));
+                for registry in [&owners.ports, &owners.roce_ports] {
+                    registry
+                        .find(port.into())
+                        .inspect(|owner| owner.changed(port, change));
+                }
             }
             (EventType::PORT_MANAGEMENT, _) => {
                 let port = event::PortInfoEvent::decode(&eqe.data).port;

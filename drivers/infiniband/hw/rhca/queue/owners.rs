@@ -69,6 +69,8 @@ pub(crate) struct Owners {
     pub(crate) srqs: Arc<Registry<dyn QueueOwner>>,
     /// By port number, from 1.
     pub(crate) ports: Arc<Registry<dyn PortOwner>>,
+    /// The same for the InfiniBand device on Ethernet ports, whose owners are their netdevs.
+    pub(crate) roce_ports: Arc<Registry<dyn PortOwner>>,
 }
 
 impl Owners {
@@ -87,6 +89,7 @@ impl Owners {
             qps: Registry::new()?,
             srqs: Registry::new()?,
             ports: Registry::new()?,
+            roce_ports: Registry::new()?,
         };
         Ok(Arc::new(owners, GFP_KERNEL)?)
     }

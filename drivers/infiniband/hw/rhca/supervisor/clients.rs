@@ -34,7 +34,8 @@ impl<F: Family> Drop for Census<F> {
 
 pub(super) struct Clients<F: Supervised> {
     // In teardown order. The InfiniBand device holds the netdevs of its RoCE ports.
-    pub(super) ib: Client<F>,
+    /// `None` if the card has only Ethernet ports, and its firmware refused what the device needs.
+    pub(super) ib: Option<Client<F>>,
     _census: Census<F>,
 }
 
@@ -49,15 +50,28 @@ impl<F: Supervised> Clients<F> {
             own_objects: hw.objects(),
             hw: hw.clone(),
         };
-        let handles = [const { None }; MAX_PORTS];
+        let handles = [const { None::<kext::netdev::Handle> }; MAX_PORTS];
+        let is_ethernet_only = handles.iter().filter(|handle| handle.is_some()).count()
+            == hw.vpi().map_or(MAX_PORTS, |vpi| vpi.type_files().len());
         #[cfg_attr(not(ethernet), expect(unused_mut))]
-        let mut ib = Client::new(hw, interrupts, &handles, place)?;
+        let mut ib = match Client::new(hw, interrupts, &handles, place) {
+            // `mlx4_en` too outlives a failed `mlx4_ib`, and the owner may want no more.
+            Err(error)
+                if is_ethernet_only && error != ENOMEM && !hw.engine().state.is_stopped() =>
+            {
+                hw.engine()
+                    .card()
+                    .warn(format_args!("going on without an RDMA device"));
+                None
+            }
+            result => Some(result?),
+        };
         #[cfg(ethernet)]
         for (_, port) in types
             .iter()
             .flat_map(|types| types.ports_that_run(crate::hw::vpi::PortType::InfiniBand))
         {
-            ib.show_in(port)?;
+            ib.as_mut().ok_or(ENODEV)?.show_in(port)?;
         }
         Ok(Self {
             ib,

@@ -80,9 +80,13 @@ impl<F: Supervised> Stack<F> {
         // Otherwise the first command would wait on dead firmware.
         state.check_health();
         state.await_quiet();
-        self.clients
+        if let Some(ib) = self
+            .clients
             .as_ref()
-            .inspect(|clients| clients.ib.prepare_removal(place));
+            .and_then(|clients| clients.ib.as_ref())
+        {
+            ib.prepare_removal(place);
+        }
     }
 
     /// Has the ports run what `choices` says. If that changes a type, all clients are made again.

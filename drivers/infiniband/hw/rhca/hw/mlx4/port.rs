@@ -35,6 +35,8 @@ pub(crate) struct Port {
     pub(crate) gids: GidTable,
     /// It changes only while the card has no client.
     pub(super) is_ethernet: Atomic<bool>,
+    /// What its PortInfo said before any client came.
+    capability_mask: Atomic<u32>,
     /// As the last event said.
     pub(super) link_is_up: Atomic<bool>,
 }
@@ -72,6 +74,7 @@ pub(super) fn query_ports(engine: &Arc<Engine>, count: u8) -> Result<KVec<Port>>
             vlans: AddressTable::of_vlans(engine, number, offer.log_vlans)?,
             gids: GidTable::new()?,
             is_ethernet: Atomic::new(false),
+            capability_mask: Atomic::new(0),
             link_is_up: Atomic::new(false),
         };
         ports.push(port, GFP_KERNEL)?;
@@ -117,7 +120,8 @@ impl Mlx4 {
         port.checked_sub(1).filter(|_| self.features.has_counters)
     }
 
-    /// The counter set of the QPs that the verbs put on a port. Those of RoCE follow the defaults.
+    /// The counter set of the QPs that the verbs put on a port. Those of RoCE are numbered after
+    /// the default sets.
     pub(crate) fn verbs_counter(&self, port: u8) -> Option<u8> {
         let default = self.default_counter(port)?;
         let mut ethernet = self.ports().filter(|(_, port)| port.is_ethernet());
@@ -134,20 +138,26 @@ impl Mlx4 {
         Ok(())
     }
 
+    /// Notes a port's own capabilities. A query that fails has been logged, and the port works without them.
+    pub(super) fn read_capability_mask(&self, number: u8, port: &Port) {
+        let info = query_attribute(
+            &self.hca.engine,
+            number,
+            SubnetAttribute::PORT_INFO,
+            number.into(),
+        );
+        let mask = info.map_or(0, |info| PortInfo::decode(&info).capability_mask);
+        port.capability_mask.store(mask, Relaxed);
+    }
+
     /// Gives an InfiniBand port the largest MTU, and as many VLs as its buffers then hold. An Ethernet
     /// port is set up by its netdev.
     pub(super) fn prepare_port(&self, port: u8) -> Result {
-        if self.port(port)?.is_ethernet() {
+        let known = self.port(port)?;
+        if known.is_ethernet() {
             return Ok(());
         }
-        // A query that fails has been logged, and the port works without its answer.
-        let info = query_attribute(
-            &self.hca.engine,
-            port,
-            SubnetAttribute::PORT_INFO,
-            port.into(),
-        );
-        let capability_mask = info.map_or(0, |info| PortInfo::decode(&info).capability_mask);
+        let capability_mask = known.capability_mask.load(Relaxed);
         let set = |vl_cap| {
             let settings = SetPort {
                 set_mtu_cap: true,

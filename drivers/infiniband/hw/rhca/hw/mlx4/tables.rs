@@ -187,6 +187,16 @@ impl GidTable {
     pub(super) fn new() -> Result<Self> {
         KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL).map(Self)
     }
+
+    /// The lowest index that has the same entry as `index`. A VLAN repeats its netdev's link-local GID,
+    /// and `mlx4_ib` gives a QP the first copy.
+    pub(crate) fn first_copy(&self, index: u8) -> u8 {
+        let entries = self.0.lock();
+        let entry = |index: u8| entries.get(usize::from(index));
+        (0..index)
+            .find(|&lower| entry(lower) == entry(index))
+            .unwrap_or(index)
+    }
 }
 
 impl Mlx4 {

@@ -88,7 +88,7 @@ impl SendQueue for Sq {
         let mut control = control.encode();
         SendVlan {
             tag: wqe.priority_tag,
-            insert: false,
+            ..Default::default()
         }
         .encode_into(&mut control);
         hand_over(&self.memory, start, &control, OWNER_WORD)

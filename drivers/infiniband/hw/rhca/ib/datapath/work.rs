@@ -43,19 +43,19 @@ impl<F: DataPath> WorkQueues<F> {
         handle: Arc<QpHandle>,
     ) -> Result<Arc<Self>> {
         let init = try_pin_init!(Self {
-                   send_lock <- new_spinlock_irq!(F::SendState::default()),
-                   recv_lock <- new_spinlock_irq!(()),
-                   sends: Outstanding::new(setup.layout.send)?,
-                   receives: Outstanding::new(setup.layout.recv)?,
-                   sq,
-                   rq,
-                   srq,
-                   memory,
-                   handle,
-                   setup: *setup,
-                   in_error: Atomic::new(false),
-        on_ethernet: Atomic::new(false),
-               });
+            send_lock <- new_spinlock_irq!(F::SendState::default()),
+            recv_lock <- new_spinlock_irq!(()),
+            sends: Outstanding::new(setup.layout.send)?,
+            receives: Outstanding::new(setup.layout.recv)?,
+            sq,
+            rq,
+            srq,
+            memory,
+            handle,
+            setup: *setup,
+            in_error: Atomic::new(false),
+            on_ethernet: Atomic::new(false),
+        });
         Arc::pin_init(init, GFP_KERNEL)
     }
 

@@ -13,6 +13,7 @@ use crate::{
     icm::{query_attribute, IcmFamily},
     prelude::*,
 };
+use kext::netdev::Handle;
 use prm::{
     checked::PortLimits,
     cmd::cap,
@@ -137,8 +138,8 @@ impl PortVerbs for Mlx4 {
         }
     }
 
-    fn ethernet_attributes(&self, port: u8, attr: PortAttr) -> Result<PortAttr> {
-        roce::port_attributes(self, port, attr)
+    fn ethernet_attributes(&self, port: u8, netdev: &Handle) -> Result<PortAttr> {
+        roce::port_attributes(self, port, netdev)
     }
 
     fn ethernet_traffic(&self, port: u8) -> Result<PortCountersExtended> {

@@ -14,6 +14,7 @@ use crate::{
     prelude::*,
 };
 use core::net::Ipv6Addr;
+use kext::netdev::Handle;
 use prm::{
     cmd::Opcode,
     connectx::{self as hw, EthernetSpeed, QpPath},
@@ -25,7 +26,7 @@ use rdma::{
     ah::AhAttr,
     attr::{PortAttr, Speed},
     qp_attr::QpType,
-    roce::{self, EthernetRoute, Framing, Gid, Roce},
+    roce::{self, EthernetRoute, Framing, Gid, Roce, FIRST_SOURCE_PORT, PRIORITY_SHIFT},
 };
 use rhca_uapi::mlx4 as abi;
 
@@ -36,23 +37,23 @@ const WIDTH_4X: u8 = 2;
 const TWO_VLS: u8 = 2;
 /// An SL has the Ethernet priority in its low bits.
 const PRIORITY_MASK: u8 = 7;
-/// A VLAN tag has the priority above the VLAN's id and one more bit.
-const PRIORITY_SHIFT: u32 = 13;
+
 const VLAN_ID_MASK: u16 = 0xfff;
 /// What a datagram segment has for the tag of a packet with none.
 const NO_TAG: u16 = 0xffff;
-/// RoCE v2 spreads its flows over the UDP source ports from here on.
-const FIRST_SOURCE_PORT: u16 = 0xc000;
 
-pub(super) fn port_attributes(hw: &Mlx4, port: u8, of_netdev: PortAttr) -> Result<PortAttr> {
+pub(super) fn port_attributes(hw: &Mlx4, port: u8, netdev: &Handle) -> Result<PortAttr> {
     let hca = hw.hca();
     // An error would make a monitor drop the other cards' readings too.
     let (attr, speed) = match hca.state().is_stopped() {
         true => (PortAttr::disabled(), EthernetSpeed::OTHER),
-        false => (
-            of_netdev,
-            hca.engine.run(&QueryPort { port })?.ethernet_speed,
-        ),
+        false => {
+            let link = hca.engine.run(&QueryPort { port })?;
+            (
+                PortAttr::of_netdev(netdev, link.link_up),
+                link.ethernet_speed,
+            )
+        }
     };
     let (active_width, active_speed) = match speed {
         EthernetSpeed::SPEED_56G => (WIDTH_4X, Speed::FDR),
@@ -165,10 +166,12 @@ pub(super) fn datagram_segment(
     }
 }
 
-/// The source address and the VLAN of a QP's packets, in the port's tables.
+/// The source addresses and the VLAN of a QP's packets, in the port's tables.
 pub(crate) struct PathEntries {
     mac: Held,
     vlan: Option<Held>,
+    /// 0 on a UD QP.
+    gid_index: u8,
 }
 
 /// A connected QP takes both from its GID. A UD QP takes its netdev's address, and each send names a VLAN.
@@ -184,13 +187,19 @@ pub(super) fn path_entries(ports: &Ports<Mlx4>, t: &Transition<'_>) -> Result<Op
     let port = ports.hw.port(t.port)?;
     let vlan = vlan.map(|id| port.vlans.hold(id.into())).transpose()?;
     let mac = port.macs.hold(mac_number(source))?;
-    Ok(Some(PathEntries { mac, vlan }))
+    let global = t.attr.path.and_then(|path| path.grh);
+    let gid_index = global.map_or(0, |route| port.gids.first_copy(route.sgid_index));
+    Ok(Some(PathEntries {
+        mac,
+        vlan,
+        gid_index,
+    }))
 }
 
 /// Turns the InfiniBand form of the primary `path` of a QP on an Ethernet port into the right one.
 pub(super) fn finish_path(path: &mut QpPath, t: &Transition<'_>, entries: Option<&PathEntries>) {
     if let Some(entries) = entries {
-        path.link_type = hw::LINK_ETHERNET;
+        (path.link_type, path.route.gid_index) = (hw::LINK_ETHERNET, entries.gid_index);
         (path.route.grh, path.route.path_bits) = (true, entries.mac.index);
         (path.tagged, path.force_vlan) = (entries.vlan.is_some(), entries.vlan.is_some());
         path.vlan_index = entries.vlan.as_ref().map_or(0, |vlan| vlan.index);

@@ -142,9 +142,7 @@ impl<F: Verbs> Driver for IbDevice<F> {
 
     fn query_port(&self, port: u8) -> Result<PortAttr> {
         match &self.ports.get(port)?.netdev {
-            Some(netdev) => self
-                .hw
-                .ethernet_attributes(port, PortAttr::of_netdev(netdev)),
+            Some(netdev) => self.hw.ethernet_attributes(port, netdev),
             None => self.ports.attributes(port),
         }
     }

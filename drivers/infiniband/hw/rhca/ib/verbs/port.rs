@@ -10,6 +10,7 @@ use crate::{
     icm::PortOps,
     prelude::*,
 };
+use kext::netdev::Handle;
 use prm::{
     checked::PortLimits,
     mad::PortCountersExtended,
@@ -38,9 +39,9 @@ pub(crate) trait PortVerbs: PortOps + PortAgent {
         Protocol::RawEthernet
     }
 
-    /// Adds the link's speed and the card's limits to what a port's netdev says of it.
-    fn ethernet_attributes(&self, _port: u8, attr: PortAttr) -> Result<PortAttr> {
-        Ok(attr)
+    /// The attributes of a port that has a netdev.
+    fn ethernet_attributes(&self, _port: u8, _netdev: &Handle) -> Result<PortAttr> {
+        Err(EOPNOTSUPP)
     }
 
     /// What the QPs on a port that has a netdev have sent and received.

@@ -398,8 +398,13 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result {
         data.map_or(Ok(()), Udata::read_nothing)?;
-        let mut qps = [Some(qp), qp.v2_gsi.as_ref()].into_iter().flatten();
-        qps.try_for_each(|qp| qp.modify(&self.ports, &self.events.flusher, change))
+        let modify = |qp: &Self::Qp| qp.modify(&self.ports, &self.events.flusher, change);
+        match (modify(qp), qp.v2_gsi.as_ref().map(modify)) {
+            (result, None) => result,
+            // Only the one whose send has failed is in that state.
+            (v1, Some(v2)) if change.attr.current_state == Some(QpState::Sqe) => v1.or(v2),
+            (v1, Some(v2)) => v1.and(v2),
+        }
     }
 
     fn query_qp(&self, qp: &Self::Qp) -> Result<QpReport> {
