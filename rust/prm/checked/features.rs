@@ -50,6 +50,16 @@ pub struct Features {
     pub has_roce_v2: bool,
     /// There are two counter sets for each port.
     pub has_counters: bool,
+    /// An Ethernet QP can refuse the multicast frames that its own counter set sent.
+    pub has_source_check: bool,
+    /// Pause frames are counted.
+    pub has_pause_statistics: bool,
+    /// RSS hashes by Toeplitz. Firmware that names no function does.
+    pub has_toeplitz: bool,
+    /// SET_PORT takes an interface's address.
+    pub takes_user_mac: bool,
+    /// See [`connectx::REASSIGNS_MAC`].
+    pub reassigns_mac: bool,
 }
 
 impl Features {
@@ -92,6 +102,11 @@ impl Features {
             // The last set is the sink.
             has_counters: limits.has(cap::COUNTERS)
                 && raw.max_counters > 2 * u32::from(limits.ports),
+            has_source_check: raw.flags2 & connectx::flags2::LOOPBACK_SOURCE_CHECK != 0,
+            has_pause_statistics: raw.flags2 & connectx::flags2::PAUSE_STATISTICS != 0,
+            has_toeplitz: raw.rss_toeplitz || !raw.rss_xor,
+            takes_user_mac: raw.user_mac,
+            reassigns_mac: raw.flags3 & connectx::REASSIGNS_MAC != 0,
             has_sl_to_vl_events: raw.sl_to_vl_event && limits.has(cap::PORT_MANAGEMENT_EVENT),
         })
     }

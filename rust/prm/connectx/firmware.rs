@@ -54,6 +54,8 @@ pub mod flags2 {
 
 /// In [`QueryDevCap::flags3`]: INIT_HCA can turn the recoverable error event on.
 pub const CABLE_EVENTS: u32 = 1 << 7;
+/// In [`QueryDevCap::flags3`]: a MAC address that both ports have stays when one gives it up.
+pub const REASSIGNS_MAC: u32 = 1 << 22;
 
 layout! {
     /// QUERY_FW's reply. A BAR is given as half its number.

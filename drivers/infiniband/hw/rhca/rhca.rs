@@ -8,8 +8,8 @@
 //! # Layers
 //!
 //! A module imports only those that stand before it here, which `make lint` checks: [`prelude`],
-//! [`params`], [`util`], [`pci`], [`cmd`], [`queue`], [`icm`], [`hw`], [`ib`], [`debugfs`],
-//! [`supervisor`].
+//! [`params`], [`util`], [`pci`], [`cmd`], [`queue`], [`icm`], [`hw`], [`ib`] and `en`, of which
+//! neither imports the other, [`debugfs`], [`supervisor`].
 //!
 //! # Teardown
 //!
@@ -20,7 +20,8 @@
 //! # Lock order
 //!
 //! 0. The PCI device's lock; devlink's lock, or a sysfs file of a port's type; the supervisor's mutex;
-//!    the watchdog's mutex, or RTNL and then the core's GID table. No verb takes them.
+//!    the watchdog's mutex, or RTNL and then the core's GID table or the mutex of a netdev's port.
+//!    No verb takes them.
 //! 1. The mutex of a verbs object, a port's cache, the multicast table, a context or a record pool.
 //! 2. The mutex of a pool, a context table, or a port's table of addresses.
 //! 3. The mutex for stopping the card; the engine's mutex for posting.
@@ -32,6 +33,8 @@
 
 mod cmd;
 mod debugfs;
+#[cfg(ethernet)]
+mod en;
 mod hw;
 mod ib;
 mod icm;
@@ -129,7 +132,16 @@ const OVERRIDE_ONLY_IDS: &[(Vendor, u16, Model)] = &[
 impl Supervised for Mthca<Tavor> {}
 impl Supervised for Mthca<MemFree> {}
 impl Supervised for Mlx5 {}
-impl Supervised for Mlx4 {}
+impl Supervised for Mlx4 {
+    #[cfg(ethernet)]
+    fn start_netdevs(
+        hw: &kernel::sync::Arc<Self>,
+        interrupts: &Self::Interrupts,
+        devlink_port: impl Fn(u8) -> Option<net::devlink::Port>,
+    ) -> Result<en::Netdevs> {
+        en::Netdevs::start(hw, interrupts.owners(), devlink_port)
+    }
+}
 
 /// Starts any card that the module can drive. `driver_override` gives a PCI driver devices that are
 /// not in its own table.

@@ -5,6 +5,8 @@
 pub(crate) mod commands;
 mod cq;
 mod eq;
+#[cfg(ethernet)]
+pub(crate) mod ethernet;
 mod function;
 pub(crate) mod mr;
 pub(crate) mod port;

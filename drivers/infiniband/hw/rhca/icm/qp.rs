@@ -145,7 +145,7 @@ impl<F: QpOps, B> Qp<F, B> {
         &self,
         opcode: Opcode,
         options: QpOptions,
-        context: F::QpContext,
+        context: impl Layout,
         notify_drained: bool,
     ) -> Result {
         self.engine().run(&ModifyQp {

@@ -3,6 +3,8 @@
 //! The clients of a running card: the netdevs of its Ethernet ports, and its InfiniBand device.
 
 use super::controls::PortTypes;
+#[cfg(ethernet)]
+use crate::{en::Netdevs, hw::vpi::PortType};
 use crate::{
     hw::{vpi::MAX_PORTS, Family},
     ib::{Client, IbFamily},
@@ -11,7 +13,17 @@ use crate::{
 use rdma::name::Place;
 
 /// A family, with its clients.
-pub(crate) trait Supervised: IbFamily {}
+pub(crate) trait Supervised: IbFamily {
+    /// Makes the netdevs of a card's Ethernet ports. `devlink_port` finds a port by its number.
+    #[cfg(ethernet)]
+    fn start_netdevs(
+        _: &Arc<Self>,
+        _: &Self::Interrupts,
+        _devlink_port: impl Fn(u8) -> Option<net::devlink::Port>,
+    ) -> Result<Netdevs> {
+        Ok(Netdevs::default())
+    }
+}
 
 /// Checks, when it is dropped, that the clients have given all their objects back.
 struct Census<F: Family> {
@@ -36,6 +48,8 @@ pub(super) struct Clients<F: Supervised> {
     // In teardown order. The InfiniBand device holds the netdevs of its RoCE ports.
     /// `None` if the card has only Ethernet ports, and its firmware refused what the device needs.
     pub(super) ib: Option<Client<F>>,
+    #[cfg(ethernet)]
+    _netdevs: Netdevs,
     _census: Census<F>,
 }
 
@@ -50,6 +64,14 @@ impl<F: Supervised> Clients<F> {
             own_objects: hw.objects(),
             hw: hw.clone(),
         };
+        #[cfg(ethernet)]
+        let netdevs = F::start_netdevs(hw, interrupts, |number| {
+            let mut ports = types?.ports_that_run(PortType::Ethernet);
+            ports.find_map(|(nth, port)| (nth == number).then(|| port.clone()))
+        })?;
+        #[cfg(ethernet)]
+        let handles: [_; MAX_PORTS] = core::array::from_fn(|nth| netdevs.handle(nth as u8 + 1));
+        #[cfg(not(ethernet))]
         let handles = [const { None::<kext::netdev::Handle> }; MAX_PORTS];
         let is_ethernet_only = handles.iter().filter(|handle| handle.is_some()).count()
             == hw.vpi().map_or(MAX_PORTS, |vpi| vpi.type_files().len());
@@ -69,12 +91,14 @@ impl<F: Supervised> Clients<F> {
         #[cfg(ethernet)]
         for (_, port) in types
             .iter()
-            .flat_map(|types| types.ports_that_run(crate::hw::vpi::PortType::InfiniBand))
+            .flat_map(|types| types.ports_that_run(PortType::InfiniBand))
         {
             ib.as_mut().ok_or(ENODEV)?.show_in(port)?;
         }
         Ok(Self {
             ib,
+            #[cfg(ethernet)]
+            _netdevs: netdevs,
             _census: census,
         })
     }

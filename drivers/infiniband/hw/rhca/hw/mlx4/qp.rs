@@ -8,7 +8,32 @@ use crate::{
     prelude::*,
     queue::{CountedRq, QpLayout},
 };
-use prm::connectx::QpContext;
+use prm::connectx::{QpContext, QpPath};
+
+/// The low bits of every schedule queue's number.
+const DEFAULT_SCHED_LOW: u8 = 3;
+/// With counters off, this index selects no counter.
+pub(crate) const NO_COUNTER: u8 = 0xff;
+/// RoCE v2 spreads its flows over the UDP source ports from here on.
+const FIRST_SOURCE_PORT: u16 = 0xc000;
+
+/// A path that has only the schedule queue of `port` and `sl`. Nothing else says which port it uses.
+pub(crate) fn scheduled(port: u8, sl: u8) -> QpPath {
+    QpPath {
+        sched_high: true,
+        port_index: port == 2,
+        sl,
+        sched_low: DEFAULT_SCHED_LOW,
+        ..Default::default()
+    }
+}
+
+/// The UDP source port of a QP's packets. Both ends of a connection get the same.
+pub(crate) fn roce_source_port(qpn: u32, dest_qpn: u32) -> u16 {
+    let fold = |qpn: u32| (qpn ^ (qpn >> u16::BITS)) as u16;
+    let peer = if dest_qpn == qpn { 0 } else { fold(dest_qpn) };
+    FIRST_SOURCE_PORT | (fold(qpn) ^ peer)
+}
 
 /// What a QP's context says of its memory.
 pub(crate) struct QpMemory {

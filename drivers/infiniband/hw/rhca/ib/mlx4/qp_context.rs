@@ -4,7 +4,10 @@
 
 use super::roce::{self, PathEntries};
 use crate::{
-    hw::mlx4::{Mlx4, QpMemory, MAX_MTU},
+    hw::mlx4::{
+        qp::{roce_source_port, scheduled, NO_COUNTER},
+        Mlx4, QpMemory, MAX_MTU,
+    },
     ib::{
         ports::Ports,
         qp_state::{reported_attributes, Transition},
@@ -31,23 +34,8 @@ const LOG_MAX_MAD: u8 = 11;
 const LOG_MAX_DATAGRAM: u8 = 13;
 /// The requester asks for an ACK at least every 2^8 packets.
 const LOG_ACK_FREQUENCY: u8 = 8;
-/// The low bits of every schedule queue's number.
-const DEFAULT_SCHED_LOW: u8 = 3;
 /// What QP0's schedule queue has in place of an SL.
 const QP0_SCHED_SL: u8 = 0xf;
-/// With counters off, this index selects no counter.
-const NO_COUNTER: u8 = 0xff;
-
-/// A path that has only the schedule queue of `port` and `sl`. Nothing else says which port it uses.
-fn scheduled(port: u8, sl: u8) -> QpPath {
-    QpPath {
-        sched_high: true,
-        port_index: port == 2,
-        sl,
-        sched_low: DEFAULT_SCHED_LOW,
-        ..Default::default()
-    }
-}
 
 /// Whether the transition moves a drained QP to another port.
 fn changes_port(t: &Transition<'_>) -> bool {
@@ -154,7 +142,7 @@ impl QpContextVerbs for Mlx4 {
             match t.opcode {
                 Opcode::INIT2RTR_QP => context.roce_mode = roce::mode(t),
                 Opcode::RTR2RTS_QP if ports.hw.features.has_roce_v2 => {
-                    context.roce_entropy = roce::source_port(setup.qpn, t.dest_qpn);
+                    context.roce_entropy = roce_source_port(setup.qpn, t.dest_qpn);
                 }
                 _ => {}
             }

@@ -229,10 +229,3 @@ pub(super) fn mode(t: &Transition<'_>) -> u8 {
         0
     }
 }
-
-/// The UDP source port of a QP's packets. Both ends of a connection get the same.
-pub(super) fn source_port(qpn: u32, dest_qpn: u32) -> u16 {
-    let fold = |qpn: u32| (qpn ^ (qpn >> u16::BITS)) as u16;
-    let peer = if dest_qpn == qpn { 0 } else { fold(dest_qpn) };
-    FIRST_SOURCE_PORT | (fold(qpn) ^ peer)
-}

@@ -1,0 +1,467 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A transmit queue: the frames that the card has, their DMA mappings, and the queue's flow control.
+//!
+//! A card's ring is counted in *units*, of which a frame takes one or more. The stack's lock for the
+//! queue makes the sender the only producer, and NAPI makes the poll the only consumer, so the two
+//! need no lock between them.
+
+mod frame;
+mod ring;
+
+pub use frame::Frame;
+pub use ring::Shape;
+
+use crate::{
+    bindings,
+    device::{Driver, Locked, Private},
+    napi::{Interrupt, Napi, Progress, Trigger},
+    raw_device,
+};
+use core::cell::UnsafeCell;
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Release},
+        Arc,
+    },
+};
+use kext::pci::Function;
+use ring::{Ring, Slot};
+
+/// The most pieces that a frame can have: its head and its fragments.
+pub const MAX_PIECES: u32 = bindings::MAX_SKB_FRAGS + 1;
+
+/// Mapped bytes of a frame: a DMA `address`, and a `len` that is not 0.
+pub type Piece = bindings::rust_net_piece;
+
+/// A frame that is being described to the card.
+pub struct Mapped<'a> {
+    ring: &'a Ring,
+    /// The counter of its first unit.
+    start: u32,
+    count: u32,
+}
+
+impl Mapped<'_> {
+    /// The counter of its first unit.
+    #[inline]
+    pub fn start(&self) -> u32 {
+        self.start
+    }
+
+    /// Its pieces.
+    #[inline(always)]
+    pub fn pieces(&self) -> impl DoubleEndedIterator<Item = Piece> + ExactSizeIterator + '_ {
+        // SAFETY: The producer, which lends `self`, owns these pieces.
+        (0..self.count).map(|nth| unsafe { *self.ring.piece(self.start, nth) })
+    }
+}
+
+/// What is left to do for a frame that has been queued.
+pub struct Queued<D> {
+    /// What describing it gave.
+    pub description: D,
+    /// The batch ends with it, so the doorbell must be rung.
+    pub ends_batch: bool,
+    /// It has filled the queue.
+    pub is_full: bool,
+}
+
+/// The end of a queue at which frames are added.
+///
+/// # Invariants
+///
+/// It is the only producer of `ring`, whose head is `head`, and whose tail has at least reached
+/// `tail`. `queue` is valid.
+struct Producer {
+    ring: Arc<Ring>,
+    queue: *mut bindings::netdev_queue,
+    head: u32,
+    tail: u32,
+}
+
+impl Producer {
+    #[inline(always)]
+    fn has_room(&mut self, head: u32) -> bool {
+        self.ring.has_room(head, self.tail) || {
+            self.tail = self.ring.tail.0.load(Acquire);
+            self.ring.has_room(head, self.tail)
+        }
+    }
+
+    /// Stops the queue, unless the consumer has made room and may have missed the stop.
+    #[cold]
+    fn pause(&mut self) {
+        // SAFETY: By the type invariant.
+        unsafe { bindings::netif_tx_stop_queue(self.queue) };
+        if self.has_room(self.head) {
+            // SAFETY: By the type invariant.
+            unsafe { bindings::netif_tx_wake_queue(self.queue) };
+        }
+    }
+}
+
+/// Room for one frame in a queue.
+///
+/// # Invariants
+///
+/// The producer's ring has room for `max_cost` units.
+pub struct Room<'a>(&'a mut Producer);
+
+impl Room<'_> {
+    /// Queues `frame`. It is `mapped` but for the headers of TSO, or not at all. `describe` writes
+    /// all of its descriptor but what gives that to the card, and returns its units. If the queue
+    /// `has_stamps` and the frame asks for one, it is reported with the completion.
+    #[inline(always)]
+    pub fn queue<D>(
+        self,
+        frame: Frame,
+        (mapped, has_stamps): (bool, bool),
+        describe: impl FnOnce(&Frame, &Mapped<'_>) -> Result<(u32, D)>,
+    ) -> Result<Queued<D>> {
+        let producer = self.0;
+        let (ring, start, facts) = (&*producer.ring, producer.head, &frame.facts);
+        let card = raw_device(ring.function.device());
+        let parts = (u32::from(facts.fragments) + 1).min(MAX_PIECES) * u32::from(mapped);
+        let mut count = 0;
+        let is_mapped = (0..parts).all(|nth| {
+            let piece = ring.piece(start, count);
+            // SAFETY: The frame has this part, and its headers lie in its head. By the type invariant
+            // `MAX_PIECES` pieces from `start` on are the producer's.
+            unsafe {
+                let ok = bindings::skb_map_piece(card, frame.skb, nth, facts.header_len, piece);
+                count += u32::from(ok && (*piece).len != 0);
+                ok
+            }
+        });
+        let fits = |&(cost, _): &(u32, D)| {
+            (1..=ring.shape.max_cost).contains(&cost) && count <= cost * ring.shape.pieces_per_unit
+        };
+        let described = match is_mapped {
+            true => describe(&frame, &Mapped { ring, start, count }).ok(),
+            false => None,
+        };
+        let Some((cost, description)) = described.filter(fits) else {
+            // SAFETY: They were mapped above.
+            unsafe { ring.unmap(start, count) };
+            return Err(EIO);
+        };
+
+        let slot = Slot {
+            skb: frame.skb,
+            bytes: frame.on_wire().1,
+            cost: cost as u16,
+            pieces: count as u8,
+            is_stamped: has_stamps && facts.wants_timestamp,
+        };
+        core::mem::forget(frame);
+        // SAFETY: The unit is the producer's.
+        unsafe { ring.slot(start).write(slot) };
+        let (head, queue) = (start.wrapping_add(cost), producer.queue);
+        let is_full = !producer.has_room(head);
+        // SAFETY: The queue is locked, and the consumer cannot free the frame before the store below.
+        let ends_batch = unsafe {
+            bindings::netdev_tx_sent_skb(queue, slot.skb, slot.bytes, slot.is_stamped, is_full)
+        };
+        producer.head = head;
+        producer.ring.head.0.store(head, Release);
+        if is_full {
+            producer.pause();
+        }
+        Ok(Queued {
+            description,
+            ends_batch,
+            is_full,
+        })
+    }
+}
+
+/// Writes the descriptors of one transmit queue. Neither method may sleep.
+pub trait Sender: Send + 'static {
+    /// Queues `frame` in `room` and gives it to the card, or drops it.
+    fn send(&mut self, room: Room<'_>, frame: Frame);
+
+    /// A frame has been dropped before it came to [`Self::send`]. It may have ended a batch.
+    fn dropped(&mut self);
+}
+
+/// The place of a queue's sender. The stack's lock for the queue protects it.
+pub(crate) struct Seat<S>(UnsafeCell<Option<KBox<(Producer, S)>>>);
+
+impl<S> Seat<S> {
+    pub(crate) fn empty() -> Self {
+        Self(UnsafeCell::new(None))
+    }
+}
+
+/// Does the work of `ndo_start_xmit`.
+///
+/// # Safety
+///
+/// The arguments are that callback's, and `seats` are the device's.
+#[inline(always)]
+pub(crate) unsafe fn transmit<S: Sender>(
+    seats: &[Seat<S>],
+    device: *mut bindings::net_device,
+    skb: *mut bindings::sk_buff,
+) -> bindings::netdev_tx_t {
+    let facts = Default::default();
+    let mut frame = Frame { skb, facts };
+    // SAFETY: By the safety requirement. A seat is found only if we hold its queue's lock.
+    let seat = unsafe {
+        let index = usize::try_from(bindings::skb_locked_queue(skb, device)).ok();
+        index.and_then(|index| (*seats.get(index)?.0.get()).as_deref_mut())
+    };
+    let Some((producer, sender)) = seat else {
+        return bindings::NETDEV_TX_OK;
+    };
+    // The consumer can wake a queue just after it has become full again.
+    if !producer.has_room(producer.head) {
+        producer.pause();
+        core::mem::forget(frame);
+        return bindings::NETDEV_TX_BUSY;
+    }
+    // SAFETY: The frame is valid.
+    match unsafe { bindings::skb_describe(skb, &mut frame.facts) } {
+        // INVARIANT: The room has just been checked.
+        true => sender.send(Room(producer), frame),
+        false => sender.dropped(),
+    }
+    bindings::NETDEV_TX_OK
+}
+
+/// A transmit queue during its poll.
+///
+/// # Invariants
+///
+/// It is the only consumer of `ring`. That has frames from `tail` up to at least `head`.
+pub struct Completions<'a> {
+    ring: &'a Ring,
+    tail: u32,
+    head: u32,
+    budget: u32,
+    frames: u32,
+    bytes: u32,
+}
+
+impl Completions<'_> {
+    /// Frees the frames up to the one at `unit`, of which only the place in the ring counts. `time`
+    /// gives the nanoseconds for a frame that was to be stamped, and `freed` gets each frame's first
+    /// unit and its cost. Fails if the card has no such unit.
+    #[inline(always)]
+    pub fn complete(
+        &mut self,
+        unit: u32,
+        time: impl Fn() -> Option<u64>,
+        mut freed: impl FnMut(u32, u32),
+    ) -> Result {
+        let (ring, first) = (self.ring, self.tail);
+        let distance = unit.wrapping_sub(first) & (ring.shape.units - 1);
+        if distance >= self.head.wrapping_sub(first) {
+            self.head = ring.head.0.load(Acquire);
+            if distance >= self.head.wrapping_sub(first) {
+                return Err(EIO);
+            }
+        }
+        while self.tail.wrapping_sub(first) <= distance {
+            // SAFETY: A frame starts at `tail`, which lies before `head`, and is given up here. A
+            // budget says that this is a poll in softirq context.
+            let slot = unsafe {
+                let slot = *ring.slot(self.tail);
+                if let Some(nanoseconds) = slot.is_stamped.then(&time).flatten() {
+                    bindings::skb_report_timestamp(slot.skb, nanoseconds);
+                }
+                ring.unmap(self.tail, slot.pieces.into());
+                bindings::napi_consume_skb(slot.skb, self.budget as c_int);
+                slot
+            };
+            freed(self.tail, slot.cost.into());
+            self.tail = self.tail.wrapping_add(slot.cost.into());
+            self.frames += 1;
+            self.bytes = self.bytes.wrapping_add(slot.bytes);
+        }
+        Ok(())
+    }
+}
+
+/// Reads the completions of one transmit queue.
+pub trait Reaper: Send + 'static {
+    /// Deals with a batch of completions. The units are used again only after it has returned. It
+    /// must not sleep.
+    fn poll(&mut self, completions: &mut Completions<'_>) -> Progress;
+}
+
+/// A transmit queue. Dropping it hands its frames to [`Function::dispose`], so the card must have
+/// given them up or have been stopped.
+///
+/// # Invariants
+///
+/// `napi` has a device of a `Registration<T>`, which has the queue `index`. While `is_seated`, that
+/// queue's seat has the producer of `ring`.
+pub struct Queue<T: Driver> {
+    napi: Napi,
+    ring: Arc<Ring>,
+    index: u16,
+    is_seated: bool,
+    is_used: bool,
+    _driver: core::marker::PhantomData<fn(T)>,
+}
+
+impl<T: Driver> Queue<T> {
+    /// Makes queue `index`, and chooses the CPU that sends on it.
+    pub fn new(
+        device: &Locked<T>,
+        function: &Arc<Function>,
+        index: u16,
+        shape: Shape,
+    ) -> Result<Self> {
+        // SAFETY: By the invariant of `Locked`.
+        if usize::from(index) >= unsafe { Private::<T>::of(device.as_raw()) }.senders.len() {
+            return Err(EINVAL);
+        }
+        // SAFETY: The device has this queue.
+        unsafe { bindings::netif_spread_queue(device.as_raw(), index) };
+        Ok(Self {
+            ring: Arc::new(Ring::new(function, shape)?, GFP_KERNEL)?,
+            napi: Napi::new(device, false)?,
+            index,
+            is_seated: false,
+            is_used: false,
+            _driver: core::marker::PhantomData,
+        })
+    }
+
+    /// What the queue's interrupt must fire.
+    pub fn trigger(&self) -> Arc<Trigger> {
+        self.napi.trigger.clone()
+    }
+
+    fn as_raw(&self) -> *mut bindings::netdev_queue {
+        // SAFETY: By the type invariant.
+        unsafe {
+            bindings::netdev_get_tx_queue(self.napi.device.as_ptr().cast(), self.index.into())
+        }
+    }
+
+    /// Runs `change` on the queue's seat, under its lock.
+    fn with_seat<R>(
+        &self,
+        change: impl FnOnce(&mut Option<KBox<(Producer, T::Sender)>>) -> R,
+    ) -> R {
+        // SAFETY: By the type invariant, the device has this queue and a seat for it. We hold a
+        // handle, and the lock while the seat is used.
+        unsafe {
+            let seats = &Private::<T>::of(self.napi.device.as_ptr().cast()).senders;
+            bindings::netif_tx_lock_queue(self.as_raw());
+            let result = change(&mut *seats.get_unchecked(usize::from(self.index)).0.get());
+            bindings::netif_tx_unlock_queue(self.as_raw());
+            result
+        }
+    }
+
+    /// Lets the stack send. A queue can be started once.
+    pub fn start(
+        &mut self,
+        sender: T::Sender,
+        mut reaper: impl Reaper,
+        interrupt: impl Interrupt,
+    ) -> Result {
+        if core::mem::replace(&mut self.is_used, true) {
+            return Err(EINVAL);
+        }
+        let (ring, queue) = (self.ring.clone(), self.as_raw());
+        let mut consumer = Consumer {
+            ring: ring.clone(),
+            queue,
+            tail: 0,
+        };
+        let poll = move |_, budget| consumer.poll(&mut reaper, budget);
+        let (poll, interrupt) = (
+            KBox::new(poll, GFP_KERNEL)?,
+            KBox::new(interrupt, GFP_KERNEL)?,
+        );
+        let producer = Producer {
+            ring,
+            queue,
+            head: 0,
+            tail: 0,
+        };
+        let mut new = Some(KBox::new((producer, sender), GFP_KERNEL)?);
+        self.with_seat(|seat| *seat = seat.take().or_else(|| new.take()));
+        self.is_seated = new.is_none();
+        if !self.is_seated {
+            return Err(EBUSY);
+        }
+        self.napi.start(poll, interrupt);
+        // SAFETY: The queue is valid.
+        unsafe { bindings::netif_tx_wake_queue(queue) };
+        Ok(())
+    }
+
+    /// Ends sending and polling, and keeps the frames.
+    pub fn stop(&mut self) {
+        self.is_used = true;
+        self.napi.stop();
+        if core::mem::take(&mut self.is_seated) {
+            let _sender = self.with_seat(|seat| {
+                // SAFETY: The queue is valid and locked, and no poll counts completions any more.
+                unsafe {
+                    bindings::netif_tx_stop_queue(self.as_raw());
+                    bindings::netdev_tx_reset_queue(self.as_raw());
+                }
+                seat.take()
+            });
+        }
+    }
+}
+
+impl<T: Driver> Drop for Queue<T> {
+    fn drop(&mut self) {
+        self.stop();
+        self.ring.function.dispose(self.ring.clone());
+    }
+}
+
+/// The end of a queue at which frames are freed.
+///
+/// # Invariants
+///
+/// It is the only consumer of `ring`, whose tail is `tail`. `queue` is valid.
+struct Consumer {
+    ring: Arc<Ring>,
+    queue: *mut bindings::netdev_queue,
+    tail: u32,
+}
+
+// SAFETY: A device's queue can be used from any thread.
+unsafe impl Send for Consumer {}
+
+impl Consumer {
+    #[inline(always)]
+    fn poll(&mut self, reaper: &mut impl Reaper, budget: u32) -> Progress {
+        let ring = &*self.ring;
+        let mut done = Completions {
+            ring,
+            tail: self.tail,
+            head: self.tail,
+            budget,
+            frames: 0,
+            bytes: 0,
+        };
+        let progress = reaper.poll(&mut done);
+        if done.frames > 0 {
+            self.tail = done.tail;
+            ring.tail.0.store(done.tail, Release);
+            // SAFETY: The queue is valid, and these bytes were counted when they were sent.
+            unsafe {
+                if bindings::netdev_tx_completed(self.queue, done.frames, done.bytes)
+                    && ring.has_room(ring.head.0.load(Acquire), done.tail)
+                {
+                    bindings::netif_tx_wake_queue(self.queue);
+                }
+            }
+        }
+        progress
+    }
+}
