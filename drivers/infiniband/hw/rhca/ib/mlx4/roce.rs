@@ -26,7 +26,7 @@ use rdma::{
     ah::AhAttr,
     attr::{PortAttr, Speed},
     qp_attr::QpType,
-    roce::{self, EthernetRoute, Framing, Gid, Roce, FIRST_SOURCE_PORT, PRIORITY_SHIFT},
+    roce::{self, EthernetRoute, Framing, Gid, Roce, PRIORITY_SHIFT},
 };
 use rhca_uapi::mlx4 as abi;
 

@@ -131,7 +131,12 @@ impl Blocks {
         };
         let (mut control, offset) = (control.encode(), self.at(start, 0));
         if let Some(tag) = offloads.tag {
-            SendVlan { tag, insert: true }.encode_into(&mut control);
+            let vlan = SendVlan {
+                tag,
+                insert: true,
+                ..Default::default()
+            };
+            vlan.encode_into(&mut control);
         }
         let [a, b, c, d, rest @ ..] = control;
         self.memory.write(offset + WORD, &rest)?;
