@@ -66,7 +66,7 @@ pub fn find(card: &Card) -> Result<[Driver; 2]> {
     if let Ok(aliases) = child::run(&["modinfo", "--field", "alias", MODULE]) {
         ensure!(
             drives(&aliases, &card.read("modalias")),
-            "{MODULE} does not drive device {}; it is for the InfiniBand models of InfiniHost and ConnectX-1 to -5",
+            "{MODULE} does not drive device {}; it is for InfiniHost and ConnectX-1 to -5",
             card.read("device")
         );
     }
@@ -131,6 +131,6 @@ mod tests {
         assert!(["1003", "1013", "1015", "1017", "1019"]
             .into_iter()
             .all(drives));
-        assert!(!["1014", "101B", "6750"].into_iter().any(drives));
+        assert!(!["1014", "101B", "1004"].into_iter().any(drives));
     }
 }
