@@ -30,6 +30,14 @@ module! {
             default: false,
             description: "Post on QP0 and QP1, which needs no subnet manager, and on no other QP",
         },
+        gid_index: u8 {
+            default: 0,
+            description: "The index of the port's GID to use",
+        },
+        mac: u64 {
+            default: 0,
+            description: "The port's MAC address, if it is a RoCE port",
+        },
         edges: u16 {
             default: 0,
             description: "Check the edge cases instead, on the device that has this LID",
@@ -254,7 +262,8 @@ fn datagrams(domain: &Domain, cqs: &[Cq<'_>; 2]) -> Result {
         let pair = Pair::new(domain, cqs, c::IB_QPT_UD, None, |_| {})?;
         pair.sends(|request| request.to(&ah, pair.receiver.number(), QKEY))?;
     }
-    if !domain.has_lso() {
+    // Those offloads are for IPoIB.
+    if !domain.has_lso() || roce_mac().is_some() {
         return Ok(());
     }
     let ah = Ah::new(domain, domain.pd(), NOWHERE, false)?;
@@ -303,6 +312,13 @@ fn ordinary(domain: &Domain) -> Result {
     datagrams(domain, &cqs)
 }
 
+/// The port's MAC address, if it is a RoCE port.
+fn roce_mac() -> Option<[u8; 6]> {
+    let mac = module_parameters::mac.value();
+    let [_, _, bytes @ ..] = mac.to_be_bytes();
+    (mac != 0).then_some(bytes)
+}
+
 /// The headers of these packets are the driver's work.
 fn special(domain: &Domain) -> Result {
     let gather = [
@@ -315,6 +331,10 @@ fn special(domain: &Domain) -> Result {
         (c::IB_QPT_GSI, 1, NOWHERE, false),
         (c::IB_QPT_GSI, 0x12_3456, NOWHERE, true),
     ] {
+        // RoCE has no QP0.
+        if kind == c::IB_QPT_SMI && roce_mac().is_some() {
+            continue;
+        }
         let agent = MadAgent::new(domain, kind)?;
         let ah = Ah::new(domain, agent.pd(), lid, global)?;
         let gather = gather.map(|entry| c::ib_sge {

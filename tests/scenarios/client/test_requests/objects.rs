@@ -143,7 +143,8 @@ impl Domain {
         (self.address + offset, unsafe { (*self.region).rkey })
     }
 
-    /// A path with no field left at 0.
+    /// A path with no field left at 0. On RoCE it is always global, and leads to the port itself for
+    /// the port's own LID, which is 0.
     fn path(&self, dlid: u16, global: bool) -> Result<c::rdma_ah_attr> {
         // SAFETY: By the invariants, and zeros are valid attributes.
         unsafe {
@@ -155,11 +156,19 @@ impl Domain {
                 ..zeroed()
             };
             path.__bindgen_anon_1.ib.dlid = dlid;
-            if global {
+            let roce_mac = crate::roce_mac();
+            if let Some(mut dmac) = roce_mac {
+                dmac[4] ^= dlid as u8;
+                path.type_ = c::RDMA_AH_ATTR_TYPE_ROCE;
+                path.__bindgen_anon_1.roce.dmac = dmac;
+            }
+            if global || roce_mac.is_some() {
                 path.ah_flags = c::IB_AH_GRH as u8;
                 let route = &mut path.grh;
                 (route.flow_label, route.hop_limit, route.traffic_class) = (0xa_bcde, 0x21, 0x43);
-                to_result(c::rdma_query_gid(self.device, PORT, 0, &mut route.dgid))?;
+                route.sgid_index = crate::module_parameters::gid_index.value();
+                let index = route.sgid_index.into();
+                to_result(c::rdma_query_gid(self.device, PORT, index, &mut route.dgid))?;
             }
             Ok(path)
         }

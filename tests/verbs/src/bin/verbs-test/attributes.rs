@@ -68,8 +68,10 @@ fn moves(kind: ibv_qp_type) -> [Move; 8] {
     ]
 }
 
-fn random_path(port_num: u8) -> ibv_ah_attr {
-    ibv_ah_attr {
+/// On RoCE, the destination is the port's own address with bit 7 flipped. Unless that is link-local,
+/// the kernel must know its MAC address.
+fn random_path(end: &End, port_num: u8) -> ibv_ah_attr {
+    let mut path = ibv_ah_attr {
         grh: ibv_global_route {
             dgid: ibv_gid {
                 raw: fastrand::u128(..).to_be_bytes(),
@@ -89,7 +91,14 @@ fn random_path(port_num: u8) -> ibv_ah_attr {
         },
         is_global: fastrand::bool().into(),
         port_num,
+    };
+    if end.is_roce() {
+        path.grh.dgid.raw = (u128::from_be_bytes(end.gid) ^ 0x80).to_be_bytes();
+        (path.grh.sgid_index, path.is_global) = (end.gid_index, 1);
+        // It becomes a priority, of which Ethernet has eight.
+        path.sl %= 8;
     }
+    path
 }
 
 /// A valid value for each attribute of a QP on `port_num`, of a card with `ports`.
@@ -103,8 +112,8 @@ fn random_attributes(end: &End, port_num: u8, ports: u8) -> ibv_qp_attr {
         sq_psn: fastrand::u32(..1 << 24),
         dest_qp_num: fastrand::u32(..1 << 24),
         qp_access_flags: fastrand::u32(..) & REMOTE_ACCESS,
-        ah_attr: random_path(port_num),
-        alt_ah_attr: random_path(alt_port_num),
+        ah_attr: random_path(end, port_num),
+        alt_ah_attr: random_path(end, alt_port_num),
         pkey_index: fastrand::u16(..end.port.pkey_tbl_len),
         alt_pkey_index: fastrand::u16(..end.port.pkey_tbl_len),
         en_sqd_async_notify: 1,
@@ -124,13 +133,19 @@ fn random_attributes(end: &End, port_num: u8, ports: u8) -> ibv_qp_attr {
 /// Takes `qp` from Reset to RTS and back: with no optional attribute, with all, and with each alone.
 fn tour(end: &End, kind: ibv_qp_type, qp: &Qp) -> Result<()> {
     let device = end.context.attributes()?.orig_attr;
-    let (ports, drains) = (device.phys_port_cnt, !MLX5.contains(&device.vendor_part_id));
+    let drains = !MLX5.contains(&device.vendor_part_id);
+    // The core allows RoCE no alternate path.
+    let (ports, banned) = match end.is_roce() {
+        true => (1, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE),
+        false => (device.phys_port_cnt, 0),
+    };
     for (round, port) in [1, ports, 1, ports].into_iter().enumerate() {
         let mut state = IBV_QPS_RESET;
         for Move(next, required, optional) in moves(kind) {
             if next == IBV_QPS_SQD && !drains {
                 break;
             }
+            let optional = optional & !banned;
             let each = (0..u32::BITS).map(|bit| optional & (1 << bit));
             let choices = match round {
                 0 => vec![0],
@@ -187,7 +202,7 @@ fn has_xrc(end: &End) -> Result<bool> {
 
 /// Every transition of every type of QP.
 pub fn every_attribute(options: &Options) -> Result<()> {
-    let end = End::open(&options.device)?;
+    let end = End::open(options)?;
     let cqs = [&end.cq, &Cq::new(&end.context, 100)?];
     let srq = Srq::new(&end.pd, 20, 2)?;
     for (kind, srq, signal_all) in [
@@ -215,7 +230,7 @@ pub fn every_attribute(options: &Options) -> Result<()> {
 
 /// Regions with each set of rights, SRQs of several shapes, and a group that grows and shrinks.
 pub fn every_object(options: &Options) -> Result<()> {
-    let end = End::open(&options.device)?;
+    let end = End::open(options)?;
     for access in 0..IBV_ACCESS_MW_BIND << 1 {
         let writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         if access & IBV_ACCESS_LOCAL_WRITE != 0 || !writes {

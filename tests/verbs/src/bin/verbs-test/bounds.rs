@@ -89,7 +89,7 @@ fn shared_queue(end: &End) -> Result<()> {
 }
 
 pub fn attributes(options: &Options) -> Result<()> {
-    let end = End::open(&options.device)?;
+    let end = End::open(options)?;
     let last = end.context.attributes()?.orig_attr.phys_port_cnt;
     for (here, there) in [(PORT, last), (last, PORT)] {
         queue_pair(&end, here, there).with_context(|| format!("ports {here} and {there}"))?;

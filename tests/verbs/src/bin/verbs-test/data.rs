@@ -220,13 +220,23 @@ pub fn unreliable(options: &Options) -> Result<()> {
     connected(options, IBV_QPT_UC)
 }
 
+/// A GRH ends with the two GIDs. For RoCE v2 over IPv4, its last 20 bytes are the IP header instead.
+fn check_addresses(grh: &[u8], gids: [[u8; 16]; 2]) -> Result<()> {
+    let ipv4 = gids.map(|gid| std::net::Ipv6Addr::from(gid).to_ipv4_mapped());
+    let is_ipv4 = grh[20] == 0x45;
+    match ipv4 {
+        [Some(from), Some(to)] if is_ipv4 => {
+            same!(grh[32..], [from.octets(), to.octets()].concat())
+        }
+        _ => same!(grh[8..], gids.concat()),
+    }
+    Ok(())
+}
+
 pub fn datagrams(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let (a, b) = (rig.a.datagram_qp()?, rig.b.datagram_qp()?);
-    let gids = [
-        rig.a.context.gid(options.port, 0)?,
-        rig.b.context.gid(options.port, 0)?,
-    ];
+    let (gids, roce) = ([rig.a.gid, rig.b.gid], rig.a.is_roce());
     let handles = [
         Ah::new(&rig.a.pd, rig.b.path())?,
         Ah::new(&rig.a.pd, global(rig.b.path(), gids[1]))?,
@@ -234,7 +244,7 @@ pub fn datagrams(options: &Options) -> Result<()> {
     let mtu = 128 << rig.a.port.active_mtu.min(rig.b.port.active_mtu);
 
     let round = |id: u64, payload: &Payload| -> Result<()> {
-        let (bytes, routed) = (payload.pieces.concat(), fastrand::bool());
+        let (bytes, routed) = (payload.pieces.concat(), fastrand::bool() || roce);
         let (ah, landing) = (
             &handles[usize::from(routed)],
             place(GRH + bytes.len(), 0..ARENA),
@@ -260,17 +270,17 @@ pub fn datagrams(options: &Options) -> Result<()> {
         rig.a.cq.success(id)?;
         let received = rig.b.cq.success(id)?;
         same!(
-            (received.byte_len, received.src_qp, received.slid),
-            (landing.len() as u32, a.number, rig.a.port.lid)
+            (received.byte_len, received.src_qp),
+            (landing.len() as u32, a.number)
         );
+        if !roce {
+            same!(received.slid, rig.a.port.lid);
+        }
         same!(received.wc_flags & IBV_WC_GRH != 0, routed);
         check_immediate(&received, immediate)?;
         let header = landing.start..landing.start + GRH;
         if routed {
-            same!(
-                rig.b.arena.buffer.read(header.start + 8..header.end),
-                gids.concat()
-            );
+            check_addresses(&rig.b.arena.buffer.read(header.clone()), gids)?;
         }
         rig.b.arena.expect_at(header.end, &bytes);
         rig.b.arena.accept(header);

@@ -164,7 +164,11 @@ pub fn receiver_not_ready(options: &Options) -> Result<()> {
 
 pub fn retry_exhaustion(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
-    for nowhere in [false, true] {
+    // On RoCE a path to nowhere is refused sooner, when its MAC address is looked for.
+    for nowhere in [false]
+        .into_iter()
+        .chain((!rig.a.is_roce()).then_some(true))
+    {
         let (a, b) = rig.connect_with(IBV_QPT_RC, |attributes| {
             (attributes.timeout, attributes.retry_cnt) = (10, 2);
             if nowhere {

@@ -17,6 +17,7 @@ mod multicast;
 mod numbers;
 mod offer;
 mod queues;
+mod raw_packet;
 mod removal;
 mod rig;
 mod states;
@@ -39,6 +40,9 @@ pub struct Options {
     /// The port of both devices, for the data and queue cases
     #[arg(long, default_value = "1")]
     port: u8,
+    /// On a RoCE port, the index of the GID that both devices use
+    #[arg(long, default_value = "0", value_name = "INDEX")]
+    gid_index: u8,
     /// The seed of all random choices
     #[arg(long, default_value = "1")]
     seed: u64,
@@ -64,6 +68,7 @@ const CASES: &[(&str, Case)] = &[
     ("wall-clock", mlx5::wall_clock),
     ("hold-queues", mlx5::hold_queues),
     ("raw-states", mlx5::raw_states),
+    ("raw-send", raw_packet::send),
     ("not-advertised", mlx5::not_advertised),
     ("rc-data", data::reliable),
     ("uc-data", data::unreliable),

@@ -64,7 +64,7 @@ fn check_delivery(end: &End, sender: &Qp, members: &[Member], groups: &[Group]) 
 }
 
 pub fn chains(options: &Options) -> Result<()> {
-    let mut end = End::open(&options.device)?;
+    let mut end = End::open(options)?;
     let mut members = Vec::new();
     for _ in 0..2 {
         let qp = end.datagram_qp()?;
@@ -107,7 +107,7 @@ pub fn chains(options: &Options) -> Result<()> {
 
 /// The core takes each LID for a membership of its own, and must be able to end both.
 pub fn two_lids(options: &Options) -> Result<()> {
-    let (qp, gid) = (End::open(&options.device)?.datagram_qp()?, random_group());
+    let (qp, gid) = (End::open(options)?.datagram_qp()?, random_group());
     for member in [true, false] {
         qp.set_member(gid, LID, member)?;
         qp.set_member(gid, LID + 1, member)?;

@@ -120,20 +120,26 @@ pub struct End {
     pub mr: Mr,
     pub port_number: u8,
     pub port: ibv_port_attr,
+    pub gid_index: u8,
+    pub gid: [u8; 16],
 }
 
 impl End {
-    pub fn open(device: &str) -> Result<Self> {
-        Self::on_port(device, PORT)
+    pub fn open(options: &Options) -> Result<Self> {
+        Self::on_device(&options.device, options)
     }
 
-    fn on_port(device: &str, port_number: u8) -> Result<Self> {
+    fn on_device(device: &str, options: &Options) -> Result<Self> {
+        let (port_number, gid_index) = (options.port, options.gid_index);
         let context = Context::open(Some(device))?;
         let port = context.port(port_number)?;
         ensure!(
             port.state == IBV_PORT_ACTIVE,
-            "{device} is not Active; is a subnet manager running?"
+            "{device} is not Active; is a subnet manager running, or its interface up?"
         );
+        let gid = context.gid(port_number, gid_index.into()).ok();
+        let gid = gid.filter(|gid| *gid != [0; 16]);
+        let gid = gid.with_context(|| format!("{device} has no GID at index {gid_index}"))?;
         let pd = Pd::new(&context).context("ibv_alloc_pd")?;
         let cq = Cq::new(&context, 4 * DEPTH as i32).context("ibv_create_cq")?;
         let arena = Arena::new(Buffer::new(ARENA)?);
@@ -146,7 +152,13 @@ impl End {
             mr,
             port_number,
             port,
+            gid_index,
+            gid,
         })
+    }
+
+    pub fn is_roce(&self) -> bool {
+        u32::from(self.port.link_layer) == IBV_LINK_LAYER_ETHERNET
     }
 
     /// A queue pair in the Reset state.
@@ -196,12 +208,17 @@ impl End {
             .collect()
     }
 
-    /// The path to this end.
+    /// The path to this end. RoCE has no LIDs, so there it is always global.
     pub fn path(&self) -> ibv_ah_attr {
-        ibv_ah_attr {
+        let mut path = ibv_ah_attr {
             dlid: self.port.lid,
             port_num: self.port_number,
             ..Default::default()
+        };
+        path.grh.sgid_index = self.gid_index;
+        match self.is_roce() {
+            true => global(path, self.gid),
+            false => path,
         }
     }
 }
@@ -211,7 +228,7 @@ pub fn global(path: ibv_ah_attr, gid: [u8; 16]) -> ibv_ah_attr {
     let grh = ibv_global_route {
         dgid: ibv_gid { raw: gid },
         hop_limit: 1,
-        ..Default::default()
+        ..path.grh
     };
     ibv_ah_attr {
         grh,
@@ -251,8 +268,8 @@ impl Rig {
     pub fn open(options: &Options) -> Result<Self> {
         let peer = options.peer.as_ref().unwrap_or(&options.device);
         Ok(Self {
-            a: End::on_port(&options.device, options.port)?,
-            b: End::on_port(peer, options.port)?,
+            a: End::open(options)?,
+            b: End::on_device(peer, options)?,
         })
     }
 

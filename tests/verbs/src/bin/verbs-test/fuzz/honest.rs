@@ -410,5 +410,8 @@ fn next_state(qp: Object) -> ib_uverbs_modify_qp {
         ..Default::default()
     };
     (request.dest.dlid, request.dest.port_num) = (1, PORT);
+    // RoCE needs a global route, and finds the MAC address in a link-local GID.
+    request.dest.is_global = 1;
+    request.dest.dgid = 0xfe80_0000_0000_0000_0200_5eff_fe00_5302_u128.to_be_bytes();
     request
 }
