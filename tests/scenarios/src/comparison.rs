@@ -16,6 +16,7 @@ mod transcript;
 use allowed::{Allowance, Allowed};
 use anyhow::{ensure, Result};
 use std::collections::{BTreeMap, BTreeSet};
+pub use transcript::has_ethernet;
 use transcript::{Record, Transcript};
 
 /// The most differences that a failure shows.
@@ -82,7 +83,8 @@ fn differences(c: &Transcript, rust: &Transcript, allowed: &Allowed) -> Vec<Stri
     let mut comparison = Comparison::new(c, allowed);
     for (c, rust) in c.steps.iter().zip(&rust.steps) {
         comparison.step(&rust.name, &c.records, &rust.records);
-        if rust.name.starts_with("probe") || rust.name.starts_with("remove") {
+        let ordered = ["probe", "remove", "up", "down"];
+        if ordered.iter().any(|step| rust.name.starts_with(step)) {
             comparison.order(&rust.name, &c.records, &rust.records);
         }
     }
@@ -189,9 +191,10 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// In a probe the commands must first come in the same order, and in a removal last.
+    /// In a probe or an opening the commands must first come in the same order, and in a removal or
+    /// a closing last.
     fn order(&mut self, step: &str, c: &[Record], rust: &[Record]) {
-        let backwards = step.starts_with("remove");
+        let backwards = step.starts_with("remove") || step == "down";
         let [c, rust] = [c, rust].map(|records| {
             let mut kinds = Vec::from_iter(
                 records

@@ -6,6 +6,7 @@ mod check;
 mod comparison;
 mod differences;
 mod junit;
+mod lan;
 mod report;
 mod runner;
 mod session;

@@ -94,6 +94,7 @@ impl Builds {
                 ..configs[0].clone()
             };
             configs = vec![configs.remove(0).one_of_several(1), peer.one_of_several(2)];
+            configs[0].cpus = machine.cpus_with_peer;
         }
         let boot = || {
             let mut guests = Guest::boot_all(&model, configs)?;

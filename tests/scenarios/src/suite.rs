@@ -127,6 +127,8 @@ pub struct Machine {
     pub packages: &'static [&'static str],
     pub memory: &'static str,
     pub cpus: u8,
+    /// Its processors if it has a peer, which has one.
+    pub cpus_with_peer: u8,
     /// More for the kernel's command line.
     pub arguments: &'static str,
     pub iommu: bool,
@@ -146,6 +148,7 @@ impl Machine {
             packages: &[],
             memory: "2G",
             cpus: 2,
+            cpus_with_peer: 1,
             arguments: "",
             iommu: false,
         }

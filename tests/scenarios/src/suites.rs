@@ -9,6 +9,8 @@ mod comparison;
 mod debug;
 mod devices;
 mod engine;
+mod ethernet;
+mod ethernet_debug;
 mod fabric;
 mod faults;
 mod host;
@@ -20,12 +22,14 @@ mod mlx5;
 mod monitors;
 mod oddities;
 mod owner;
+mod port_types;
 mod profiles;
 mod query;
 mod quirks;
 mod raw_packet;
 mod rdma_core;
 mod recovery;
+mod roce;
 mod sleep;
 mod stopping;
 mod subnet;
@@ -36,6 +40,7 @@ mod verbs;
 mod vm;
 mod workloads;
 
+use crate::lan;
 use crate::suite::Suite;
 #[cfg(test)]
 pub use host::scratch;
@@ -66,6 +71,10 @@ pub fn all() -> Vec<Suite> {
         debug::kunit(),
         raw_packet::suite(),
     ]);
+    suites.push(ethernet::suite());
+    suites.extend(roce::suites());
+    suites.extend(ethernet_debug::suites());
+    suites.extend(port_types::suites());
     suites.extend(verbs::pairs());
     suites.extend(CARDS.map(debug::cycles));
     suites.push(mlx5::cycles());
@@ -76,6 +85,7 @@ pub fn all() -> Vec<Suite> {
     suites.push(faults::mlx5());
     suites.extend(oddities::suites());
     suites.extend(sweeps::CARDS.map(sweeps::suite));
+    suites.extend([false, true].map(sweeps::ethernet));
     suites.extend(fabric::suites());
     suites.extend(workloads::suites());
     suites.extend(sleep::suites());
@@ -97,8 +107,9 @@ pub fn all() -> Vec<Suite> {
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
     suites.extend(FORMATS.map(rdma_core::suite));
-    suites.extend([MLX5, "connectx5"].map(rdma_core::suite));
+    suites.extend([MLX5, "connectx5", lan::PRO].map(rdma_core::suite));
     suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));
+    suites.push(bench::ethernet());
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites

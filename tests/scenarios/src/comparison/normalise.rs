@@ -11,6 +11,7 @@
 //!
 //! All other bits stay, whether or not a layout names them.
 
+pub mod ethernet;
 pub mod mlx5;
 
 use prm::{
@@ -126,7 +127,12 @@ impl Normaliser {
         let Hcr {
             in_param,
             in_modifier,
-            control: Control { opcode, .. },
+            control:
+                Control {
+                    opcode,
+                    op_modifier,
+                    ..
+                },
             ..
         } = Layout::decode(bytes);
         match opcode {
@@ -147,6 +153,8 @@ impl Normaliser {
                 (modifier ^ eqn) | self.eq_job(eqn)
             });
             self.events.entry(eqn).or_insert(in_param);
+        } else if (opcode, op_modifier) == (Opcode::WRITE_MGM, connectx::WRITE_MCG_DEFAULT) {
+            // Its modifier names a port's list, and no entry.
         } else if numbered.iter().any(|part| name.contains(part)) {
             // The top bits are flags.
             apply::<Hcr>(bytes, "in_modifier", |modifier| modifier & 0xff00_0000);
@@ -237,10 +245,12 @@ impl Normaliser {
                 ring(inside::<SrqContext>(bytes, "ring"));
             }
             _ if opcode.to_string().ends_with("_QP") => {
+                let is_ring = ethernet::ring_role(bytes).is_some();
                 let bytes = &mut bytes[QP_CONTEXT_OFFSET..];
+                ethernet::qp_context(bytes);
                 // All other sizes are a provider's or a client's choice, and so the same.
                 match CommonContext::decode(bytes).service {
-                    Service::MLX => apply::<QpContext>(bytes, "log_rq_stride", any),
+                    Service::MLX if !is_ring => apply::<QpContext>(bytes, "log_rq_stride", any),
                     Service::XRC => apply::<QpContext>(bytes, "log_sq_size log_sq_stride", any),
                     _ => {}
                 }
@@ -350,6 +360,7 @@ impl Normaliser {
         let connectx = self.format == Format::ConnectX;
         match class {
             "send" => self.send(name, bytes),
+            "receive" if name == "ETH" => ethernet::buffers(bytes),
             "receive" if connectx && name == "RQ" => data_segments(bytes),
             "receive" => data_segments(&mut bytes[UNIT..]),
             "av" => apply::<AddressVector>(bytes, "pd", address),
@@ -380,6 +391,9 @@ impl Normaliser {
             apply::<ControlSegment>(bytes, "immediate", key);
         }
         let mut bytes = &mut bytes[UNIT..];
+        if service == "ETH" {
+            return ethernet::send(opcode, bytes);
+        }
         if service == "UD" {
             if self.format == Format::Tavor {
                 apply::<infinihost::TavorDatagramSegment>(bytes, "lkey", key);

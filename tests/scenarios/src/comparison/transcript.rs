@@ -5,13 +5,13 @@
 //! A transcript has the line `card NAME`, and for each step `step NAME` and the model's records
 //! without their first word.
 
-use super::normalise::{self, Normaliser};
+use super::normalise::{self, ethernet, Normaliser};
 use anyhow::{bail, Context, Result};
 use prm::{checked::Format, cmd::Opcode, mad::MadHeader, mlx5, regs, Layout};
 
 /// In these steps only the kernel posts and polls. In others a process's library may, or a subnet
 /// manager may send packets at any time, so there the queues' records are left out.
-const QUIET_STEPS: [&str; 4] = ["probe", "remove", "special", "requests"];
+const QUIET_STEPS: [&str; 5] = ["probe", "remove", "special", "requests", "frames"];
 
 /// How many of these a driver sends follows from the sizes that it chooses, from what it caches or
 /// from timing. So they cannot be paired.
@@ -32,6 +32,9 @@ const UNPAIRED: [&str; 15] = [
     "ACCESS_REG",
     "DIAG_RPRT",
 ];
+
+/// A driver sends these from a timer, so they have no count and no place in an order.
+const PERIODIC: [&str; 3] = ["DUMP_ETH_STATS", "QUERY_IF_STAT", "SENSE_PORT"];
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Record {
@@ -74,6 +77,11 @@ struct Line<'a> {
 
 pub fn is_mlx5(card: &str) -> bool {
     card.starts_with("connectx4") || card.starts_with("connectx5")
+}
+
+/// Whether it is a ConnectX that starts with an Ethernet port.
+pub fn has_ethernet(card: &str) -> bool {
+    card.ends_with("-en") || card.ends_with("-vpi")
 }
 
 pub fn format(card: &str) -> Format {
@@ -123,7 +131,8 @@ impl<'a> Reader<'a> {
     fn step(&mut self, text: &'a str) -> Result<Step> {
         let mut lines = text.lines();
         self.step = lines.next().unwrap_or_default();
-        self.normaliser.start_step(self.step == "requests");
+        self.normaliser
+            .start_step(self.step.starts_with("requests"));
         let lines = lines.map(|line| match Vec::from_iter(line.split(' '))[..] {
             [class, name, bytes] => Ok(Line {
                 class,
@@ -193,29 +202,42 @@ impl<'a> Reader<'a> {
     }
 
     fn add_command(&mut self, kind: &str, bytes: Vec<u8>) -> bool {
-        let pairs = !UNPAIRED.iter().any(|start| kind.starts_with(start));
+        let is_periodic = PERIODIC.contains(&kind);
+        let pairs = !is_periodic && !UNPAIRED.iter().any(|start| kind.starts_with(start));
         self.records.push(Record {
             kind: kind.into(),
             bytes,
             pairs,
-            is_command: true,
+            is_command: !is_periodic,
         });
         pairs
     }
 
     fn command(&mut self, mut line: Line<'_>, mailbox: Option<Vec<u8>>, rest: Vec<u8>) {
-        let name = line.name;
+        let connectx = self.normaliser.format == Format::ConnectX;
+        let is_transition = line.name.ends_with("_QP");
+        // A command that does several jobs on an Ethernet port is a kind for each.
+        let setting = ethernet::port_setting(&line.bytes).filter(|_| connectx);
+        let role = mailbox.as_deref().filter(|_| connectx && is_transition);
+        let name = &match (setting, role.and_then(ethernet::ring_role)) {
+            (Some(setting), _) => format!("{} {setting}", line.name),
+            (_, Some(role)) => format!("{} of the {role}", line.name),
+            _ => line.name.into(),
+        };
         let opcode = self.normaliser.command(&mut line.bytes, mailbox.is_some());
         let pairs = self.add_command(name, line.bytes);
         let Some(mut mailbox) = mailbox else {
             return;
         };
-        if name.ends_with("_QP") {
+        if let Some(setting) = setting {
+            ethernet::port_mailbox(setting, &mut mailbox);
+        }
+        if is_transition {
             let context = prm::qp::CommonContext::decode(&mailbox[prm::qp::QP_CONTEXT_OFFSET..]);
             self.transitions.push(format!("{} {name}", context.service));
         }
         // `mlx4_core` clears a whole mailbox. `ib_mthca` leaves old bytes after the structure.
-        if self.normaliser.format == Format::ConnectX {
+        if connectx {
             mailbox.extend(rest);
         }
         let kind = match MadHeader::decode(&mailbox) {
@@ -322,7 +344,7 @@ impl<'a> Reader<'a> {
         let is_umr_qp = name.starts_with("UMR/");
         if class != "mtt"
             && !is_umr_qp
-            && (!self.is_quiet() || (is_special && self.step != "special"))
+            && (!self.is_quiet() || (is_special && !self.step.starts_with("special")))
         {
             return Ok(());
         }

@@ -4,10 +4,12 @@
 //!
 //! A count that misses its bound fails its scenario. A time never does.
 
+mod ethernet;
 mod objects;
 mod transfers;
 
 use super::{verbs::verbs_test, MLX5};
+use crate::lan;
 use crate::report::{Counts, Row};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
@@ -41,6 +43,8 @@ impl Bench<'_, '_> {
                 ("commands", sum(|card| card.commands.values().sum())),
                 ("mmio", sum(|card| card.mmio_reads + card.mmio_writes)),
                 ("interrupts", sum(|card| card.interrupts)),
+                ("doorbells", sum(|card| card.doorbells.values().sum())),
+                ("packets", sum(|card| card.packets["sent"])),
                 ("bytes", sum(|card| card.mapped_bytes)),
             ])
         }))
@@ -85,7 +89,9 @@ impl Bench<'_, '_> {
         let ((), counts) = self.counted(|bench| both(bench, 0))?;
         both(self, 1)?;
         // Its sweeps would add to the counts.
-        self.t.guest.start_sm(&["--sweep", "0"])?;
+        if self.card != lan::PRO {
+            self.t.guest.start_sm(&["--sweep", "0"])?;
+        }
         Ok(Some(counts))
     }
 
@@ -170,6 +176,30 @@ pub fn suite(card: &'static str) -> Suite {
             "query" => add(name, Tier::Always, Some(work)),
             _ => add(name, Tier::Bench, Some(work)),
         }
+    }
+    suite
+}
+
+pub fn ethernet() -> Suite {
+    let card = lan::PRO;
+    let machine = Machine {
+        memory: "4G",
+        ..lan::machine(&[card; 4], None)
+    };
+    let mut suite = Suite::in_guest("bench", machine);
+    let works: [(&str, Work); 3] = [
+        ("ping", ethernet::pings),
+        ("iperf3", ethernet::iperf),
+        ("roce", ethernet::roce),
+    ];
+    for (name, work) in works {
+        let body = move |t: &mut Session<'_>| {
+            let mut bench = Bench { t, card };
+            bench.bind()?;
+            work(&mut bench)
+        };
+        let scenario = suite.add(format!("{name}/{card}"), body);
+        scenario.tier(Tier::Bench).minutes(20).rust_only();
     }
     suite
 }

@@ -2,13 +2,16 @@
 
 //! The work that both drivers do for the comparison of what they give a card.
 
+mod ethernet;
+
 use super::{
     client,
     verbs::{cases, verbs_test},
 };
 use crate::comparison;
+use crate::lan;
 use crate::session::Session;
-use crate::suite::{Machine, Stage, Suite, RECORDS};
+use crate::suite::{Machine, Suite, RECORDS};
 use anyhow::{anyhow, Result};
 use std::fmt::Write;
 use std::fs::{self, File};
@@ -16,14 +19,24 @@ use std::io::{Read, Seek, SeekFrom};
 use vm::{Driver, Family, KernelChoice};
 
 /// One card of each kind of chip, which `make test` always compares.
-const CORE: [&str; 5] = ["tavor", "sinai", "connectx3", "connectx5", super::MLX5];
-const OTHERS: [&str; 6] = [
+const CORE: [&str; 6] = [
+    "tavor",
+    "sinai",
+    "connectx3",
+    "connectx5",
+    super::MLX5,
+    lan::PRO,
+];
+const OTHERS: [&str; 9] = [
     "tavor-hidden",
     "arbel-compat",
     "arbel",
     "connectx2",
     "connectx4",
     "tests/scenarios/profiles/connectx5-ib-no-umr.toml",
+    lan::CONNECTX2,
+    lan::CONNECTX3,
+    lan::VPI,
 ];
 
 /// The cases of `verbs-test` that send a command, or a value, that no other work does.
@@ -143,8 +156,14 @@ fn traffic(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Resu
 fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<()> {
     let (driver, card) = (t.driver, transcript.card);
     let worked = (|| {
-        transcript.step(t, "probe", |t| t.bind(driver, card, ""))?;
-        if ["connectx4", "connectx5"].contains(&name) {
+        let is_ethernet = comparison::has_ethernet(name);
+        transcript.step(t, "probe", |t| match is_ethernet {
+            true => ethernet::probe(t, card),
+            false => t.bind(driver, card, ""),
+        })?;
+        if is_ethernet {
+            ethernet::work(t, transcript, name)?;
+        } else if ["connectx4", "connectx5"].contains(&name) {
             for step in [FIRST_USE, "raw-packet"] {
                 transcript.step(t, step, |t| {
                     verbs_test(t, "raw-states", card, card).map(drop)
@@ -202,14 +221,18 @@ pub fn suites() -> [Suite; 2] {
 fn suite(cards: &[&'static str]) -> Suite {
     let machine = Machine {
         records: true,
-        ..Machine::new(cards, Stage::Booted)
+        // The last card only sends frames to the others.
+        ..lan::machine(&[cards, &[lan::CONNECTX3]].concat(), None)
     };
     let mut suite = Suite::in_guest("comparison", machine);
-    for (card, name) in suite.cards() {
+    for (card, name) in suite.cards().into_iter().take(cards.len()) {
         let name = name
             .trim_start_matches("tests/scenarios/profiles/")
             .trim_end_matches(".toml");
-        suite.compare(name, comparison::judge, move |t| record(t, card, name));
+        let scenario = suite.compare(name, comparison::judge, move |t| record(t, card, name));
+        if comparison::has_ethernet(name) {
+            scenario.tier(crate::suite::Tier::Soak);
+        }
     }
     suite
 }

@@ -6,6 +6,7 @@
 use super::host::{command, ends_with};
 use super::tools::BAD_DATA;
 use crate::check::{find, has, lacks};
+use crate::lan::{across, ping, tcp_listener};
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
 use anyhow::{ensure, Result};
@@ -27,29 +28,6 @@ fn number(text: &str, pattern: &str) -> Result<u64> {
 
 fn lid(t: &mut Session<'_>) -> Result<u64> {
     number(&t.sh(&format!("cat {PORT}/lid"))?, "0x.*")
-}
-
-fn ping(t: &mut Session<'_>, address: &str, bytes: u32) -> Result<()> {
-    // The first packets may go while the path is being resolved.
-    t.until(&format!("ping -c 1 -W 2 {address}"))?;
-    has(
-        &t.sh(&format!(
-            "ping -c 5 -i 0.05 -W 20 -M do -s {bytes} {address}"
-        ))?,
-        &[" 5 received"],
-    )
-}
-
-/// Runs `server` on the peer, and `client` here once `ready` succeeds there. Returns the output of
-/// both.
-fn across(t: &mut Session<'_>, server: &str, ready: &str, client: &str) -> Result<String> {
-    let job = t.peer().spawn(server);
-    t.peer().until(ready)?;
-    Ok(t.sh(client)? + &t.peer().join(&job, server)?)
-}
-
-fn tcp_listener(port: u16) -> String {
-    format!("ss -Hltn 'sport = {port}' | grep .")
 }
 
 fn ipoib(t: &mut Session<'_>, mode: &str, mtu: u32) -> Result<()> {
@@ -82,7 +60,7 @@ subprocess.run('exec 3<&0; head -c 8M | cksum; {send}', shell=True, stdin=link, 
     Ok(())
 }
 
-fn connection_manager(t: &mut Session<'_>, program: &str) -> Result<()> {
+pub fn connection_manager(t: &mut Session<'_>, program: &str) -> Result<()> {
     let listening = "rdma resource show cm_id | grep LISTEN";
     let (server, ready, client, wanted) = match program {
         "rping" => (
@@ -240,7 +218,7 @@ const REMOVE_TARGET: &str = "cd /sys/kernel/config/nvmet; rm ports/1/subsystems/
     rmdir ports/1 subsystems/disk1/namespaces/1 subsystems/disk1; rmmod brd";
 
 /// One guest writes to the other's disk and reads it back. The target's own checksum agrees too.
-fn nvme(t: &mut Session<'_>, mebibytes: u32, we_are_target: bool) -> Result<()> {
+pub fn nvme(t: &mut Session<'_>, mebibytes: u32, we_are_target: bool) -> Result<()> {
     fn side<'a, 'b>(t: &'a mut Session<'b>, own: bool) -> &'a mut Session<'b> {
         if own {
             t

@@ -28,12 +28,13 @@ const ODDITIES: [(&str, Oddity); 5] = [
     }),
     ("tests/scenarios/profiles/ethernet-port.toml", |t, card| {
         t.with_card(card, "", |t| {
+            let ports = r"port:\s+1$(?s:.*)PORT_INIT(?s:.*)InfiniBand\s+port:\s+2$(?s:.*)Ethernet";
+            has(&t.sh("ibv_devinfo")?, &[ports])?;
             has(
-                &t.sh("ibv_devinfo")?,
-                &[r"phys_port_cnt:\s+1$", "PORT_INIT"],
+                &t.sh(&format!("cat {}/net/*/dev_port", t.pci(card)))?,
+                &[r"\A1$"],
             )
-        })?;
-        has(&t.log()?, &["port 2 is Ethernet only"])
+        })
     }),
     ("tests/scenarios/profiles/clock-changes.toml", |t, card| {
         clock(t, card, r"hca_core_clock:\s+316000kHZ")

@@ -40,11 +40,12 @@ fn no_inta(t: &mut Session<'_>) -> Result<()> {
 }
 
 fn suggests_ethernet(t: &mut Session<'_>) -> Result<()> {
-    t.with_card(SUGGESTS_ETHERNET, "", |t| {
-        has(&t.sh("ibv_devinfo")?, &[r"link_layer:\s+InfiniBand"])
-    })?;
-    let line = "port 1 runs InfiniBand, though the firmware suggests Ethernet";
-    has(&t.log()?, &[line])
+    for (parameters, layer) in [("", "Ethernet"), ("port_type_array=1", "InfiniBand")] {
+        t.with_card(SUGGESTS_ETHERNET, parameters, |t| {
+            has(&t.sh("ibv_devinfo")?, &[&format!(r"link_layer:\s+{layer}")])
+        })?;
+    }
+    Ok(())
 }
 
 /// Tavor's cause register shows that an interrupt is its own, even if the queues are empty.
@@ -154,10 +155,7 @@ const SAMPLED: [(&str, Body); 2] = [
 pub fn suite() -> Suite {
     let mut suite = Suite::in_guest("quirks", Machine::new(&CARDS, Stage::Booted));
     suite.add("no-inta", no_inta);
-    // `mlx4_core` makes the port Ethernet, which the model lacks.
-    suite
-        .add("suggests-ethernet", suggests_ethernet)
-        .rust_only();
+    suite.add("suggests-ethernet", suggests_ethernet);
     suite.add("empty-interrupt", empty_interrupt);
     suite.add("error-type", error_type).rust_only();
     for (name, body) in ON_A_SUBNET {

@@ -2,6 +2,7 @@
 
 //! rdma-core's own test suite, as Debian ships it.
 
+use crate::lan;
 use crate::session::Session;
 use crate::suite::{Judge, Machine, Stage, Suite, Tier};
 use anyhow::{ensure, Result};
@@ -44,6 +45,10 @@ fn outcomes(text: &str) -> BTreeMap<&str, &str> {
 }
 
 fn run(t: &mut Session<'_>, card: &str) -> Result<String> {
+    if card == lan::PRO {
+        lan::join(t, 1, 1)?;
+        lan::gid_index(t, &t.pci(0), 2, lan::IPV6)?;
+    }
     let device = t.device(0)?;
     let text = t.attempt(&format!("{RUN} {device} 2>&1"))?.stdout;
     let saved = vm::top().join(format!("build/rdma-core-{card}-{:?}.log", t.driver).to_lowercase());
@@ -92,6 +97,7 @@ pub fn suite(card: &'static str) -> Suite {
     // An Ethernet port has no subnet.
     let (stage, judge): (_, Judge) = match card {
         "connectx5" => (Stage::Loaded, no_worse_without_roce),
+        lan::PRO => (Stage::Loaded, no_worse),
         _ => (Stage::Subnet, no_worse),
     };
     let mut suite = Suite::in_guest("rdma-core", Machine::new(&[card], stage));

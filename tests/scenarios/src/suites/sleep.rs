@@ -34,7 +34,7 @@ const PROGRAMS: [&str; 11] = [
 const LIMIT: Duration = Duration::from_secs(50);
 
 #[derive(Clone, Copy)]
-enum Sleep {
+pub enum Sleep {
     /// ACPI's S3, which resets every device.
     Suspend,
     /// Hibernation as far as the freezing of the devices, and back after five seconds.
@@ -45,8 +45,27 @@ fn starts(stats: &Stats) -> u64 {
     stats.commands.get("INIT_HCA").copied().unwrap_or(0)
 }
 
+/// Readies the guest for sleep. Afterwards it has only [`PROGRAMS`] and `more`.
+pub fn leave_9p(t: &mut Session<'_>, more: &[&str]) -> Result<()> {
+    t.script(LEAVE_9P, &[&PROGRAMS, more].concat()).map(drop)
+}
+
+/// Waits until the driver has registered the card again, after the log's `position`.
+pub fn until_registered(t: &mut Session<'_>, card: usize, position: usize) -> Result<()> {
+    t.until(&format!("compgen -G '{}/infiniband_verbs/*'", t.pci(card)))?;
+    if t.driver == Driver::Rust {
+        let registered = format!(
+            "{}: {}: firmware",
+            t.guest.pci_address(card),
+            t.device(card)?
+        );
+        t.guest.wait_for_log(position, &registered, LIMIT)?;
+    }
+    Ok(())
+}
+
 /// Puts the guest to sleep and wakes it. Returns the model's counts from in between.
-fn sleep(t: &mut Session<'_>, kind: Sleep) -> Result<Vec<Stats>> {
+pub fn sleep(t: &mut Session<'_>, kind: Sleep) -> Result<Vec<Stats>> {
     let position = t.guest.log_position()?;
     let (script, awake) = match kind {
         Sleep::Suspend => (
@@ -107,7 +126,7 @@ fn names(t: &mut Session<'_>) -> Result<Vec<String>> {
 
 fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
     if t.busybox("[ -e /memory ]").is_err() {
-        t.script(LEAVE_9P, &PROGRAMS)?;
+        leave_9p(t, &[])?;
         // So a subnet manager has the ports open during each sleep.
         t.guest.start_sm(&[])?;
     }
@@ -132,12 +151,8 @@ fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
     }
 
     // A driver may start its cards in the background.
-    for (card, name) in named.iter().enumerate() {
-        t.until(&format!("compgen -G '{}/infiniband_verbs/*'", t.pci(card)))?;
-        if t.driver == Driver::Rust {
-            let registered = format!("{}: {name}: firmware", t.guest.pci_address(card));
-            t.guest.wait_for_log(position, &registered, LIMIT)?;
-        }
+    for card in 0..named.len() {
+        until_registered(t, card, position)?;
     }
     let renamed = names(t)?;
     ensure!(renamed == named, "{named:?} woke as {renamed:?}");
@@ -158,7 +173,7 @@ fn scenario(t: &mut Session<'_>, kind: Sleep) -> Result<()> {
 
 /// For another suite's last scenario: the guest hibernates and wakes, and keeps few of its programs.
 pub fn hibernate(t: &mut Session<'_>) -> Result<()> {
-    t.script(LEAVE_9P, &PROGRAMS)?;
+    leave_9p(t, &[])?;
     sleep(t, Sleep::Hibernate).map(drop)
 }
 

@@ -7,6 +7,7 @@
 
 use super::debug::{debug_machine, no_leaks};
 use crate::check::{find, has};
+use crate::lan;
 use crate::session::Session;
 use crate::suite::{Machine, Stage, Suite, Tier};
 use anyhow::{bail, ensure, Context, Result};
@@ -20,6 +21,8 @@ const PARAMETERS: &str = "cmd_timeout_ms=1500";
 enum Phase {
     Probe,
     Verbs,
+    /// An Ethernet interface is opened, given another MTU, and closed.
+    Interface,
     Removal,
 }
 
@@ -30,8 +33,10 @@ enum Mishap {
     Allocation,
 }
 
-fn commands(t: &Session<'_>, card: usize) -> Result<u64> {
-    Ok(t.stats(card)?.commands.values().sum())
+/// The card's commands and its injected faults, at one moment.
+fn counts(t: &Session<'_>, card: usize) -> Result<(u64, u64)> {
+    let stats = t.stats(card)?;
+    Ok((stats.commands.values().sum(), stats.faults_injected))
 }
 
 /// The command that writes the card's address to one of the loaded driver's files.
@@ -62,7 +67,12 @@ fn run(
     if phase != Phase::Probe {
         t.busybox(&offer(t, card, "bind"))?;
     }
-    let (before, injected) = (commands(t, card)?, t.stats(card)?.faults_injected);
+    let is_ethernet = t.guest.cards()[card].name.ends_with("-en");
+    let link = format!("{}/net/*", t.pci(card));
+    if is_ethernet && matches!(phase, Phase::Verbs | Phase::Removal) {
+        lan::up(t, (card, 1), "lan0", &[])?;
+    }
+    let (before, injected) = counts(t, card)?;
     let mut failing = 0;
     match mishap {
         Mishap::Command(kind) => t.guest.model.fault(card, &format!("{kind}:any#{nth}"))?,
@@ -78,15 +88,20 @@ fn run(
             "verbs-test every-verb --device {} --fail-nth {failing} || echo failed",
             t.device(card)?
         ),
+        // 0x1003 has IFF_UP.
+        Phase::Interface => format!(
+            "cd {link}; {}",
+            counted("echo 0x1003 >flags && echo 9000 >mtu && echo 0x1002 >flags".into())
+        ),
         Phase::Removal => counted(offer(t, card, "unbind")),
     };
     let output = t.busybox(&script)?;
     let failed = output.contains("failed");
     let (struck, had) = match mishap {
-        Mishap::Command(_) => (
-            t.stats(card)?.faults_injected > injected,
-            commands(t, card)? - before,
-        ),
+        Mishap::Command(_) => {
+            let (commands, faults) = counts(t, card)?;
+            (faults > injected, commands - before)
+        }
         Mishap::Allocation => {
             let left: u64 = find(&output, r"^\d+")?.parse()?;
             (left == 0, nth - left)
@@ -111,9 +126,18 @@ fn run(
 fn choose_allocations(t: &mut Session<'_>, phase: Phase) -> Result<()> {
     let which = match phase {
         Phase::Verbs => "all",
-        Phase::Probe | Phase::Removal => "driver",
+        Phase::Probe | Phase::Interface | Phase::Removal => "driver",
     };
     t.script(CHOOSE_ALLOCATIONS, &[which]).map(drop)
+}
+
+/// Has the guest's last card send frames to all the others, until the scenario ends.
+fn broadcast(t: &mut Session<'_>) -> Result<()> {
+    let card = t.guest.cards().len() - 1;
+    lan::ensure_bound(t, card)?;
+    lan::up(t, (card, 1), "lan1", &["10.0.0.3/24"])?;
+    t.spawn_program(&["ping", "-qb", "-i", "0.2", "-s", "3000", "10.0.0.255"]);
+    Ok(())
 }
 
 /// Tries every place, or `sample` of them.
@@ -125,6 +149,9 @@ fn sweep(
     sample: Option<usize>,
 ) -> Result<()> {
     still_works(t, card)?;
+    if t.guest.cards()[card].name.ends_with("-en") {
+        broadcast(t)?;
+    }
     if mishap == Mishap::Allocation {
         choose_allocations(t, phase)?;
     }
@@ -216,15 +243,28 @@ pub const CARDS: [&[&str]; 5] = [
 ];
 
 pub fn suite(cards: &[&'static str]) -> Suite {
+    suite_with("sweeps", cards, cards.len() - 1, false)
+}
+
+/// An Ethernet port gets frames from a second card all the while.
+pub fn ethernet(iommu: bool) -> Suite {
+    let name = if iommu { "sweeps-iommu" } else { "sweeps" };
+    suite_with(name, &[lan::PRO, lan::CONNECTX2], 0, iommu).sampled(1, 24)
+}
+
+fn suite_with(suite: &str, cards: &[&'static str], lean: usize, iommu: bool) -> Suite {
     use {Mishap::*, Phase::*};
-    let (name, lean) = (cards[0], cards.len() - 1);
+    let name = cards[0];
     // One thing happens at a time, and a second processor would only slow the emulation.
     let machine = Machine {
         cpus: 1,
+        iommu,
         ..debug_machine(cards, Stage::Booted)
     };
-    let mut suite = Suite::in_guest("sweeps", machine);
-    for (step, phase) in [("probe", Probe), ("verbs", Verbs), ("removal", Removal)] {
+    let mut suite = Suite::in_guest(suite, machine);
+    let mut phases = vec![("probe", Probe), ("verbs", Verbs), ("removal", Removal)];
+    phases.extend(name.ends_with("-en").then_some(("interface", Interface)));
+    for (step, phase) in phases {
         let mishaps = [
             ("fail", Command("fail"), 0),
             ("hang", Command("hang"), 0),

@@ -19,7 +19,7 @@ pub struct Case {
     pub hostile: bool,
 }
 
-const DATA: [&str; 5] = ["rc-data", "uc-data", "ud-data", "atomics", "chains"];
+pub const DATA: [&str; 5] = ["rc-data", "uc-data", "ud-data", "atomics", "chains"];
 
 pub const LIMITS: [&str; 4] = ["max-qp", "max-cq", "max-mr", "max-srq"];
 
@@ -72,7 +72,7 @@ pub fn cases(card: &str) -> Vec<Case> {
         .collect()
 }
 
-fn command(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<String> {
+pub fn command(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<String> {
     Ok(format!(
         "verbs-test {case} --device {} --peer {} --seed {}",
         t.device(card)?,
@@ -105,7 +105,12 @@ pub fn holdings(
 /// Starts a `case` that goes on by itself, and waits for its first line.
 pub fn start_traffic(t: &mut Session<'_>, case: &str, card: usize, peer: usize) -> Result<Job> {
     let command = command(t, case, card, peer)?;
-    let job = t.spawn(&command);
+    start_job(t, &command)
+}
+
+/// Starts a `command` that goes on by itself, and waits for its first line.
+pub fn start_job(t: &mut Session<'_>, command: &str) -> Result<Job> {
+    let job = t.spawn(command);
     loop {
         match t.guest.next_event(&job)? {
             Event::WantsInput => {}

@@ -15,7 +15,7 @@ const TURNS: usize = 15;
 
 impl Bench<'_, '_> {
     /// Has `measure` give a figure for side 0 and for side 1. They take turns to go first.
-    fn alternate(
+    pub fn alternate(
         &mut self,
         turns: usize,
         mut measure: impl FnMut(&mut Self, usize) -> Result<f64>,
@@ -32,7 +32,7 @@ impl Bench<'_, '_> {
     }
 
     /// Reports the time of each driver's script, which prints it in seconds.
-    fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
+    pub fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
         let (pairs, counts) = self.alternate(TURNS, |bench, side| {
             Ok(bench.t.sh(&scripts[side])?.trim().parse::<f64>()? * 1e3)
         })?;
@@ -41,7 +41,7 @@ impl Bench<'_, '_> {
         Ok(())
     }
 
-    fn devices(&mut self, side: usize) -> Result<[String; 2]> {
+    pub fn devices(&mut self, side: usize) -> Result<[String; 2]> {
         Ok([self.t.device(FIRST[side])?, self.t.device(FIRST[side] + 1)?])
     }
 
@@ -55,15 +55,20 @@ impl Bench<'_, '_> {
         let mib: f64 = find(&text, r"^ 65536\s+\d+\s+\S+\s+(\S+)")?.parse()?;
         Ok(1e6 / 16.0 / mib)
     }
+
+    /// Reports the time of `count` writes between each driver's `devices`.
+    pub fn writes(&mut self, work: &str, devices: &[[String; 2]; 2], count: u32) -> Result<()> {
+        let (pairs, counts) =
+            self.alternate(TURNS, |bench, side| bench.write_time(&devices[side], count))?;
+        let row = Row::new(self.card, work, "us", &pairs, 1.0);
+        row.with_counts(counts).record();
+        Ok(())
+    }
 }
 
 pub fn perftest(bench: &mut Bench<'_, '_>) -> Result<()> {
     let devices = [bench.devices(0)?, bench.devices(1)?];
-    let (pairs, counts) =
-        bench.alternate(TURNS, |bench, side| bench.write_time(&devices[side], 4000))?;
-    let row = Row::new(bench.card, "transfer: ib_write_bw", "us", &pairs, 1.0);
-    row.with_counts(counts).record();
-    Ok(())
+    bench.writes("transfer: ib_write_bw", &devices, 4000)
 }
 
 pub fn soft_roce(bench: &mut Bench<'_, '_>) -> Result<()> {

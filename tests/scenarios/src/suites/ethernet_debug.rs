@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An Ethernet port is changed, stopped or taken away under traffic, on the debug kernel. Card 0 is
+//! the victim, with `lan0`. Card 1 has `lan1`, and sends to it.
+
+use super::debug::no_leaks;
+use super::roce::{add_second_card, verbs_command};
+use super::sleep::{self, Sleep};
+use super::stopping::kill_and_restart;
+use super::verbs::start_job;
+use crate::check::has;
+use crate::lan::{self, Counters, IPV4, OWN, PRO};
+use crate::session::Session;
+use crate::suite::{Machine, Suite, Tier};
+use anyhow::{ensure, Context, Result};
+use vm::KernelChoice;
+
+const FAIL_RECEIVES: &str = include_str!("../../guest/fail-receives");
+
+/// Bound to the victim's interface, this crosses the switch.
+const FAR: &str = "-I lan0 10.0.0.3";
+
+fn connect(t: &mut Session<'_>) -> Result<()> {
+    lan::ensure_bound(t, 0)?;
+    lan::join(t, 1, 1)?;
+    add_second_card(t, t.driver)?;
+    lan::ping(t, FAR, 1472)
+}
+
+/// Waits until `lan0` has received and sent another 100 kB.
+fn flows(t: &mut Session<'_>) -> Result<()> {
+    t.busybox(
+        "cd /sys/class/net/lan0/statistics
+        for count in rx_bytes tx_bytes; do
+            end=$(($(cat $count) + 100000)); until [ $(cat $count) -gt $end ]; do sleep 0.2; done
+        done",
+    )
+    .map(drop)
+}
+
+/// Runs `disturb` while TCP goes both ways and card 1 sends pings. Afterwards those must be
+/// answered again, and RoCE must work.
+fn under_traffic(
+    t: &mut Session<'_>,
+    disturb: impl FnOnce(&mut Session<'_>) -> Result<()>,
+) -> Result<()> {
+    connect(t)?;
+    let server = t.spawn("exec iperf3 --server --one-off --bind-dev lan1 >/dev/null");
+    t.until(&lan::tcp_listener(5201))?;
+    let jobs = [
+        server,
+        t.spawn("exec iperf3 --client 10.0.0.3 --bind-dev lan0 --bidir --bitrate 2M --length 16K --time 0 >/dev/null"),
+        t.spawn(&format!("exec ping -q -I lan1 -i 0.1 -s 3000 {OWN}")),
+    ];
+    t.until("ss -Htni state established | grep -E 'bytes_acked:[0-9]{6}'")?;
+    disturb(t)?;
+    connect(t)?;
+    flows(t)?;
+    for job in jobs {
+        job.kill();
+        t.guest.wait(&job)?;
+    }
+    let command = verbs_command(t, "rc-data", [0, 1], (2, IPV4))?;
+    t.sh(&format!("{command} --rounds 10")).map(drop)
+}
+
+/// The same for what takes the device away, with a program that sends RoCE as well.
+fn taken_away(
+    t: &mut Session<'_>,
+    take_away: impl FnOnce(&mut Session<'_>) -> Result<()>,
+) -> Result<()> {
+    under_traffic(t, |t| {
+        let command = verbs_command(t, "until-removed", [0, 1], (2, IPV4))?;
+        let sender = start_job(t, &command)?;
+        take_away(t)?;
+        t.busybox(": >/tmp/removed")?;
+        has(&t.join(&sender, &command)?, &["messages arrived whole"])
+    })
+}
+
+/// Each of `changes` is made under traffic, which must go on.
+fn changes(t: &mut Session<'_>, changes: &[&str]) -> Result<()> {
+    under_traffic(t, |t| {
+        changes.iter().try_for_each(|change| {
+            t.sh(change)?;
+            flows(t).context(format!("after `{change}`"))
+        })
+    })
+}
+
+fn recovery(t: &mut Session<'_>) -> Result<()> {
+    taken_away(t, |t| kill_and_restart(t, 0))?;
+    has(&t.log()?, &["catastrophic error; resetting"])
+}
+
+/// Each allocation that fails on the way of a received frame costs at most that frame.
+fn no_memory(t: &mut Session<'_>) -> Result<()> {
+    const FAILURES: i64 = 3;
+    connect(t)?;
+    for kind in ["failslab", "fail_page_alloc"] {
+        let before = [Counters::of_link(t, "lan0")?, Counters::of_link(t, "lan1")?];
+        t.script(FAIL_RECEIVES, &[kind, &FAILURES.to_string()])?;
+        let mut dropped = 0;
+        for (link, before) in ["lan0", "lan1"].into_iter().zip(&before) {
+            let counts = Counters::of_link(t, link)?.since(before);
+            counts.expect("tx_timeout rx_errors", 0..=0)?;
+            dropped += counts.get("rx_dropped")?;
+        }
+        println!("     {kind}: {FAILURES} failures dropped {dropped} frames");
+        ensure!(dropped <= FAILURES, "that is too many");
+        lan::ping(t, FAR, 1472)?;
+    }
+    Ok(())
+}
+
+fn wrong_length(t: &mut Session<'_>) -> Result<()> {
+    under_traffic(t, |t| {
+        let counts = lan::counted(t, "lan0", |t| {
+            [0, 4097, u32::MAX].into_iter().try_for_each(|length| {
+                t.guest.model.fault(0, &format!("bad-length={length}"))?;
+                flows(t)
+            })
+        })?;
+        counts.expect("rx_length_errors", 3..=3)
+    })
+}
+
+fn suspend(t: &mut Session<'_>) -> Result<()> {
+    sleep::leave_9p(t, &["ip", "ping", "iperf3", "ss", "grep"])?;
+    under_traffic(t, |t| {
+        let position = t.guest.log_position()?;
+        for card in sleep::sleep(t, Sleep::Suspend)? {
+            ensure!(
+                card.mapped_bytes == 0,
+                "a card slept with the host's memory"
+            );
+        }
+        for card in 0..2 {
+            sleep::until_registered(t, card, position)?;
+        }
+        lan::up(t, (1, 1), "lan1", &["10.0.0.3/24 metric 100"])
+    })
+}
+
+type Body = fn(&mut Session<'_>) -> Result<()>;
+
+const CASES: [(&str, Tier, Body); 8] = [
+    ("mtu", Tier::OneIn(2), |t| {
+        changes(
+            t,
+            &["ip link set lan0 mtu 9000", "ip link set lan0 mtu 1500"],
+        )
+    }),
+    ("rings", Tier::OneIn(2), |t| {
+        changes(
+            t,
+            &[
+                "ethtool -G lan0 rx 256 tx 128",
+                "ethtool -G lan0 rx 512 tx 512",
+            ],
+        )
+    }),
+    ("channels", Tier::OneIn(2), |t| {
+        changes(
+            t,
+            &["ethtool -L lan0 rx 1 tx 1", "ethtool -L lan0 rx 2 tx 2"],
+        )
+    }),
+    ("wrong-length", Tier::OneIn(3), wrong_length),
+    ("no-memory", Tier::OneIn(3), no_memory),
+    ("unbind", Tier::OneIn(2), |t| taken_away(t, |t| t.unbind(0))),
+    ("recovery", Tier::Always, recovery),
+    // The guest keeps few of its programs, so this comes last.
+    ("sleep", Tier::OneIn(3), suspend),
+];
+
+fn suite(name: &str, iommu: bool) -> Suite {
+    let machine = Machine {
+        kernel: KernelChoice::Debug,
+        arguments: sleep::ARGUMENTS,
+        iommu,
+        ..lan::machine(&[PRO, PRO], None)
+    };
+    let mut suite = Suite::in_guest(name, machine);
+    for (case, tier, body) in CASES {
+        let body = move |t: &mut Session<'_>| {
+            body(t)?;
+            let strict = format!("[ $(cat {}/iommu_group/type) = DMA ]", t.pci(0));
+            ensure!(
+                t.busybox(&strict).is_ok() == iommu,
+                "the IOMMU is not as asked"
+            );
+            Ok(())
+        };
+        suite
+            .add(format!("{case}/{PRO}"), body)
+            .tier(tier)
+            .rust_only();
+    }
+    let leaks = |t: &mut Session<'_>| {
+        (0..2).try_for_each(|card| t.unbind(card))?;
+        no_leaks(t)
+    };
+    suite.add(format!("leaks/{PRO}"), leaks).checks_leaks();
+    suite
+}
+
+pub fn suites() -> [Suite; 2] {
+    [
+        suite("ethernet-debug", false).sampled(1, 8),
+        suite("ethernet-iommu", true).sampled(1, 8),
+    ]
+}
