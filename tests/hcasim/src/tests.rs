@@ -3,6 +3,7 @@
 //! Tests that drive the model from a small driver of their own, in virtual time.
 
 mod diagnostics;
+mod ethernet;
 mod firmware;
 mod host;
 mod hostile;
