@@ -287,6 +287,16 @@ fn a_bad_wqe_in_the_kernels_ring_is_a_violation() {
     }
 }
 
+#[test]
+fn the_blocks_that_a_card_reads_ahead_must_be_stamped() {
+    for (block, rules) in [(32, vec![Rule::Wqe]), (33, vec![])] {
+        let (mut host, [mut nic]) = nics(B0, &Options::default());
+        nic.unstamp(&host, block);
+        nic.send(&mut host, &tcp_frame(mac(1), None, &[]));
+        assert_eq!(host.rules(), rules);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(64))]
 

@@ -106,24 +106,25 @@ impl KernelQueues {
             let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
             function.monitor.blame(Rule::Wqe, "", detail);
         }
-        let Some(queue) = qp
-            .sends
-            .as_ref()
-            .filter(|_| self.is_kernel_uar(attributes.uar) && attributes.role == Role::Plain)
-        else {
+        let Some(queue) = qp.sends.as_ref() else {
             return;
         };
-        // On Ethernet, QP1 has part of the destination where XRC has an SRQ.
-        let service = if ethernet {
-            Service::XRC
-        } else {
-            attributes.service
-        };
-        let mut flaw = flags_flaw(chip, service, request.flags_word);
-        if flaw.is_none() && chip == Chip::Connectx && !attributes.no_prefetch {
-            // iPXE, which asks for no reserved L_Key, stamps its queues only when it makes them.
-            let stamps = attributes.reserved_lkey && queue.stride < UNSTAMPED_STRIDE;
-            flaw = prefetch_flaw(&function.tables, queue, request.id, stamps).unwrap_or(None);
+        let prefetches = chip == Chip::Connectx && !attributes.no_prefetch;
+        let mut flaw = None;
+        if attributes.role == KERNEL_RING && prefetches {
+            flaw = ring_prefetch_flaw(&function.tables, queue).unwrap_or(None);
+        } else if attributes.role == Role::Plain && self.is_kernel_uar(attributes.uar) {
+            // On Ethernet, QP1 has part of the destination where XRC has an SRQ.
+            let service = match ethernet {
+                true => Service::XRC,
+                false => attributes.service,
+            };
+            flaw = flags_flaw(chip, service, request.flags_word);
+            if flaw.is_none() && prefetches {
+                // iPXE, which asks for no reserved L_Key, stamps its queues only when it makes them.
+                let stamps = attributes.reserved_lkey && queue.stride < UNSTAMPED_STRIDE;
+                flaw = prefetch_flaw(&function.tables, queue, request.id, stamps).unwrap_or(None);
+            }
         }
         if let Some(flaw) = flaw {
             let detail = format!("QP {:#x}, {}: {flaw}", qp.qpn, request.opcode);
@@ -175,4 +176,17 @@ fn prefetch_flaw(
     // The driver may be writing it once it has posted the one before, so that is read last.
     let may_be_written = is_posted(last.wrapping_sub(1))?;
     Ok(flaw.filter(|_| !may_be_written))
+}
+
+/// The same in a ring, whose WQEs have any number of blocks: the last block that a card may read
+/// past the posted ones must be stamped as software's.
+fn ring_prefetch_flaw(tables: &Tables, queue: &SendQueue) -> Result<Option<String>, Denied> {
+    let ahead = PREFETCH.div_ceil(queue.stride);
+    if queue.size() <= ahead + 1 {
+        return Ok(Some(format!("it cannot keep {} blocks free", ahead + 1)));
+    }
+    let last = queue.consumed.wrapping_add(ahead - 1);
+    // No WQE reaches that far, so the driver writes there only after it has posted the next.
+    let unstamped = queue.is_posted(tables, last)? && !queue.is_posted(tables, queue.consumed)?;
+    Ok(unstamped.then(|| format!("block {last} is not posted, and has no stamp")))
 }

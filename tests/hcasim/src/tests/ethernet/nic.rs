@@ -217,7 +217,7 @@ impl Nic {
 
         let sends = Queue::new(host, SEND_QPN, timestamps);
         let context = QpContext {
-            log_sq_size: LOG_DEPTH,
+            log_sq_size: (PAGE / BLOCK).ilog2() as u8,
             ..Default::default()
         };
         host.ready_qp(SEND_QPN, &sends.context(SEND_QPN, context).encode());
@@ -387,6 +387,11 @@ impl Nic {
 
     pub fn send(&mut self, host: &mut Host, frame: &[u8]) {
         self.post(host, None, frame, |_| ());
+    }
+
+    /// Clears the stamp of a block of the send ring.
+    pub fn unstamp(&self, host: &Host, block: u64) {
+        host.write(self.sends.wqes + BLOCK * block, &[0; 4]);
     }
 
     /// The send CQEs since the last call.
