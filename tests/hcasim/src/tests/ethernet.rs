@@ -250,12 +250,12 @@ fn both_ends_stamp_a_frame_with_the_cards_clock() {
 #[test]
 fn a_wrong_length_strikes_one_cqe() {
     let (mut host, [mut nic]) = nics(B0, &Options::default());
-    for spec in ["bad-length", "bad-length=3", "clear"] {
+    for spec in ["bad-length", "bad-length=3"] {
         host.inject(spec);
-        host.inject_frame(&tcp_frame(mac(0), None, &[0; 10]));
+        (0..2).for_each(|_| host.inject_frame(&tcp_frame(mac(0), None, &[0; 10])));
     }
     let lengths = Vec::from_iter(nic.arrivals(&host).iter().map(|one| one.cqe.byte_count));
-    assert_eq!(lengths, [65536, 3, 64]);
+    assert_eq!(lengths, [65536, 64, 3, 64]);
     assert_eq!(host.stats().faults_injected, 2);
 }
 
