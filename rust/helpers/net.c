@@ -7,7 +7,6 @@
 #include <linux/etherdevice.h>
 #include <linux/ethtool.h>
 #include <linux/if_vlan.h>
-#include <linux/linkmode.h>
 #include <linux/net_tstamp.h>
 #include <linux/netdevice.h>
 #include <linux/ptp_clock_kernel.h>
@@ -292,12 +291,6 @@ void rust_helper_napi_deliver(struct napi_struct *napi, u16 queue,
 		__vlan_hwaccel_put_tag(skb, htons(offloads->vlan_protocol), offloads->vlan_tag);
 	skb_hwtstamps(skb)->hwtstamp = ns_to_ktime(offloads->timestamp);
 	napi_gro_frags(napi);
-}
-
-void rust_helper_ethtool_add_link_mode(struct ethtool_link_ksettings *settings, unsigned int mode)
-{
-	linkmode_set_bit(mode, settings->link_modes.supported);
-	linkmode_set_bit(mode, settings->link_modes.advertising);
 }
 
 /* These have stubs where the kernel has no PTP clocks. */

@@ -158,20 +158,6 @@ fn write_string(field: &mut [u8], text: Arguments<'_>) {
     }
 }
 
-/// The link mode that stands for a speed. No backplane is implied, but Linux has no mode without a
-/// medium.
-fn link_mode(speed: u32) -> Option<u32> {
-    Some(match speed {
-        100 => bindings::ETHTOOL_LINK_MODE_100baseT_Full_BIT,
-        1_000 => bindings::ETHTOOL_LINK_MODE_1000baseKX_Full_BIT,
-        10_000 => bindings::ETHTOOL_LINK_MODE_10000baseKR_Full_BIT,
-        20_000 => bindings::ETHTOOL_LINK_MODE_20000baseKR2_Full_BIT,
-        40_000 => bindings::ETHTOOL_LINK_MODE_40000baseKR4_Full_BIT,
-        56_000 => bindings::ETHTOOL_LINK_MODE_56000baseKR4_Full_BIT,
-        _ => return None,
-    })
-}
-
 pub(crate) struct Table<T>(PhantomData<T>);
 
 // Each function's safety requirement is the callback contract.
@@ -237,14 +223,6 @@ impl<T: Driver> Table<T> {
                 Medium::Copper => bindings::PORT_DA,
                 Medium::Unknown => bindings::PORT_OTHER,
             } as u8;
-            let pause = Some(bindings::ETHTOOL_LINK_MODE_Pause_BIT);
-            for mode in [link.speed.and_then(link_mode), pause]
-                .into_iter()
-                .flatten()
-            {
-                // SAFETY: `settings` is valid, and has a bit for each of the kernel's modes.
-                unsafe { bindings::ethtool_add_link_mode(settings, mode) };
-            }
         }))
     }
 

@@ -3,32 +3,50 @@
 //! Where the events of a ring go: completions to NAPI, and failures to the port's alarm.
 
 use crate::{
-    hw::mlx4::ethernet::cq::{CqDoorbell, CqPoller},
+    hw::mlx4::ethernet::{cq::{CqDoorbell, CqPoller}, Wire},
+    icm::IcmFamily,
+    pci::Card,
     prelude::*,
     queue::{CqOwner, QueueOwner},
 };
+use core::fmt::Display;
 use net::{counter::Counter, napi};
 use prm::event::EventType;
 
+
 /// Says that a port must be started again. It can be raised in any context.
-pub(super) struct Alarm(Atomic<bool>);
+pub(super) struct Alarm {
+    is_raised: Atomic<bool>,
+    port: u8,
+    /// It outlives the card's interrupts, so none of those drops the last reference.
+    card: Arc<Card>,
+}
 
 impl Alarm {
-    pub(super) fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self(Atomic::new(false)), GFP_KERNEL)?)
+    pub(super) fn new(wire: &Wire) -> Result<Arc<Self>> {
+        let this = Self {
+            is_raised: Atomic::new(false),
+            port: wire.port,
+            card: wire.hw().hca().state().card.clone(),
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
+    /// Only the first `cause` is logged.
     #[cold]
-    pub(super) fn raise(&self) {
-        self.0.store(true, Relaxed);
+    pub(super) fn raise(&self, cause: impl Display) {
+        if !self.is_raised.xchg(true, Relaxed) {
+            let port = self.port;
+            self.card.warn_ratelimited(format_args!("port {port}: {cause}; starting the port again"));
+        }
     }
 
     pub(super) fn is_raised(&self) -> bool {
-        self.0.load(Relaxed)
+        self.is_raised.load(Relaxed)
     }
 
     pub(super) fn clear(&self) {
-        self.0.store(false, Relaxed);
+        self.is_raised.store(false, Relaxed);
     }
 }
 
@@ -36,7 +54,7 @@ impl QueueOwner for Alarm {
     fn event(&self, kind: EventType) {
         use EventType as E;
         if let E::WQ_CATASTROPHIC | E::WQ_INVALID_REQUEST | E::WQ_ACCESS_ERROR = kind {
-            self.raise();
+            self.raise(format_args!("a ring's QP has failed with event {kind}"));
         }
     }
 }
@@ -67,7 +85,7 @@ impl CqOwner for Wake {
     }
 
     fn error(&self) {
-        self.alarm.raise();
+        self.alarm.raise("a ring's CQ has failed");
     }
 }
 

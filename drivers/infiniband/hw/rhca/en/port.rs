@@ -188,7 +188,7 @@ impl Port {
             counters: Counters::new(max_channels)?,
             max_channels,
             rss_key: net::device::rss_key(),
-            alarm: Alarm::new()?,
+            alarm: Alarm::new(&wire)?,
             clock: clock.map(|clock| (clock.clock().clone(), clock.index())),
             wire,
         });
@@ -248,11 +248,7 @@ impl Port {
     /// Starts the port of an interface that is up again. If that fails, the next tick tries again.
     fn recover(&self, state: &mut State, device: &Locked<Self>) {
         if let Err(error) = self.start(state, device) {
-            let number = self.wire.port;
-            self.card().warn_ratelimited(format_args!(
-                "port {number} could not be started again: {error:?}"
-            ));
-            self.alarm.raise();
+            self.alarm.raise(format_args!("its start has failed with {error:?}"));
         }
         self.update_carrier(state, device);
     }
@@ -303,7 +299,7 @@ impl Port {
             state.moderator.adapt(running, &self.counters);
         }
         if self.wire.take_lost_address() && state.replace_address(state.settings.address).is_err() {
-            self.alarm.raise();
+            self.alarm.raise("its address could not be set again");
         }
         if state.is_up && self.alarm.is_raised() {
             device.schedule_work();
@@ -401,9 +397,9 @@ impl Driver for Port {
         })
     }
 
-    fn tx_timeout(&self, device: &Device, _index: u32) {
+    fn tx_timeout(&self, device: &Device, index: u32) {
         self.counters.timeouts.add(1u32);
-        self.alarm.raise();
+        self.alarm.raise(format_args!("transmit queue {index} has timed out"));
         device.schedule_work();
     }
 
@@ -412,10 +408,6 @@ impl Driver for Port {
         // Commands to firmware that has died would hold the RTNL until they time out.
         hca.state().check_health();
         if state.is_up && self.alarm.is_raised() && !hca.state().is_stopped() {
-            let number = self.wire.port;
-            self.card().warn_ratelimited(format_args!(
-                "port {number}: a ring has failed; starting the port again"
-            ));
             self.recover(state, device);
         }
     }

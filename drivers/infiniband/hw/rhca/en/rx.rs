@@ -43,7 +43,7 @@ impl net::rx::Receiver for Receiver {
             let arrival = match ring.decode(cqe) {
                 Ok(arrival) => arrival,
                 Err(Loss::BadFrame) => return counters.errors.add(1u32),
-                Err(Loss::Flushed) => return self.alarm.raise(),
+                Err(Loss::Flushed) => return self.alarm.raise("a receive has been flushed"),
             };
             let mut offloads = Offloads::default();
             offloads.set_checksum_ok(arrival.checksum_ok);

@@ -107,9 +107,10 @@ impl net::tx::Reaper for Reaper {
             let time = || Some(self.clock.as_ref()?.timeline().nanoseconds(cycles(cqe)));
             // The blocks lie in the ring, so stamping them cannot fail.
             let stamp = |start, blocks| _ = self.blocks.stamp(start, blocks);
-            let mut complete = |block| completions.complete(block, time, stamp).ok();
-            if tx::decode(cqe).and_then(&mut complete).is_none() {
-                self.alarm.raise();
+            match tx::decode(cqe).map(|block| completions.complete(block, time, stamp)) {
+                Ok(Ok(())) => {}
+                Ok(Err(_)) => self.alarm.raise("a CQE names no outstanding send"),
+                Err(syndrome) => self.alarm.raise(format_args!("a send has failed with {syndrome}")),
             }
         });
         let position = self.cq.position();

@@ -72,7 +72,8 @@ pub(crate) struct Ethernet {
     /// The key of a region that covers every DMA address.
     lkey: u32,
     pd: Number,
-    /// For each port: the other one has given up a MAC address. See [`Wire::take_lost_address`].
+    /// For each port: it has given up its MAC address, and the other has not heard. See
+    /// [`Wire::take_lost_address`].
     lost_address: [Atomic<bool>; MAX_PORTS],
     pub(crate) owners: Arc<Owners>,
     pub(crate) hw: Arc<Mlx4>,
@@ -231,19 +232,18 @@ impl Wire {
         self.hw().hca.run(&SetVlanFilter { port, bits })
     }
 
-    /// Notes that this port has given up its MAC address.
-    fn note_lost_address(&self) {
-        let ports = self.card.lost_address.iter().zip(1..);
-        for (is_lost, _) in ports.filter(|&(_, port)| port != self.port) {
-            is_lost.store(!self.hw().features.reassigns_mac, Relaxed);
+    /// Notes whether this port has given up its MAC address.
+    fn set_lost_address(&self, is_lost: bool) {
+        if let Some(flag) = self.card.lost_address.get(usize::from(self.port - 1)) {
+            flag.store(is_lost && !self.hw().features.reassigns_mac, Relaxed);
         }
     }
 
     /// Whether the address must be set again. Where both ports have the same, as in a bond, old
     /// firmware forgets it for both when one goes down.
     pub(crate) fn take_lost_address(&self) -> bool {
-        let is_lost = self.card.lost_address.get(usize::from(self.port - 1));
-        is_lost.is_some_and(|is_lost| is_lost.xchg(false, Relaxed))
+        let mut ports = self.card.lost_address.iter().zip(1..);
+        ports.any(|(flag, port)| port != self.port && flag.xchg(false, Relaxed))
     }
 
     /// Reads the port's counters, and perhaps clears them. A failure is not logged, as this is tried

@@ -95,6 +95,7 @@ impl Steering {
             is_promiscuous: false,
             is_default: [false; 2],
         };
+        wire.set_lost_address(false);
         this.calculate_qpns(false).map(|()| this)
     }
 
@@ -276,6 +277,6 @@ impl Steering {
 impl Drop for Steering {
     fn drop(&mut self) {
         self.own = None;
-        self.wire.note_lost_address();
+        self.wire.set_lost_address(true);
     }
 }

@@ -18,11 +18,11 @@ use crate::{
 use kernel::sync::barrier::{dma_mb, Write};
 use prm::{
     connectx::{
-        ControlSegment, Cqe, LsoSegment, SendFlags, SendVlan, Signaled, CQE_ERROR, MIN_SEND_FRAME,
+        ControlSegment, Cqe, CqeError, LsoSegment, SendFlags, SendVlan, Signaled, CQE_ERROR, MIN_SEND_FRAME,
         STAMP,
     },
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
-    wqe::{DataSegment, InlineSegment, SendOpcode},
+    wqe::{DataSegment, InlineSegment, SendOpcode, Syndrome},
 };
 
 pub(super) const BLOCK_SHIFT: u32 = 6;
@@ -298,11 +298,14 @@ pub(crate) fn start(
     Ok((qp, ring, doorbell))
 }
 
-/// The first block of the WQE that has completed, unless that has failed.
+
+/// The first block of the WQE that has completed, or why that has failed.
 #[inline(always)]
-pub(crate) fn decode(entry: &Entry) -> Option<u32> {
-    let cqe = Cqe::decode(entry);
-    (cqe.opcode != CQE_ERROR).then_some(cqe.wqe_index.into())
+pub(crate) fn decode(entry: &Entry) -> Result<u32, Syndrome> {
+    match Cqe::decode(entry) {
+        cqe if cqe.opcode == CQE_ERROR => Err(CqeError::decode(entry).syndrome),
+        cqe => Ok(cqe.wqe_index.into()),
+    }
 }
 
 #[cfg(kunit)]
