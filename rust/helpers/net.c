@@ -69,6 +69,11 @@ void rust_helper_eth_hw_addr_set(struct net_device *dev, const u8 *address)
 	eth_hw_addr_set(dev, address);
 }
 
+void rust_helper_eth_random_addr(u8 *address)
+{
+	eth_random_addr(address);
+}
+
 bool rust_helper_netif_carrier_ok(const struct net_device *dev)
 {
 	return netif_carrier_ok(dev);
@@ -142,9 +147,9 @@ void rust_helper_skb_drop(struct sk_buff *skb)
 
 /* The last use of a frame before its card gets it. Returns whether the batch ends. */
 bool rust_helper_netdev_tx_sent_skb(struct netdev_queue *queue, struct sk_buff *skb,
-				    unsigned int bytes, bool is_stamped, bool is_full)
+				    unsigned int bytes, bool has_timestamp, bool is_full)
 {
-	if (unlikely(is_stamped))
+	if (unlikely(has_timestamp))
 		skb_shinfo(skb)->tx_flags |= SKBTX_IN_PROGRESS;
 	skb_tx_timestamp(skb);
 	return __netdev_tx_sent_queue(queue, bytes, netdev_xmit_more() && !is_full);
@@ -264,11 +269,18 @@ void rust_helper_page_pool_give_back(struct page_pool *pool, struct page *page)
 	page_pool_put_full_page(pool, page, false);
 }
 
+/* The frame to add fragments to. The first will lie at @offset in @page. */
+struct sk_buff *rust_helper_napi_begin_frame(struct napi_struct *napi, struct page *page,
+					     unsigned int offset)
+{
+	net_prefetch(page_address(page) + offset);
+	return napi_get_frags(napi);
+}
+
 void rust_helper_skb_add_pool_frag(struct sk_buff *skb, struct page_pool *pool, struct page *page,
 				   unsigned int offset, unsigned int len, unsigned int truesize)
 {
 	page_pool_dma_sync_for_cpu(pool, page, offset, len);
-	net_prefetch(page_address(page) + offset);
 	skb_add_rx_frag(skb, skb_shinfo(skb)->nr_frags, page, offset, len, truesize);
 }
 

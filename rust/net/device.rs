@@ -37,6 +37,10 @@ impl Features {
     pub const VLAN_STRIP: Self = Self(1 << bindings::NETIF_F_HW_VLAN_CTAG_RX_BIT);
     /// It admits only the VLANs that it is told of.
     pub const VLAN_FILTER: Self = Self(1 << bindings::NETIF_F_HW_VLAN_CTAG_FILTER_BIT);
+    /// It strips 802.1ad tags.
+    pub const SERVICE_VLAN_STRIP: Self = Self(1 << bindings::NETIF_F_HW_VLAN_STAG_RX_BIT);
+    /// It filters them, and is told of their VLANs in the same way.
+    pub const SERVICE_VLAN_FILTER: Self = Self(1 << bindings::NETIF_F_HW_VLAN_STAG_FILTER_BIT);
     /// It reaches all memory.
     pub const HIGH_DMA: Self = Self(1 << bindings::NETIF_F_HIGHDMA_BIT);
 
@@ -108,7 +112,7 @@ pub trait Driver: ethtool::Ethtool + Send + Sync + Sized + 'static {
     /// Changes the MTU to one within its limits.
     fn set_mtu(&self, device: &Locked<Self>, mtu: u32) -> Result;
 
-    /// Admits a VLAN.
+    /// Admits a VLAN. It may come once for each kind of tag.
     fn add_vlan(&self, vlan: u16) -> Result;
 
     /// Undoes [`Self::add_vlan`].
@@ -171,6 +175,12 @@ impl Device {
         };
         // SAFETY: The device is valid. Neither function needs a lock.
         unsafe { set(self.as_raw()) };
+    }
+
+    /// Says that the link may have changed and changed back. The caller may sleep.
+    pub fn report_flap(&self) {
+        // SAFETY: The device is valid, and the function needs no lock.
+        unsafe { bindings::netif_carrier_event(self.as_raw()) };
     }
 
     /// Has [`Driver::work`] called soon, unless the device is being unregistered. Interrupts must be
@@ -258,8 +268,10 @@ pub struct Setup<'a> {
     pub dev_port: u16,
     /// The same port in devlink.
     pub devlink_port: Option<devlink::Port>,
-    /// The permanent address.
+    /// The first address.
     pub address: Mac,
+    /// Whether that came from [`random_address`], and not from the card.
+    pub is_address_random: bool,
     /// The MTU.
     pub mtu: u32,
     /// The largest that it may be set to.
@@ -340,6 +352,9 @@ impl<T: Driver> Registration<T> {
             (*raw).hw_features = setup.optional_features.0;
             (*raw).features = (setup.optional_features | setup.fixed_features).0;
             (*raw).vlan_features = setup.vlan_features.0;
+            if setup.is_address_random {
+                (*raw).addr_assign_type = bindings::NET_ADDR_RANDOM as u8;
+            }
             if setup.filters_unicast {
                 bindings::netdev_filter_unicast(raw);
             }
@@ -379,6 +394,14 @@ impl<T: Driver> Drop for Registration<T> {
 /// Whether an interface may have `address`: it is neither zero nor a multicast address.
 pub fn is_valid_address(address: Mac) -> bool {
     address != Mac::default() && address[0] & 1 == 0
+}
+
+/// A locally administered unicast address.
+pub fn random_address() -> Mac {
+    let mut address = Mac::default();
+    // SAFETY: It has six bytes.
+    unsafe { bindings::eth_random_addr(address.as_mut_ptr()) };
+    address
 }
 
 /// The key for receive hashes that all of this machine's cards share.

@@ -14,7 +14,7 @@ use core::{
 };
 use kernel::{prelude::*, str::NullTerminatedFormatter};
 
-/// A number for each direction: of queues, or of the entries in each.
+/// How many queues there are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Channels {
     /// For receiving.
@@ -24,7 +24,13 @@ pub struct Channels {
 }
 
 /// The entries in each queue.
-pub type RingSizes = Channels;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RingSizes {
+    /// For receiving.
+    pub rx: u32,
+    /// For sending.
+    pub tx: u32,
+}
 
 /// A link's state.
 pub struct Link {
@@ -109,13 +115,13 @@ pub trait Ethtool: Sized {
     /// The queues' sizes.
     fn ring_sizes(&self) -> RingSizes;
 
-    /// Changes them to at most their limits.
+    /// Changes them. The core has checked them against their limits.
     fn set_ring_sizes(&self, device: &Locked<Self>, sizes: RingSizes) -> Result;
 
     /// The queues in use, and the most that there can be.
     fn channels(&self) -> (Channels, Channels);
 
-    /// Changes the queues in use to at most their limits.
+    /// Changes the queues in use. The core has checked them against their limits.
     fn set_channels(&self, device: &Locked<Self>, channels: Channels) -> Result;
 
     /// The interrupts' moderation.
@@ -150,7 +156,7 @@ pub(crate) fn count_statistics(driver: &impl Ethtool) -> usize {
     count
 }
 
-/// Makes `field` a C string of `text`, or an empty one if that is too long.
+/// Makes `field` a C string of `text`, or of as many of its pieces as fit.
 fn write_string(field: &mut [u8], text: Arguments<'_>) {
     field.fill(0);
     if let Some(mut formatter) = NullTerminatedFormatter::new(field) {
@@ -339,8 +345,8 @@ impl<T: Driver> Table<T> {
         let private = unsafe { Private::<T>::of(raw) };
         if private.statistics > 0 {
             // SAFETY: By the safety requirement.
-            let mut items =
-                unsafe { slice::from_raw_parts_mut(array, private.statistics) }.iter_mut();
+            let items = unsafe { slice::from_raw_parts_mut(array, private.statistics) };
+            let mut items = items.iter_mut();
             private.driver.statistics(&mut |name, value| {
                 if let Some(item) = items.next() {
                     fill(item, name, value);

@@ -28,7 +28,7 @@ pub(crate) trait Poll: FnMut(*mut bindings::napi_struct, u32) -> Progress + Send
 
 impl<F: FnMut(*mut bindings::napi_struct, u32) -> Progress + Send> Poll for F {}
 
-/// Starts a poll. An interrupt handler may drop it.
+/// A `napi_struct`, as an interrupt handler schedules it. An interrupt handler may drop it.
 ///
 /// # Invariants
 ///

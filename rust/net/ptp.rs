@@ -32,7 +32,7 @@ pub trait Source: Send + Sync + 'static {
     fn read(&self) -> Result<u64>;
 }
 
-/// The relation between a counter and the time.
+/// The relation between a counter and the time, as in a `struct timecounter`.
 #[derive(Clone, Copy)]
 pub struct Timeline {
     /// A value of the counter.

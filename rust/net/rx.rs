@@ -7,7 +7,7 @@
 
 use crate::{
     bindings,
-    device::Device,
+    device::Locked,
     napi::{Interrupt, Napi, Progress, Trigger},
     raw_device,
 };
@@ -134,8 +134,11 @@ impl Drop for Buffers {
     fn drop(&mut self) {
         if let Some(pages) = self.pages.take() {
             // SAFETY: The pool is valid, and so is its NAPI instance, which is disabled. The pool
-            // forgets the instance here, and so may outlive it.
-            unsafe { bindings::page_pool_disable_direct_recycling(pages.pool.as_ptr()) };
+            // forgets the instance, and after a grace period no softirq that frees a page knows it.
+            unsafe {
+                bindings::page_pool_disable_direct_recycling(pages.pool.as_ptr());
+                bindings::synchronize_net();
+            }
             self.function.dispose(pages);
         }
     }
@@ -161,12 +164,11 @@ impl Arrivals<'_> {
         let buffers = &mut *self.buffers;
         let pages = buffers.pages.as_mut().ok_or(Dropped::NoMemory)?;
         let first = slot as usize * buffers.parts_per_slot;
-        if !(bindings::ETH_HLEN..=buffers.capacity).contains(&len) || first >= pages.fragments.len()
-        {
-            return Err(Dropped::BadLength);
-        }
-        // SAFETY: This is the instance's poll.
-        let skb = unsafe { bindings::napi_get_frags(self.napi) };
+        let is_sound = (bindings::ETH_HLEN..=buffers.capacity).contains(&len);
+        let head = pages.fragments.get(first).filter(|_| is_sound);
+        let head = head.ok_or(Dropped::BadLength)?;
+        // SAFETY: This is the instance's poll, and we own a reference to the page.
+        let skb = unsafe { bindings::napi_begin_frame(self.napi, head.page, head.offset) };
         if skb.is_null() {
             return Err(Dropped::NoMemory);
         }
@@ -222,8 +224,8 @@ pub struct Queue {
 impl Queue {
     /// Makes queue `index` with `slots` slots, each with buffers of these `lengths`, of at most a
     /// page. `post` gets the slot, the number in it and the DMA address of each buffer.
-    pub fn new(
-        device: &Device,
+    pub fn new<T>(
+        device: &Locked<T>,
         function: &Arc<Function>,
         index: u16,
         (slots, lengths): (u32, &[u32]),

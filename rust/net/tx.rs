@@ -2,7 +2,8 @@
 
 //! A transmit queue: the frames that the card has, their DMA mappings, and the queue's flow control.
 //!
-//! A card's ring is counted in *units*, of which a frame takes one or more. The stack's lock for the
+//! A card's ring is counted in *units*, its smallest descriptors, of which a frame takes one or more:
+//! its *cost*. The stack's lock for the
 //! queue makes the sender the only producer, and NAPI makes the poll the only consumer, so the two
 //! need no lock between them.
 
@@ -102,7 +103,17 @@ impl Producer {
     }
 }
 
-/// Room for one frame in a queue.
+/// How a frame is sent.
+#[derive(Clone, Copy)]
+pub struct Handling {
+    /// The driver copies it into its descriptor. Otherwise all of it is mapped, but for the headers
+    /// of TSO.
+    pub is_copied: bool,
+    /// The queue's completions have time stamps, so the frame gets one if it asks.
+    pub has_timestamps: bool,
+}
+
+/// Room for one frame in a queue, which `ndo_start_xmit` has found.
 ///
 /// # Invariants
 ///
@@ -110,20 +121,20 @@ impl Producer {
 pub struct Room<'a>(&'a mut Producer);
 
 impl Room<'_> {
-    /// Queues `frame`. It is `mapped` but for the headers of TSO, or not at all. `describe` writes
-    /// all of its descriptor but what gives that to the card, and returns its units. If the queue
-    /// `has_stamps` and the frame asks for one, it is reported with the completion.
+    /// Queues `frame`. `describe` writes all of its descriptor but what gives that to the card, and
+    /// returns how many units it took.
     #[inline(always)]
     pub fn queue<D>(
         self,
         frame: Frame,
-        (mapped, has_stamps): (bool, bool),
+        handling: Handling,
         describe: impl FnOnce(&Frame, &Mapped<'_>) -> Result<(u32, D)>,
     ) -> Result<Queued<D>> {
         let producer = self.0;
         let (ring, start, facts) = (&*producer.ring, producer.head, &frame.facts);
         let card = raw_device(ring.function.device());
-        let parts = (u32::from(facts.fragments) + 1).min(MAX_PIECES) * u32::from(mapped);
+        let parts =
+            (u32::from(facts.fragments) + 1).min(MAX_PIECES) * u32::from(!handling.is_copied);
         let mut count = 0;
         let is_mapped = (0..parts).all(|nth| {
             let piece = ring.piece(start, count);
@@ -153,7 +164,7 @@ impl Room<'_> {
             bytes: frame.on_wire().1,
             cost: cost as u16,
             pieces: count as u8,
-            is_stamped: has_stamps && facts.wants_timestamp,
+            has_timestamp: handling.has_timestamps && facts.wants_timestamp,
         };
         core::mem::forget(frame);
         // SAFETY: The unit is the producer's.
@@ -162,7 +173,7 @@ impl Room<'_> {
         let is_full = !producer.has_room(head);
         // SAFETY: The queue is locked, and the consumer cannot free the frame before the store below.
         let ends_batch = unsafe {
-            bindings::netdev_tx_sent_skb(queue, slot.skb, slot.bytes, slot.is_stamped, is_full)
+            bindings::netdev_tx_sent_skb(queue, slot.skb, slot.bytes, slot.has_timestamp, is_full)
         };
         producer.head = head;
         producer.ring.head.0.store(head, Release);
@@ -186,7 +197,7 @@ pub trait Sender: Send + 'static {
     fn dropped(&mut self);
 }
 
-/// The place of a queue's sender. The stack's lock for the queue protects it.
+/// What `ndo_start_xmit` needs for one queue. The stack's lock for the queue protects it.
 pub(crate) struct Seat<S>(UnsafeCell<Option<KBox<(Producer, S)>>>);
 
 impl<S> Seat<S> {
@@ -211,10 +222,17 @@ pub(crate) unsafe fn transmit<S: Sender>(
     // SAFETY: By the safety requirement. A seat is found only if we hold its queue's lock.
     let seat = unsafe {
         let index = usize::try_from(bindings::skb_locked_queue(skb, device)).ok();
-        index.and_then(|index| (*seats.get(index)?.0.get()).as_deref_mut())
+        index.and_then(|index| Some((index as u32, &mut *seats.get(index)?.0.get())))
     };
-    let Some((producer, sender)) = seat else {
+    let Some((index, seat)) = seat else {
         return bindings::NETDEV_TX_OK;
+    };
+    let Some((producer, sender)) = seat.as_deref_mut() else {
+        // The queue has just come into use, and is woken when it starts.
+        // SAFETY: The device has this queue.
+        unsafe { bindings::netif_tx_stop_queue(bindings::netdev_get_tx_queue(device, index)) };
+        core::mem::forget(frame);
+        return bindings::NETDEV_TX_BUSY;
     };
     // The consumer can wake a queue just after it has become full again.
     if !producer.has_room(producer.head) {
@@ -247,7 +265,7 @@ pub struct Completions<'a> {
 
 impl Completions<'_> {
     /// Frees the frames up to the one at `unit`, of which only the place in the ring counts. `time`
-    /// gives the nanoseconds for a frame that was to be stamped, and `freed` gets each frame's first
+    /// gives the nanoseconds for a frame that is to get a time stamp, and `freed` gets each frame's first
     /// unit and its cost. Fails if the card has no such unit.
     #[inline(always)]
     pub fn complete(
@@ -269,7 +287,7 @@ impl Completions<'_> {
             // budget says that this is a poll in softirq context.
             let slot = unsafe {
                 let slot = *ring.slot(self.tail);
-                if let Some(nanoseconds) = slot.is_stamped.then(&time).flatten() {
+                if let Some(nanoseconds) = slot.has_timestamp.then(&time).flatten() {
                     bindings::skb_report_timestamp(slot.skb, nanoseconds);
                 }
                 ring.unmap(self.tail, slot.pieces.into());
@@ -285,7 +303,7 @@ impl Completions<'_> {
     }
 }
 
-/// Reads the completions of one transmit queue.
+/// Reads the completions of one transmit queue, as its NAPI poll.
 pub trait Reaper: Send + 'static {
     /// Deals with a batch of completions. The units are used again only after it has returned. It
     /// must not sleep.

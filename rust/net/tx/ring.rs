@@ -34,7 +34,7 @@ pub(super) struct Slot {
     pub(super) bytes: u32,
     pub(super) cost: u16,
     pub(super) pieces: u8,
-    pub(super) is_stamped: bool,
+    pub(super) has_timestamp: bool,
 }
 
 /// A counter of units, which wraps at 2^32, in a cache line of its own.
@@ -80,7 +80,7 @@ impl Ring {
             bytes: 0,
             cost: 0,
             pieces: 0,
-            is_stamped: false,
+            has_timestamp: false,
         };
         let mut slots = KVVec::with_capacity(shape.units as usize, GFP_KERNEL)?;
         (0..shape.units).try_for_each(|_| slots.push(UnsafeCell::new(empty), GFP_KERNEL))?;

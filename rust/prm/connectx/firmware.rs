@@ -34,6 +34,8 @@ pub mod bmme {
     pub const RESERVED_LKEY: u32 = 1 << 10;
     /// Fast registration.
     pub const FAST_REGISTER: u32 = 1 << 11;
+    /// The ports neither filter nor strip the tags of 802.1ad.
+    pub const SKIP_OUTER_VLAN: u32 = 1 << 14;
     /// RoCE v2 beside v1.
     pub const ROCE_V2: u32 = 1 << 19;
     /// The ports can be remapped, for bonding.

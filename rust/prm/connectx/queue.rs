@@ -207,6 +207,8 @@ layout! {
 
     /// A completion. In a 64-byte entry it is the second half.
     pub struct Cqe[32] {
+        /// Ethernet: the same as `tagged`, for a tag of 802.1ad.
+        service_tagged: bool = 0x00[30],
         /// Ethernet: the frame had a VLAN tag, which is in [`CqeEthernet`] even if it was kept.
         tagged: bool = 0x00[29],
         /// The QP.

@@ -9,6 +9,7 @@
 //! take no lock of the driver's.
 
 mod ethtool;
+mod filters;
 mod interrupt;
 mod moderation;
 mod port;
@@ -88,7 +89,14 @@ impl Netdev {
         let open = wire.open()?;
         if clock.is_none() {
             // Its rate is known only once a port is open.
-            *clock = register_clock(&wire.card)?;
+            *clock = match register_clock(&wire.card) {
+                Err(error) if error != ENOMEM => {
+                    let card = wire.hw().hca().card();
+                    card.warn(format_args!("going on without a PTP clock: {error:?}"));
+                    None
+                }
+                result => result?,
+            };
         }
         let port = Port::new(wire.clone(), settings, clock.as_ref())?;
         let registration = Registration::new(port.setup(devlink_port)?, port.clone())?;

@@ -3,7 +3,10 @@
 //! Where the events of a ring go: completions to NAPI, and failures to the port's alarm.
 
 use crate::{
-    hw::mlx4::ethernet::{cq::{CqDoorbell, CqPoller}, Wire},
+    hw::mlx4::ethernet::{
+        cq::{CqDoorbell, CqPoller},
+        Wire,
+    },
     icm::IcmFamily,
     pci::Card,
     prelude::*,
@@ -12,7 +15,6 @@ use crate::{
 use core::fmt::Display;
 use net::{counter::Counter, napi};
 use prm::event::EventType;
-
 
 /// Says that a port must be started again. It can be raised in any context.
 pub(super) struct Alarm {
@@ -32,12 +34,18 @@ impl Alarm {
         Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
+    /// Logs a fault that the port can live with.
+    pub(super) fn warn(&self, fault: impl Display) {
+        let port = self.port;
+        self.card
+            .warn_ratelimited(format_args!("port {port}: {fault}"));
+    }
+
     /// Only the first `cause` is logged.
     #[cold]
     pub(super) fn raise(&self, cause: impl Display) {
         if !self.is_raised.xchg(true, Relaxed) {
-            let port = self.port;
-            self.card.warn_ratelimited(format_args!("port {port}: {cause}; starting the port again"));
+            self.warn(format_args!("{cause}; starting the port again"));
         }
     }
 

@@ -111,8 +111,9 @@ impl Moderator {
             return Err(ERANGE);
         }
         self.settings = *settings;
-        let mut tx = running.iter().flat_map(|running| &running.tx);
-        tx.try_for_each(|ring| ring.cq.moderate(self.tx()))?;
+        let tx = running.iter().flat_map(|running| &running.tx);
+        let mut tx = tx.filter_map(|ring| ring.on_card.as_ref());
+        tx.try_for_each(|(_, cq)| cq.moderate(self.tx()))?;
         if settings.use_adaptive_rx_coalesce == 0 {
             let (fixed, samples) = (self.fixed_rx(), self.rings.iter_mut());
             samples.for_each(|sample| sample.moderation = fixed);

@@ -4,18 +4,23 @@
 //! has failed.
 
 use super::{
-    interrupt::Alarm, moderation::Moderator, running::Running, statistics::Counters, tx::Sender,
+    filters::Refilter, interrupt::Alarm, moderation::Moderator, running::Running,
+    statistics::Counters, tx::Sender,
 };
 use crate::{
     hw::mlx4::{
-        ethernet::{rx::MAX_MTU, steering::Wanted, tx::MAX_LSO_HEADER, Wire},
+        ethernet::{rx::MAX_MTU, tx::MAX_LSO_HEADER, Wire},
         tables::Held,
     },
     icm::IcmFamily,
     pci::Card,
     prelude::*,
 };
-use kext::system::{is_kdump, online_cpus};
+use kernel::static_lock_class;
+use kext::{
+    system::{is_kdump, online_cpus},
+    work::Work,
+};
 use net::{
     device::{Device, Driver, Features, LinkStats, Locked, RxMode, Setup, Timestamping},
     devlink,
@@ -24,7 +29,7 @@ use net::{
 };
 use prm::{
     cmd::cap,
-    connectx::{Pause, RSS_KEY_SIZE},
+    connectx::{bmme, Pause, RSS_KEY_SIZE},
 };
 
 const DEFAULT_MTU: u32 = 1500;
@@ -36,6 +41,8 @@ pub(super) const MIN_RING_SIZES: RingSizes = RingSizes { rx: 256, tx: 64 };
 const MAX_CHANNELS: Channels = Channels { rx: 128, tx: 32 };
 /// The most receive rings by default.
 const DEFAULT_RX_CHANNELS: u32 = 16;
+/// Log2 of the most ticks between restarts that do not help.
+const MAX_BACKOFF: u32 = 7;
 const TX_TIMEOUT: Delta = Delta::from_secs(15);
 
 /// What the port is started with.
@@ -47,7 +54,7 @@ pub(super) struct Settings {
     /// Powers of two.
     pub(super) ring_sizes: RingSizes,
     pub(super) strips_vlan: bool,
-    pub(super) stamps: Timestamping,
+    pub(super) timestamps: Timestamping,
     pub(super) flow_control: FlowControl,
 }
 
@@ -67,20 +74,29 @@ fn max_channels() -> Channels {
     }
 }
 
+/// A limit that no port can have is ignored.
 fn max_mtu(wire: &Wire) -> Result<u32> {
-    Ok(MAX_MTU.min(wire.facts()?.offer.ethernet_mtu.into()))
+    Ok(match wire.hw_port()?.offer.ethernet_mtu.into() {
+        ..MIN_MTU => DEFAULT_MTU,
+        limit => MAX_MTU.min(limit),
+    })
 }
 
-/// Checks what the firmware says of a port, and gives the port its first settings.
+/// The address in the card's flash, unless that is blank.
+fn own_address(wire: &Wire) -> Result<Option<Mac>> {
+    let [_, _, address @ ..] = wire.hw_port()?.offer.mac.to_be_bytes();
+    Ok(net::device::is_valid_address(address).then_some(address))
+}
+
+/// Gives a port its first settings.
 pub(super) fn prepare(wire: &Wire) -> Result<Settings> {
     let (card, number, max_mtu) = (wire.hw().hca().card(), wire.port, max_mtu(wire)?);
-    let [_, _, address @ ..] = wire.facts()?.offer.mac.to_be_bytes();
-    if !net::device::is_valid_address(address) {
-        return Err(card.fail(format_args!("port {number} has no valid MAC address")));
-    }
-    if max_mtu < MIN_MTU {
-        return Err(card.fail(format_args!("port {number} has an MTU of only {max_mtu}")));
-    }
+    let address = own_address(wire)?.unwrap_or_else(|| {
+        card.warn(format_args!(
+            "port {number} has no valid MAC address; using a random one"
+        ));
+        net::device::random_address()
+    });
     let max = max_channels();
     let rx = max.rx.min(wire.vectors().len().try_into()?);
     let rx = 1 << rx.clamp(1, DEFAULT_RX_CHANNELS).ilog2();
@@ -94,7 +110,7 @@ pub(super) fn prepare(wire: &Wire) -> Result<Settings> {
         channels,
         ring_sizes,
         strips_vlan: true,
-        stamps: Timestamping::default(),
+        timestamps: Timestamping::default(),
         flow_control: FlowControl::default().with_pause(true, true),
     };
     settings.configure(wire).map(|()| settings)
@@ -106,53 +122,22 @@ pub(super) struct State {
     /// It is `None` in an interface that is up only after a failure, which raises the alarm.
     pub(super) running: Option<Running>,
     /// What the stack last asked for, since the interface came up.
-    rx_mode: Option<RxMode>,
-    vlans: KVec<(u16, Held)>,
+    pub(super) rx_mode: Option<RxMode>,
+    /// A VLAN that both kinds of tag have is here twice.
+    pub(super) vlans: KVec<(u16, Held)>,
     /// A VLAN has been added that the card's filter may lack.
-    has_new_vlan: bool,
+    pub(super) has_new_vlan: bool,
+    /// The last query of the link failed.
+    is_link_unknown: bool,
+    /// The restarts that have followed one another, and the ticks before the next may come.
+    restarts: u32,
+    ticks_to_wait: u32,
     pub(super) moderator: Moderator,
 }
 
-fn wanted<'a>(address: Mac, mode: Option<&'a RxMode>) -> Wanted<'a> {
-    Wanted {
-        address,
-        promiscuous: mode.is_some_and(|mode| mode.promiscuous),
-        all_multicast: mode.is_some_and(|mode| mode.all_multicast),
-        unicast: mode.map_or(&[], |mode| &mode.unicast),
-        multicast: mode.map_or(&[], |mode| &mode.multicast),
-    }
-}
-
-impl State {
-    /// Steers what the stack has asked for.
-    fn steer(&mut self) -> Result {
-        let steering = self.running.as_mut().and_then(|it| it.steering.as_mut());
-        match steering.zip(self.rx_mode.as_ref()) {
-            Some((steering, mode)) => steering.apply(wanted(self.settings.address, Some(mode))),
-            None => Ok(()),
-        }
-    }
-
-    /// Steers the interface's address in place of `old`.
-    fn replace_address(&mut self, old: Mac) -> Result {
-        let wanted = wanted(self.settings.address, self.rx_mode.as_ref());
-        let steering = self.running.as_mut().and_then(|it| it.steering.as_mut());
-        steering.map_or(Ok(()), |steering| steering.replace_address(old, wanted))
-    }
-
-    fn filter_vlans(&mut self, wire: &Wire) -> Result {
-        if self.running.is_some() {
-            wire.filter_vlans(self.vlans.iter().map(|(vlan, _)| *vlan))?;
-            self.has_new_vlan = false;
-        }
-        Ok(())
-    }
-}
-
-#[pin_data]
 pub(crate) struct Port {
-    #[pin]
-    pub(super) state: Mutex<State>,
+    refilter: Pin<KBox<Work<Refilter>>>,
+    pub(super) state: Arc<Mutex<State>>,
     pub(super) max_channels: Channels,
     pub(super) rss_key: [u8; RSS_KEY_SIZE],
     pub(super) counters: Counters,
@@ -181,18 +166,24 @@ impl Port {
             rx_mode: None,
             vlans: KVec::new(),
             has_new_vlan: false,
+            is_link_unknown: false,
+            restarts: 0,
+            ticks_to_wait: 0,
             moderator: Moderator::new(max_channels.rx)?,
         };
-        let init = try_pin_init!(Self {
-            state <- new_mutex!(state),
+        let state = Arc::pin_init(new_mutex!(state), GFP_KERNEL)?;
+        let refilter = Refilter::new(state.clone(), wire.clone());
+        let this = Self {
+            refilter: Work::new(refilter, static_lock_class!())?,
+            state,
             counters: Counters::new(max_channels)?,
             max_channels,
             rss_key: net::device::rss_key(),
             alarm: Alarm::new(&wire)?,
             clock: clock.map(|clock| (clock.clock().clone(), clock.index())),
             wire,
-        });
-        Arc::pin_init(init, GFP_KERNEL)
+        };
+        Ok(Arc::new(this, GFP_KERNEL)?)
     }
 
     pub(super) fn card(&self) -> &Card {
@@ -208,22 +199,30 @@ impl Port {
         clock.map(|(clock, _)| clock.clone())
     }
 
+    /// Whether the card filters and strips 802.1ad tags, as it does those of 802.1Q.
+    fn has_service_tags(&self) -> bool {
+        !self.wire.hw().features.has_memory(bmme::SKIP_OUTER_VLAN)
+    }
+
     pub(super) fn setup(&self, devlink_port: Option<devlink::Port>) -> Result<Setup<'_>> {
         let (hw, settings) = (self.wire.hw(), self.settings());
         let sending = Features::GATHER | Features::TX_CHECKSUM | Features::TSO;
         let can_segment = hw.hca().limits.has(cap::BIG_LSO_HEADER);
         let sending = sending.keeping_if(Features::TSO, can_segment);
         let receiving = Features::RX_CHECKSUM | Features::RX_HASH;
+        let fixed = Features::HIGH_DMA | Features::VLAN_FILTER | Features::SERVICE_VLAN_FILTER;
         Ok(Setup {
             parent: self.card().function.device(),
             dev_port: u16::from(self.wire.port) - 1,
             devlink_port,
             address: settings.address,
+            is_address_random: own_address(&self.wire)?.is_none(),
             mtu: settings.mtu,
             max_mtu: max_mtu(&self.wire)?,
             channels: settings.channels,
             max_channels: self.max_channels,
-            fixed_features: Features::HIGH_DMA | Features::VLAN_FILTER,
+            fixed_features: fixed
+                .keeping_if(Features::SERVICE_VLAN_FILTER, self.has_service_tags()),
             optional_features: sending | receiving | Features::VLAN_INSERT | Features::VLAN_STRIP,
             vlan_features: sending,
             filters_unicast: hw.features.has_b0_steering,
@@ -238,17 +237,18 @@ impl Port {
         let running = Running::start(self, device, &state.settings, &mut state.moderator)?;
         state.running = Some(running);
         let filtered = match state.has_new_vlan {
-            true => state.filter_vlans(&self.wire),
+            true => state.filter_vlans(&self.wire, None),
             false => Ok(()),
         };
         let steered = filtered.and_then(|()| state.steer());
         steered.inspect_err(|_| state.running = None)
     }
 
-    /// Starts the port of an interface that is up again. If that fails, the next tick tries again.
+    /// Starts the port of an interface that is up again. If that fails, a later tick tries again.
     fn recover(&self, state: &mut State, device: &Locked<Self>) {
         if let Err(error) = self.start(state, device) {
-            self.alarm.raise(format_args!("its start has failed with {error:?}"));
+            self.alarm
+                .raise(format_args!("its start has failed with {error:?}"));
         }
         self.update_carrier(state, device);
     }
@@ -274,8 +274,10 @@ impl Port {
         result
     }
 
-    fn update_carrier(&self, state: &State, device: &Device) {
-        let is_up = state.running.is_some() && self.wire.query().is_ok_and(|port| port.link_up);
+    fn update_carrier(&self, state: &mut State, device: &Device) {
+        let port = state.running.as_ref().map(|_| self.wire.query());
+        state.is_link_unknown = matches!(port, Some(Err(_)));
+        let is_up = matches!(port, Some(Ok(port)) if port.link_up);
         if is_up != device.has_carrier() {
             device.set_carrier(is_up);
             let (number, word) = (self.wire.port, if is_up { "up" } else { "down" });
@@ -285,13 +287,18 @@ impl Port {
 
     /// The card has said that the link has changed.
     pub(super) fn link_changed(&self, device: &Device) {
-        self.update_carrier(&self.state.lock(), device);
+        let state = &mut *self.state.lock();
+        let had_carrier = device.has_carrier();
+        self.update_carrier(state, device);
+        if state.is_up && device.has_carrier() == had_carrier {
+            device.report_flap();
+        }
     }
 
     /// Does what is due several times a second.
     pub(super) fn tick(&self, device: &Device) {
         let state = &mut *self.state.lock();
-        if self.wire.hw().hca().state().is_stopped() {
+        if self.wire.is_stopped() {
             return device.set_carrier(false);
         }
         if let Some(running) = &state.running {
@@ -301,8 +308,13 @@ impl Port {
         if self.wire.take_lost_address() && state.replace_address(state.settings.address).is_err() {
             self.alarm.raise("its address could not be set again");
         }
-        if state.is_up && self.alarm.is_raised() {
-            device.schedule_work();
+        if state.is_link_unknown {
+            self.update_carrier(state, device);
+        }
+        match state.ticks_to_wait.checked_sub(1) {
+            Some(left) => state.ticks_to_wait = left,
+            None if state.is_up && self.alarm.is_raised() => device.schedule_work(),
+            None => state.restarts = 0,
         }
     }
 }
@@ -324,19 +336,14 @@ impl Driver for Port {
     fn stop(&self, device: &Locked<Self>) {
         let state = &mut *self.state.lock();
         (state.is_up, state.running, state.rx_mode) = (false, None, None);
+        *self.refilter.task().pending.lock() = None;
         self.update_carrier(state, device);
     }
 
-    fn set_rx_mode(&self, device: &Locked<Self>, mode: RxMode) -> Result {
-        let state = &mut *self.state.lock();
-        state.rx_mode = Some(mode);
-        if self.wire.hw().hca().state().is_stopped() {
-            return Ok(());
-        }
-        if !device.has_carrier() {
-            self.update_carrier(state, device);
-        }
-        state.steer()
+    fn set_rx_mode(&self, _: &Locked<Self>, mode: RxMode) -> Result {
+        *self.refilter.task().pending.lock() = Some(mode);
+        self.refilter.schedule(Delta::ZERO);
+        Ok(())
     }
 
     fn set_address(&self, device: &Locked<Self>, address: Mac) -> Result {
@@ -356,28 +363,31 @@ impl Driver for Port {
     fn add_vlan(&self, vlan: u16) -> Result {
         let state = &mut *self.state.lock();
         state.vlans.reserve(1, GFP_KERNEL)?;
-        if state.running.is_some() {
-            let vlans = state.vlans.iter().map(|(vlan, _)| *vlan);
-            self.wire.filter_vlans(Iterator::chain(vlans, [vlan]))?;
-        }
-        let held = self.wire.facts()?.vlans.hold(vlan.into());
+        state.filter_vlans(&self.wire, Some(vlan))?;
+        let held = self.wire.hw_port()?.vlans.hold(vlan.into());
         // If the filter cannot be put back either, that has been logged.
-        let held = held.inspect_err(|_| _ = state.filter_vlans(&self.wire))?;
-        state.has_new_vlan = state.running.is_none();
+        let held = held.inspect_err(|_| _ = state.filter_vlans(&self.wire, None))?;
         Ok(state.vlans.push((vlan, held), GFP_KERNEL)?)
     }
 
     fn remove_vlan(&self, vlan: u16) -> Result {
         let state = &mut *self.state.lock();
-        state.vlans.retain(|(known, _)| *known != vlan);
+        let nth = state.vlans.iter().position(|(known, _)| *known == vlan);
+        drop(nth.map(|nth| state.vlans.remove(nth)));
         // A failure has been logged. The stack drops the frames of a VLAN that it does not have.
-        let _ = state.filter_vlans(&self.wire);
+        let _ = state.filter_vlans(&self.wire, None);
         Ok(())
     }
 
-    /// A CQE has a time stamp where it would have a tag.
+    /// A CQE has a time stamp where it would have a tag, and one bit strips both kinds of tag.
     fn fix_features(&self, wanted: Features) -> Features {
-        wanted.keeping_if(Features::VLAN_STRIP, !self.settings().stamps.rx)
+        let strips = wanted.has(Features::VLAN_STRIP) && !self.settings().timestamps.rx;
+        (wanted | Features::SERVICE_VLAN_STRIP)
+            .keeping_if(Features::VLAN_STRIP, strips)
+            .keeping_if(
+                Features::SERVICE_VLAN_STRIP,
+                strips && self.has_service_tags(),
+            )
     }
 
     fn set_features(&self, device: &Locked<Self>, features: Features) -> Result {
@@ -386,20 +396,21 @@ impl Driver for Port {
     }
 
     fn timestamping(&self) -> Timestamping {
-        self.settings().stamps
+        self.settings().timestamps
     }
 
-    fn set_timestamping(&self, device: &Locked<Self>, stamps: Timestamping) -> Result {
+    fn set_timestamping(&self, device: &Locked<Self>, timestamps: Timestamping) -> Result {
         self.clock.as_ref().ok_or(EOPNOTSUPP)?;
-        let strips_vlan = device.wanted_features().has(Features::VLAN_STRIP) && !stamps.rx;
+        let strips_vlan = device.wanted_features().has(Features::VLAN_STRIP) && !timestamps.rx;
         self.change(device, |settings| {
-            (settings.stamps, settings.strips_vlan) = (stamps, strips_vlan);
+            (settings.timestamps, settings.strips_vlan) = (timestamps, strips_vlan);
         })
     }
 
     fn tx_timeout(&self, device: &Device, index: u32) {
         self.counters.timeouts.add(1u32);
-        self.alarm.raise(format_args!("transmit queue {index} has timed out"));
+        self.alarm
+            .raise(format_args!("transmit queue {index} has timed out"));
         device.schedule_work();
     }
 
@@ -408,6 +419,8 @@ impl Driver for Port {
         // Commands to firmware that has died would hold the RTNL until they time out.
         hca.state().check_health();
         if state.is_up && self.alarm.is_raised() && !hca.state().is_stopped() {
+            state.ticks_to_wait = 1 << state.restarts;
+            state.restarts = MAX_BACKOFF.min(state.restarts + 1);
             self.recover(state, device);
         }
     }

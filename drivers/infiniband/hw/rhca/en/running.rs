@@ -3,6 +3,7 @@
 //! All that a port has while its interface is up. It is made and undone in `mlx4_en`'s order.
 
 use super::{
+    filters::wanted,
     moderation::Moderator,
     port::{Port, Settings},
     rx::RxRing,
@@ -14,10 +15,14 @@ use crate::{
         qp::{QpSetup, RingQp},
         steering::{OwnAddress, Steering},
     },
-    icm::commands::CloseIb,
+    icm::{commands::CloseIb, Number},
     prelude::*,
 };
+use kernel::time::delay::fsleep;
 use net::device::Locked;
+
+/// How long `mlx4_en` waits after resetting a QP before it unmaps the frames that were not sent.
+const READS_IN_FLIGHT: Delta = Delta::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct Running {
@@ -55,7 +60,7 @@ impl Running {
             strips_vlan: settings.strips_vlan,
             owner: port.alarm.clone(),
         };
-        let qpn = this.start_receiving(port, &qps, own.qpn_rule(wire)?)?;
+        let qpn = this.start_receiving(port, &qps, own.qp_number(wire)?)?;
         for index in 0..u16::try_from(channels.tx)? {
             let ring = TxRing::new(port, device, (settings, &qps), (index, moderator.tx()))?;
             this.tx.push(ring, GFP_KERNEL)?;
@@ -65,20 +70,13 @@ impl Running {
         wire.report_mtu(settings.mtu)?;
         let steering = this.steering.insert(Steering::new(wire, own, qpn)?);
         this.open = Some(wire.open()?);
-        steering.attach(settings.address)?;
+        steering.attach(wanted(settings.address, None))?;
         this.tx.iter_mut().try_for_each(TxRing::start)?;
         Ok(this)
     }
 
-    /// Makes the QPs that receive, and returns the one that frames are to be steered to. Its number
-    /// comes `offset` after a multiple of `align`.
-    fn start_receiving(
-        &mut self,
-        port: &Port,
-        qps: &QpSetup<'_>,
-        (offset, align): (u32, u32),
-    ) -> Result<u32> {
-        let steered = qps.numbers(offset + 1, align)?.pop().ok_or(ENOMEM)?;
+    /// Makes the QPs that receive. Frames are to be `steered` to one of them, whose QPN is returned.
+    fn start_receiving(&mut self, port: &Port, qps: &QpSetup<'_>, steered: Number) -> Result<u32> {
         let (qpn, count) = (steered.value, u32::try_from(self.rx.len())?);
         let first = self.rx.first().ok_or(EINVAL)?;
         if count == 1 {
@@ -86,7 +84,7 @@ impl Running {
             self.rx_qps.push(qp, GFP_KERNEL)?;
             return Ok(qpn);
         }
-        let numbers = qps.numbers(count, count.next_power_of_two())?;
+        let numbers = qps.numbers(count)?;
         for (rx, number) in self.rx.iter().zip(numbers) {
             let qp = rx.ring.start(qps, number, &rx.cq)?;
             self.rx_qps.push(qp, GFP_KERNEL)?;
@@ -104,6 +102,8 @@ impl Drop for Running {
         self.steering
             .iter_mut()
             .for_each(Steering::detach_multicast);
+        self.tx.iter_mut().for_each(|ring| ring.on_card = None);
+        fsleep(READS_IN_FLIGHT);
         self.tx.clear();
         self.steering.iter_mut().for_each(Steering::detach_unicast);
     }

@@ -16,12 +16,11 @@ use crate::{
     prelude::*,
 };
 use net::{
-    device::Device,
+    device::Locked,
     napi::Progress,
     ptp::Clock,
     rx::{Arrivals, Dropped, Offloads, Queue},
 };
-use prm::packet::EtherType;
 
 struct Receiver {
     cq: CqPoller,
@@ -29,31 +28,43 @@ struct Receiver {
     strips_vlan: bool,
     /// The frames come through an RSS QP.
     has_hashes: bool,
-    /// It is there if frames are stamped.
+    /// It is there if frames get time stamps.
     clock: Option<Arc<Clock>>,
     counters: Arc<RxCounters>,
     alarm: Arc<Alarm>,
 }
 
+#[cold]
+fn count_loss(loss: Loss<'_>, counters: &RxCounters, alarm: &Alarm) {
+    match loss {
+        Loss::Failed(cqe) if cqe.is_flushed() => {
+            return alarm.raise(format_args!("a receive has failed with {cqe}"))
+        }
+        Loss::Failed(cqe) => alarm.warn(format_args!("a receive has failed with {cqe}")),
+        Loss::BadFcs => {}
+    }
+    counters.errors.add(1u32);
+}
+
 impl net::rx::Receiver for Receiver {
     fn poll(&mut self, arrivals: &mut Arrivals<'_>, budget: u32) -> Progress {
         let (ring, counters) = (&self.ring, &*self.counters);
-        let timeline = self.clock.as_ref().map(|clock| clock.timeline());
+        let mut timeline = None;
         let frames = self.cq.read(budget, |position, cqe| {
             let arrival = match ring.decode(cqe) {
                 Ok(arrival) => arrival,
-                Err(Loss::BadFrame) => return counters.errors.add(1u32),
-                Err(Loss::Flushed) => return self.alarm.raise("a receive has been flushed"),
+                Err(loss) => return count_loss(loss, counters, &self.alarm),
             };
             let mut offloads = Offloads::default();
             offloads.set_checksum_ok(arrival.checksum_ok);
             if self.has_hashes {
                 offloads.set_hash(arrival.hash, arrival.hash_covers_ports);
             }
-            if let Some(tag) = arrival.tag.filter(|_| self.strips_vlan) {
-                offloads.set_vlan(EtherType::VLAN.0, tag);
+            if let Some((kind, tag)) = arrival.tag.filter(|_| self.strips_vlan) {
+                offloads.set_vlan(kind.0, tag);
             }
-            if let Some(timeline) = &timeline {
+            if let Some(clock) = &self.clock {
+                let timeline = timeline.get_or_insert_with(|| clock.timeline());
                 offloads.set_timestamp(timeline.nanoseconds(cycles(cqe)));
             }
             // The slot lies in the ring, so writing to it cannot fail.
@@ -89,11 +100,11 @@ impl RxRing {
     /// Makes ring `index`, fills it, and begins to poll it.
     pub(super) fn new(
         port: &Port,
-        device: &Device,
+        device: &Locked<Port>,
         settings: &Settings,
         (index, moderation): (u16, Moderation),
     ) -> Result<Self> {
-        let (wire, size, stamps) = (&port.wire, settings.ring_sizes.rx, settings.stamps.rx);
+        let (wire, size, timestamps) = (&port.wire, settings.ring_sizes.rx, settings.timestamps.rx);
         let lengths = buffer_lengths(settings.mtu)?;
         let ring = ReceiveRing::new(wire, size, &lengths)?;
         let post = |slot, nth, address| ring.set_buffer(slot, nth, address);
@@ -102,7 +113,7 @@ impl RxRing {
         ring.post_all(0)?;
 
         let wake = Wake::new(queue.trigger(), &port.alarm)?;
-        let (cq, poller) = RingCq::new(wire, (size, stamps), index.into(), wake.clone())?;
+        let (cq, poller) = RingCq::new(wire, (size, timestamps), index.into(), wake.clone())?;
         cq.moderate(moderation)?;
         let interrupt = Interrupt::new(&poller, wake);
         let receiver = Receiver {
@@ -110,7 +121,7 @@ impl RxRing {
             ring: ring.clone(),
             strips_vlan: settings.strips_vlan,
             has_hashes: settings.channels.rx > 1,
-            clock: port.clock_if(stamps),
+            clock: port.clock_if(timestamps),
             counters: port.counters.rx(index)?.clone(),
             alarm: port.alarm.clone(),
         };

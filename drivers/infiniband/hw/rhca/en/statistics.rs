@@ -100,6 +100,16 @@ const OWN_TRAFFIC: [Named<CounterSet>; 4] = [
     ("pf_tx_bytes", |set| set.tx_bytes),
 ];
 
+type Row = fn(&PortStatistics) -> &[u64];
+
+/// The frames and the bytes of each priority, and then of frames with no tag.
+const BY_PRIORITY: [(&str, &str, Row); 4] = [
+    ("rx", "packets", |port| &port.rx_frames.0),
+    ("rx", "bytes", |port| &port.rx_bytes.0),
+    ("tx", "packets", |port| &port.tx_frames.0),
+    ("tx", "bytes", |port| &port.tx_bytes.0),
+];
+
 const PAUSES: [Named<PauseStatistics>; 6] = [
     ("rx_pause", |pauses| pauses.rx_frames),
     ("rx_pause_duration", |pauses| pauses.rx_duration),
@@ -126,6 +136,7 @@ pub(super) struct Counters {
     pub(super) timeouts: Counter,
     port: [Total; PORT.len()],
     own_traffic: [Total; OWN_TRAFFIC.len()],
+    by_priority: KVec<[Total; PRIORITIES + 1]>,
     /// By priority.
     pauses: KVec<[Total; PAUSES.len()]>,
 }
@@ -142,6 +153,7 @@ impl Counters {
             timeouts: Counter::default(),
             port: Default::default(),
             own_traffic: Default::default(),
+            by_priority: many(BY_PRIORITY.len(), || Ok(Default::default()))?,
             pauses: many(PRIORITIES, || Ok(Default::default()))?,
         })
     }
@@ -163,6 +175,10 @@ impl Counters {
         }
         if let Some(port) = wire.statistics(clear) {
             update(&self.port, &PORT, &port, clear);
+            for (totals, (_, _, row)) in self.by_priority.iter().zip(BY_PRIORITY) {
+                let counts = totals.iter().zip(row(&port));
+                counts.for_each(|(total, &count)| total.update(if clear { 0 } else { count }));
+            }
         }
         if let Some(set) = wire.own_traffic(clear) {
             update(&self.own_traffic, &OWN_TRAFFIC, &set, clear);
@@ -210,6 +226,7 @@ impl Counters {
             ("tx_errors", link.tx_errors),
             ("rx_dropped", link.rx_dropped),
             ("tx_dropped", link.tx_dropped),
+            ("multicast", link.multicast),
             ("rx_length_errors", link.rx_length_errors),
             ("tso_packets", self.sent(|ring| &ring.tso)),
             ("xmit_more", self.sent(|ring| &ring.batched)),
@@ -241,6 +258,13 @@ impl Counters {
             for ((name, _), total) in PAUSES.iter().zip(totals) {
                 each(format_args!("{name}_prio_{priority}"), total.sum.get());
             }
+        }
+        for (totals, (way, unit, _)) in self.by_priority.iter().zip(BY_PRIORITY) {
+            let [tagged @ .., untagged] = totals.each_ref().map(|total| total.sum.get());
+            for (priority, count) in tagged.into_iter().enumerate() {
+                each(format_args!("{way}_prio_{priority}_{unit}"), count);
+            }
+            each(format_args!("{way}_novlan_{unit}"), untagged);
         }
         for (index, ring) in self.tx.iter().enumerate() {
             each(format_args!("tx{index}_packets"), ring.packets.get());

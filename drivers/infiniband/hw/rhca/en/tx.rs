@@ -20,7 +20,7 @@ use net::{
     device::Locked,
     napi::Progress,
     ptp::Clock,
-    tx::{Completions, Frame, Mapped, Queue, Room, Shape, MAX_PIECES},
+    tx::{Completions, Frame, Handling, Mapped, Queue, Room, Shape, MAX_PIECES},
 };
 
 /// The most CQEs that one poll reads.
@@ -31,7 +31,7 @@ pub(crate) struct Sender {
     doorbell: SendDoorbell,
     /// The card has not been told of the last WQE yet.
     is_pending: bool,
-    has_stamps: bool,
+    has_timestamps: bool,
     counters: Arc<TxCounters>,
 }
 
@@ -62,7 +62,11 @@ impl net::tx::Sender for Sender {
         let is_inline =
             !is_tso && frame.size() as usize <= tx::MAX_INLINE && frame.fragments() <= 1;
         let (packets, bytes) = frame.on_wire();
-        let queued = room.queue(frame, (!is_inline, self.has_stamps), |frame, mapped| {
+        let handling = Handling {
+            is_copied: is_inline,
+            has_timestamps: self.has_timestamps,
+        };
+        let queued = room.queue(frame, handling, |frame, mapped| {
             let wqe = self.describe(frame, mapped, is_inline)?;
             Ok((wqe.blocks, wqe))
         });
@@ -96,7 +100,7 @@ impl net::tx::Sender for Sender {
 struct Reaper {
     cq: CqPoller,
     blocks: Blocks,
-    /// It is there if frames are stamped.
+    /// It is there if frames get time stamps.
     clock: Option<Arc<Clock>>,
     alarm: Arc<Alarm>,
 }
@@ -110,7 +114,9 @@ impl net::tx::Reaper for Reaper {
             match tx::decode(cqe).map(|block| completions.complete(block, time, stamp)) {
                 Ok(Ok(())) => {}
                 Ok(Err(_)) => self.alarm.raise("a CQE names no outstanding send"),
-                Err(syndrome) => self.alarm.raise(format_args!("a send has failed with {syndrome}")),
+                Err(cqe) => self
+                    .alarm
+                    .raise(format_args!("a send has failed with {cqe}")),
             }
         });
         let position = self.cq.position();
@@ -121,8 +127,8 @@ impl net::tx::Reaper for Reaper {
 /// A transmit ring. Its queue must be stopped before it is dropped.
 pub(super) struct TxRing {
     // In teardown order.
-    _qp: RingQp,
-    pub(super) cq: RingCq,
+    /// Taking these leaves the frames that were not sent.
+    pub(super) on_card: Option<(RingQp, RingCq)>,
     pub(super) queue: Queue<Port>,
     /// They go to the queue when it starts.
     ends: Option<(Sender, Reaper, Interrupt)>,
@@ -136,7 +142,7 @@ impl TxRing {
         (settings, qps): (&Settings, &QpSetup<'_>),
         (index, moderation): (u16, Moderation),
     ) -> Result<Self> {
-        let (wire, size, stamps) = (&port.wire, settings.ring_sizes.tx, settings.stamps.tx);
+        let (wire, size, timestamps) = (&port.wire, settings.ring_sizes.tx, settings.timestamps.tx);
         let shape = Shape {
             units: size,
             pieces_per_unit: tx::ENTRIES_PER_BLOCK,
@@ -147,7 +153,7 @@ impl TxRing {
         let wake = Wake::new(queue.trigger(), &port.alarm)?;
         let vector = u32::from(index).checked_rem(settings.channels.rx);
         let vector = vector.ok_or(EINVAL)? as usize;
-        let (cq, poller) = RingCq::new(wire, (size, stamps), vector, wake.clone())?;
+        let (cq, poller) = RingCq::new(wire, (size, timestamps), vector, wake.clone())?;
         cq.moderate(moderation)?;
         let (qp, blocks, doorbell) = tx::start(qps, size, &cq)?;
 
@@ -156,18 +162,17 @@ impl TxRing {
             blocks: blocks.clone(),
             doorbell,
             is_pending: false,
-            has_stamps: stamps,
+            has_timestamps: timestamps,
             counters: port.counters.tx(index)?.clone(),
         };
         let reaper = Reaper {
             cq: poller,
             blocks,
-            clock: port.clock_if(stamps),
+            clock: port.clock_if(timestamps),
             alarm: port.alarm.clone(),
         };
         Ok(Self {
-            _qp: qp,
-            cq,
+            on_card: Some((qp, cq)),
             queue,
             ends: Some((sender, reaper, interrupt)),
         })

@@ -75,8 +75,21 @@ impl Pool {
         let mut run = first..first + count;
         let mapped = run.try_for_each(|value| Ok(numbers.push(self.map(value)?, GFP_KERNEL)?));
         // These are the numbers after one that failed.
-        run.for_each(|value| self.unmap(value, 0));
+        run.for_each(|value| self.ids.lock().free(value));
         mapped.map(|()| numbers)
+    }
+
+    /// Keeps an aligned row of `count` numbers from being handed out for as long as the pool lives,
+    /// and returns the first.
+    #[cfg(ethernet)]
+    pub(crate) fn set_aside(&self, count: u32) -> Result<u32> {
+        self.ids.lock().set_aside(count)
+    }
+
+    /// Takes a number that the caller has set aside.
+    #[cfg(ethernet)]
+    pub(crate) fn take_set_aside(self: &Arc<Self>, value: u32) -> Result<Number> {
+        self.map_as(value, true)
     }
 
     /// Takes a number below those that are handed out.
@@ -97,20 +110,30 @@ impl Pool {
 
     /// Maps the entries of a number that has been taken, or frees the number.
     fn map(self: &Arc<Self>, value: u32) -> Result<Number> {
+        self.map_as(value, false)
+    }
+
+    fn map_as(self: &Arc<Self>, value: u32, is_set_aside: bool) -> Result<Number> {
         for (mapped, table) in self.tables.iter().enumerate() {
             let result = table.get(value..value + 1);
-            result.inspect_err(|_| self.unmap(value, mapped))?;
+            result.inspect_err(|_| self.unmap(value, mapped, is_set_aside))?;
         }
         let pool = self.clone();
-        Ok(Number { pool, value })
+        Ok(Number {
+            pool,
+            value,
+            is_set_aside,
+        })
     }
 
     /// Frees a number whose entries are mapped in the first `mapped` tables.
-    fn unmap(&self, value: u32, mapped: usize) {
+    fn unmap(&self, value: u32, mapped: usize, is_set_aside: bool) {
         for table in self.tables.iter().take(mapped) {
             table.put(value..value + 1);
         }
-        self.ids.lock().free(value);
+        if !is_set_aside {
+            self.ids.lock().free(value);
+        }
     }
 }
 
@@ -118,6 +141,7 @@ impl Pool {
 pub(crate) struct Number {
     pool: Arc<Pool>,
     pub(crate) value: u32,
+    is_set_aside: bool,
 }
 
 impl Number {
@@ -128,6 +152,7 @@ impl Number {
 
 impl Drop for Number {
     fn drop(&mut self) {
-        self.pool.unmap(self.value, self.pool.tables.len());
+        self.pool
+            .unmap(self.value, self.pool.tables.len(), self.is_set_aside);
     }
 }

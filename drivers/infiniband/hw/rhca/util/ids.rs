@@ -77,6 +77,13 @@ impl Ids {
         }
     }
 
+    /// The same for numbers that are never freed, and do not count as used.
+    #[cfg(ethernet)]
+    pub(crate) fn set_aside(&mut self, count: u32) -> Result<u32> {
+        self.alloc_run(count, count)
+            .inspect(|_| self.count -= count)
+    }
+
     /// Takes a number below those that are handed out.
     pub(crate) fn take(&mut self, id: u32) -> Result {
         match id >= self.range.start || self.used.replace(id, true) {

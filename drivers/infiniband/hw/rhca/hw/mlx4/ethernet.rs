@@ -140,7 +140,7 @@ impl ClockRegister {
     }
 }
 
-/// One Ethernet port of a card.
+/// One Ethernet port of a card, as commands name it.
 #[derive(Clone)]
 pub(crate) struct Wire {
     pub(crate) card: Arc<Ethernet>,
@@ -152,7 +152,11 @@ impl Wire {
         &self.card.hw
     }
 
-    pub(crate) fn facts(&self) -> Result<&Port> {
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.hw().hca.state().is_stopped()
+    }
+
+    pub(crate) fn hw_port(&self) -> Result<&Port> {
         self.hw().port(self.port)
     }
 

@@ -39,6 +39,9 @@ pub(crate) struct Port {
     capability_mask: Atomic<u32>,
     /// As the last event said.
     pub(super) link_is_up: Atomic<bool>,
+    /// The first of the QPNs that A0 steering leads to, or 0 before its first use.
+    #[cfg(ethernet)]
+    pub(super) first_a0_qpn: Atomic<u32>,
 }
 
 impl Port {
@@ -76,6 +79,8 @@ pub(super) fn query_ports(engine: &Arc<Engine>, count: u8) -> Result<KVec<Port>>
             is_ethernet: Atomic::new(false),
             capability_mask: Atomic::new(0),
             link_is_up: Atomic::new(false),
+            #[cfg(ethernet)]
+            first_a0_qpn: Atomic::new(0),
         };
         ports.push(port, GFP_KERNEL)?;
     }

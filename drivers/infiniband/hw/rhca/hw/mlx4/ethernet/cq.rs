@@ -12,7 +12,11 @@ use crate::{
     prelude::*,
     queue::{ArmRequest, CqOwner, CqReader, Entry, PassParity, Ring, Taken},
 };
-use prm::connectx::CqeTimestamp;
+use core::fmt;
+use prm::{
+    connectx::{Cqe, CqeError, CqeTimestamp},
+    wqe::Syndrome,
+};
 
 /// When a CQ raises its event: at so many CQEs, or so many microseconds after the first.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,6 +85,30 @@ impl CqPoller {
 pub(crate) fn cycles(cqe: &Entry) -> u64 {
     let CqeTimestamp { high, low } = Layout::decode(cqe);
     ((u64::from(high) + u64::from(low == 0)) << u16::BITS) | u64::from(low)
+}
+
+/// A CQE that reports an error.
+pub(crate) struct Failed<'a>(pub(super) &'a Entry);
+
+impl Failed<'_> {
+    /// Whether its QP had failed before.
+    pub(crate) fn is_flushed(&self) -> bool {
+        CqeError::decode(self.0).syndrome == Syndrome::FLUSHED
+    }
+}
+
+impl fmt::Display for Failed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let CqeError {
+            vendor_error,
+            syndrome,
+        } = Layout::decode(self.0);
+        let Cqe { qpn, wqe_index, .. } = Layout::decode(self.0);
+        write!(
+            f,
+            "{syndrome} (vendor syndrome {vendor_error:#x}) at WQE {wqe_index} of QP {qpn:#x}"
+        )
+    }
 }
 
 /// A CQ that the card has. It must not be armed once this has been dropped.

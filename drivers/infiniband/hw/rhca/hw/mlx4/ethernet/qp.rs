@@ -80,9 +80,14 @@ impl RingQp {
 }
 
 impl QpSetup<'_> {
-    /// Takes `count` QPNs in a row, of which the first is a multiple of `align`.
-    pub(crate) fn numbers(&self, count: u32, align: u32) -> Result<KVec<Number>> {
-        self.wire.hw().hca.pools.qps.alloc_run(count, align)
+    /// Takes the QPNs of `count` receive rings that frames are spread over.
+    pub(crate) fn numbers(&self, count: u32) -> Result<KVec<Number>> {
+        self.wire
+            .hw()
+            .hca
+            .pools
+            .qps
+            .alloc_run(count, count.next_power_of_two())
     }
 
     /// The context that goes with every transition.

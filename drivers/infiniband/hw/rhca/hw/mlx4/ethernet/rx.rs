@@ -4,7 +4,7 @@
 //! for WQE *n*.
 
 use super::{
-    cq::RingCq,
+    cq::{Failed, RingCq},
     qp::{QpSetup, RingMemory, RingQp, Role},
     tx::BLOCK_SIZE,
     Wire,
@@ -12,9 +12,9 @@ use super::{
 use crate::{icm::Number, prelude::*, queue::Entry};
 use prm::{
     cmd::cap,
-    connectx::{ControlSegment, Cqe, CqeError, CqeEthernet, CQE_ERROR},
-    packet::{EthernetHeader, VlanHeader, FCS_SIZE},
-    wqe::{DataSegment, ReceiveRecord, Syndrome, INVALID_LKEY},
+    connectx::{ControlSegment, Cqe, CqeEthernet, CQE_ERROR},
+    packet::{EtherType, EthernetHeader, VlanHeader, FCS_SIZE},
+    wqe::{DataSegment, ReceiveRecord, INVALID_LKEY},
 };
 
 /// The most scatter entries in a WQE.
@@ -60,15 +60,14 @@ pub(crate) struct Arrival {
     /// What an RSS QP has made of its addresses.
     pub(crate) hash: u32,
     pub(crate) hash_covers_ports: bool,
-    /// Its tag. It means nothing in a CQ that has time stamps.
-    pub(crate) tag: Option<u16>,
+    /// Its outer tag, and that tag's kind. It means nothing in a CQ that has time stamps.
+    pub(crate) tag: Option<(EtherType, u16)>,
 }
 
 /// Why a CQE has no frame.
-pub(crate) enum Loss {
-    BadFrame,
-    /// The QP has failed.
-    Flushed,
+pub(crate) enum Loss<'a> {
+    BadFcs,
+    Failed(Failed<'a>),
 }
 
 #[derive(Clone)]
@@ -145,21 +144,26 @@ impl ReceiveRing {
     }
 
     #[inline(always)]
-    pub(crate) fn decode(&self, entry: &Entry) -> Result<Arrival, Loss> {
+    pub(crate) fn decode<'a>(&self, entry: &'a Entry) -> Result<Arrival, Loss<'a>> {
         let cqe = Cqe::decode(entry);
-        if cqe.opcode == CQE_ERROR && CqeError::decode(entry).syndrome == Syndrome::FLUSHED {
-            return Err(Loss::Flushed);
+        if cqe.opcode == CQE_ERROR {
+            return Err(Loss::Failed(Failed(entry)));
         }
-        if cqe.opcode == CQE_ERROR || cqe.bad_fcs {
-            return Err(Loss::BadFrame);
+        if cqe.bad_fcs {
+            return Err(Loss::BadFcs);
         }
+        let kind = if cqe.tagged {
+            EtherType::VLAN
+        } else {
+            EtherType::SERVICE_VLAN
+        };
         let checksum_ok = cqe.ip_ok && (cqe.tcp || cqe.udp) && cqe.checksum == u16::MAX;
         Ok(Arrival {
             len: cqe.byte_count.saturating_sub(self.trailer),
             checksum_ok,
             hash: cqe.immediate,
             hash_covers_ports: checksum_ok && (cqe.tcp || self.hashes_udp_ports),
-            tag: cqe.tagged.then(|| CqeEthernet::decode(entry).tag),
+            tag: (cqe.tagged || cqe.service_tagged).then(|| (kind, CqeEthernet::decode(entry).tag)),
         })
     }
 }

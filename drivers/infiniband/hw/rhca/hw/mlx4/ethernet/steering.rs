@@ -10,7 +10,7 @@ use super::Wire;
 use crate::{
     cmd::{commands, Args, Done},
     hw::mlx4::tables::{mac_number, Held},
-    icm::mcg::Key,
+    icm::{mcg::Key, Number},
     prelude::*,
 };
 use prm::{
@@ -55,15 +55,21 @@ pub(crate) struct OwnAddress(Held);
 
 impl OwnAddress {
     pub(crate) fn new(wire: &Wire, address: Mac) -> Result<Self> {
-        wire.facts()?.macs.hold(mac_number(address)).map(Self)
+        wire.hw_port()?.macs.hold(mac_number(address)).map(Self)
     }
 
-    /// The QP that frames are steered to must come this far after a multiple of the second number.
-    pub(crate) fn qpn_rule(&self, wire: &Wire) -> Result<(u32, u32)> {
-        Ok(match wire.hw().features.has_b0_steering {
-            true => (0, 1),
-            false => (self.0.index.into(), 1 << wire.facts()?.offer.log_macs),
-        })
+    /// A number for the QP that frames are to be steered to.
+    pub(crate) fn qp_number(&self, wire: &Wire) -> Result<Number> {
+        let (qps, port) = (&wire.hw().hca.pools.qps, wire.hw_port()?);
+        if wire.hw().features.has_b0_steering {
+            return qps.alloc();
+        }
+        // No command ends A0 steering, so nobody else gets these numbers until the card is reset.
+        if port.first_a0_qpn.load(Relaxed) == 0 {
+            port.first_a0_qpn
+                .store(qps.set_aside(1 << port.offer.log_macs)?, Relaxed);
+        }
+        qps.take_set_aside(port.first_a0_qpn.load(Relaxed) + u32::from(self.0.index))
     }
 }
 
@@ -100,12 +106,17 @@ impl Steering {
     }
 
     /// With B0 this does. It comes after INIT_PORT.
-    pub(crate) fn attach(&mut self, address: Mac) -> Result {
-        if self.is_b0 {
-            self.steer_unicast(address, &[])?;
-            self.own = None;
+    pub(crate) fn attach(&mut self, wanted: Wanted<'_>) -> Result {
+        if !self.is_b0 {
+            return Ok(());
         }
-        self.steer_multicast(&[])
+        let steered = self.steer_unicast(wanted.address, &[]);
+        self.own = None;
+        match steered.and_then(|()| self.steer_multicast(&[])) {
+            Ok(()) => Ok(()),
+            // This does without the table, if that is full.
+            Err(_) => self.apply(wanted),
+        }
     }
 
     fn calculate_qpns(&self, promiscuous: bool) -> Result {
@@ -114,8 +125,8 @@ impl Steering {
         }
         let is_direct = self.wire.hw().hca.limits.has(cap::MC_STEERING);
         let settings = RqpCalc {
-            base_qpn: self.qpn,
-            log_macs: self.wire.facts()?.offer.log_macs,
+            base_qpn: self.wire.hw_port()?.first_a0_qpn.load(Relaxed),
+            log_macs: self.wire.hw_port()?.offer.log_macs,
             no_vlan_index: layout::NO_VLAN_INDEX,
             vlan_miss_index: layout::VLAN_MISS_INDEX,
             promiscuous,
@@ -164,7 +175,7 @@ impl Steering {
         for &mac in Iterator::chain([own].iter(), others) {
             if self.unicast.iter().all(|(known, _)| *known != mac) {
                 self.unicast.reserve(1, GFP_KERNEL)?;
-                let held = self.wire.facts()?.macs.hold(mac_number(mac))?;
+                let held = self.wire.hw_port()?.macs.hold(mac_number(mac))?;
                 self.join(mac, true)?;
                 self.unicast.push((mac, held), GFP_KERNEL)?;
             }

@@ -7,7 +7,7 @@
 //! that word is written last in each block, and the blocks are stamped again when they complete.
 
 use super::{
-    cq::RingCq,
+    cq::{Failed, RingCq},
     qp::{QpSetup, RingMemory, RingQp, Role},
 };
 use crate::{
@@ -18,11 +18,11 @@ use crate::{
 use kernel::sync::barrier::{dma_mb, Write};
 use prm::{
     connectx::{
-        ControlSegment, Cqe, CqeError, LsoSegment, SendFlags, SendVlan, Signaled, CQE_ERROR, MIN_SEND_FRAME,
+        ControlSegment, Cqe, LsoSegment, SendFlags, SendVlan, Signaled, CQE_ERROR, MIN_SEND_FRAME,
         STAMP,
     },
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
-    wqe::{DataSegment, InlineSegment, SendOpcode, Syndrome},
+    wqe::{DataSegment, InlineSegment, SendOpcode},
 };
 
 pub(super) const BLOCK_SHIFT: u32 = 6;
@@ -298,12 +298,11 @@ pub(crate) fn start(
     Ok((qp, ring, doorbell))
 }
 
-
 /// The first block of the WQE that has completed, or why that has failed.
 #[inline(always)]
-pub(crate) fn decode(entry: &Entry) -> Result<u32, Syndrome> {
+pub(crate) fn decode(entry: &Entry) -> Result<u32, Failed<'_>> {
     match Cqe::decode(entry) {
-        cqe if cqe.opcode == CQE_ERROR => Err(CqeError::decode(entry).syndrome),
+        cqe if cqe.opcode == CQE_ERROR => Err(Failed(entry)),
         cqe => Ok(cqe.wqe_index.into()),
     }
 }
