@@ -57,7 +57,7 @@ impl<F: Supervised> Clients<F> {
     pub(super) fn new(
         hw: &Arc<F>,
         interrupts: &F::Interrupts,
-        types: Option<&PortTypes>,
+        #[cfg_attr(not(ethernet), expect(unused_variables))] types: Option<&PortTypes>,
         place: &mut Place,
     ) -> Result<Self> {
         let census = Census {
