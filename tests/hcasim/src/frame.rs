@@ -39,32 +39,41 @@ impl Tag {
 pub struct Header {
     pub dmac: Mac,
     pub smac: Mac,
+    /// The outer one.
     pub tag: Option<Tag>,
+    /// That tag is one of 802.1ad.
+    pub service: bool,
 }
 
 impl Header {
     pub fn of(frame: &[u8]) -> Self {
         let header = EthernetHeader::decode(frame);
         let tag = word(frame, EthernetHeader::SIZE).map(Tag);
+        let service = header.ether_type == EtherType::SERVICE_VLAN;
         Self {
             dmac: header.dmac,
             smac: header.smac,
-            tag: tag.filter(|_| header.ether_type == EtherType::VLAN),
+            tag: tag.filter(|_| service || header.ether_type == EtherType::VLAN),
+            service,
         }
     }
 
     /// The start of a frame that carries `ether_type`, with room for `payload` more bytes.
     pub fn start_frame(&self, ether_type: EtherType, payload: usize) -> Vec<u8> {
         let mut frame = Vec::with_capacity(EthernetHeader::SIZE + VlanHeader::SIZE + payload);
-        let Self { dmac, smac, tag } = *self;
+        let Self { dmac, smac, .. } = *self;
         let header = EthernetHeader {
             dmac,
             smac,
             ether_type,
         };
         frame.extend(header.encode());
-        if let Some(tag) = tag {
-            insert_tag(&mut frame, EtherType::VLAN, tag);
+        if let Some(tag) = self.tag {
+            let kind = match self.service {
+                true => EtherType::SERVICE_VLAN,
+                false => EtherType::VLAN,
+            };
+            insert_tag(&mut frame, kind, tag);
         }
         frame
     }

@@ -454,7 +454,8 @@ impl Transport {
         let port = self.node.port(number);
         let slid = port.info.lid | u16::from(path.path_bits) & port.path_mask();
         let roce = self.node.roce_headers(qp, path);
-        let grh = path.grh.then(|| Grh {
+        // Ethernet implies a GRH, and `mlx4_ib`'s address vectors do not ask for one.
+        let grh = (path.grh || roce.is_some()).then(|| Grh {
             traffic_class: path.traffic_class,
             flow_label: path.flow_label,
             hop_limit: path.hop_limit,

@@ -103,6 +103,21 @@ fn a_ring_can_keep_the_tag_and_the_fcs() {
 }
 
 #[test]
+fn a_service_tag_is_stripped_unless_firmware_skips_it() {
+    for skips in [false, true] {
+        let (mut host, [mut nic]) = nics(B0, &Options::default());
+        host.card().profile_mut().dev_cap.bmme_flags |= u32::from(skips) * bmme::SKIP_OUTER_VLAN;
+        let inner = tcp_frame(mac(0), Some(Tag(5)), &[1; 30]);
+        let mut frame = inner.clone();
+        frame::insert_tag(&mut frame, EtherType::SERVICE_VLAN, Tag(6));
+        host.inject_frame(&frame);
+        let one = nic.arrivals(&host).remove(0);
+        let found = (one.cqe.tagged, one.cqe.service_tagged, one.bytes);
+        assert_eq!(found, (false, !skips, if skips { frame } else { inner }));
+    }
+}
+
+#[test]
 fn steering_and_filters_choose_the_frames() {
     for card in [A0, B0] {
         let (mut host, [mut nic]) = nics(card, &Options::default());

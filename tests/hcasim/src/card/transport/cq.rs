@@ -69,6 +69,7 @@ pub struct Completion {
     pub checksum_ok: bool,
     pub frame: Option<FrameReport>,
     pub tag: Option<Tag>,
+    pub service_tag: bool,
     /// RoCE: the sender.
     pub smac: Option<Mac>,
     /// The SRQ of a receive WQE.
@@ -130,7 +131,8 @@ impl Completion {
         };
         let frame = self.frame.unwrap_or_default();
         let cqe = connectx::Cqe {
-            tagged: self.tag.is_some(),
+            tagged: self.tag.is_some() && !self.service_tag,
+            service_tagged: self.tag.is_some() && self.service_tag,
             ipv4: frame.ipv4,
             ipv6: self.frame.is_some() && !frame.ipv4,
             ipv4_options: frame.options,

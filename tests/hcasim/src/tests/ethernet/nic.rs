@@ -46,7 +46,13 @@ pub fn tcp_frame(dmac: Mac, tag: Option<Tag>, data: &[u8]) -> Vec<u8> {
     let (smac, mut headers) = (mac(0), hex::decode(FLOW).unwrap());
     let length = (headers.len() + data.len()) as u16;
     headers[2..4].copy_from_slice(&length.to_be_bytes());
-    let start = Header { dmac, smac, tag }.start_frame(EtherType::IPV4, 0);
+    let header = Header {
+        dmac,
+        smac,
+        tag,
+        service: false,
+    };
+    let start = header.start_frame(EtherType::IPV4, 0);
     let frame = [&start, &headers, data].concat();
     assert_eq!(Layer::in_frame(&frame).unwrap().protocol(), Some(TCP));
     frame

@@ -9,15 +9,15 @@ use crate::{
     packet::Parts,
     stats::Rule,
     tests::{
-        host::{Host, OUTBOX},
-        queues::{End, QPN, RC},
+        host::{Host, OUTBOX, PD},
+        queues::{End, Setup, QPN, RC},
     },
 };
 use prm::{
     cmd::{Opcode, Status},
     connectx::*,
     packet::{EtherType, ROCE_V2_PORT},
-    qp::{QpOptions, QP_CONTEXT_OFFSET},
+    qp::{QpOptions, Service, QP_CONTEXT_OFFSET},
     wqe::SendOpcode,
     Layout,
 };
@@ -119,11 +119,15 @@ impl Flavour {
 
     /// Cards 0 and 1 have an RC QP each, and card 2 a promiscuous interface.
     fn pair(self, options: &Options) -> (Host, [End; 2], Nic) {
+        self.pair_of(RC, options)
+    }
+
+    fn pair_of(self, setup: Setup, options: &Options) -> (Host, [End; 2], Nic) {
         let mut host = open("connectx3-pro-en", 3, options);
         let ends = [0, 1].map(|at| {
             host.at = at;
             self.set_up_port(&mut host);
-            let end = End::new(&mut host, RC);
+            let end = End::new(&mut host, setup);
             let context = self.context(&mut host);
             host.ready_qp(QPN, &context.encode());
             end
@@ -162,9 +166,38 @@ fn a_message_crosses_a_lossy_switch_in_each_version() {
             dmac: mac(1),
             smac: mac(0),
             tag: Some(Tag::new(PRIORITY, VLAN)),
+            service: false,
         };
         assert_eq!(Header::of(&first), header);
         assert_eq!(frame::payload(&first).unwrap().0, flavour.ether_type);
+    }
+}
+
+#[test]
+fn a_datagram_arrives_after_its_network_header() {
+    for flavour in FLAVOURS {
+        let service = Service::UD;
+        let setup = Setup { service, ..RC };
+        let (mut host, [mut a, mut b], _) = flavour.pair_of(setup, &Options::default());
+        let buffer = host.alloc(48);
+        b.receive(&mut host, &b.entry(buffer, 48));
+        let mut target = RoceDatagramSegment {
+            dmac: mac(1),
+            ..Default::default()
+        };
+        // As the kernel's, this address vector does not ask for a GRH.
+        let to = &mut target.datagram;
+        (to.av.port, to.av.pd, to.av.dgid) = (1, PD, flavour.gid(1));
+        (to.qpn, to.qkey) = (QPN, 0x1234);
+        let segments = [&target.encode()[..], &a.entry(buffer, 8)].concat();
+        a.send(&mut host, SendOpcode::SEND, &segments);
+        host.settle();
+        assert_eq!(b.poll(&mut host), [Ok(48)]);
+        let addresses = match flavour.ether_type {
+            EtherType::IPV4 => vec![10, 0, 0, 10, 10, 0, 0, 11],
+            _ => [flavour.gid(0), flavour.gid(1)].concat(),
+        };
+        assert!(host.read(buffer, 40).ends_with(&addresses));
     }
 }
 

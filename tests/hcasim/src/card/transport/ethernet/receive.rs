@@ -18,7 +18,7 @@ use crate::{
     ip::Layer,
 };
 use prm::{
-    connectx::{SteeringKey, PROTOCOL_ETHERNET},
+    connectx::{bmme, SteeringKey, PROTOCOL_ETHERNET},
     packet::VlanHeader,
     qp::QpState,
     Layout,
@@ -52,9 +52,12 @@ impl Transport {
         bytes: &[u8],
         looped: bool,
     ) {
-        let header = Header::of(bytes);
+        let mut header = Header::of(bytes);
         if self.consume_roce(function, number, &header, bytes, looped) {
             return;
+        }
+        if header.service && function.profile.dev_cap.bmme_flags & bmme::SKIP_OUTER_VLAN != 0 {
+            header.tag = None;
         }
         function.monitor.stats.packets.received += 1;
         let frame = Parsed {
@@ -158,6 +161,7 @@ impl Transport {
         let completion = Completion {
             byte_count,
             tag,
+            service_tag: frame.header.service,
             immediate: Some(hash),
             frame: layer.map(|layer| FrameReport {
                 ipv4: layer.is_ipv4(),

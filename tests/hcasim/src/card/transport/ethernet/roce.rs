@@ -60,6 +60,7 @@ impl Node {
                 Tagging::Index(index) => Some(Tag::new(path.sl >> 1, port.vlans.get(index)?)),
                 Tagging::Given(tag) => Some(tag),
             },
+            service: false,
         };
         let roce = Roce {
             link,
@@ -135,7 +136,10 @@ impl Transport {
         looped: bool,
     ) -> bool {
         let offered = function.profile.dev_cap.flags & cap::ROCE != 0;
-        let port = self.node.ethernet(number).filter(|_| offered);
+        let port = self
+            .node
+            .ethernet(number)
+            .filter(|_| offered && !header.service);
         let Some((port, parts)) = port.zip(Parts::find(frame)) else {
             return false;
         };
