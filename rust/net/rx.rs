@@ -7,7 +7,7 @@
 
 use crate::{
     bindings,
-    device::Locked,
+    device::{Features, Locked},
     napi::{Interrupt, Napi, Progress, Trigger},
     raw_device,
 };
@@ -151,6 +151,13 @@ pub struct Arrivals<'a> {
 }
 
 impl Arrivals<'_> {
+    /// The offloads that are on. [`Self::deliver`] ignores the others.
+    #[inline]
+    pub fn features(&self) -> Features {
+        // SAFETY: The instance holds its device, and readers of this word expect a race.
+        Features(unsafe { (&raw const (*(*self.napi).dev).features).read_volatile() })
+    }
+
     /// Passes on the frame of `len` bytes in `slot`. `repost` gets the number and the DMA address of
     /// each of the slot's buffers that has been replaced.
     #[inline(always)]

@@ -16,7 +16,7 @@ use crate::{
     prelude::*,
 };
 use net::{
-    device::Locked,
+    device::{Features, Locked},
     napi::Progress,
     ptp::Clock,
     rx::{Arrivals, Dropped, Offloads, Queue},
@@ -49,6 +49,7 @@ fn count_loss(loss: Loss<'_>, counters: &RxCounters, alarm: &Alarm) {
 impl net::rx::Receiver for Receiver {
     fn poll(&mut self, arrivals: &mut Arrivals<'_>, budget: u32) -> Progress {
         let (ring, counters) = (&self.ring, &*self.counters);
+        let uses_checksums = arrivals.features().has(Features::RX_CHECKSUM);
         let mut timeline = None;
         let frames = self.cq.read(budget, |position, cqe| {
             let arrival = match ring.decode(cqe) {
@@ -56,7 +57,8 @@ impl net::rx::Receiver for Receiver {
                 Err(loss) => return count_loss(loss, counters, &self.alarm),
             };
             let mut offloads = Offloads::default();
-            offloads.set_checksum_ok(arrival.checksum_ok);
+            let checksum_ok = arrival.checksum_ok && uses_checksums;
+            offloads.set_checksum_ok(checksum_ok);
             if self.has_hashes {
                 offloads.set_hash(arrival.hash, arrival.hash_covers_ports);
             }
@@ -74,7 +76,7 @@ impl net::rx::Receiver for Receiver {
                 Ok(()) => {
                     counters.packets.add(1u32);
                     counters.bytes.add(arrival.len);
-                    counters.checksum_good.add(arrival.checksum_ok);
+                    counters.checksum_good.add(checksum_ok);
                 }
                 Err(Dropped::BadLength) => counters.length_errors.add(1u32),
                 Err(Dropped::NoMemory) => counters.alloc_failed.add(1u32),
