@@ -279,8 +279,10 @@ fn verbs_case(t: &mut Session<'_>, case: Case, version: u8) -> Result<()> {
     Ok(())
 }
 
+type Body = Box<dyn Fn(&mut Session<'_>) -> Result<()> + Sync>;
+
 fn add_version(suite: &mut Suite, card: &'static str, version: u8) {
-    let mut add = |name: &str, tier, body: Box<dyn Fn(&mut Session<'_>) -> Result<()> + Sync>| {
+    let mut add = |name: &str, tier, body: Body| {
         let body = move |t: &mut Session<'_>| connect(t, version).and_then(|()| body(t));
         let scenario = suite.add(format!("v{version}-{name}/{card}"), body);
         // mlx4_ib picks a region's page size by the address of the memory, not by its iova.
