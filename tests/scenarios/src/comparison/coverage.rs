@@ -5,7 +5,7 @@
 //! The commands and WQE opcodes are those that the driver's source names, so a new one fails the
 //! comparison until some work sends it.
 
-use super::transcript::{format, is_mlx5, Transcript};
+use super::transcript::{format, has_ethernet, is_mlx5, Transcript};
 use anyhow::{Context, Result};
 use prm::{checked::Format, cmd::Opcode};
 use regex_lite::Regex;
@@ -17,7 +17,11 @@ const WITH_ICM: &str =
     "MAP_FA UNMAP_FA RUN_FW SET_ICM_SIZE MAP_ICM_AUX UNMAP_ICM_AUX MAP_ICM UNMAP_ICM";
 const CONNECTX_ONLY: &str =
     "MOD_STAT_CFG QUERY_PORT QUERY_HCA SET_NODE SYNC_TPT DIAG_RPRT MAD_DEMUX \
+    SENSE_PORT CONFIG_DEV QUERY_IF_STAT \
     SEND_INVALIDATE LSO MASKED_COMPARE_SWAP MASKED_FETCH_ADD FAST_REGISTER LOCAL_INVALIDATE";
+
+/// A card with no Ethernet port gets none of these.
+const FOR_ETHERNET: &str = "SENSE_PORT CONFIG_DEV";
 
 const MLX5_ETHERNET_ONLY: &str =
     "QUERY_NIC_VPORT_CONTEXT ALLOC_TRANSPORT_DOMAIN DEALLOC_TRANSPORT_DOMAIN \
@@ -51,8 +55,24 @@ fn not_for(card: &str) -> Vec<&'static str> {
         "tavor-hidden" => &[WITH_ICM, CONNECTX_ONLY, "ENABLE_LAM"],
         "tavor" | "arbel-compat" => &[WITH_ICM, CONNECTX_ONLY, "ENABLE_LAM WRITE_MTT"],
         "arbel" | "sinai" => &[TAVOR_ONLY, CONNECTX_ONLY, "WRITE_MTT"],
-        "connectx2" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT QUERY_HCA MAD_DEMUX"],
-        "connectx3" => &[TAVOR_ONLY, "ENABLE_LAM WRITE_MTT"],
+        "connectx2" => &[
+            TAVOR_ONLY,
+            FOR_ETHERNET,
+            "ENABLE_LAM WRITE_MTT QUERY_HCA MAD_DEMUX QUERY_IF_STAT",
+        ],
+        "connectx3" => &[
+            TAVOR_ONLY,
+            FOR_ETHERNET,
+            "ENABLE_LAM WRITE_MTT QUERY_IF_STAT",
+        ],
+        // The first has A0 steering and no RoCE, and the others B0.
+        "connectx2-en" => &[
+            FOR_ETHERNET,
+            "GID_TABLE ROCE_ADDRESSES WRITE_MGM QUERY_IF_STAT",
+        ],
+        "connectx3-en" => &[FOR_ETHERNET, "RQP_CALC ROCE_ADDRESSES"],
+        "connectx3-pro-en" => &["SENSE_PORT RQP_CALC GID_TABLE"],
+        "connectx3-vpi" => &["CONFIG_DEV RQP_CALC ROCE_ADDRESSES"],
         "connectx4" | "connectx5" => &[MLX5_INFINIBAND_ONLY, MLX5_VPORT_ONLY],
         "connectx5-ib" => &[MLX5_ETHERNET_ONLY, ATOMICS],
         "connectx5-ib-no-umr" => &[
@@ -117,6 +137,32 @@ pub fn gaps(transcript: &Transcript) -> Result<Vec<String>> {
             wanted.extend(
                 transitions(&["RC", "UC", "UD", "XRC"]).filter(|name| !name.contains("SQD")),
             );
+        }
+    } else if has_ethernet(card) {
+        // What all ports share is covered on the InfiniBand cards.
+        let files = [
+            "hw/mlx4/ethernet.rs",
+            "hw/mlx4/ethernet/qp.rs",
+            "hw/mlx4/ethernet/steering.rs",
+            "hw/mlx4/ethernet/tx.rs",
+            "hw/mlx4/tables.rs",
+        ];
+        wanted.extend(named_in(
+            &files,
+            &format!("{in_macro}|{in_code}|PortSetting::"),
+        )?);
+        wanted.extend(
+            FOR_ETHERNET
+                .split(' ')
+                .chain(["QUERY_IF_STAT", "ETH"])
+                .map(String::from),
+        );
+        if card.starts_with("connectx3") && card.ends_with("-en") {
+            wanted.extend(named_in(
+                &["ib/datapath/segments.rs", "ib/mlx4/send.rs"],
+                in_code,
+            )?);
+            wanted.extend(transitions(&["RC", "UC", "UD", "XRC"]));
         }
     } else {
         wanted.extend(named_in(

@@ -36,6 +36,15 @@ const UNPAIRED: [&str; 15] = [
 /// A driver sends these from a timer, so they have no count and no place in an order.
 const PERIODIC: [&str; 3] = ["DUMP_ETH_STATS", "QUERY_IF_STAT", "SENSE_PORT"];
 
+/// An interface sends these in the background too, so after its probe they have no place in an order.
+const BACKGROUND: [&str; 5] = [
+    "QUERY_PORT",
+    "MAP_ICM",
+    "MODIFY_CQ",
+    "SET_VLAN_FLTR",
+    "SET_PORT VLAN_TABLE",
+];
+
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Record {
     /// What messages and the allowed differences call it, such as `INIT_HCA's mailbox`.
@@ -102,6 +111,7 @@ impl Transcript {
         let mut reader = Reader {
             normaliser: Normaliser::new(format(card)),
             is_mlx5: is_mlx5(card),
+            has_ethernet: has_ethernet(card),
             step: "",
             records: Vec::new(),
             transitions: Vec::new(),
@@ -122,6 +132,7 @@ impl Transcript {
 struct Reader<'a> {
     normaliser: Normaliser,
     is_mlx5: bool,
+    has_ethernet: bool,
     step: &'a str,
     records: Vec<Record>,
     transitions: Vec<String>,
@@ -182,10 +193,29 @@ impl<'a> Reader<'a> {
                 _ => self.queue_record(line)?,
             }
         }
+        if self.has_ethernet {
+            self.forget_repeats();
+        }
         Ok(Step {
             name: self.step.into(),
             records: std::mem::take(&mut self.records),
         })
+    }
+
+    /// A work item writes the whole multicast filter, and may run once for several changes or once
+    /// for each. So only a step's last list counts.
+    fn forget_repeats(&mut self) {
+        let starts_list = |record: &Record| ethernet::starts_multicast_list(&record.bytes);
+        let is_filter = |record: &Record| record.kind == "SET_MCAST_FLTR";
+        let lists = self
+            .records
+            .iter()
+            .filter(|record| is_filter(record) && starts_list(record));
+        let (last, mut list) = (lists.count(), 0);
+        self.records.retain(|record| {
+            list += usize::from(is_filter(record) && starts_list(record));
+            !is_filter(record) || list == 0 || list == last
+        });
     }
 
     fn is_quiet(&self) -> bool {
@@ -204,11 +234,13 @@ impl<'a> Reader<'a> {
     fn add_command(&mut self, kind: &str, bytes: Vec<u8>) -> bool {
         let is_periodic = PERIODIC.contains(&kind);
         let pairs = !is_periodic && !UNPAIRED.iter().any(|start| kind.starts_with(start));
+        let in_background =
+            self.has_ethernet && !self.step.starts_with("probe") && BACKGROUND.contains(&kind);
         self.records.push(Record {
             kind: kind.into(),
             bytes,
             pairs,
-            is_command: !is_periodic,
+            is_command: !is_periodic && !in_background,
         });
         pairs
     }
@@ -222,6 +254,7 @@ impl<'a> Reader<'a> {
         let name = &match (setting, role.and_then(ethernet::ring_role)) {
             (Some(setting), _) => format!("{} {setting}", line.name),
             (_, Some(role)) => format!("{} of the {role}", line.name),
+            _ if connectx && ethernet::is_config_query(&line.bytes) => "QUERY_CONFIG_DEV".into(),
             _ => line.name.into(),
         };
         let opcode = self.normaliser.command(&mut line.bytes, mailbox.is_some());
@@ -347,6 +380,11 @@ impl<'a> Reader<'a> {
             && (!self.is_quiet() || (is_special && !self.step.starts_with("special")))
         {
             return Ok(());
+        }
+        match class {
+            "packet" if self.has_ethernet => ethernet::mad_packet(&mut bytes),
+            "send" if self.has_ethernet && is_special => ethernet::mad_wqe(&mut bytes),
+            _ => {}
         }
         match self.is_mlx5 {
             true => normalise::mlx5::queue_record(class, name, &mut bytes, |count| {

@@ -172,6 +172,10 @@ fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<
         } else {
             traffic(t, transcript, name)?;
         }
+        // Without RoCE it has no RDMA device.
+        if name == lan::CONNECTX2 {
+            return Ok(());
+        }
         transcript.step(t, "queries", |t| queries(t, card))
     })();
     let unloaded = transcript.step(t, "remove", |t| t.unload(driver, card));
@@ -229,10 +233,7 @@ fn suite(cards: &[&'static str]) -> Suite {
         let name = name
             .trim_start_matches("tests/scenarios/profiles/")
             .trim_end_matches(".toml");
-        let scenario = suite.compare(name, comparison::judge, move |t| record(t, card, name));
-        if comparison::has_ethernet(name) {
-            scenario.tier(crate::suite::Tier::Soak);
-        }
+        suite.compare(name, comparison::judge, move |t| record(t, card, name));
     }
     suite
 }

@@ -88,9 +88,9 @@ fn roce(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Result<
             ("v2", 2, IPV4),
             ("v2-ipv6", 2, LINK_LOCAL),
             ("v2-vlan", 2, tagged),
-            ("v1", 1, LINK_LOCAL),
+            ("v1", 1, IPV4),
         ],
-        _ => &[("v1", 1, LINK_LOCAL), ("v1-vlan", 1, tagged)],
+        _ => &[("v1", 1, IPV4), ("v1-vlan", 1, tagged)],
     };
     for (nth, &(label, version, kind)) in gids.iter().enumerate() {
         let index = lan::gid_index(t, &pci, version, kind)?;
@@ -131,7 +131,7 @@ fn receive(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Resu
 
 fn change_types(t: &mut Session<'_>, transcript: &mut Transcript) -> Result<()> {
     let pci = t.pci(transcript.card);
-    for kind in ["ib", "eth"] {
+    for kind in ["ib", "auto", "eth"] {
         let script = format!("echo {kind} >{pci}/mlx4_port2");
         transcript.setting(t, &format!("type-{kind}"), &script)?;
     }
@@ -145,6 +145,8 @@ pub fn work(t: &mut Session<'_>, transcript: &mut Transcript, name: &str) -> Res
     }
     transcript.settled(t, "up", |t| {
         lan::up(t, (card, port), "lan0", &[])?;
+        // Adaptive moderation makes its first choice after a quarter of a second.
+        t.busybox("sleep 0.6")?;
         // With BlueFlame, which our driver does not use, a WQE has its QPN in place of a tag.
         match t.driver {
             Driver::C => t
