@@ -85,7 +85,7 @@ pub fn suite() -> Suite {
             connected(|t| filters::without_b0(t, 2)),
         )
         .tier(Tier::OneIn(3));
-    for (card, name) in [(0, CONNECTX3), (4, VPI)] {
+    for (card, name) in [(SECOND, CONNECTX3), (4, VPI)] {
         let body = move |t: &mut Session<'_>| settings::description(t, card);
         suite
             .compare(format!("description/{name}"), same, body)

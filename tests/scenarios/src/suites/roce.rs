@@ -47,10 +47,17 @@ fn choose_version(t: &mut Session<'_>, version: u8) -> Result<()> {
 }
 
 fn connect(t: &mut Session<'_>, version: u8) -> Result<()> {
+    if t.busybox(&format!("grep {version} /run/roce-version"))
+        .is_ok()
+    {
+        return Ok(());
+    }
     lan::connect(t, 1)?;
     choose_version(t, version)?;
     choose_version(t.peer(), version)?;
-    lan::ping(t, PEER, 56)
+    lan::ping(t, PEER, 56)?;
+    t.busybox(&format!("echo {version} >/run/roce-version"))
+        .map(drop)
 }
 
 /// The options that pick a device and its GID, for a program here and for one on the peer.
@@ -194,7 +201,7 @@ fn layers(version: u8, address: &str) -> &'static str {
 fn rping_on_the_wire(t: &mut Session<'_>, capture: &str, version: u8) -> Result<()> {
     for address in [PEER, PEER6] {
         let packets = captured(t, capture, |t| rping(t, address))?;
-        check_rping_packets(&packets, &format!("eth:{}", layers(version, address)))?;
+        check_rping_packets(&packets, &format!("erf:eth:{}", layers(version, address)))?;
     }
     rping_to_us(t)
 }
@@ -206,7 +213,7 @@ fn vlan(t: &mut Session<'_>, capture: &str, version: u8) -> Result<()> {
         lan::gid_index(t, &t.pci(0), version, GID)?;
         lan::ping(t, lan::VLAN_PEER, 56)?;
         let packets = captured(t, capture, |t| rping(t, lan::VLAN_PEER))?;
-        let protocols = format!("eth:ethertype:vlan:{}", layers(version, PEER));
+        let protocols = format!("erf:eth:ethertype:vlan:{}", layers(version, PEER));
         check_rping_packets(&packets, &protocols)?;
         let other = packets.lines().find(|line| !line.contains("\t100\t"));
         ensure!(other.is_none(), "{other:?} is not on VLAN 100");

@@ -79,7 +79,6 @@ pub fn file(t: &mut Session<'_>) -> Result<()> {
 
 /// Each feature's name for `ethtool -K` and for `-k`, and the counter that stands still without it.
 const OFFLOADS: [(&str, &str, Option<&str>); 8] = [
-    ("rx", "rx-checksumming", Some("rx_csum_good")),
     ("tx", "tx-checksumming", Some("tx_chksum_offload")),
     ("sg", "scatter-gather", Some("tso_packets")),
     ("tso", "tcp-segmentation-offload", Some("tso_packets")),
@@ -87,6 +86,7 @@ const OFFLOADS: [(&str, &str, Option<&str>); 8] = [
     ("rxvlan", "rx-vlan-offload", None),
     ("txvlan", "tx-vlan-offload", None),
     ("rxhash", "receive-hashing", None),
+    ("rx", "rx-checksumming", Some("rx_csum_good")),
 ];
 
 pub fn offloads(t: &mut Session<'_>) -> Result<()> {

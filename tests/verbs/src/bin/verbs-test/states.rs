@@ -19,7 +19,11 @@ pub fn transitions(options: &Options) -> Result<()> {
             "went from Reset to RTS"
         );
         let no_key = ibv_qp_attr {
-            pkey_index: rig.a.port.pkey_tbl_len,
+            // A RoCE port shows one P_Key, but the drivers take any index of the card's table.
+            pkey_index: match rig.a.is_roce() {
+                true => u16::MAX,
+                false => rig.a.port.pkey_tbl_len,
+            },
             ..attributes
         };
         ensure!(
