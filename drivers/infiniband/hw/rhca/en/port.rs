@@ -142,6 +142,8 @@ pub(crate) struct Port {
     pub(super) rss_key: [u8; RSS_KEY_SIZE],
     pub(super) counters: Counters,
     pub(super) alarm: Arc<Alarm>,
+    /// The queues are stopped because their rings are being made.
+    is_starting: Atomic<bool>,
     /// The card's clock, and its index.
     pub(super) clock: Option<(Arc<ptp::Clock>, i32)>,
     pub(super) wire: Wire,
@@ -180,6 +182,7 @@ impl Port {
             max_channels,
             rss_key: net::device::rss_key(),
             alarm: Alarm::new(&wire)?,
+            is_starting: Atomic::new(false),
             clock: clock.map(|clock| (clock.clock().clone(), clock.index())),
             wire,
         };
@@ -232,10 +235,12 @@ impl Port {
 
     /// Starts the port, or starts it again. After a failure it is stopped.
     fn start(&self, state: &mut State, device: &Locked<Self>) -> Result {
+        self.is_starting.store(true, Relaxed);
         state.running = None;
         self.alarm.clear();
-        let running = Running::start(self, device, &state.settings, &mut state.moderator)?;
-        state.running = Some(running);
+        let running = Running::start(self, device, &state.settings, &mut state.moderator);
+        self.is_starting.store(false, Relaxed);
+        state.running = Some(running?);
         let filtered = match state.has_new_vlan {
             true => state.filter_vlans(&self.wire, None),
             false => Ok(()),
@@ -408,6 +413,10 @@ impl Driver for Port {
     }
 
     fn tx_timeout(&self, device: &Device, index: u32) {
+        // Otherwise a start that takes longer than the time-out would lead to another, for ever.
+        if self.is_starting.load(Relaxed) {
+            return;
+        }
         self.counters.timeouts.add(1u32);
         self.alarm
             .raise(format_args!("transmit queue {index} has timed out"));
