@@ -370,7 +370,12 @@ fn tutorial() -> Suite {
         }
         has(
             &output,
-            &["State: Active", "3 packets transmitted, 3 received"],
+            &[
+                "State: Active",
+                "3 packets transmitted, 3 received",
+                "ping data: rdma-ping-2",
+                "/1: type eth",
+            ],
         )
     });
     suite.sampled(1, 3)
