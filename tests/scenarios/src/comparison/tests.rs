@@ -83,6 +83,24 @@ fn a_rule_allows_only_its_own_value_and_must_be_needed() {
 }
 
 #[test]
+fn only_a_steps_last_multicast_list_counts() {
+    let filter = |mac: u64, modifier: u8| {
+        format!(
+            "command SET_MCAST_FLTR {mac:016x}000000010000000000000000ffff00000080{modifier}048\n"
+        )
+    };
+    let list = |mac| filter(0, 1) + &filter(mac, 0) + &filter(0, 2);
+    let faults = |c: String, rust: String| {
+        let [c, rust] = [c, rust].map(|lines| {
+            Transcript::parse(&format!("card connectx3-en\nstep join\n{lines}")).unwrap()
+        });
+        differences(&c, &rust, &Allowed::on("", "difference = []").unwrap()).len()
+    };
+    assert_eq!(faults(list(7) + &list(8), list(8)), 0);
+    assert_eq!(faults(list(7) + &list(8), list(7)), 1);
+}
+
+#[test]
 fn what_no_work_has_sent_is_named() {
     let gaps = coverage::gaps(&transcript("probe", &[NOP])).unwrap();
     let has = |name: &str| gaps.iter().any(|gap| gap.starts_with(&format!("{name}:")));
