@@ -3,10 +3,10 @@
 //! What it costs to move data over Ethernet ports. Each driver's two cards have a network of their
 //! own, and sockets are bound to their interfaces, so that packets cross the switch.
 
-use super::{Bench, FIRST};
+use super::{transfers::TURNS, Bench, FIRST};
 use crate::lan::{self, IPV4};
 use crate::report::{Counts, Row};
-use anyhow::Result;
+use anyhow::{ensure, Result};
 
 impl Bench<'_, '_> {
     fn connect_ethernet(&mut self) -> Result<()> {
@@ -23,21 +23,28 @@ impl Bench<'_, '_> {
         (0..2).try_for_each(|side| lan::ping(self.t, &far(side), 56))
     }
 
-    /// Reports the doorbells and the interrupts for each packet that a card sent.
-    fn per_packet(&self, work: &str, counts: &[Counts; 2]) -> [bool; 2] {
-        ["doorbells", "interrupts"].map(|name| {
-            let each = |side: usize| {
-                (100.0 * counts[side][name] / counts[side]["packets"]).round() / 100.0
-            };
-            let row = Row::new(
-                self.card,
-                format!("{work}: {name}"),
-                name,
-                &[[each(0), each(1)]],
-                1.0,
-            );
-            row.with_counts(counts.clone()).record()
-        })
+    /// Runs each driver's script in turns. Gives what they print, and reports the doorbells and the
+    /// interrupts for each packet that a card sent. How many packets share one depends on timing.
+    fn per_packet(
+        &mut self,
+        work: &str,
+        turns: usize,
+        scripts: &[String; 2],
+    ) -> Result<(Vec<[f64; 2]>, [Counts; 2])> {
+        let mut each: [Vec<Counts>; 2] = Default::default();
+        let (printed, counts) = self.alternate(turns, |bench, side| {
+            let (text, counts) = bench.counted(|bench| bench.t.sh(&scripts[side]))?;
+            each[side].push(counts[side].clone());
+            Ok(text.trim().parse()?)
+        })?;
+        for name in ["doorbells", "interrupts"] {
+            let pairs = each[0].iter().zip(&each[1]);
+            let pairs = pairs.map(|(c, rust)| [c, rust].map(|turn| turn[name] / turn["packets"]));
+            let work = format!("{work} packet: {name}");
+            let row = Row::new(self.card, work, "each", &Vec::from_iter(pairs), 1.0);
+            row.with_counts(counts.clone()).record();
+        }
+        Ok((printed, counts))
     }
 }
 
@@ -46,19 +53,26 @@ fn far(side: usize) -> String {
     format!("-I lan{} 10.0.{side}.2", FIRST[side])
 }
 
-/// One at a time, no packets share a doorbell, so these counts must keep their bounds.
+/// Few of these packets share anything, so each costs nearly a whole number of doorbells and of
+/// interrupts. Ours must be no higher a number. The interrupts of commands are left out of that.
 pub fn pings(bench: &mut Bench<'_, '_>) -> Result<()> {
     bench.connect_ethernet()?;
-    let (_, counts) = bench.alternate(1, |bench, side| {
-        let ping = format!("ping -q -c 2000 -i 0.005 {}", far(side));
-        bench.t.sh(&ping).map(|_| 0.0)
-    })?;
-    let holds = bench.per_packet("ping packet", &counts);
-    anyhow::ensure!(holds == [true; 2], "a count misses its bound: {counts:?}");
+    let scripts = [0, 1].map(|side| format!("ping -q -c 200 -i 0.005 {} >&2; echo 0", far(side)));
+    let (_, counts) = bench.per_packet("ping", 9, &scripts)?;
+    let [c, rust] = counts.map(|counts| {
+        [
+            counts["doorbells"],
+            counts["interrupts"] - counts["commands"],
+        ]
+        .map(|count| (count / counts["packets"]).round())
+    });
+    ensure!(
+        rust[0] <= c[0] && rust[1] <= c[1],
+        "a packet costs {rust:?} doorbells and interrupts, and on the C driver {c:?}"
+    );
     Ok(())
 }
 
-/// How many packets share a doorbell or an interrupt here depends on timing.
 pub fn iperf(bench: &mut Bench<'_, '_>) -> Result<()> {
     bench.connect_ethernet()?;
     let scripts = [0, 1].map(|side| {
@@ -69,14 +83,15 @@ pub fn iperf(bench: &mut Bench<'_, '_>) -> Result<()> {
         ));
         format!(
             "iperf3 --client 10.0.{side}.2 --port {port} --bind-dev lan{near} --time 1 --json |
-            jq '.end.sum_received | .seconds * 16777216 / .bytes'"
+            jq '.end.sum_received | .seconds * 1000 * 16777216 / .bytes'"
         )
     });
     for port in [5201, 5202] {
         bench.t.until(&lan::tcp_listener(port))?;
     }
-    let ((), counts) = bench.counted(|bench| bench.transfer("transfer: iperf3", scripts))?;
-    bench.per_packet("iperf3 packet", &counts);
+    let (pairs, counts) = bench.per_packet("iperf3", TURNS, &scripts)?;
+    let row = Row::new(bench.card, "transfer: iperf3", "ms", &pairs, 1.0);
+    row.with_counts(counts).record();
     Ok(())
 }
 

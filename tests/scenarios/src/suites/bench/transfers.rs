@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 const IPOIB_PAIR: &str = include_str!("../../../guest/ipoib-pair");
 
-const TURNS: usize = 15;
+pub const TURNS: usize = 15;
 
 impl Bench<'_, '_> {
     /// Has `measure` give a figure for side 0 and for side 1. They take turns to go first.
@@ -32,7 +32,7 @@ impl Bench<'_, '_> {
     }
 
     /// Reports the time of each driver's script, which prints it in seconds.
-    pub fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
+    fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
         let (pairs, counts) = self.alternate(TURNS, |bench, side| {
             Ok(bench.t.sh(&scripts[side])?.trim().parse::<f64>()? * 1e3)
         })?;
