@@ -116,16 +116,23 @@ pub fn with_vlan(
     undoing(t, body, |t| on_both(t, "ip link delete vlan100"))
 }
 
+/// The command for `count` pings, whose output [`all_answered`] checks. `target` may start with options.
+///
+/// Without a deadline, ping would give its last requests only twice the longest round trip so far.
+pub fn pings(count: u32, target: &str) -> String {
+    format!("ping -c {count} -i 0.05 -w 60 {target}")
+}
+
+/// With a deadline ping sends until it has enough replies, so these must be to its first requests.
+pub fn all_answered(output: &str, count: u32) -> Result<()> {
+    (1..=count).try_for_each(|number| has(output, &[&format!("icmp_seq={number} ttl=")]))
+}
+
 /// Five pings with `bytes` of data must be answered. `target` may start with options.
 pub fn ping(t: &mut Session<'_>, target: &str, bytes: u32) -> Result<()> {
     // The first packets may go while the path is being resolved.
     t.until(&format!("ping -c 1 -W 2 {target}"))?;
-    has(
-        &t.sh(&format!(
-            "ping -c 5 -i 0.05 -W 20 -M do -s {bytes} {target}"
-        ))?,
-        &[" 5 received"],
-    )
+    all_answered(&t.sh(&pings(5, &format!("-M do -s {bytes} {target}")))?, 5)
 }
 
 /// Runs `server` on the peer, and `client` here once `ready` succeeds there. Returns the output of

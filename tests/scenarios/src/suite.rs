@@ -196,6 +196,14 @@ impl Suite {
         }
     }
 
+    /// Leaves all of it to `make soak`, as each scenario takes minutes.
+    pub fn in_soak(mut self) -> Self {
+        for scenario in &mut self.scenarios {
+            scenario.tier = Tier::Soak;
+        }
+        self
+    }
+
     /// Leaves in the core of `make test` only the scenarios whose whole names match `core`. Each of
     /// the others that always ran then runs for one seed in `count`.
     pub fn with_core(mut self, core: &str, count: u64) -> Self {

@@ -11,7 +11,7 @@ use super::verbs::start_job;
 use crate::check::has;
 use crate::lan::{self, Counters, IPV4, OWN, PRO};
 use crate::session::Session;
-use crate::suite::{Machine, Suite, Tier};
+use crate::suite::{Machine, Suite};
 use anyhow::{ensure, Context, Result};
 use vm::KernelChoice;
 
@@ -144,14 +144,14 @@ fn suspend(t: &mut Session<'_>) -> Result<()> {
 
 type Body = fn(&mut Session<'_>) -> Result<()>;
 
-const CASES: [(&str, Tier, Body); 8] = [
-    ("mtu", Tier::OneIn(2), |t| {
+const CASES: [(&str, Body); 8] = [
+    ("mtu", |t| {
         changes(
             t,
             &["ip link set lan0 mtu 9000", "ip link set lan0 mtu 1500"],
         )
     }),
-    ("rings", Tier::OneIn(2), |t| {
+    ("rings", |t| {
         changes(
             t,
             &[
@@ -160,18 +160,18 @@ const CASES: [(&str, Tier, Body); 8] = [
             ],
         )
     }),
-    ("channels", Tier::OneIn(2), |t| {
+    ("channels", |t| {
         changes(
             t,
             &["ethtool -L lan0 rx 1 tx 1", "ethtool -L lan0 rx 2 tx 2"],
         )
     }),
-    ("wrong-length", Tier::OneIn(3), wrong_length),
-    ("no-memory", Tier::OneIn(3), no_memory),
-    ("unbind", Tier::OneIn(2), |t| taken_away(t, |t| t.unbind(0))),
-    ("recovery", Tier::Always, recovery),
+    ("wrong-length", wrong_length),
+    ("no-memory", no_memory),
+    ("unbind", |t| taken_away(t, |t| t.unbind(0))),
+    ("recovery", recovery),
     // The guest keeps few of its programs, so this comes last.
-    ("sleep", Tier::OneIn(3), suspend),
+    ("sleep", suspend),
 ];
 
 fn suite(name: &str, iommu: bool) -> Suite {
@@ -182,7 +182,7 @@ fn suite(name: &str, iommu: bool) -> Suite {
         ..lan::machine(&[PRO, PRO], None)
     };
     let mut suite = Suite::in_guest(name, machine);
-    for (case, tier, body) in CASES {
+    for (case, body) in CASES {
         let body = move |t: &mut Session<'_>| {
             body(t)?;
             let strict = format!("[ $(cat {}/iommu_group/type) = DMA ]", t.pci(0));
@@ -192,10 +192,7 @@ fn suite(name: &str, iommu: bool) -> Suite {
             );
             Ok(())
         };
-        suite
-            .add(format!("{case}/{PRO}"), body)
-            .tier(tier)
-            .rust_only();
+        suite.add(format!("{case}/{PRO}"), body).rust_only();
     }
     let leaks = |t: &mut Session<'_>| {
         (0..2).try_for_each(|card| t.unbind(card))?;
@@ -207,7 +204,7 @@ fn suite(name: &str, iommu: bool) -> Suite {
 
 pub fn suites() -> [Suite; 2] {
     [
-        suite("ethernet-debug", false).sampled(1, 8),
-        suite("ethernet-iommu", true).sampled(1, 8),
+        suite("ethernet-debug", false).in_soak(),
+        suite("ethernet-iommu", true).in_soak(),
     ]
 }

@@ -71,14 +71,14 @@ fn at_once(t: &mut Session<'_>) -> Result<()> {
     both_networks(t)?;
     expect_types(t, 0, &["ib", "eth"])?;
     for (link, address, other) in [("lan0", PEER, IPOIB_PEER), ("ib0", IPOIB_PEER, PEER)] {
-        let pings = t.spawn(&format!("ping -q -c 40 -i 0.05 -W 60 {other}"));
+        let pings = t.spawn(&lan::pings(40, other));
         let before = t.busybox(&format!("cat /sys/class/net/{link}/statistics/rx_bytes"))?;
         lan::echo(t, address, 4)?;
         t.sh(&format!(
             "(($(</sys/class/net/{link}/statistics/rx_bytes) > {} + (4 << 20)))",
             before.trim()
         ))?;
-        has(&t.join(&pings, "ping")?, &[" 40 received"])?;
+        lan::all_answered(&t.join(&pings, "ping")?, 40)?;
     }
     Ok(())
 }

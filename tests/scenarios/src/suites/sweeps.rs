@@ -249,7 +249,7 @@ pub fn suite(cards: &[&'static str]) -> Suite {
 /// An Ethernet port gets frames from a second card all the while.
 pub fn ethernet(iommu: bool) -> Suite {
     let name = if iommu { "sweeps-iommu" } else { "sweeps" };
-    suite_with(name, &[lan::PRO, lan::CONNECTX2], 0, iommu).sampled(1, 24)
+    suite_with(name, &[lan::PRO, lan::CONNECTX2], 0, iommu).in_soak()
 }
 
 fn suite_with(suite: &str, cards: &[&'static str], lean: usize, iommu: bool) -> Suite {
