@@ -27,12 +27,12 @@ fn connect(t: &mut Session<'_>) -> Result<()> {
     lan::ping(t, FAR, 1472)
 }
 
-/// Waits until `lan0` has received and sent another 100 kB.
+/// Waits until `lan0` has received and sent another 20 kB.
 fn flows(t: &mut Session<'_>) -> Result<()> {
     t.busybox(
         "cd /sys/class/net/lan0/statistics
         for count in rx_bytes tx_bytes; do
-            end=$(($(cat $count) + 100000)); until [ $(cat $count) -gt $end ]; do sleep 0.2; done
+            end=$(($(cat $count) + 20000)); until [ $(cat $count) -gt $end ]; do sleep 0.2; done
         done",
     )
     .map(drop)
@@ -47,19 +47,22 @@ fn under_traffic(
     connect(t)?;
     let server = t.spawn("exec iperf3 --server --one-off --bind-dev lan1 >/dev/null");
     t.until(&lan::tcp_listener(5201))?;
+    // This kernel takes milliseconds for a frame, so more would leave no time for anything else.
     let jobs = [
         server,
-        t.spawn("exec iperf3 --client 10.0.0.3 --bind-dev lan0 --bidir --bitrate 2M --length 16K --time 0 >/dev/null"),
-        t.spawn(&format!("exec ping -q -I lan1 -i 0.1 -s 3000 {OWN}")),
+        t.spawn("exec iperf3 --client 10.0.0.3 --bind-dev lan0 --bidir --bitrate 200K --length 8K --time 0 >/dev/null"),
+        t.spawn(&format!("exec ping -q -I lan1 -i 0.5 -s 3000 {OWN}")),
     ];
-    t.until("ss -Htni state established | grep -E 'bytes_acked:[0-9]{6}'")?;
+    t.until("ss -Htni state established | grep -E 'bytes_acked:[0-9]{5}'")?;
     disturb(t)?;
-    connect(t)?;
-    flows(t)?;
+    // Their sockets are bound to interfaces that may have gone.
     for job in jobs {
         job.kill();
         t.guest.wait(&job)?;
     }
+    connect(t)?;
+    // The answer to a ping stays within the guest, so the other direction needs its own.
+    lan::ping(t, &format!("-I lan1 {OWN}"), 1472)?;
     let command = verbs_command(t, "rc-data", [0, 1], (2, IPV4))?;
     t.sh(&format!("{command} --rounds 10")).map(drop)
 }
