@@ -96,6 +96,9 @@ impl Builds {
             configs = vec![configs.remove(0).one_of_several(1), peer.one_of_several(2)];
             configs[0].cpus = machine.cpus_with_peer;
         }
+        for (config, address) in configs.iter_mut().zip(ADDRESSES) {
+            config.address = (machine.stage == Stage::Ip).then(|| address.into());
+        }
         let boot = || {
             let mut guests = Guest::boot_all(&model, configs)?;
             if machine.stage >= Stage::Subnet {

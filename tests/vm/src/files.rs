@@ -2,8 +2,8 @@
 
 //! A guest's `/rhca`: its own copy of the programs and modules, which no later build disturbs.
 
-use crate::guest::{Config, Driver};
-use crate::host::{link_files, output, programs, top};
+use crate::config::{Config, Driver};
+use crate::host::{link_files, output, programs};
 use crate::model::Card;
 use crate::modules;
 use anyhow::{ensure, Result};
@@ -11,9 +11,11 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{symlink, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
+
+const RELOAD: &str = include_str!("../reload");
 
 /// The modules that make up `driver` for `cards`, in the order of loading.
 pub(crate) fn driver_modules(driver: Driver, cards: &[Card]) -> Vec<&'static str> {
@@ -63,10 +65,43 @@ fn options(parameters: &[String], modules: &[&str], dir: &Path) -> Result<String
     Ok(lines)
 }
 
+/// Writes the guest's name, the names of `all` the guests, and its `/etc/hosts`, to `dir`.
+pub(crate) fn name_guests(dir: &Path, config: &Config, all: &[Config]) -> Result<()> {
+    let (mut names, mut hosts) = (String::new(), String::new());
+    for Config { name, address, .. } in all {
+        writeln!(names, "{name}")?;
+        if let Some(address) = address {
+            writeln!(hosts, "{address} {name}")?;
+        }
+    }
+    let own = if config.address.is_none() {
+        &*config.name
+    } else {
+        ""
+    };
+    writeln!(
+        hosts,
+        "127.0.0.1 localhost {own}\n::1 localhost ip6-localhost"
+    )?;
+    fs::write(dir.join("hostname"), format!("{}\n", config.name))?;
+    fs::write(dir.join("guests"), names)?;
+    Ok(fs::write(dir.join("hosts"), hosts)?)
+}
+
 /// Fills `dir`.
 pub(crate) fn make(dir: &Path, config: &Config, cards: &[Card]) -> Result<()> {
     link_files(&programs(), &dir.join("bin"), |name| !name.contains('.'))?;
-    fs::copy(top().join("tests/vm/reload"), dir.join("bin/reload"))?;
+    if config.module.is_some() {
+        fs::write(dir.join("bin/reload"), RELOAD)?;
+        fs::set_permissions(dir.join("bin/reload"), fs::Permissions::from_mode(0o755))?;
+    }
+    // These two tell init what to mount.
+    if let Some(workdir) = &config.workdir {
+        symlink(workdir, dir.join("workdir"))?;
+    }
+    if crate::is_installed() {
+        File::create(dir.join("whole-root"))?;
+    }
 
     let kernel = &config.kernel;
     let release = dir.join("modules").join(&kernel.release);

@@ -2,109 +2,30 @@
 
 //! A running guest.
 
+use crate::agent::{Agent, Job};
+use crate::config::{Config, Driver};
 use crate::console::{self, Console};
 use crate::host::Process;
-use crate::kernel::{Kernel, Module};
 use crate::model::{Card, Family, Model, Stats, Violation};
 use crate::monitor::Monitor;
-use crate::protocol::{self, Event, Request};
-use crate::root::Root;
+use crate::protocol::{self, Event, Program, Request};
+use crate::relay::Relay;
 use crate::{files, oops, qemu};
 use anyhow::{anyhow, bail, ensure, Context, Error, Result};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufReader, ErrorKind, Write};
-use std::ops::Range;
+use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How often a wait looks whether the model and QEMU are still there.
 const TICK: Duration = Duration::from_millis(200);
 
 const SUBNET: &str = include_str!("../subnet");
-
-/// The driver that a guest loads for its cards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-pub enum Driver {
-    /// Linux's own.
-    C,
-    /// This project's.
-    Rust,
-    /// Neither; modprobe finds both.
-    None,
-}
-
-/// What a guest is made of.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Names the guest's logs. Guests on one model need different names.
-    pub name: String,
-    /// Its kernel.
-    pub kernel: Arc<Kernel>,
-    /// Its programs.
-    pub root: Root,
-    /// The Rust driver, if the guest is to have it.
-    pub module: Option<Module>,
-    /// Which of the model's cards it has.
-    pub cards: Range<usize>,
-    /// The driver to load.
-    pub driver: Driver,
-    /// Module parameters, as `NAME=VALUE`.
-    pub parameters: Vec<String>,
-    /// Its memory, as QEMU takes it.
-    pub memory: String,
-    /// Its number of processors.
-    pub cpus: u8,
-    /// More for its kernel's command line.
-    pub arguments: String,
-    /// Whether its cards are behind an IOMMU.
-    pub iommu: bool,
-    /// The host's folder to mount at `/share`.
-    pub share: Option<PathBuf>,
-    /// Whether QEMU listens for gdb.
-    pub gdb: bool,
-    /// Whether its `/dev/hvc0` is this process's terminal.
-    pub terminal: bool,
-    /// The time from boot until waits fail.
-    pub timeout: Option<Duration>,
-}
-
-impl Config {
-    /// A guest with no driver and all the cards of `model`.
-    pub fn new(kernel: Arc<Kernel>, model: &Model) -> Self {
-        Self {
-            name: "guest".into(),
-            kernel,
-            root: Root::tree(),
-            module: None,
-            cards: 0..model.cards.len(),
-            driver: Driver::None,
-            parameters: Vec::new(),
-            memory: "2G".into(),
-            cpus: 2,
-            arguments: String::new(),
-            iommu: false,
-            share: None,
-            gdb: false,
-            terminal: false,
-            timeout: None,
-        }
-    }
-
-    /// Makes it guest `number` of several, which leave each other the host's processors.
-    pub fn one_of_several(self, number: usize) -> Self {
-        Self {
-            name: format!("guest{number}"),
-            cpus: 1,
-            ..self
-        }
-    }
-}
 
 /// What a finished command left.
 #[derive(Debug, Default)]
@@ -117,30 +38,6 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A command in a guest.
-#[derive(Clone)]
-pub struct Job {
-    number: u32,
-    agent: Arc<Mutex<UnixStream>>,
-}
-
-fn request(agent: &Mutex<UnixStream>, request: &Request) {
-    // If QEMU has gone, the next wait says so, with the reason.
-    let _ = protocol::send(&*agent.lock().expect("no holder panics"), request);
-}
-
-impl Job {
-    /// Answers [`Event::WantsInput`]. No bytes mean the end of the input.
-    pub fn input(&self, bytes: &[u8]) {
-        request(&self.agent, &Request::Input(self.number, bytes.into()));
-    }
-
-    /// Kills the command's process group.
-    pub fn kill(&self) {
-        request(&self.agent, &Request::Kill(self.number));
-    }
-}
-
 /// A guest. It ends when this is dropped, or when the thread that booted it does.
 pub struct Guest {
     // QEMU must end before the model, which it complains about losing.
@@ -148,7 +45,9 @@ pub struct Guest {
     /// The model that serves its cards.
     pub model: Arc<Model>,
     config: Config,
-    agent: Arc<Mutex<UnixStream>>,
+    agent: Agent,
+    /// Joins it to the guests that booted with it, and its number there.
+    relay: (Arc<Relay>, usize),
     events: Receiver<(u32, Event)>,
     /// The events of jobs other than the one being waited for.
     backlog: HashMap<u32, std::collections::VecDeque<Event>>,
@@ -184,22 +83,12 @@ fn accept(
     }
 }
 
-/// Reads the agent's events in the background.
-fn follow_agent(agent: &UnixStream) -> Result<Receiver<(u32, Event)>> {
-    let (sender, events) = mpsc::sync_channel(64);
-    let mut reader = BufReader::new(agent.try_clone()?);
-    std::thread::spawn(move || {
-        while protocol::receive(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
-    });
-    Ok(events)
-}
-
 impl Guest {
     /// Boots guests side by side, and loads their drivers.
     pub fn boot_all(model: &Arc<Model>, configs: Vec<Config>) -> Result<Vec<Self>> {
-        let guests = configs
-            .into_iter()
-            .map(|config| Self::start(model.clone(), config));
+        let relay = Relay::new(&configs)?;
+        let guests =
+            (0..configs.len()).map(|number| Self::start(model.clone(), &relay, &configs, number));
         let mut guests = guests.collect::<Result<Vec<_>>>()?;
         // The agent takes its first command when the guest has booted.
         let loads: Vec<_> = guests.iter_mut().map(Self::load_driver).collect();
@@ -216,9 +105,11 @@ impl Guest {
         Ok(guests)
     }
 
-    fn start(model: Arc<Model>, config: Config) -> Result<Self> {
+    fn start(model: Arc<Model>, relay: &Arc<Relay>, all: &[Config], number: usize) -> Result<Self> {
+        let config = all[number].clone();
         let path = |suffix: &str| model.dir.path().join(format!("{}{suffix}", config.name));
         files::make(&path(""), &config, &model.cards[config.cards.clone()])?;
+        files::name_guests(&path(""), &config, all)?;
 
         let sockets = format!("{}/{}-", model.dir.alias(), config.name);
         let listen = |name| UnixListener::bind(format!("{sockets}{name}"));
@@ -243,11 +134,14 @@ impl Guest {
             eprintln!("vm: attach with: scripts/env gdb -ex 'target remote {sockets}gdb'{symbols}");
         }
 
-        let events = follow_agent(&agent)?;
+        let reports = agent.try_clone()?;
+        let agent = Agent::new(agent);
+        let events = relay.follow(number, agent.clone(), reports);
         let mut guest = Self {
             qemu,
             console: Console::follow(serial.try_clone()?, File::create(path("-console.log"))?),
-            agent: Arc::new(Mutex::new(agent)),
+            agent,
+            relay: (relay.clone(), number),
             events,
             backlog: HashMap::new(),
             serial,
@@ -371,7 +265,10 @@ impl Guest {
         self.lost
     }
 
-    fn job(&self, number: u32) -> Job {
+    fn start_job(&mut self, program: Program) -> Job {
+        self.serial_number += 1;
+        let number = self.serial_number;
+        self.agent.request(&Request::Spawn(number, program));
         Job {
             number,
             agent: self.agent.clone(),
@@ -380,10 +277,16 @@ impl Guest {
 
     /// Starts a command.
     pub fn spawn(&mut self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Job {
-        self.serial_number += 1;
         let argv = argv.into_iter().map(Into::into).collect();
-        request(&self.agent, &Request::Spawn(self.serial_number, argv));
-        self.job(self.serial_number)
+        self.start_job(Program {
+            argv,
+            ..Program::default()
+        })
+    }
+
+    /// Starts a command in the user's folder, with the user's environment.
+    pub(crate) fn spawn_for_user(&mut self, argv: &[OsString]) -> Job {
+        self.start_job(self.config.program(argv.into()))
     }
 
     /// Waits for the next thing that `job` does. Fails if the guest or the model dies, or at the
@@ -443,7 +346,7 @@ impl Guest {
         ensure!(!self.lost, "the guest has ended");
         self.serial_number += 1;
         let (start, mark) = (self.console.len(), self.serial_number);
-        request(&self.agent, &Request::Mark(mark));
+        self.agent.request(&Request::Mark(mark));
         let limit = Duration::from_secs(60);
         let end = format!("{}{mark}", protocol::MARK);
         if !self
@@ -512,8 +415,9 @@ impl Guest {
             .run(&format!("chardev-change agent socket,path={socket}"))?;
         let log = dir.path().join(format!("{name}-qemu.log"));
         let agent = accept(&listener, &mut self.qemu, &log)?;
-        self.events = follow_agent(&agent)?;
-        *self.agent.lock().expect("no holder panics") = agent;
+        self.agent.replace(agent.try_clone()?);
+        let (relay, number) = &self.relay;
+        self.events = relay.follow(*number, self.agent.clone(), agent);
         Ok(())
     }
 

@@ -2,10 +2,12 @@
 
 //! The host's side of a run: paths, helper programs and the folder for its logs.
 
+use crate::package;
 use anyhow::{ensure, Context, Result};
 use rustix::fs::{flock, FlockOperation};
 use rustix::process::{kill_process, Pid, Signal};
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -28,9 +30,20 @@ pub fn top() -> PathBuf {
     env_path("RHCA_TOP")
 }
 
-/// Where cargo leaves the workspace's programs.
+/// Where what is built, and the logs, are kept.
+pub(crate) fn build_dir() -> Result<PathBuf> {
+    match package::folder() {
+        Some(_) => package::cache(),
+        None => Ok(top().join("build")),
+    }
+}
+
+/// Where cargo, or the package, leaves the workspace's programs.
 pub(crate) fn programs() -> PathBuf {
-    env_path("CARGO_TARGET_DIR").join("debug")
+    match package::folder() {
+        Some(folder) => folder.join("bin"),
+        None => env_path("CARGO_TARGET_DIR").join("debug"),
+    }
 }
 
 /// Runs `command` and returns its standard output. A failure carries its standard error.
@@ -49,13 +62,18 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Links every file of `from` whose name `wanted` accepts into `to`.
+/// Links every file of `from` whose name `wanted` accepts into `to`. One that is on another
+/// file system, or is another user's, is copied.
 pub(crate) fn link_files(from: &Path, to: &Path, wanted: impl Fn(&str) -> bool) -> Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        if entry.file_type()?.is_file() && wanted(&entry.file_name().to_string_lossy()) {
-            fs::hard_link(entry.path(), to.join(entry.file_name()))?;
+        if entry.path().is_file() && wanted(&entry.file_name().to_string_lossy()) {
+            let (from, to) = (entry.path().canonicalize()?, to.join(entry.file_name()));
+            match fs::hard_link(&from, &to) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => drop(fs::copy(from, to)?),
+                linked => linked?,
+            }
         }
     }
     Ok(())
@@ -121,7 +139,7 @@ impl RunDir {
     /// Makes a new folder, and removes the oldest.
     pub fn new() -> Result<Self> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
-        let runs = top().join("build/vm");
+        let runs = build_dir()?.join("vm");
         let now = SystemTime::now()
             .duration_since(SystemTime::UNIX_EPOCH)?
             .as_secs();

@@ -2,7 +2,8 @@
 
 //! A guest's kernel: its image, its modules, its initramfs, and the driver built against it.
 
-use crate::host::{lock, output, top};
+use crate::host::{build_dir, lock, output, top};
+use crate::package;
 use anyhow::{bail, ensure, Context, Result};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -57,7 +58,7 @@ pub struct Module(pub PathBuf);
 /// A kernel that is ready to boot.
 #[derive(Debug)]
 pub struct Kernel {
-    /// Its build folder.
+    /// Its build folder, unless it was prepared only to boot.
     pub build: PathBuf,
     /// Whether it has KASAN.
     pub(crate) sanitized: bool,
@@ -125,53 +126,78 @@ impl Kernel {
             KernelChoice::Dir(dir) => dir.clone(),
         };
         check_options(&build)?;
-        let (image, list);
         let release = read(&build.join("include/config/kernel.release"));
-        let debian = |release: &String| Path::new("/lib/modules").join(release.trim());
-        let installed = release
-            .as_ref()
-            .ok()
-            .map(debian)
-            .filter(|_| *choice == KernelChoice::Stock);
         // A stock kernel from KERNEL_SRC has an image of its own.
-        if let Some(installed) = installed.filter(|_| !build.join("vmlinux").exists()) {
-            let unsigned = installed.join("vmlinuz.unsigned");
-            image = match unsigned.exists() {
-                true => unsigned,
-                false => installed.join("vmlinuz"),
-            };
-            list = installed.join("modules.dep");
-        } else {
-            (image, list) = (
-                build.join("arch/x86/boot/bzImage"),
-                build.join("modules.order"),
-            );
-            if !image.exists() || !list.exists() {
-                bail!(
-                    "{} is not built; run 'make bzImage modules' there",
-                    build.display()
-                );
-            }
+        if *choice == KernelChoice::Stock && !build.join("vmlinux").exists() {
+            let installed = Self::installed(Path::new("/lib/modules").join(release?.trim()))?;
+            return Ok(Self { build, ..installed });
         }
-        let modules = list_modules(&list)?;
+        let (image, list) = (
+            build.join("arch/x86/boot/bzImage"),
+            build.join("modules.order"),
+        );
+        if !image.exists() || !list.exists() {
+            bail!(
+                "{} is not built; run 'make bzImage modules' there",
+                build.display()
+            );
+        }
+        let sanitized = read(&build.join(".config"))?.contains("\nCONFIG_KASAN=y");
+        Ok(Self {
+            sanitized,
+            ..Self::staged(release?.trim(), image, &list)?
+        })
+    }
+
+    /// The same for a guest that needs no module built. Debian's kernel is then taken as it is.
+    pub fn prepare_to_boot(choice: &KernelChoice) -> Result<Self> {
+        let from_source = std::env::var_os("KERNEL_SRC").is_some_and(|path| !path.is_empty());
+        match (choice, package::folder()) {
+            (KernelChoice::Stock, Some(folder)) => Self::installed(package::kernel(folder)?),
+            (KernelChoice::Stock, None) if !from_source => {
+                Self::installed(script("kernel", &["installed".as_ref()])?)
+            }
+            _ => Self::prepare(choice),
+        }
+    }
+
+    /// The Debian kernel whose image and modules are in `folder`, which is named after its release.
+    fn installed(folder: PathBuf) -> Result<Self> {
+        let release = folder.file_name().context("a kernel has a release")?;
+        let unsigned = folder.join("vmlinuz.unsigned");
+        let image = match unsigned.exists() {
+            true => unsigned,
+            false => folder.join("vmlinuz"),
+        };
+        Self::staged(
+            &release.to_string_lossy(),
+            image,
+            &folder.join("modules.dep"),
+        )
+    }
+
+    /// The kernel whose modules are in `list`, with its stage made.
+    fn staged(release: &str, image: PathBuf, list: &Path) -> Result<Self> {
+        let folder = list.parent().context("a list has a folder")?;
+        let modules = list_modules(list)?;
 
         let mut key = DefaultHasher::new();
-        (&build, INIT, BOOT_MODULES, STAGED_MODULES).hash(&mut key);
+        (folder, INIT, BOOT_MODULES, STAGED_MODULES).hash(&mut key);
         for file in modules.values().chain([&image]) {
             fs::metadata(file)
                 .with_context(|| file.display().to_string())?
                 .modified()?
                 .hash(&mut key);
         }
-        let stage = top().join(format!("build/guests/{:016x}", key.finish()));
+        let stage = build_dir()?.join(format!("guests/{:016x}", key.finish()));
         let kernel = Self {
-            sanitized: read(&build.join(".config"))?.contains("\nCONFIG_KASAN=y"),
-            build,
-            release: release?.trim().into(),
+            sanitized: false,
+            build: folder.into(),
+            release: release.into(),
             image,
             stage,
             modules,
-            modules_dir: list.parent().context("a list has a folder")?.into(),
+            modules_dir: folder.into(),
         };
         let _lock = lock(&kernel.stage.with_extension("lock"))?;
         if !kernel.stage.exists() {
@@ -242,7 +268,8 @@ impl Kernel {
         self.copy_modules(BOOT_MODULES, |index, name| {
             root.join(format!("modules/{index:02}-{name}.ko"))
         })?;
-        fs::copy("/usr/bin/busybox", root.join("busybox"))?;
+        let programs = package::folder().unwrap_or("/usr/bin".as_ref());
+        fs::copy(programs.join("busybox"), root.join("busybox"))?;
         fs::write(root.join("init"), INIT)?;
         fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
         let archive = "find . | cpio --create --format=newc --owner=0:0 --quiet >../initramfs";

@@ -2,6 +2,7 @@
 
 //! A whole run of `scripts/vm` or `scripts/lab`: one fabric, its guests, and a command in each.
 
+use crate::package;
 use crate::protocol::Event;
 use crate::{
     Config, Driver, Guest, Job, Kernel, KernelChoice, Model, Module, Options, Root, RunDir,
@@ -9,6 +10,7 @@ use crate::{
 use anyhow::{bail, ensure, Context, Result};
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{mpsc, Arc};
@@ -18,6 +20,17 @@ use std::time::Duration;
 pub const FAILED: u8 = 125;
 /// The time-out of a command, in seconds, unless one is given.
 const DEFAULT_TIMEOUT: u64 = 600;
+/// What a working folder must not hide in a guest, and what it must not lie in.
+const GUESTS_OWN: [&str; 7] = [
+    "/etc",
+    "/run",
+    "/tmp",
+    "/usr/bin",
+    "/usr/lib/modules",
+    "/usr/sbin",
+    "/var/log",
+];
+const GUESTS_OWN_TREES: [&str; 5] = ["/dev", "/proc", "/rhca", "/sys", "/tree"];
 
 /// Sends `job` a piece of standard input for each message on the returned channel.
 fn forward_input(job: Job) -> mpsc::Sender<()> {
@@ -87,18 +100,62 @@ fn terminal_shell() -> Result<Vec<OsString>> {
 }
 
 fn build(options: &Options) -> Result<(Arc<Kernel>, Option<Module>)> {
+    if options.driver == Driver::C || package::is_installed() {
+        return Ok((Arc::new(Kernel::prepare_to_boot(&options.kernel)?), None));
+    }
     let kernel = Arc::new(Kernel::prepare(&options.kernel)?);
     // scripts/vm builds for a user's kernel beforehand, where the user's compilers are.
     let module = match (std::env::var_os("RHCA_MODULE"), &options.kernel) {
-        _ if options.driver == Driver::C => None,
-        (Some(built), KernelChoice::Dir(_)) => Some(Module(built.into())),
-        _ => Some(kernel.build_module(&[])?),
+        (Some(built), KernelChoice::Dir(_)) => Module(built.into()),
+        _ => kernel.build_module(&[])?,
     };
-    Ok((kernel, module))
+    Ok((kernel, Some(module)))
+}
+
+/// Fails if `all` ask an installed `hcalab` for what it, or the machine, does not have.
+fn check_installed(all: &[Options]) -> Result<()> {
+    for options in all {
+        ensure!(
+            options.driver != Driver::Rust && options.kernel == KernelChoice::Stock,
+            "the package has only Debian's kernel and its C drivers; use scripts/lab in rhca's source"
+        );
+        ensure!(
+            options.package.is_empty(),
+            "guests have this machine's programs; install {} here",
+            options.package.join(" ")
+        );
+    }
+    package::check_machine(all.iter().any(|options| options.sm))
+}
+
+/// The folder that a guest mounts at its own path, and the one in which its commands start.
+fn working_folders(options: &Options) -> Result<(Option<PathBuf>, Option<PathBuf>)> {
+    let current = || std::env::current_dir().context("cannot find the current folder");
+    let workdir = match &options.workdir {
+        Some(workdir) => workdir.clone(),
+        None if !package::is_installed() => return Ok((None, None)),
+        // A container starts there, and a guest has what is in it without a mount.
+        None if current()? == Path::new("/") => return Ok((None, Some(current()?))),
+        None => current()?,
+    };
+    let hidden = |own: &str| Path::new(own).starts_with(&workdir);
+    ensure!(
+        !GUESTS_OWN.into_iter().any(hidden)
+            && !GUESTS_OWN_TREES.iter().any(|own| workdir.starts_with(own)),
+        "a guest needs its own {}; work in another folder, or give --workdir",
+        workdir.display()
+    );
+    let start = current()
+        .ok()
+        .filter(|current| current.starts_with(&workdir));
+    Ok((Some(workdir.clone()), start.or(Some(workdir))))
 }
 
 /// Starts the model, and builds what each guest needs.
 fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
+    if package::is_installed() {
+        check_installed(all)?;
+    }
     ensure!(
         !all.iter()
             .any(|options| options.kernel == KernelChoice::Debug && options.driver == Driver::C),
@@ -119,9 +176,14 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
             .fault
             .iter()
             .try_for_each(|spec| model.fault(first_card, spec))?;
+        let (workdir, folder) = working_folders(options)?;
         let root = Root::with_packages(&options.package)?;
         let (kernel, module) = build(options)?;
         let mut config = Config {
+            address: options
+                .ip
+                .as_ref()
+                .and_then(|ip| Some(ip.split_once('/')?.0.into())),
             root,
             module,
             cards: first_card..first_card + options.card.len(),
@@ -130,6 +192,8 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
             memory: options.memory.clone(),
             iommu: options.iommu,
             share: options.share.clone(),
+            workdir,
+            folder,
             gdb: options.gdb,
             terminal: shell && number == all.len(),
             timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
@@ -138,6 +202,10 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
         if all.len() > 1 {
             config = config.one_of_several(number);
         }
+        if package::is_installed() {
+            config.variables = package::variables();
+        }
+        config.name = options.name.clone().unwrap_or(config.name);
         config.cpus = options.cpus.unwrap_or(config.cpus);
         first_card = config.cards.end;
         configs.push(config);
@@ -156,7 +224,7 @@ fn run_commands(all: &[Options], guests: &mut [Guest]) -> Result<u8> {
         command => command.into(),
     };
     let over = &AtomicBool::new(false);
-    let foreground = &last.spawn(command);
+    let foreground = &last.spawn_for_user(&command);
     std::thread::scope(|scope| {
         let mut background = Vec::new();
         for (guest, options) in others
@@ -164,7 +232,7 @@ fn run_commands(all: &[Options], guests: &mut [Guest]) -> Result<u8> {
             .zip(all)
             .filter(|(_, options)| !options.command.is_empty())
         {
-            let job = guest.spawn(&options.command);
+            let job = guest.spawn_for_user(&options.command);
             background.push((
                 job.clone(),
                 scope.spawn(move || {

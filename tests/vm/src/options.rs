@@ -2,7 +2,7 @@
 
 //! The options of `scripts/vm`, which `scripts/lab` takes once for each guest.
 
-use crate::{Driver, KernelChoice};
+use crate::{is_installed, Driver, KernelChoice};
 use regex_lite::Regex;
 use std::ffi::OsString;
 use std::io;
@@ -10,8 +10,14 @@ use std::path::PathBuf;
 
 /// Boots a guest with modelled cards, and runs a command or a shell in it.
 #[derive(clap::Parser)]
-#[command(name = "vm", bin_name = "scripts/vm")]
+#[command(
+    name = if is_installed() { "hcalab" } else { "vm" },
+    bin_name = if is_installed() { "hcalab" } else { "scripts/vm" }
+)]
 pub struct Options {
+    /// The guest's host name [default: guest, or guest1, guest2... if there are several]
+    #[arg(long, value_name = "NAME", value_parser = host_name)]
+    pub(crate) name: Option<String>,
     /// A card, by its profile's name or file; repeat for more cards
     #[arg(long, value_name = "NAME|FILE", default_value = "connectx3")]
     pub(crate) card: Vec<String>,
@@ -19,13 +25,13 @@ pub struct Options {
     #[arg(
         long,
         value_enum,
-        default_value = "rust",
+        default_value = if is_installed() { "c" } else { "rust" },
         hide_possible_values = true,
         value_name = "rust|c|none"
     )]
     pub(crate) driver: Driver,
     /// The kernel to boot
-    #[arg(long, value_name = "stock|debug|DIR", default_value = "stock")]
+    #[arg(long, value_name = "stock|debug|DIR", default_value = "stock", hide = is_installed())]
     pub(crate) kernel: KernelChoice,
     /// A module parameter
     #[arg(long, value_name = "NAME=VALUE", value_parser = parameter)]
@@ -50,11 +56,15 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     pub(crate) cpus: Option<u8>,
     /// A Debian package to add to the guest; repeat for more packages
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", hide = is_installed())]
     pub(crate) package: Vec<String>,
     /// A folder to mount at /share
     #[arg(long, value_name = "DIR", value_parser = folder)]
     pub(crate) share: Option<PathBuf>,
+    /// A folder to mount, writable, at its own path; commands start in it [default: none, or the
+    /// current one for hcalab]
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    pub(crate) workdir: Option<PathBuf>,
     /// Fail this long after boot; 0 is never [default: 600, or 0 for a shell or gdb]
     #[arg(long, value_name = "SECONDS")]
     pub(crate) timeout: Option<u64>,
@@ -111,6 +121,17 @@ fn matching(text: &str, pattern: &str, advice: &'static str) -> Result<String, &
 
 fn parameter(text: &str) -> Result<String, &'static str> {
     matching(text, r"^[\w-]+=\S+$", "give NAME=VALUE, such as msi_x=0")
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    if text == "localhost" {
+        return Err("every guest has that name for itself");
+    }
+    matching(
+        text,
+        r"^[a-zA-Z]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?$",
+        "give up to 63 letters, digits and hyphens, such as node-1",
+    )
 }
 
 fn size(text: &str) -> Result<String, &'static str> {

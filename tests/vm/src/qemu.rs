@@ -2,7 +2,7 @@
 
 //! QEMU's command line.
 
-use crate::guest::Config;
+use crate::config::Config;
 use crate::model::{Card, Model};
 use crate::protocol::{AGENT_PORT, CONTROL_PORT};
 use std::fs::{self, File};
@@ -95,6 +95,9 @@ pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &st
     if let Some(share) = &config.share {
         export(&mut qemu, "share", share, "off");
         arguments += " RHCA_SHARE=/share";
+    }
+    if let Some(workdir) = &config.workdir {
+        export(&mut qemu, "workdir", workdir, "off");
     }
 
     for name in ["console", "agent", "monitor"] {

@@ -17,9 +17,12 @@ const REJECTED: i32 = 2;
 pub struct Root(PathBuf);
 
 impl Root {
-    /// The tool tree itself.
+    /// The tool tree itself. To an installed `hcalab`, the machine is that.
     pub fn tree() -> Self {
-        Self(env_path("RHCA_TREE"))
+        match crate::is_installed() {
+            true => Self("/".into()),
+            false => Self(env_path("RHCA_TREE")),
+        }
     }
 
     /// The tool tree with `packages` added. It is made if the cache does not have it.

@@ -1,30 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The program behind `scripts/lab`.
+//! The program behind `scripts/lab`, which is installed as `hcalab`.
 
+use clap::CommandFactory;
 use std::process::ExitCode;
 
-const USAGE: &str = "\
-Boots several guests on one modelled fabric.
+fn usage(program: &str) -> String {
+    let options = vm::Options::command()
+        .help_template("{options}")
+        .render_help();
+    format!(
+        "\
+Boots guests with modelled RDMA cards on one fabric, and runs a command in each.
 
-Usage: scripts/lab GUEST --and GUEST [--and GUEST]...
+Usage: {program} GUEST [--and GUEST]...
 
-Each GUEST is the options and the command of scripts/vm. The last guest has the
-input, the output and the exit status, and without a command gives a shell. The
-others' commands run until then, and write to standard error. For example:
+Each GUEST is [OPTION]... [-- COMMAND [ARG]...]. The last guest has the input, the
+output and the exit status, and without a command gives a shell. The others'
+commands run until then, and write to standard error. For example:
 
-  scripts/lab --driver c --sm --ip 10.0.0.1/24 --and --ip 10.0.0.2/24 -- ping -c 3 10.0.0.1";
+  {program} --sm --name server --ip 10.0.0.1/24 --and --ip 10.0.0.2/24 -- ping -c 3 server
+
+Options:
+{options}"
+    )
+}
 
 fn main() -> ExitCode {
+    let (name, program) = match vm::is_installed() {
+        true => ("hcalab", "hcalab"),
+        false => ("lab", "scripts/lab"),
+    };
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     if words
         .first()
         .is_none_or(|word| word == "--help" || word == "-h")
     {
-        println!("{USAGE}");
+        print!("{}", usage(program));
         return ExitCode::SUCCESS;
     }
+    if vm::is_installed() {
+        vm::complete_path();
+    }
     let guests = words.split(|word| word == "--and");
-    let guests = guests.map(|words| rhca_cli::parse([&["lab".into()], words].concat()));
-    vm::launch("lab", &Vec::from_iter(guests))
+    let guests = guests.map(|words| rhca_cli::parse([&[name.into()], words].concat()));
+    vm::launch(name, &Vec::from_iter(guests))
 }
