@@ -10,7 +10,6 @@ use crate::suite::{Machine, Stage, Suite, Tier, ADDRESSES};
 use anyhow::{ensure, Result};
 use std::time::{Duration, Instant};
 
-const MPI_NODE: &str = include_str!("../../guest/mpi-node");
 const STORAGE_SERVER: &str = include_str!("../../guest/storage-server");
 const STORAGE_CLIENT: &str = include_str!("../../guest/storage-client");
 
@@ -19,7 +18,6 @@ const PACKAGES: &[&str] = &[
     "nfs-kernel-server",
     "open-iscsi",
     "openmpi-bin",
-    "openssh-server",
     "srptools",
 ];
 
@@ -52,25 +50,30 @@ fn receiving(t: &mut Session<'_>, bytes: u64, script: &str) -> Result<String> {
     Ok(output)
 }
 
-/// `options` are for `mpirun`.
+/// Two ranks on each guest pass data round a ring. `options` are for `mpirun`.
 fn mpi(t: &mut Session<'_>, options: &str) -> Result<()> {
-    let key = t.script(MPI_NODE, &["first"])?;
-    t.peer().script(MPI_NODE, &["second", key.trim()])?;
-    // The one fixed setting makes Open MPI say what it chooses.
+    // Debian's file turns UCX off for every card. Without it, Open MPI's own defaults hold.
+    let unset = "rm -f /etc/openmpi/openmpi-mca-params.conf";
+    t.sh(&format!("{unset}; guest-run guest2 {unset}"))?;
+    // Each guest has one processor for its ranks. The last setting makes Open MPI say what it chooses.
     let mpirun = format!(
-        "mpirun --allow-run-as-root -n 2 --host first,second --mca pml_base_verbose 10 {options} \
-         /rhca/bin/mpi-test --seed {} 2>&1",
+        "mpirun --host guest1:2,guest2:2 --bind-to none --mca mpi_yield_when_idle 1 \
+         --mca pml_base_verbose 10 {options} \
+         sh -c 'echo rank $OMPI_COMM_WORLD_RANK on $(hostname); exec mpi-test --seed {}' 2>&1",
         t.seed
     );
-    has(
-        &receiving(t, 4_000_000, &mpirun)?,
-        &[
-            r"^\[first:\d+\] select: component ucx selected",
-            r"^\[second:\d+\] select: component ucx selected",
-            "^rank 0 of 2 checked [1-9]",
-            "^rank 1 of 2 checked [1-9]",
-        ],
-    )
+    let output = receiving(t, 4_000_000, &mpirun)?;
+    for (rank, guest) in ["guest1", "guest1", "guest2", "guest2"].iter().enumerate() {
+        has(
+            &output,
+            &[
+                &format!("^rank {rank} on {guest}$"),
+                &format!(r"^\[{guest}:\d+\] select: component ucx selected"),
+                &format!("^rank {rank} of 4 checked [1-9]"),
+            ],
+        )?;
+    }
+    Ok(())
 }
 
 /// A file on the peer's storage.
