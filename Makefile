@@ -25,8 +25,8 @@ make module       Build only ib_rhca.ko, for the guests' stock kernel
 make KDIR=DIR     The same, against the kernel built in DIR
 make install      Install it for the running kernel, or for KDIR=DIR
 make uninstall    Remove that again
-make deb          Build the Debian packages rhca-dkms, rhca-check and hcasim in build/deb
-make test-deb     Install the driver and the model in a clean Debian, and boot it
+make deb          Build the Debian packages rhca-dkms, rhca-check, hcasim and hcalab in build/deb
+make test-deb     Install the packages in a clean Debian, and use them
 make clean        Remove the build
 make distclean    Remove the cache too; RHCA_CACHE says where it is
 scripts/vm        Boot a guest; see scripts/vm --help
@@ -46,6 +46,7 @@ deb doc rust-analyzer:
 	@scripts/env scripts/$@
 
 test-deb: deb
+	@tests/package/job
 	@tests/package/run
 
 run:

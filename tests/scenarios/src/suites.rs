@@ -16,6 +16,7 @@ mod faults;
 mod host;
 mod inside;
 mod ipxe;
+mod jobs;
 mod lifetimes;
 mod messages;
 mod mlx5;
@@ -103,6 +104,7 @@ pub fn all() -> Vec<Suite> {
         bring_up::variants(),
         engine::suite(),
         vm::suite(),
+        jobs::suite(),
         host::user_kernel(),
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
