@@ -89,6 +89,8 @@ pub struct Options {
     /// Chooses those packets
     #[arg(long, value_name = "N")]
     seed: Option<String>,
+    #[arg(hide = true, value_name = "OPTION", value_parser = stray)]
+    _stray: Option<String>,
     /// The command and its arguments [default: a shell]
     #[arg(last = true)]
     pub(crate) command: Vec<OsString>,
@@ -121,6 +123,10 @@ fn matching(text: &str, pattern: &str, advice: &'static str) -> Result<String, &
 
 fn parameter(text: &str) -> Result<String, &'static str> {
     matching(text, r"^[\w-]+=\S+$", "give NAME=VALUE, such as msi_x=0")
+}
+
+fn stray(_: &str) -> Result<String, &'static str> {
+    Err("put -- before the command")
 }
 
 fn host_name(text: &str) -> Result<String, &'static str> {

@@ -90,7 +90,8 @@ fn package() -> Result<()> {
         hcalab
     };
 
-    let mistakes: [(&[&str], u8, &str); 7] = [
+    let mistakes: [(&[&str], u8, &str); 8] = [
+        (&["./program"], 2, "put -- before the command"),
         (
             &["--driver=rust"],
             FAILED,
@@ -115,7 +116,7 @@ fn package() -> Result<()> {
     has(&homeless.stderr, &["set HCALAB_CACHE"])?;
 
     let script = "ibv_devinfo | grep -o PORT_ACTIVE; hcactl stats | grep -om1 connectx3; \
-        guest-run guest 'echo $GREETING ${TMPDIR-unset} >../result'; modprobe -a rdma_ucm siw; exit 3";
+        guest-run guest 'echo $GREETING ${TMPDIR-unset} >../result'; modprobe -a rdma_ucm rds_rdma; exit 3";
     let mut run = hcalab(&["--sm", "--workdir=..", "--", "bash", "-ec", script]);
     run.env("GREETING", "hello").env("TMPDIR", &top);
     has(
