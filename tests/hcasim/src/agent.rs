@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The management agents that adapters and the switch have in common.
+//! The management agents that adapters and switches have in common.
 
 mod performance;
 
@@ -10,7 +10,7 @@ use crate::packet::DEFAULT_PKEY;
 use prm::{
     mad::{
         Class, MadHeader, MadStatus, Method, MlnxPortInfo, NodeInfo, Notice, PortInfo, PortState,
-        Smp, SubnetAttribute, GUIDS_PER_BLOCK, PKEYS_PER_BLOCK,
+        Smp, SubnetAttribute, GUIDS_PER_BLOCK, MAD_SIZE, PKEYS_PER_BLOCK,
     },
     Layout,
 };
@@ -116,6 +116,37 @@ pub fn answer<N>(
     })
 }
 
+/// The port and the block that an SMP is about, on an adapter that got it by `via` of its `ports`.
+pub fn adapter_target(
+    attribute: SubnetAttribute,
+    modifier: u32,
+    via: u8,
+    ports: u8,
+) -> Result<(u8, usize), MadStatus> {
+    let (high, low) = ((modifier >> 16) as usize, (modifier & 0xffff) as usize);
+    match attribute {
+        SubnetAttribute::PORT_INFO | SubnetAttribute::MLNX_PORT_INFO => match low {
+            0 => Ok((via, 0)),
+            _ if low <= ports.into() => Ok((low as u8, 0)),
+            _ => Err(MadStatus::BAD_VALUE),
+        },
+        SubnetAttribute::VL_ARBITRATION => Ok((via, high)),
+        _ => Ok((via, low)),
+    }
+}
+
+/// The reply to a request of a class that has no agent.
+pub fn unsupported(request: MadHeader) -> [u8; MAD_SIZE] {
+    let mut reply = [0; MAD_SIZE];
+    MadHeader {
+        method: Method::GET_RESPONSE,
+        status: MadStatus::BAD_ATTRIBUTE,
+        ..request
+    }
+    .encode_into(&mut reply);
+    reply
+}
+
 /// The SMP that carries a trap.
 pub fn trap(notice: Notice, mkey: u64, transaction: u64) -> Smp {
     let header = MadHeader {
@@ -199,13 +230,10 @@ impl Port {
         }
     }
 
-    /// Gives both ends of a new link the most that they can both do.
-    pub fn agree_with(&mut self, peer: &mut Self) {
-        let mtu = self.info.mtu_cap.min(peer.info.mtu_cap);
-        let vls = self.info.vl_cap.min(peer.info.vl_cap);
-        for info in [&mut self.info, &mut peer.info] {
-            (info.neighbor_mtu, info.operational_vls) = (mtu, vls);
-        }
+    /// Gives this end of a new link the most that it and its `peer` can both do.
+    pub fn agree_with(&mut self, peer: &PortInfo) {
+        self.info.neighbor_mtu = self.info.mtu_cap.min(peer.mtu_cap);
+        self.info.operational_vls = self.info.vl_cap.min(peer.vl_cap);
     }
 
     /// The low bits of a LID that choose among the port's own.

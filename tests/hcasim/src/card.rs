@@ -42,6 +42,14 @@ use transport::Transport;
 /// The first card's node GUID. Each card's ports and system image take the numbers after its own.
 const FIRST_GUID: u64 = 0x0002_c903_0000_1000;
 
+/// The node GUID of card `index`.
+pub(crate) fn node_guid(index: usize, profile: &Profile) -> u64 {
+    match profile.node_guid() {
+        0 => FIRST_GUID + 0x10 * index as u64,
+        guid => guid,
+    }
+}
+
 /// One adapter.
 pub struct Card {
     function: Function,
@@ -60,10 +68,7 @@ impl Card {
         recorder: &Recorder,
         now: Instant,
     ) -> Self {
-        let guid = match profile.node_guid() {
-            0 => FIRST_GUID + 0x10 * index as u64,
-            guid => guid,
-        };
+        let guid = node_guid(index, &profile);
         Self {
             transport: Transport::new(&profile, guid),
             function: Function::new(index, profile, guid, options, recorder, now),
@@ -112,11 +117,9 @@ impl Card {
             .receive_frame(&mut self.function, port, frame);
     }
 
-    /// Tells a port where its cable leads, if it has one, and says whether it runs Ethernet.
-    pub(crate) fn plug(&mut self, port: u8, cable: Option<FarEnd>) -> bool {
-        let port = self.transport.node.card_port_mut(port);
-        port.cable = cable;
-        port.is_ethernet
+    /// Tells a port where its cable leads, if it has one.
+    pub(crate) fn plug(&mut self, port: u8, cable: Option<FarEnd>) {
+        self.transport.node.card_port_mut(port).cable = cable;
     }
 
     pub(crate) fn set_ethernet_link(&mut self, port: u8, up: bool) {
@@ -133,9 +136,13 @@ impl Card {
         self.transport.node.port_mut(port)
     }
 
-    /// Whether a port would have a link, and whether it wants to train it again.
-    pub(crate) fn take_link_wish(&mut self, port: u8) -> (bool, bool) {
-        self.transport.node.take_link_wish(&self.function, port)
+    /// Whether a port would have a link.
+    pub(crate) fn wants_link(&self, port: u8) -> bool {
+        self.transport.node.wants_link(&self.function, port)
+    }
+
+    pub(crate) fn is_ethernet(&self, port: u8) -> bool {
+        self.transport.node.card_port(port).is_ethernet
     }
 
     pub(crate) fn set_link(&mut self, port: u8, up: bool) {

@@ -3,8 +3,9 @@
 //! The control protocol: one JSON request a line, answered by one JSON line.
 
 use crate::{
-    fabric::{Fabric, FarEnd},
+    fabric::{Fabric, FarEnd, Target},
     stats::Stats,
+    subnet::{Degradation, PortReport},
 };
 use anyhow::{bail, ensure, Context, Result};
 use serde::{Deserialize, Serialize};
@@ -17,9 +18,41 @@ pub const MAX_REQUEST: usize = 4096;
 #[serde(rename_all = "lowercase", tag = "op")]
 pub enum Action {
     Stats,
-    Fault { card: usize, spec: String },
-    Link { card: usize, port: u8, up: bool },
-    Cable { card: usize, port: u8, to: FarEnd },
+    Fault {
+        card: usize,
+        spec: String,
+    },
+    Link {
+        #[serde(flatten)]
+        target: Target,
+        port: u8,
+        up: bool,
+    },
+    Cable {
+        card: usize,
+        port: u8,
+        to: FarEnd,
+    },
+    Power {
+        #[serde(flatten)]
+        target: Target,
+        on: bool,
+    },
+    Degrade {
+        #[serde(flatten)]
+        target: Target,
+        port: u8,
+        change: Degradation,
+    },
+    Restore {
+        #[serde(flatten)]
+        target: Target,
+        port: u8,
+    },
+    Ports {
+        #[serde(flatten)]
+        target: Target,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,6 +71,8 @@ pub struct Reply {
     pub error: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stats: Vec<Stats>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<PortReport>,
 }
 
 /// Carries out the request in `line`.
@@ -50,8 +85,16 @@ pub fn answer(fabric: &mut Fabric, line: &[u8]) -> Reply {
             match request.action {
                 Action::Stats => reply.stats = fabric.stats(),
                 Action::Fault { card, spec } => fabric.card(card)?.inject(spec.parse()?),
-                Action::Link { card, port, up } => fabric.set_cable(card, port, up)?,
+                Action::Link { target, port, up } => fabric.set_plugged(&target, port, up)?,
                 Action::Cable { card, port, to } => fabric.move_cable(card, port, to)?,
+                Action::Power { target, on } => fabric.set_power(&target, on)?,
+                Action::Degrade {
+                    target,
+                    port,
+                    change,
+                } => fabric.degrade(&target, port, Some(change))?,
+                Action::Restore { target, port } => fabric.degrade(&target, port, None)?,
+                Action::Ports { target } => reply.ports = fabric.ports(&target)?,
             }
             Ok(())
         });

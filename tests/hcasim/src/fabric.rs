@@ -1,27 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The cards, the InfiniBand and Ethernet switches, and the cables between them.
+//! The cards, the InfiniBand subnet, the Ethernet switch, and the cables between them.
 
 use crate::{
-    capture::Capture,
+    agent::Port,
+    capture::Captures,
     card::Card,
     ethernet_switch::EthernetSwitch,
     packet::Packet,
     profile::Profile,
     recorder::Recorder,
     stats::Stats,
-    switch::{Switch, MAX_PORTS},
+    subnet::{Cards, Degradation, Fate, Placed, PortReport, Subnet},
+    topology::{End, Topology},
 };
 use anyhow::{ensure, Context, Result};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::{
     collections::VecDeque,
-    mem,
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-fn percent(text: &str) -> Result<f64> {
+pub(crate) fn percent(text: &str) -> Result<f64> {
     let share = text.strip_suffix('%').unwrap_or(text).parse().ok();
     share
         .filter(|share| (0.0..=100.0).contains(share))
@@ -30,12 +32,22 @@ fn percent(text: &str) -> Result<f64> {
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Options {
+    /// Build the subnet that FILE describes, as ibnetdiscover prints it [default: one switch]
+    #[arg(long, value_name = "FILE")]
+    pub topology: Option<PathBuf>,
+    /// The host in FILE whose place a card takes, by description, host name or GUID; once for each
+    /// card in turn [default, or if empty: the first that is free]
+    #[arg(long, value_name = "NODE")]
+    pub place: Vec<String>,
     /// Log each firmware command, with its mailbox decoded
     #[arg(long)]
     pub log_commands: bool,
-    /// Write every packet that a card or the switch sends to FILE, for Wireshark
+    /// Write every packet that a node sends to FILE, for Wireshark
     #[arg(long, value_name = "FILE")]
     pub capture: Option<PathBuf>,
+    /// Write each packet to FILE again for each InfiniBand link that it crosses, with the link's name
+    #[arg(long, value_name = "FILE")]
+    pub capture_hops: Option<PathBuf>,
     /// Write every bit that drivers give the cards to FILE
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
@@ -65,7 +77,7 @@ pub enum Next {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum FarEnd {
-    /// The InfiniBand switch
+    /// The InfiniBand subnet
     Ib,
     /// The Ethernet switch
     Eth,
@@ -73,75 +85,104 @@ pub enum FarEnd {
     Any,
 }
 
-/// Cable n joins a card's port to port n + 1 of the InfiniBand switch, or to port n of the Ethernet
-/// switch.
+/// What a user aims at.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Target {
+    Card(usize),
+    /// A node of the topology, by one of its names.
+    Node(String),
+}
+
+/// Cable n joins a card's port to the subnet, or to port n of the Ethernet switch.
 struct Cable {
     card: usize,
     port: u8,
+    /// Its port in the subnet and the link there, if the topology has one.
+    link: Option<(End, usize)>,
+    /// Counts only without a `link`, which can be pulled from its other end too.
     plugged: bool,
     to: FarEnd,
 }
 
-/// What is on its way to a switch, with the port that it will arrive by.
-enum Traffic {
-    Packet(u8, Box<Packet>),
-    Frame(Option<usize>, Vec<u8>),
-}
+impl Cards for Vec<Card> {
+    fn port(&mut self, card: usize, port: u8) -> &mut Port {
+        self[card].port_mut(port)
+    }
 
-/// What a cable does to a packet.
-enum Fate {
-    Arrives,
-    Delayed(Instant),
-    Lost,
+    fn set_link(&mut self, card: usize, port: u8, up: bool) {
+        self[card].set_link(port, up);
+    }
+
+    fn receive(&mut self, card: usize, port: u8, packet: Packet) {
+        self[card].receive(port, packet);
+    }
 }
 
 pub struct Fabric {
     cards: Vec<Card>,
-    pub(crate) switch: Switch,
+    /// Each card's node in the subnet, if it has one.
+    hosts: Vec<Option<usize>>,
+    pub(crate) subnet: Subnet,
     ethernet_switch: EthernetSwitch,
     cables: Vec<Cable>,
-    /// In order of arrival.
-    delayed: VecDeque<(Instant, Traffic)>,
-    capture: Option<Capture>,
+    /// Frames in order of arrival, each with the cable that it came by.
+    delayed: VecDeque<(Instant, Option<usize>, Vec<u8>)>,
     options: Options,
     random: fastrand::Rng,
     now: Instant,
 }
 
+/// The topology that `options` ask for, and the host that each card replaces.
+fn plan(profiles: &[Profile], options: &Options) -> Result<(Topology, Vec<Option<usize>>)> {
+    let Some(path) = &options.topology else {
+        ensure!(
+            options.place.iter().all(String::is_empty),
+            "--place needs --topology"
+        );
+        return Topology::one_switch(profiles);
+    };
+    let topology = Topology::load(path)?;
+    let hosts = topology.choose_hosts(profiles, &options.place);
+    Ok((topology, hosts.with_context(|| path.display().to_string())?))
+}
+
 impl Fabric {
     pub fn new(profiles: &[Profile], options: &Options, now: Instant) -> Result<Self> {
-        let cables = Vec::from_iter(profiles.iter().enumerate().flat_map(|(card, profile)| {
-            (1..=profile.ports()).map(move |port| Cable {
-                card,
-                port,
-                plugged: true,
-                to: FarEnd::Any,
-            })
-        }));
-        ensure!(
-            cables.len() <= MAX_PORTS,
-            "the cards have {} ports, and the switch has {MAX_PORTS}",
-            cables.len()
-        );
-        let peers = cables.iter().map(|cable| &profiles[cable.card]);
-        let peers =
-            Vec::from_iter(peers.map(|profile| (profile.port_info, profile.mlnx_port_info)));
+        let (mut topology, hosts) = plan(profiles, options)?;
+        let mut profiles = profiles.to_vec();
+        topology.place(&mut profiles, &hosts);
+        let (mut cables, mut placed) = (Vec::new(), FxHashMap::default());
+        for (card, (profile, &host)) in profiles.iter().zip(&hosts).enumerate() {
+            let (info, mlnx) = (profile.port_info, profile.mlnx_port_info);
+            placed.extend(host.map(|node| (node, Placed { card, info, mlnx })));
+            cables.extend((1..=profile.ports()).map(|port| {
+                let end = host.map(|node| End { node, port });
+                Cable {
+                    card,
+                    port,
+                    link: end.and_then(|end| Some((end, topology.link_at(end)?))),
+                    plugged: true,
+                    to: FarEnd::Any,
+                }
+            }));
+        }
         let recorder = options.record.as_deref().map(Recorder::create);
         let recorder = recorder.transpose()?.unwrap_or_default();
-        let cards = profiles.iter().enumerate();
+        let cards = profiles.into_iter().enumerate();
+        let mut cards = Vec::from_iter(
+            cards.map(|(index, profile)| Card::new(index, profile, options, &recorder, now)),
+        );
+        let mut subnet = Subnet::new(topology, placed, &mut cards, !options.seed, now);
+        subnet.captures =
+            Captures::create(options.capture.as_deref(), options.capture_hops.as_deref())?;
         Ok(Self {
-            cards: cards
-                .map(|(index, profile)| Card::new(index, profile.clone(), options, &recorder, now))
-                .collect(),
-            switch: Switch::new(&peers),
+            cards,
+            hosts,
+            subnet,
             ethernet_switch: EthernetSwitch::default(),
             cables,
             delayed: VecDeque::new(),
-            capture: options
-                .capture
-                .as_deref()
-                .map(Capture::create)
-                .transpose()?,
             options: options.clone(),
             random: fastrand::Rng::with_seed(options.seed),
             now,
@@ -164,40 +205,108 @@ impl Fabric {
         cables.position(|cable| (cable.card, cable.port) == (card, port))
     }
 
-    fn change_cable(&mut self, card: usize, port: u8, change: impl Fn(&mut Cable)) -> Result<()> {
+    pub fn lids(&self) -> usize {
+        self.subnet.topology.lids()
+    }
+
+    /// The ports of `card` for which the topology has no link.
+    pub fn unlinked_ports(&self, card: usize) -> Vec<u8> {
+        let cables = self.cables.iter();
+        let unlinked = cables.filter(|cable| cable.card == card && cable.link.is_none());
+        unlinked.map(|cable| cable.port).collect()
+    }
+
+    /// The cable of a port that a user has named.
+    fn named_cable(&mut self, card: usize, port: u8) -> Result<&mut Cable> {
         let ports = self.card(card)?.profile().ports();
         let index = self.find_cable(card, port).with_context(|| match ports {
             0 => format!("card {card} has no port on the switch"),
             _ => format!("card {card} has no port {port}: its ports are 1 to {ports}"),
         })?;
-        change(&mut self.cables[index]);
+        Ok(&mut self.cables[index])
+    }
+
+    fn node(&mut self, target: &Target) -> Result<usize> {
+        match *target {
+            Target::Node(ref name) => self.subnet.topology.find(name),
+            Target::Card(card) => {
+                self.card(card)?;
+                self.hosts[card].with_context(|| format!("card {card} is not in the subnet"))
+            }
+        }
+    }
+
+    fn link(&mut self, target: &Target, port: u8) -> Result<usize> {
+        let node = self.node(target)?;
+        self.subnet.find_link(End { node, port })
+    }
+
+    /// Plugs or pulls the cable of a card's port.
+    pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
+        let cable = self.named_cable(card, port)?;
+        match cable.link {
+            Some((_, link)) => self.subnet.set_plugged(link, plugged, &mut self.cards),
+            None => cable.plugged = plugged,
+        }
         self.train_links();
         Ok(())
     }
 
-    pub fn set_cable(&mut self, card: usize, port: u8, plugged: bool) -> Result<()> {
-        self.change_cable(card, port, |cable| cable.plugged = plugged)
+    /// The same for any port.
+    pub fn set_plugged(&mut self, target: &Target, port: u8, plugged: bool) -> Result<()> {
+        if let Target::Card(card) = *target {
+            return self.set_cable(card, port, plugged);
+        }
+        let link = self.link(target, port)?;
+        self.subnet.set_plugged(link, plugged, &mut self.cards);
+        self.train_links();
+        Ok(())
     }
 
     pub fn move_cable(&mut self, card: usize, port: u8, to: FarEnd) -> Result<()> {
-        self.change_cable(card, port, |cable| cable.to = to)
+        self.named_cable(card, port)?.to = to;
+        self.train_links();
+        Ok(())
+    }
+
+    pub fn set_power(&mut self, target: &Target, on: bool) -> Result<()> {
+        let node = self.node(target)?;
+        self.subnet.set_power(node, on, &mut self.cards)
+    }
+
+    /// Adds `change` to what is wrong with a link, or with `None` restores it.
+    pub fn degrade(
+        &mut self,
+        target: &Target,
+        port: u8,
+        change: Option<Degradation>,
+    ) -> Result<()> {
+        let link = self.link(target, port)?;
+        let is_ethernet = self.cables.iter().any(|cable| {
+            cable.link.is_some_and(|(_, own)| own == link)
+                && self.cards[cable.card].is_ethernet(cable.port)
+        });
+        ensure!(
+            change.is_none() || !is_ethernet,
+            "the port runs Ethernet, and only an InfiniBand link can be degraded"
+        );
+        self.subnet.degrade(link, change, &mut self.cards)
+    }
+
+    pub fn ports(&mut self, target: &Target) -> Result<Vec<PortReport>> {
+        let node = self.node(target)?;
+        Ok(self.subnet.report(node, &mut self.cards))
     }
 
     pub fn set_time(&mut self, now: Instant) {
-        self.now = now;
+        (self.now, self.subnet.now) = (now, now);
         self.cards.iter_mut().for_each(|card| card.set_time(now));
     }
 
     pub fn next(&self) -> Next {
         let delayed = self.delayed.front().map(|&(time, ..)| Next::At(time));
-        let switch = (!self.switch.output.is_empty()).then_some(Next::Now);
-        self.cards
-            .iter()
-            .map(Card::next)
-            .chain(delayed)
-            .chain(switch)
-            .min()
-            .unwrap_or(Next::Idle)
+        let others = self.cards.iter().map(Card::next).chain(delayed);
+        others.fold(self.subnet.next(), Next::min)
     }
 
     /// Does a bounded piece of whatever work is due.
@@ -207,13 +316,11 @@ impl Fabric {
             .front()
             .is_some_and(|&(time, ..)| time <= self.now)
         {
-            match self.delayed.pop_front() {
-                Some((_, Traffic::Packet(port, packet))) => self.switch.receive(port, *packet),
-                Some((_, Traffic::Frame(from, frame))) => self.switch_frame(from, &frame),
-                None => {}
+            if let Some((_, from, frame)) = self.delayed.pop_front() {
+                self.switch_frame(from, &frame);
             }
         }
-        self.deliver();
+        self.subnet.run(&mut self.cards);
         for card in 0..self.cards.len() {
             self.cards[card].step();
             for (port, packet) in self.cards[card].take_output() {
@@ -222,12 +329,10 @@ impl Fabric {
             for (port, frame) in self.cards[card].take_frames() {
                 self.carry_frame(self.find_cable(card, port), frame);
             }
-            self.deliver();
+            self.subnet.run(&mut self.cards);
         }
         self.train_links();
-        if let Some(capture) = &mut self.capture {
-            capture.flush();
-        }
+        self.subnet.captures.flush();
     }
 
     fn draw_fate(&mut self) -> Fate {
@@ -241,39 +346,31 @@ impl Fabric {
         }
     }
 
-    /// Takes a packet from a card to the switch.
-    fn carry(&mut self, card: usize, port: u8, packet: Packet) {
-        let Some(index) = self.find_cable(card, port) else {
+    /// Takes a packet from a card into the subnet.
+    pub(crate) fn carry(&mut self, card: usize, port: u8, packet: Packet) {
+        let Some(node) = self.hosts[card] else {
             return;
         };
-        let port = index as u8 + 1;
-        if let Some(capture) = &mut self.capture {
-            capture.record(&packet);
-        }
+        self.subnet.captures.record(&packet);
         let fate = match packet.is_smp() {
             true => Fate::Arrives,
             false => self.draw_fate(),
         };
-        match fate {
-            Fate::Arrives => self.switch.receive(port, packet),
-            Fate::Delayed(arrival) => {
-                let traffic = Traffic::Packet(port, Box::new(packet));
-                self.delayed.push_back((arrival, traffic));
-            }
-            Fate::Lost => {}
-        }
+        let held = match fate {
+            Fate::Arrives => None,
+            Fate::Delayed(arrival) => Some(arrival),
+            Fate::Lost => return,
+        };
+        self.subnet
+            .send(End { node, port }, packet, held, &mut self.cards);
     }
 
     /// Takes a frame from a card to the Ethernet switch. An mlx5 port has no cable to come `from`.
     fn carry_frame(&mut self, from: Option<usize>, frame: Vec<u8>) {
-        if let Some(capture) = &mut self.capture {
-            capture.record_frame(&frame);
-        }
+        self.subnet.captures.record_frame(&frame);
         match self.draw_fate() {
             Fate::Arrives => self.switch_frame(from, &frame),
-            Fate::Delayed(arrival) => self
-                .delayed
-                .push_back((arrival, Traffic::Frame(from, frame))),
+            Fate::Delayed(arrival) => self.delayed.push_back((arrival, from, frame)),
             Fate::Lost => {}
         }
     }
@@ -286,41 +383,24 @@ impl Fabric {
         }
     }
 
-    /// Takes packets from the switch to the cards.
-    fn deliver(&mut self) {
-        for (port, packet, own) in self.switch.output.drain(..) {
-            if let (Some(capture), true) = (&mut self.capture, own) {
-                capture.record(&packet);
-            }
-            if let Some(cable) = self.cables.get(usize::from(port) - 1) {
-                self.cards[cable.card].receive(cable.port, packet);
-            }
-        }
-    }
-
-    /// Brings each link to the state that its cable and its two ends allow.
+    /// Brings each card's links to the state that their cables and their ends allow.
     fn train_links(&mut self) {
-        for (number, cable) in (1u8..).zip(&self.cables) {
+        for (number, cable) in self.cables.iter().enumerate() {
             let card = &mut self.cards[cable.card];
-            let far = &mut self.switch.ports[usize::from(number)];
-            let (ready, retrain) = card.take_link_wish(cable.port);
-            let retrain = retrain | mem::take(&mut far.retrain);
-            let ethernet = card.plug(cable.port, cable.plugged.then_some(cable.to));
+            let plugged = match cable.link {
+                Some((_, link)) => self.subnet.is_plugged(link),
+                None => cable.plugged,
+            };
+            card.plug(cable.port, plugged.then_some(cable.to));
+            let ethernet = card.is_ethernet(cable.port);
             let other = if ethernet { FarEnd::Ib } else { FarEnd::Eth };
-            let wanted = cable.plugged && ready && cable.to != other;
-            card.set_ethernet_link(cable.port, wanted && ethernet);
-            self.ethernet_switch
-                .set_link(usize::from(number) - 1, wanted && ethernet);
-            let wanted = wanted && !ethernet && !far.is_disabled();
-            let mut up = far.is_up();
-            if wanted && !up {
-                far.agree_with(card.port_mut(cable.port));
-            }
-            for next in [up && wanted && !retrain, wanted] {
-                if mem::replace(&mut up, next) != next {
-                    card.set_link(cable.port, next);
-                    self.switch.set_link(number, next);
-                }
+            let wanted = card.wants_link(cable.port) && cable.to != other;
+            let ethernet_up = plugged && wanted && ethernet;
+            card.set_ethernet_link(cable.port, ethernet_up);
+            self.ethernet_switch.set_link(number, ethernet_up);
+            if let Some((end, _)) = cable.link {
+                self.subnet
+                    .set_willing(end, wanted && !ethernet, &mut self.cards);
             }
         }
     }

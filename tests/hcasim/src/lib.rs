@@ -37,9 +37,10 @@ pub mod profile;
 mod recorder;
 pub mod server;
 pub mod stats;
-mod switch;
+pub mod subnet;
 #[cfg(test)]
 mod tests;
+pub mod topology;
 
 use std::process::ExitCode;
 

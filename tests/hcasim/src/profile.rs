@@ -193,6 +193,8 @@ pub struct Profile {
     pub node_info: NodeInfo,
     pub port_info: PortInfo,
     pub mlnx_port_info: MlnxPortInfo,
+    /// The GUID and the LID of each port, where a topology gives them. Otherwise 0.
+    pub port_addresses: [(u64, u16); MAX_PORTS as usize],
     pub mad_demux: connectx::MadDemux,
     pub mlx5: mlx5::Mlx5,
 }
@@ -332,6 +334,7 @@ impl Profile {
             node_info: fill("node_info", &text.node_info, crate::agent::node_info())?,
             port_info: fill("port_info", &text.port_info, crate::agent::port_info())?,
             mlnx_port_info: fill("mlnx_port_info", &text.mlnx_port_info, Default::default())?,
+            port_addresses: Default::default(),
             mad_demux: fill("mad_demux", &text.mad_demux, Default::default())?,
             description: text.description,
             pci: text.pci,

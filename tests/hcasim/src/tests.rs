@@ -13,9 +13,11 @@ mod multicast;
 mod placement;
 mod profiles;
 mod queues;
+mod routing;
 mod stored;
 mod strictness;
 mod subnet;
+mod topology;
 mod transport;
 mod wire;
 

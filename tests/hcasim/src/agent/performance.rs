@@ -6,7 +6,7 @@ use crate::packet::Packet;
 use prm::{
     mad::{
         ClassPortInfo, MadHeader, MadStatus, Method, PerformanceAttribute, PortCounters,
-        PortCountersExtended, MAD_SIZE, PMA_DATA,
+        PortCountersExtended, EXTENDED_COUNTERS, MAD_SIZE, PMA_DATA,
     },
     mlx5::VportCounters,
     Layout,
@@ -14,15 +14,20 @@ use prm::{
 
 /// About a second.
 const RESPONSE_TIME: u8 = 18;
+/// In the capability mask: PortXmitWait counts.
+const TRANSMIT_WAIT: u16 = 1 << 12;
 
 /// What a port has counted. The two attributes are cleared apart, so each has its own traffic.
 #[derive(Default)]
 pub struct Counters {
+    pub symbol_errors: u64,
     pub link_downs: u64,
+    pub receive_errors: u64,
     pub relay_errors: u64,
     pub transmit_discards: u64,
     pub receive_constraint_errors: u64,
     pub vl15_dropped: u64,
+    pub transmit_wait: u64,
     /// Words sent and received, then packets sent and received.
     basic: [u64; 4],
     /// The same, then unicast packets sent and received, then multicast ones.
@@ -66,13 +71,30 @@ impl Counters {
         }
     }
 
-    fn basic(&mut self, request: PortCounters, clear: u16) -> PortCounters {
+    /// The errors and the packets of PortCounters, by `perfquery`'s names. These do not stick.
+    pub fn by_name(&self) -> [(&'static str, u64); 8] {
+        [
+            ("SymbolErrorCounter", self.symbol_errors),
+            ("LinkDownedCounter", self.link_downs),
+            ("PortRcvErrors", self.receive_errors),
+            ("PortRcvSwitchRelayErrors", self.relay_errors),
+            ("PortXmitDiscards", self.transmit_discards),
+            ("PortXmitWait", self.transmit_wait),
+            ("PortXmitPkts", self.basic[2]),
+            ("PortRcvPkts", self.basic[3]),
+        ]
+    }
+
+    fn basic(&mut self, request: PortCounters, clear: u32) -> PortCounters {
         let errors = [
+            (0, &mut self.symbol_errors),
             (2, &mut self.link_downs),
+            (3, &mut self.receive_errors),
             (5, &mut self.relay_errors),
             (6, &mut self.transmit_discards),
             (8, &mut self.receive_constraint_errors),
             (11, &mut self.vl15_dropped),
+            (16, &mut self.transmit_wait),
         ];
         clear_selected(errors.into_iter().chain((12..).zip(&mut self.basic)), clear);
         let [transmit_words, receive_words, transmit_packets, receive_packets] =
@@ -80,6 +102,9 @@ impl Counters {
         PortCounters {
             port: request.port,
             select: request.select,
+            symbol_errors: self.symbol_errors.try_into().unwrap_or(u16::MAX),
+            receive_errors: self.receive_errors.try_into().unwrap_or(u16::MAX),
+            transmit_wait: self.transmit_wait.try_into().unwrap_or(u32::MAX),
             link_downs: self.link_downs.try_into().unwrap_or(u8::MAX),
             switch_relay_errors: self.relay_errors.try_into().unwrap_or(u16::MAX),
             transmit_discards: self.transmit_discards.try_into().unwrap_or(u16::MAX),
@@ -93,7 +118,7 @@ impl Counters {
         }
     }
 
-    fn extended(&mut self, request: PortCounters, clear: u16) -> PortCountersExtended {
+    fn extended(&mut self, request: PortCounters, clear: u32) -> PortCountersExtended {
         clear_selected((0..).zip(&mut self.extended), clear);
         clear_selected((0..).zip(&mut self.multicast_words), clear);
         let counts = self.extended;
@@ -112,7 +137,7 @@ impl Counters {
     }
 }
 
-fn clear_selected<'a>(counters: impl Iterator<Item = (u32, &'a mut u64)>, select: u16) {
+fn clear_selected<'a>(counters: impl Iterator<Item = (u32, &'a mut u64)>, select: u32) {
     counters
         .filter(|(bit, _)| (select >> bit) & 1 != 0)
         .for_each(|(_, counter)| *counter = 0);
@@ -126,6 +151,12 @@ pub struct Performance {
 }
 
 impl Performance {
+    /// That of a switch or a passive host.
+    pub const PLAIN: Self = Self {
+        capability_mask: EXTENDED_COUNTERS | TRANSMIT_WAIT,
+        capability_mask2: 0,
+    };
+
     /// Answers a request. `counters` finds those of the port that it names.
     pub fn answer<'a>(
         self,
@@ -141,7 +172,7 @@ impl Performance {
         // Both counter attributes start alike.
         let wanted = PortCounters::decode(request.get(PMA_DATA..)?);
         let clear = if header.method == Method::SET {
-            wanted.select
+            (u32::from(wanted.select2) << 16) | u32::from(wanted.select)
         } else {
             0
         };

@@ -6,7 +6,8 @@ use anyhow::{anyhow, ensure, Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
 use hcasim::{
     control::{call, Action, Reply},
-    fabric::FarEnd,
+    fabric::{FarEnd, Target},
+    subnet::Degradation,
 };
 use std::{
     fs::{self, File},
@@ -21,7 +22,7 @@ use std::{
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Reads the card model's counts, gives a card faults, and pulls cables.
+/// Reads the card model's counts, and aims faults at cards, cables and switches.
 #[derive(Parser)]
 struct Args {
     /// The model's control socket or, in a guest, the serial port that leads to it
@@ -32,9 +33,12 @@ struct Args {
         default_value = "/dev/virtio-ports/hcactl"
     )]
     control: PathBuf,
-    /// The card, counted from 0
-    #[arg(long, global = true, value_name = "N", default_value_t = 0)]
-    card: usize,
+    /// The card, counted from 0 [default: 0]
+    #[arg(long, global = true, value_name = "N")]
+    card: Option<usize>,
+    /// Instead of a card, any node of the subnet, by description, host name or GUID
+    #[arg(long, global = true, value_name = "NODE")]
+    node: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -53,6 +57,28 @@ enum Command {
     Link { port: u8, state: Link },
     /// Lead a port's cable to one kind of switch, which is what the port then senses
     Cable { port: u8, to: FarEnd },
+    /// Turn a switch or a passive host on or off; it forgets its tables
+    Power { state: Power },
+    /// Make the InfiniBand link on a port narrower, slower, lossy, late or noisy
+    Degrade {
+        port: u8,
+        #[command(flatten)]
+        change: Degradation,
+    },
+    /// Undo all that `degrade` has done to the link on a port
+    Restore { port: u8 },
+    /// Show each port's peer, state, rate, faults and error counters
+    Ports {
+        /// Print them on one line
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Power {
+    On,
+    Off,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -82,9 +108,28 @@ fn run(
     Args {
         control,
         card,
+        node,
         command,
     }: Args,
 ) -> Result<()> {
+    ensure!(
+        card.is_none() || node.is_none(),
+        "give --card or --node, not both"
+    );
+    let for_cards = matches!(
+        command,
+        Command::Stats { .. } | Command::Fault { .. } | Command::Cable { .. }
+    );
+    ensure!(
+        node.is_none() || !for_cards,
+        "stats, fault and cable are for a --card, not a --node"
+    );
+    ensure!(
+        node.is_some() || !matches!(command, Command::Power { .. }),
+        "power needs the --node to turn on or off"
+    );
+    let card = card.unwrap_or(0);
+    let target = node.map_or(Target::Card(card), Target::Node);
     let action = match &command {
         Command::Stats { .. } => Action::Stats,
         Command::Fault { spec } => Action::Fault {
@@ -92,11 +137,22 @@ fn run(
             spec: spec.clone(),
         },
         &Command::Link { port, state } => Action::Link {
-            card,
+            target,
             port,
             up: state == Link::Up,
         },
         &Command::Cable { port, to } => Action::Cable { card, port, to },
+        &Command::Power { state } => Action::Power {
+            target,
+            on: state == Power::On,
+        },
+        &Command::Degrade { port, change } => Action::Degrade {
+            target,
+            port,
+            change,
+        },
+        &Command::Restore { port } => Action::Restore { target, port },
+        Command::Ports { .. } => Action::Ports { target },
     };
     let (done, result) = mpsc::channel();
     thread::spawn(move || done.send(send(&control, action)));
@@ -112,6 +168,8 @@ fn run(
     let text = match command {
         Command::Stats { json: true } => serde_json::to_string(&reply.stats)?,
         Command::Stats { json: false } => serde_json::to_string_pretty(&reply.stats)?,
+        Command::Ports { json: true } => serde_json::to_string(&reply.ports)?,
+        Command::Ports { json: false } => serde_json::to_string_pretty(&reply.ports)?,
         _ => return Ok(()),
     };
     Ok(writeln!(io::stdout(), "{text}")?)

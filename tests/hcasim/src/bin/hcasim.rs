@@ -9,6 +9,8 @@ use hcasim::{
     fault, import,
     profile::{Profile, SHIPPED},
     server,
+    subnet::manager,
+    topology::{FatTree, Topology, Torus},
 };
 use serde_json::json;
 use signal_hook::{
@@ -46,6 +48,9 @@ enum Args {
     Faults,
     /// Print a profile of the card that gave DUMP, the driver's file in debugfs
     Import { dump: PathBuf },
+    /// Write or check a file for --topology
+    #[command(subcommand)]
+    Topology(TopologyCommand),
     /// Serve cards over vfio-user, until killed
     Serve {
         #[command(flatten)]
@@ -67,6 +72,31 @@ enum Args {
         #[arg(long, value_name = "SIZE", default_value = "2G")]
         memory: String,
     },
+}
+
+#[derive(clap::Subcommand)]
+enum TopologyCommand {
+    /// Print a fat tree, with the nodes hostN, leafN, spineN and coreN
+    FatTree(FatTree),
+    /// Print a torus, with the nodes hostN and switchX-Y-Z
+    Torus(Torus),
+    /// Check FILE, and print what the model has understood of it
+    Show { file: PathBuf },
+    /// Bring FILE's subnet up without a guest, and print the time and memory that the model took
+    Measure { file: PathBuf },
+}
+
+impl TopologyCommand {
+    fn run(&self) -> Result<String> {
+        Ok(match self {
+            Self::FatTree(tree) => tree.build()?.to_string(),
+            Self::Torus(torus) => torus.build()?.to_string(),
+            Self::Show { file } => Topology::load(file)?.to_string(),
+            Self::Measure { file } => {
+                serde_json::to_string_pretty(&manager::measure(Topology::load(file)?)?)? + "\n"
+            }
+        })
+    }
 }
 
 impl Cards {
@@ -126,7 +156,6 @@ fn serve(cards: &Cards, faults: &[String], options: &Options) -> Result<String> 
     }));
 
     fs::create_dir_all(dir).with_context(|| dir.display().to_string())?;
-    server::start(fabric, &profiles, dir)?;
     let cards = profiles.iter().enumerate().map(|(index, profile)| {
         json!({
             "name": profile.name,
@@ -134,9 +163,12 @@ fn serve(cards: &Cards, faults: &[String], options: &Options) -> Result<String> 
             "express": profile.pci.express(),
             "family": profile.family,
             "ports": profile.ports(),
+            "unlinked_ports": fabric.unlinked_ports(index),
         })
     });
-    Ok(json!({ "cards": Vec::from_iter(cards) }).to_string() + "\n")
+    let greeting = json!({ "cards": Vec::from_iter(cards), "lids": fabric.lids() });
+    server::start(fabric, &profiles, dir)?;
+    Ok(format!("{greeting}\n"))
 }
 
 /// Serves until a signal comes or, with `until_eof`, the input ends. It leaves no socket.
@@ -190,6 +222,7 @@ fn run(args: Args) -> Result<()> {
             let profile = || import::profile(&fs::read_to_string(dump)?);
             profile().with_context(|| dump.display().to_string())?
         }
+        Args::Topology(command) => command.run()?,
         Args::Qemu { cards, memory } => qemu(cards, memory)?,
         Args::Serve {
             cards,
@@ -198,7 +231,11 @@ fn run(args: Args) -> Result<()> {
             options,
         } => return serve_until_ended(cards, fault, options, *until_eof),
     };
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    match io::stdout().write_all(text.as_bytes()) {
+        // A topology is long, and `head` may want only its start.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }
 
 fn main() -> ExitCode {

@@ -163,7 +163,8 @@ proptest! {
             (header.hop_pointer, header.hop_count) = (noise.0.u8(..3), noise.0.u8(..3));
             host.command(Opcode::MAD_IFC, 1, &smp.encode());
             let dlid = if noise.0.bool() { 0xffff } else { noise.number() as u16 };
-            host.fabric.switch.receive(1, Packet::management(noise.0.u32(..2), 1, dlid, &smp.encode()));
+            host.fabric.carry(0, 1, Packet::management(noise.0.u32(..2), 1, dlid, &smp.encode()));
+            host.fabric.step();
         }
         prop_assert!(still_answers(&mut host));
     }

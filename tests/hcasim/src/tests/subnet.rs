@@ -6,7 +6,7 @@ use super::{
     host::{Host, OUTBOX},
     queues::{pair, RC},
 };
-use crate::{fabric::Options, packet::Packet};
+use crate::{fabric::Options, packet::Packet, subnet::Effects};
 use prm::{
     cmd::Opcode,
     event::{EventType, PortInfoEvent, TableEvent},
@@ -54,12 +54,13 @@ impl Host {
     ) -> Smp {
         let mut request = smp(Class::SUBNET_DIRECTED, attribute.0, modifier, set);
         (request.header.hop_pointer, request.header.hop_count) = (1, 1);
-        let switch = &mut self.fabric.switch;
-        switch.receive(
+        let mut effects = Effects::default();
+        self.fabric.subnet.switch(0).receive(
             1,
             Packet::management(0, PERMISSIVE_LID, PERMISSIVE_LID, &request.encode()),
+            &mut effects,
         );
-        let (port, reply, _) = switch.output.pop().unwrap();
+        let (port, reply, _) = effects.packets.pop().unwrap();
         assert_eq!(port, 1);
         Smp::decode(&reply.payload)
     }

@@ -39,7 +39,10 @@ pub fn read_port_errors(function: &Function, node: &Node, call: &mut Call<'_>) -
             )*};
         }
         add!(
+            symbol_errors,
             link_downs,
+            receive_errors,
+            transmit_wait,
             transmit_discards,
             receive_constraint_errors,
             vl15_dropped

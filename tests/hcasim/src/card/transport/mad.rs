@@ -3,9 +3,14 @@
 //! Owns the way of a MAD to the port's agents: from MAD_IFC, or on mlx5 from the link.
 
 use super::{ethernet::module, Transport};
-use crate::{agent::Performance, card::function::Function, packet::Packet, profile::Family};
+use crate::{
+    agent::{self, Performance},
+    card::function::Function,
+    packet::Packet,
+    profile::Family,
+};
 use prm::{
-    mad::{Class, MadHeader, MadStatus, Method, Smp, SubnetAttribute, MAD_SIZE},
+    mad::{Class, MadHeader, Method, Smp, SubnetAttribute, MAD_SIZE},
     packet::{Grh, GSI_QKEY},
     qp::Service,
     Layout,
@@ -109,16 +114,7 @@ impl Transport {
                     )
                 })
             }
-            _ => {
-                let mut reply = [0; MAD_SIZE];
-                MadHeader {
-                    method: Method::GET_RESPONSE,
-                    status: MadStatus::BAD_ATTRIBUTE,
-                    ..header
-                }
-                .encode_into(&mut reply);
-                Some(reply)
-            }
+            _ => Some(agent::unsupported(header)),
         }
     }
 }

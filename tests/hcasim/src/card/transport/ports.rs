@@ -142,7 +142,12 @@ impl Node {
                     limits.log_max_pkeys,
                 ),
             };
+            let (port_guid, lid) = match profile.port_addresses[usize::from(number) - 1] {
+                (0, _) => (guid.wrapping_add(number.into()), profile.port_info.lid),
+                given => given,
+            };
             let info = PortInfo {
+                lid,
                 mtu_cap,
                 vl_cap,
                 neighbor_mtu: mtu_cap,
@@ -151,7 +156,7 @@ impl Node {
             let mut link = Port::new(
                 info,
                 profile.mlnx_port_info,
-                guid.wrapping_add(number.into()),
+                port_guid,
                 1 << log_gids,
                 1 << log_pkeys,
             );
@@ -246,14 +251,10 @@ impl Node {
         &mut self.ports[usize::from(number) - 1].link
     }
 
-    /// Whether a port would have a link, and whether it wants to train it again.
-    pub fn take_link_wish(&mut self, function: &Function, number: u8) -> (bool, bool) {
-        let alive = !function.is_dead();
-        let port = &mut self.ports[usize::from(number) - 1];
-        (
-            alive && port.enabled && !port.link.is_disabled(),
-            std::mem::take(&mut port.link.retrain),
-        )
+    /// Whether a port would have a link.
+    pub fn wants_link(&self, function: &Function, number: u8) -> bool {
+        let port = self.card_port(number);
+        !function.is_dead() && port.enabled && !port.link.is_disabled()
     }
 
     pub fn set_link(&mut self, function: &mut Function, events: &mut Events, port: u8, up: bool) {
@@ -344,19 +345,12 @@ impl Node {
         modifier: u32,
         set: Option<&Data>,
     ) -> Result<Data, MadStatus> {
-        let (high, low) = ((modifier >> 16) as usize, (modifier & 0xffff) as usize);
         let (number, index) = match attribute {
             SubnetAttribute::NODE_DESCRIPTION if set.is_none() => return Ok(self.description),
             SubnetAttribute::NODE_INFO if set.is_none() => {
                 return Ok(self.node_info(&function.profile, via).encode())
             }
-            SubnetAttribute::PORT_INFO | SubnetAttribute::MLNX_PORT_INFO => match low {
-                0 => (via, 0),
-                _ if low <= function.profile.ports().into() => (low as u8, 0),
-                _ => return Err(MadStatus::BAD_VALUE),
-            },
-            SubnetAttribute::VL_ARBITRATION => (via, high),
-            _ => (via, low),
+            _ => agent::adapter_target(attribute, modifier, via, function.profile.ports())?,
         };
         let port = self.port_mut(number);
         let before = port.attribute(attribute, index, via, None)?;
