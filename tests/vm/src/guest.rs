@@ -209,10 +209,19 @@ impl Guest {
     }
 
     fn subnet(&mut self, step: &str, arguments: &[&str]) -> Result<()> {
+        let mut unlinked = String::from("UNLINKED=");
+        for (index, card) in self.cards().iter().enumerate() {
+            for port in &card.unlinked_ports {
+                unlinked += &format!(" {}/{port} ", self.pci_address(index));
+            }
+        }
+        let lids = format!("LIDS={}", self.model.lids);
         let job = self.spawn(
-            ["bash", "-c", SUBNET, "subnet", step]
-                .iter()
-                .chain(arguments),
+            [
+                "env", &unlinked, &lids, "bash", "-c", SUBNET, "subnet", step,
+            ]
+            .iter()
+            .chain(arguments),
         );
         let output = self.wait(&job)?;
         ensure!(output.status == 0, "{}", output.stderr.trim_end());

@@ -161,6 +161,11 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
             .any(|options| options.kernel == KernelChoice::Debug && options.driver == Driver::C),
         "the debug kernel has no C drivers; use --kernel stock with --driver c"
     );
+    ensure!(
+        all.iter()
+            .all(|guest| guest.place.len() <= guest.card.len()),
+        "a guest has more places than cards; give a --card for each --place"
+    );
     let model = Model::start(
         RunDir::new()?,
         &Vec::from_iter(all.iter().flat_map(Options::model_arguments)),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A running `hcasim`: the cards and the switch between them.
+//! A running `hcasim`: the cards and the switches between them.
 
 use crate::host::{programs, Process, RunDir};
 use anyhow::{bail, ensure, Context, Result};
@@ -45,6 +45,8 @@ pub struct Card {
     pub family: Family,
     /// How many of its ports are on the switch.
     pub ports: u8,
+    /// Those for which the topology has no link.
+    pub(crate) unlinked_ports: Vec<u8>,
     /// The arguments that attach it.
     pub(crate) qemu: Vec<String>,
     pub(crate) express: bool,
@@ -90,6 +92,8 @@ pub struct Model {
     process: Mutex<Process>,
     /// The cards, in the order given.
     pub cards: Vec<Card>,
+    /// How many LIDs the subnet needs.
+    pub(crate) lids: usize,
     /// The folder for the logs of the model and of its guests.
     pub dir: RunDir,
 }
@@ -100,6 +104,7 @@ impl Model {
         #[derive(Deserialize)]
         struct Greeting {
             cards: Vec<Card>,
+            lids: usize,
         }
 
         let log = dir.path().join("model.log");
@@ -117,10 +122,11 @@ impl Model {
             process.0.wait()?;
             bail!("{}", fs::read_to_string(log)?.trim_end());
         }
-        let Greeting { cards } = serde_json::from_str(&line).context("hcasim's greeting")?;
+        let Greeting { cards, lids } = serde_json::from_str(&line).context("hcasim's greeting")?;
         Ok(Self {
             process: Mutex::new(process),
             cards,
+            lids,
             dir,
         })
     }

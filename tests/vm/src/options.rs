@@ -6,6 +6,7 @@ use crate::{is_installed, Driver, KernelChoice};
 use regex_lite::Regex;
 use std::ffi::OsString;
 use std::io;
+use std::iter;
 use std::path::PathBuf;
 
 /// Boots a guest with modelled cards, and runs a command or a shell in it.
@@ -21,6 +22,12 @@ pub struct Options {
     /// A card, by its profile's name or file; repeat for more cards
     #[arg(long, value_name = "NAME|FILE", default_value = "connectx3")]
     pub(crate) card: Vec<String>,
+    /// The subnet, as ibnetdiscover prints it [default: one switch]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<String>,
+    /// The host in that file whose place a card takes; once for each card in turn
+    #[arg(long, value_name = "NODE")]
+    pub(crate) place: Vec<String>,
     /// The driver to load
     #[arg(
         long,
@@ -77,6 +84,9 @@ pub struct Options {
     /// Write the fabric's packets to a file that Wireshark reads
     #[arg(long, value_name = "FILE")]
     capture: Option<String>,
+    /// The same, with each packet again for each InfiniBand link that it crosses
+    #[arg(long, value_name = "FILE")]
+    capture_hops: Option<String>,
     /// Write every bit that the driver gives the cards to a file
     #[arg(long, value_name = "FILE")]
     record: Option<String>,
@@ -100,7 +110,9 @@ impl Options {
     /// What these options add to the model's command line.
     pub(crate) fn model_arguments(&self) -> impl Iterator<Item = String> + '_ {
         let fabric = [
+            ("topology", &self.topology),
             ("capture", &self.capture),
+            ("capture-hops", &self.capture_hops),
             ("record", &self.record),
             ("drop", &self.drop),
             ("delay", &self.delay),
@@ -109,7 +121,15 @@ impl Options {
         let fabric = fabric
             .into_iter()
             .filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
-        let cards = self.card.iter().map(|card| format!("--card={card}"));
+        // The model counts places over all guests, so a card without one gets an empty one.
+        let places = self
+            .place
+            .iter()
+            .map(String::as_str)
+            .chain(iter::repeat(""));
+        let cards = self.card.iter().zip(places);
+        let cards =
+            cards.flat_map(|(card, place)| [format!("--card={card}"), format!("--place={place}")]);
         cards
             .chain(fabric)
             .chain(self.log_commands.then(|| "--log-commands".into()))
