@@ -4,7 +4,10 @@
 
 use crate::session::Session;
 use crate::soak::{Progress, Soak};
-use crate::suite::{Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES, RECORDS};
+use crate::suite::{
+    Body, Machine, Plan, Scenario, Stage, Suite, ADDRESSES, HOPS, RECORDS, TOPOLOGY,
+};
+use crate::suites::hcasim_topology;
 use crate::Options;
 use anyhow::{anyhow, Context, Result};
 use std::collections::{btree_map::Entry, BTreeMap};
@@ -65,6 +68,17 @@ impl Builds {
         let dir = RunDir::new()?;
         if machine.records {
             arguments.push(format!("--record={}", dir.path().join(RECORDS).display()));
+        }
+        if machine.hops {
+            arguments.push(format!(
+                "--capture-hops={}",
+                dir.path().join(HOPS).display()
+            ));
+        }
+        if !machine.topology.is_empty() {
+            let path = dir.path().join(TOPOLOGY);
+            std::fs::write(&path, hcasim_topology(0, machine.topology)?)?;
+            arguments.push(format!("--topology={}", path.display()));
         }
         let model = Arc::new(Model::start(dir, &arguments)?);
         let own = machine.cards.len();

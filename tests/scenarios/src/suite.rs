@@ -108,6 +108,10 @@ pub const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
 /// The file of a [`Machine`]'s records.
 pub const RECORDS: &str = "records";
 
+/// Those of its topology, and of its capture of hops.
+pub const TOPOLOGY: &str = "topology";
+pub const HOPS: &str = "hops.pcapng";
+
 /// The guest of a suite.
 pub struct Machine {
     pub cards: Vec<&'static str>,
@@ -119,6 +123,10 @@ pub struct Machine {
     pub fabric: Vec<String>,
     /// The model writes its records to [`RECORDS`] in the run's folder.
     pub records: bool,
+    /// The arguments with which `hcasim topology` writes [`TOPOLOGY`]. With none, there is one switch.
+    pub topology: &'static [&'static str],
+    /// The model writes [`HOPS`].
+    pub hops: bool,
     pub stage: Stage,
     pub kernel: KernelChoice,
     /// Variables for the driver's build.
@@ -142,6 +150,8 @@ impl Machine {
             spare: &[],
             fabric: Vec::new(),
             records: false,
+            topology: &[],
+            hops: false,
             stage,
             kernel: KernelChoice::Stock,
             build: &[],

@@ -37,6 +37,7 @@ mod subnet;
 mod sweeps;
 mod tables;
 mod tools;
+mod topology;
 mod verbs;
 mod vm;
 mod workloads;
@@ -45,6 +46,7 @@ use crate::lan;
 use crate::suite::Suite;
 #[cfg(test)]
 pub use host::scratch;
+pub use topology::hcasim_topology;
 
 /// The six cards.
 const CARDS: [&str; 6] = [
@@ -88,6 +90,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(sweeps::CARDS.map(sweeps::suite));
     suites.extend([false, true].map(sweeps::ethernet));
     suites.extend(fabric::suites());
+    suites.extend(topology::suites());
     suites.extend(workloads::suites());
     suites.extend(sleep::suites());
     suites.extend([
@@ -112,6 +115,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend([MLX5, "connectx5", lan::PRO].map(rdma_core::suite));
     suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));
     suites.push(bench::ethernet());
+    suites.extend(bench::topology::suites());
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites

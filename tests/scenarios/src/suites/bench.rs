@@ -6,6 +6,7 @@
 
 mod ethernet;
 mod objects;
+pub mod topology;
 mod transfers;
 
 use super::{verbs::verbs_test, MLX5};
