@@ -83,14 +83,14 @@ struct Supervisor<F: Supervised> {
 }
 
 /// Starts a card of the family `F`, and looks after it until the result is shut down.
+#[inline(never)]
 pub(crate) fn supervise<F: Supervised>(
     function: Arc<Function>,
     chip: F::Chip,
 ) -> Result<KBox<dyn Lifecycle>> {
     let card = F::attach(function, chip)?;
     let service = Service::<F>::new(card.clone(), chip)?;
-    let types = service.port_types();
-    let service = Arc::pin_init(new_mutex!(service), GFP_KERNEL)?;
+    let types = service.lock().port_types();
     let watch = Watch {
         service: service.clone(),
         sleep: Atomic::new(AWAKE),

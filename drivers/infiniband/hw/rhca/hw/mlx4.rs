@@ -172,6 +172,8 @@ impl Family for Mlx4 {
         function::Ownership::take(card)
     }
 
+    // The result is large, and is then made where it is wanted.
+    #[inline(always)]
     fn start(
         state: &Arc<CardState>,
         journal: &Arc<Journal>,

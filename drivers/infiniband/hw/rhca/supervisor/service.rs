@@ -17,7 +17,10 @@ use crate::{
     prelude::*,
     Folder,
 };
-use kernel::time::{Instant, Monotonic};
+use kernel::{
+    sync::UniqueArc,
+    time::{Instant, Monotonic},
+};
 use rdma::name::Place;
 
 /// The restarts that a card gets, unless it then runs for [`PROBATION`].
@@ -26,6 +29,20 @@ const PROBATION: Delta = Delta::from_secs(600);
 
 /// How often a port that follows its cable is sensed, while it has no link.
 const SENSE_PERIOD: Delta = Delta::from_secs(3);
+
+/// This takes some 5 KiB of the stack, which must be free again before the clients are made: they
+/// run commands from deep inside the InfiniBand core.
+#[inline(never)]
+fn start_firmware<F: Supervised>(
+    watchdog: &Watchdog,
+    journal: &Arc<Journal>,
+    chip: F::Chip,
+) -> Result<Arc<F>> {
+    let room = UniqueArc::new_uninit(GFP_KERNEL)?;
+    Ok(room
+        .write(F::start(watchdog.state(), journal, chip)?)
+        .into())
+}
 
 /// The firmware, its interrupts and its clients.
 struct Stack<F: Supervised> {
@@ -47,7 +64,7 @@ impl<F: Supervised> Stack<F> {
         types: &mut Option<Arc<PortTypes>>,
         place: &mut Place,
     ) -> Result<Self> {
-        let hw = Arc::new(F::start(watchdog.state(), journal, chip)?, GFP_KERNEL)?;
+        let hw = start_firmware::<F>(watchdog, journal, chip)?;
         match (hw.vpi(), &types) {
             (Some(vpi), Some(types)) => types.set(vpi.choose_types(Some(types.get()))),
             (Some(vpi), None) => {
@@ -150,7 +167,7 @@ pub(super) struct Service<F: Supervised> {
 
 impl<F: Supervised> Service<F> {
     /// Starts the card.
-    pub(super) fn new(card: Arc<Card>, chip: F::Chip) -> Result<Self> {
+    pub(super) fn new(card: Arc<Card>, chip: F::Chip) -> Result<Arc<Mutex<Self>>> {
         let mut service = Self {
             running: None,
             ownership: None,
@@ -164,7 +181,13 @@ impl<F: Supervised> Service<F> {
             card: Some(card),
         };
         service.start()?;
-        Ok(service)
+        service.share()
+    }
+
+    /// The copies that this makes stay out of the frame from which the card is started.
+    #[inline(never)]
+    fn share(self) -> Result<Arc<Mutex<Self>>> {
+        Arc::pin_init(new_mutex!(self), GFP_KERNEL)
     }
 
     fn start(&mut self) -> Result {
