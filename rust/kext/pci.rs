@@ -2,7 +2,7 @@
 
 //! An enabled PCI function, and resets that the PCI core does not know of.
 
-use crate::bindings;
+use crate::{bindings, dma::Pool};
 use kernel::{
     device::{self, Bound, Core},
     dma::{Device as _, DmaMask},
@@ -77,6 +77,8 @@ enum Disposal {
 #[pin_data(PinnedDrop)]
 pub struct Function {
     device: ARef<pci::Device>,
+    /// It has pages only while buffers do, so `disposal` rules those too.
+    pub(crate) pool: Arc<Pool>,
     #[pin]
     disposal: Mutex<Disposal>,
 }
@@ -95,6 +97,7 @@ impl Function {
     /// unbound, and not while a [`Buffer`](crate::dma::Buffer) is being made for it.
     pub unsafe fn enable(device: &pci::Device<Core<'_>>, name: &'static CStr) -> Result<Arc<Self>> {
         let memory = kernel::sync::UniqueArc::new_uninit(GFP_KERNEL)?;
+        let pool = Pool::new()?;
         // SAFETY: By the safety requirement, no mapping is being made.
         unsafe {
             device.dma_set_mask_and_coherent(DmaMask::new::<64>())?;
@@ -111,6 +114,7 @@ impl Function {
         }
         let Ok(function) = memory.pin_init_with(pin_init!(Self {
             device: device.into(),
+            pool,
             disposal <- new_mutex!(Disposal::Free),
         }));
         function.set_master(false);

@@ -18,6 +18,7 @@ use core::marker::PhantomData;
 use kext::io::Registers;
 use prm::{
     checked::{Adapter, Firmware, Format, Limits, Memory, PortLimits},
+    cmd::ICM_PAGE_SHIFT,
     profile::{Host, Plan, SPECIAL_QPS},
 };
 
@@ -216,8 +217,9 @@ impl Hca {
         })
     }
 
-    /// Allocates the memory of a kernel queue.
+    /// Allocates the memory of a kernel queue, in pages that the card can have.
     pub(crate) fn buffer(&self, size: usize) -> Result<Buffer> {
-        Buffer::new(&self.engine.card().function, size)
+        let align = self.limits.min_page_size.max(1 << ICM_PAGE_SHIFT);
+        Buffer::aligned(&self.engine.card().function, size, align as usize)
     }
 }

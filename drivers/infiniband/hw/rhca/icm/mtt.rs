@@ -5,7 +5,6 @@
 use super::table::{Table, LARGE_CHUNK};
 use crate::{cmd::Engine, pci::Card, prelude::*, util::Buddy};
 use core::fmt;
-use kernel::page::PAGE_SHIFT;
 use prm::{
     cmd::{ICM_PAGE_SHIFT, MTT_PRESENT},
     profile::{self, Plan},
@@ -83,10 +82,11 @@ impl MttTable {
 
     /// Takes entries, and fills them with the pages of a kernel queue.
     pub(crate) fn list_buffer(self: &Arc<Self>, memory: &Buffer) -> Result<Mtt> {
+        let shift = memory.page_shift();
         let pages = memory
             .blocks()
-            .flat_map(|(address, len)| (address..address + len).step_by(PAGE_SIZE));
-        self.list(pages, memory.size() / PAGE_SIZE, PAGE_SHIFT as u32)
+            .flat_map(|(address, len)| (address..address + len).step_by(1 << shift));
+        self.list(pages, memory.size() >> shift, shift)
     }
 
     /// Takes entries and fills them with the DMA addresses of `count` `pages`.

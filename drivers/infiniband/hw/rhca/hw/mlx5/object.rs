@@ -7,7 +7,6 @@ use crate::{
     cmd::{Command, Done, Engine, Failure},
     prelude::*,
 };
-use kernel::page::PAGE_SHIFT;
 use prm::mlx5::{self as hw, Opcode};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,12 +90,10 @@ impl PageList {
     }
 
     pub(crate) fn of_buffer(memory: &Buffer) -> Result<Self> {
+        let shift = memory.page_shift();
         // Each offset lies in the buffer.
-        let address = |page| memory.dma_address(page * PAGE_SIZE).unwrap_or_default();
-        Self::new(
-            (0..memory.size() / PAGE_SIZE).map(address),
-            PAGE_SHIFT as u32,
-        )
+        let address = |page: usize| memory.dma_address(page << shift).unwrap_or_default();
+        Self::new((0..memory.size() >> shift).map(address), shift)
     }
 
     /// Makes the list a whole number of octwords, and returns that number.

@@ -232,9 +232,9 @@ impl MemoryExtensions for Mlx5Device {
         if !(1..=self.hw.caps.limits.fast_pages).contains(&capacity) {
             return Err(EINVAL);
         }
-        // A buffer starts on a page, and so has the alignment that a UMR needs.
+        let (function, size) = (&self.hw.card().function, capacity as usize * MttEntry::SIZE);
         let pages = FastPages {
-            memory: self.hw.buffer(capacity as usize * MttEntry::SIZE)?,
+            memory: Buffer::aligned(function, size, prm::mlx5::TRANSLATION_POINTER_ALIGN)?,
             len: Atomic::new(0),
             capacity,
         };

@@ -199,7 +199,7 @@ impl QpSetup<'_> {
             udp_base_qpn: if udp { base_qpn } else { 0 },
         };
         // It has no queues, but its context names a page all the same.
-        let memory = RingMemory::new(hw, PAGE_SIZE as u32)?;
+        let memory = RingMemory::new(hw, 1 << prm::cmd::ICM_PAGE_SHIFT)?;
         self.start(Role::Spread(&rss), number, cq, &memory)
     }
 }
