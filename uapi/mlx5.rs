@@ -28,6 +28,9 @@ pub const MMAP_UAR_UNCACHED: usize = (c::MLX5_IB_MMAP_NC_PAGE as usize) << 8;
 /// The UARs that those offsets can name.
 pub const MAX_UARS: usize = 1 << 8;
 
+/// [`ContextReq::lib_caps`]: the library can use several UARs in one page.
+pub const LIB_4K_UARS: u64 = c::MLX5_LIB_CAP_4K_UAR as u64;
+
 /// [`ContextResp::clock_info_versions`]: there is a [`ClockInfo`].
 pub const CLOCK_INFO_V1: u8 = 1 << c::MLX5_IB_CLOCK_INFO_V1;
 /// [`ClockInfo::sign`]: the kernel is writing.

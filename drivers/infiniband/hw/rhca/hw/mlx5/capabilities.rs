@@ -38,20 +38,22 @@ fn read_page<L: Layout>(engine: &Engine, page: CapabilityPage, has: bool) -> Res
     }
 }
 
-/// Tells the firmware the sizes of a page, a cache line and the tables of P_Keys and QPs; that blocks
+/// Tells the firmware the sizes of a page, a UAR, a cache line and the tables of P_Keys and QPs; that blocks
 /// of commands carry no signature; and that the results of atomics are wanted in the host's byte order.
 pub(super) fn choose(engine: &Engine) -> Result {
     let page = CapabilityPage::GENERAL;
     let query = |which| engine.run(&QueryHcaCap { which });
     let mut bytes = query(page.current())?.0;
     let most = GeneralCaps::decode(&query(page.maximum())?.0);
+    let current = GeneralCaps::decode(&bytes);
     let general = GeneralCaps {
         command_checksum: hw::CHECKSUM_DISABLED,
         log_uar_page_size: PAGE_SHIFT as u16 - hw::PAGE_SHIFT as u16,
+        uar_4k: current.uar_4k || (most.uar_4k && PAGE_SIZE > 1 << hw::PAGE_SHIFT),
         pkey_table_size: 0,
         log_max_qps: most.log_max_qps.min(LOG_MAX_QPS),
         cache_line_128: most.cache_line_128 && kext::system::cache_line_size() >= 128,
-        ..GeneralCaps::decode(&bytes)
+        ..current
     };
     general.encode_into(&mut bytes);
     engine.run(&SetHcaCap {
@@ -84,6 +86,16 @@ impl Capabilities {
             limits: Mlx5Limits::new(&general).map_err(|error| engine.card().fail(error))?,
             general,
         })
+    }
+
+    /// The UARs that ALLOC_UAR gives at once: as many as lie in a page of the host.
+    pub(crate) fn uars_per_page(&self) -> u32 {
+        let most = if self.general.uar_4k {
+            PAGE_SIZE as u32 >> hw::PAGE_SHIFT
+        } else {
+            1
+        };
+        self.general.uars_per_page.clamp(1, most)
     }
 
     pub(crate) fn is_infiniband(&self) -> bool {

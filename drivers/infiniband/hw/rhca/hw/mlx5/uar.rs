@@ -15,7 +15,7 @@ const UAR_SIZE: u64 = 1 << hw::PAGE_SHIFT;
 
 pub(crate) struct Uar {
     object: Object,
-    /// Where it lies in BAR 0. No other UAR that is in use shares its page of the host.
+    /// Where it lies in BAR 0. The rest of its page of the host comes with it.
     pub(crate) offset: u64,
 }
 
@@ -37,6 +37,7 @@ impl Uar {
         Ok(Self { object, offset })
     }
 
+    /// Its number. The other UARs of its page have the numbers that follow.
     pub(crate) fn number(&self) -> u32 {
         self.object.number
     }

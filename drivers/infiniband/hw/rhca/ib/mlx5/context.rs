@@ -83,8 +83,10 @@ impl Drop for Register {
 }
 
 pub(crate) struct Context {
-    /// There is at least one.
+    /// The first UAR of each page. There is at least one.
     uars: KVec<Uar>,
+    /// The UARs that the process uses in each page.
+    uars_per_page: u32,
     registers: Arc<Mutex<RegisterUse>>,
     records: Arc<RecordPages>,
     /// The domain of its raw packet QPs, if it can have any.
@@ -137,26 +139,32 @@ impl Context {
         if request.flags != 0 || request.comp_mask != 0 {
             return Err(EOPNOTSUPP);
         }
-        let uar_count = request.total_num_bfregs.div_ceil(PER_UAR) as usize;
-        if uar_count > abi::MAX_UARS {
+        let uars_per_page = match request.lib_caps & abi::LIB_4K_UARS {
+            0 => 1,
+            _ => hw.caps.uars_per_page(),
+        };
+        let per_page = uars_per_page * PER_UAR;
+        let page_count = request.total_num_bfregs.div_ceil(per_page) as usize;
+        if page_count > abi::MAX_UARS {
             return Err(ENOMEM);
         }
         let (registers, dedicated) = (
-            uar_count * PER_UAR as usize,
+            page_count * per_page as usize,
             request.num_low_latency_bfregs as usize,
         );
         if dedicated >= registers {
             return Err(EINVAL);
         }
 
-        let mut uars = KVec::with_capacity(uar_count, GFP_KERNEL)?;
-        for _ in 0..uar_count {
+        let mut uars = KVec::with_capacity(page_count, GFP_KERNEL)?;
+        for _ in 0..page_count {
             uars.push(hw.alloc_uar()?, GFP_KERNEL)?;
         }
         let users = KVec::from_elem(0, registers, GFP_KERNEL)?;
         let sends_raw = !hw.caps.is_infiniband() && general.log_max_transport_domains != 0;
         let context = Self {
             uars,
+            uars_per_page,
             registers: Arc::pin_init(new_mutex!(RegisterUse { users, dedicated }), GFP_KERNEL)?,
             records: RecordPages::new()?,
             transport_domain: sends_raw
@@ -171,10 +179,15 @@ impl Context {
 
     fn reply(&self, device: &Mlx5Device, data: Udata<'_>) -> Result {
         let limits = &device.hw.caps.limits;
+        let registers = self.uars.len() as u32 * self.uars_per_page * PER_UAR;
+        let log_uar_size = match device.hw.caps.general.uar_4k {
+            true => hw::PAGE_SHIFT,
+            false => PAGE_SHIFT as u32,
+        };
         data.reply::<abi::ContextResp>(|reply| {
             reply.mandatory(|r| &mut r.qp_tab_size, limits.qps)?;
             reply.mandatory(|r| &mut r.bf_reg_size, blueflame_size(&device.hw))?;
-            reply.mandatory(|r| &mut r.tot_bfregs, self.uars.len() as u32 * PER_UAR)?;
+            reply.mandatory(|r| &mut r.tot_bfregs, registers)?;
             reply.mandatory(|r| &mut r.cache_line_size, kext::system::cache_line_size())?;
             reply.mandatory(|r| &mut r.max_sq_desc_sz, limits.send_wqe_size.try_into()?)?;
             reply.mandatory(
@@ -186,7 +199,11 @@ impl Context {
             reply.mandatory(|r| &mut r.max_srq_recv_wr, limits.srq_size)?;
             reply.mandatory(|r| &mut r.num_ports, device.ports.count().into())?;
 
-            let offset = (hw::CLOCK % PAGE_SIZE) as u64;
+            let offset = if MAY_MAP_CLOCK {
+                (hw::CLOCK % PAGE_SIZE) as u64
+            } else {
+                0
+            };
             let has_clock = reply.optional(|r| &mut r.hca_core_clock_offset, offset);
             let mask = u32::from(has_clock && MAY_MAP_CLOCK) * abi::RESP_CORE_CLOCK_OFFSET;
             let min_inline = device
@@ -199,8 +216,8 @@ impl Context {
             reply.optional(|r| &mut r.cmds_supp_uhw, abi::UHW_QUERY_DEVICE);
             reply.optional(|r| &mut r.eth_min_inline, min_inline);
             reply.optional(|r| &mut r.clock_info_versions, clock_versions);
-            reply.optional(|r| &mut r.log_uar_size, PAGE_SHIFT as u32);
-            reply.optional(|r| &mut r.num_uars_per_page, 1);
+            reply.optional(|r| &mut r.log_uar_size, log_uar_size);
+            reply.optional(|r| &mut r.num_uars_per_page, self.uars_per_page);
             reply.response_length(|r| &mut r.response_length)
         })
     }
@@ -220,7 +237,8 @@ impl Context {
 
     /// The number of UAR `index`. CQs ring on the first.
     pub(super) fn uar(&self, index: u32) -> Result<u32> {
-        self.uars.get(index as usize).map(Uar::number).ok_or(EINVAL)
+        let first = self.uars.get((index / self.uars_per_page) as usize);
+        Ok(first.ok_or(EINVAL)?.number() + index % self.uars_per_page)
     }
 
     pub(super) fn take_register(&self) -> Result<Register> {
