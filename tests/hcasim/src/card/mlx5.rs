@@ -98,7 +98,9 @@ impl Mlx5 {
         const QUEUE_ADDRESS_LOW: usize = mlx5::QUEUE_ADDRESS + 4;
         if offset / PAGE >= FIRST_UAR.into() {
             if function.hears_doorbells() {
-                self.doorbells.write_uar(function, transport, offset, data);
+                let shift = self.firmware.uar_shift(&function.profile);
+                self.doorbells
+                    .write_uar(function, transport, offset, shift, data);
             }
             return;
         }

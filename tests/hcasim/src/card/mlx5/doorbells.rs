@@ -32,15 +32,17 @@ pub struct Doorbells {
 }
 
 impl Doorbells {
+    /// UARs lie `1 << shift` bytes apart, and have their registers in the first 4 KiB.
     pub fn write_uar(
         &mut self,
         function: &mut Function,
         transport: &mut Transport,
         address: u64,
+        shift: u32,
         data: &[u8],
     ) {
         const CQ_DOORBELL_END: usize = mlx5::CQ_DOORBELL + CqDoorbell::SIZE;
-        let (uar, offset) = ((address / PAGE) as u32, (address % PAGE) as usize);
+        let (uar, offset) = ((address >> shift) as u32, (address % (1 << shift)) as usize);
         let taken = match offset {
             mlx5::EQ_ARM_DOORBELL | mlx5::EQ_UPDATE_DOORBELL => ring_eq(
                 function,
@@ -53,7 +55,7 @@ impl Doorbells {
                 let bytes = self.combine(address, offset - mlx5::CQ_DOORBELL, data);
                 bytes.map(|bytes| ring_cq(function, transport, uar, bytes))
             }
-            mlx5::BLUEFLAME.. => {
+            mlx5::BLUEFLAME.. if offset < PAGE as usize => {
                 let log_size = function.profile.mlx5.hca_cap.log_blueflame_size;
                 let half = ((1usize << log_size) / 2).max(SendDoorbell::SIZE);
                 let bytes = self.combine(address, (offset - mlx5::BLUEFLAME) % half, data);

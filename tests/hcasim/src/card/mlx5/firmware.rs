@@ -27,6 +27,9 @@ use prm::{
     Layout,
 };
 
+/// The host's pages can be 64 KiB, which is where the UARs start.
+pub const MAX_LOG_UAR_PAGE_SIZE: u16 = 4;
+
 /// What the commands of an open function work on.
 pub struct Parts<'a> {
     pub function: &'a mut Function,
@@ -148,6 +151,11 @@ impl Firmware {
     /// The general capabilities that are in force.
     fn caps(&self, profile: &Profile) -> GeneralCaps {
         self.caps.unwrap_or(profile.mlx5.hca_cap)
+    }
+
+    /// Log2 of the bytes from one UAR to the next.
+    pub fn uar_shift(&self, profile: &Profile) -> u32 {
+        objects::uar_shift(&self.caps(profile))
     }
 
     pub fn checksum(&self, profile: &Profile) -> u8 {
@@ -319,6 +327,7 @@ impl Firmware {
             command_checksum: new.command_checksum,
             log_uar_page_size: new.log_uar_page_size,
             uar_4k: new.uar_4k && most.uar_4k,
+            uars_per_page: self.caps(&function.profile).uars_per_page,
             cache_line_128: new.cache_line_128 && most.cache_line_128,
             ..most
         };
@@ -328,7 +337,20 @@ impl Firmware {
             BAD_PARAM,
             "a limit is passed, or a fixed value changed"
         );
-        self.caps = Some(new);
+        require!(
+            new.log_uar_page_size <= MAX_LOG_UAR_PAGE_SIZE,
+            Parameter,
+            BAD_PARAM,
+            "the model has pages of UARs up to 64 KiB"
+        );
+        let uars_per_page = match new.uar_4k {
+            true => most.uars_per_page << new.log_uar_page_size,
+            false => most.uars_per_page,
+        };
+        self.caps = Some(GeneralCaps {
+            uars_per_page,
+            ..new
+        });
         Ok(())
     }
 

@@ -5,17 +5,17 @@
 
 use super::{
     call::{named, reply_inline, Call},
-    firmware::Parts,
+    firmware::{Parts, MAX_LOG_UAR_PAGE_SIZE},
     qp::CreatedQp,
     sq::CreatedSq,
-    FIRST_UAR, PAGE,
+    FIRST_UAR,
 };
 use crate::card::{
-    function::monitor::Monitor,
+    function::{monitor::Monitor, Function},
     outcome::{not_owned, require, Outcome, Refusal},
 };
 use prm::{
-    mlx5::{CommandHeader, ObjectNumber, Opcode, Service, Status},
+    mlx5::{CommandHeader, GeneralCaps, ObjectNumber, Opcode, Service, Status, PAGE_SHIFT},
     Layout,
 };
 use rustc_hash::FxHashMap;
@@ -114,7 +114,10 @@ pub fn require_unused(kind: &str, number: u32, in_use: bool) -> Outcome {
 /// What firmware keeps of an open function's objects, besides what the transport has.
 #[derive(Default)]
 pub struct Objects {
+    /// The first of each page of the host.
     pub uars: Table<()>,
+    /// Log2 of the UARs in such a page.
+    log_uars_per_page: u32,
     pub pds: Table<()>,
     pub xrcds: Table<()>,
     pub transport_domains: Table<()>,
@@ -139,10 +142,36 @@ impl Objects {
     /// `mlx5_ib` passes on whichever UAR a process names, so a wrong one is no violation.
     pub fn require_uar(&self, uar: u32) -> Outcome {
         self.uars
-            .has(uar)
+            .has(uar >> self.log_uars_per_page << self.log_uars_per_page)
             .then_some(())
             .ok_or(Refusal::blameless(Status::BAD_RES_STATE.0))
     }
+}
+
+/// Log2 of the size of the host's pages, as the driver has given it.
+fn host_page_shift(caps: &GeneralCaps) -> u32 {
+    PAGE_SHIFT + u32::from(caps.log_uar_page_size.min(MAX_LOG_UAR_PAGE_SIZE))
+}
+
+/// Log2 of the bytes from one UAR to the next.
+pub fn uar_shift(caps: &GeneralCaps) -> u32 {
+    match caps.uar_4k {
+        true => PAGE_SHIFT,
+        false => host_page_shift(caps),
+    }
+}
+
+/// Gives all the UARs of a page of the host, and replies with the number of the first.
+fn alloc_uar(function: &Function, objects: &mut Objects, call: &mut Call<'_>) -> Outcome {
+    let (caps, Table { cursor, entries }) = (call.caps, &mut objects.uars);
+    let area = 1u64 << (20 + caps.log_uar_area_mib).min(63);
+    let end = function.profile.pci.register_bar_size().min(area) >> uar_shift(&caps);
+    let log_count = host_page_shift(&caps) - uar_shift(&caps);
+    let taken = |number: u32| number % (1 << log_count) != 0 || entries.contains_key(&number);
+    let number = cursor.grant(&function.monitor, call, FIRST_UAR..end as u32, taken)?;
+    entries.insert(number, ());
+    objects.log_uars_per_page = log_count;
+    Ok(())
 }
 
 /// ALLOC_PD, ALLOC_UAR, ALLOC_XRCD and ALLOC_TRANSPORT_DOMAIN.
@@ -164,17 +193,7 @@ pub fn alloc(
             &mut objects.transport_domains,
             numbers(1, caps.log_max_transport_domains),
         ),
-        _ => {
-            require!(
-                caps.log_uar_page_size == 0,
-                Parameter,
-                BAD_PARAM,
-                "the model has only UARs of 4 KiB"
-            );
-            let area = 1u64 << (20 + caps.log_uar_area_mib).min(63);
-            let end = function.profile.pci.register_bar_size().min(area) / PAGE;
-            (&mut objects.uars, FIRST_UAR..end as u32)
-        }
+        _ => return alloc_uar(function, objects, call),
     };
     table.add(&function.monitor, call, numbers, ())
 }
