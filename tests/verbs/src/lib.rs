@@ -16,7 +16,7 @@ mod xrc;
 
 pub use cq::{Channel, Cq, StampedCq};
 pub use device::{Context, Pd};
-pub use memory::{Buffer, Mr, Mw, PAGE};
+pub use memory::{page_size, Buffer, Mr, Mw};
 pub use qp::{Ah, Qp, Srq};
 pub use work::Work;
 pub use xrc::Xrcd;

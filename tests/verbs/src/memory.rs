@@ -10,8 +10,10 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
-/// The guests' page size.
-pub const PAGE: usize = 4096;
+/// The size of an ordinary page.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
 
 /// Whole pages, reached only by copying.
 ///
@@ -39,9 +41,12 @@ impl Buffer {
         Self::map(length, MapFlags::PRIVATE)
     }
 
-    /// Zeroed huge pages.
+    /// Zeroed huge pages of 2 MiB.
     pub fn huge(length: usize) -> io::Result<Rc<Self>> {
-        Self::map(length, MapFlags::PRIVATE | MapFlags::HUGETLB)
+        Self::map(
+            length,
+            MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB,
+        )
     }
 
     /// The address of its first byte.

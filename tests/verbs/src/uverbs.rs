@@ -335,7 +335,10 @@ impl Uverbs {
         rights: ProtFlags,
         then: Option<rustix::mm::MprotectFlags>,
     ) -> io::Result<()> {
-        let (offset, length) = (first * crate::PAGE as u64, pages * crate::PAGE);
+        let (offset, length) = (
+            first * crate::page_size() as u64,
+            pages * crate::page_size(),
+        );
         // SAFETY: The kernel picks the address, and the mapping is never read or written.
         unsafe {
             let start = mmap(

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::sync::Barrier;
 use std::time::Instant;
 use verbs::sys::*;
-use verbs::{Buffer, Cq, Mr, Qp, PAGE};
+use verbs::{page_size, Buffer, Cq, Mr, Qp};
 
 const TURNS: usize = 20;
 const GIB: usize = 1 << 30;
@@ -112,7 +112,9 @@ pub fn connect<const THREADS: usize>(options: &Options) -> Result<()> {
 }
 
 fn register(options: &Options, buffer: Rc<Buffer>) -> Result<()> {
-    (0..GIB).step_by(PAGE).for_each(|at| buffer.write(at, &[1]));
+    (0..GIB)
+        .step_by(page_size())
+        .for_each(|at| buffer.write(at, &[1]));
     print(&alternate(
         &Rig::open(options)?,
         options.rounds as usize,
@@ -207,7 +209,13 @@ pub fn completion_queues(options: &Options) -> Result<()> {
 pub fn regions(options: &Options) -> Result<()> {
     growth(options, |end| {
         let buffer = &end.arena.buffer;
-        let mr = Mr::at(&end.pd, buffer, 0..PAGE, buffer.address(), FULL_ACCESS)?;
+        let mr = Mr::at(
+            &end.pd,
+            buffer,
+            0..page_size(),
+            buffer.address(),
+            FULL_ACCESS,
+        )?;
         Ok(Box::new(mr))
     })
 }

@@ -7,7 +7,7 @@ use crate::{same, Options};
 use anyhow::{Context, Result};
 use std::ops::Range;
 use verbs::sys::*;
-use verbs::{Ah, Qp, Work, PAGE};
+use verbs::{page_size, Ah, Qp, Work};
 
 /// A length of at most `most`, often within a byte of a packet's or a page's end.
 fn length(mtu: usize, most: usize) -> usize {
@@ -16,7 +16,7 @@ fn length(mtu: usize, most: usize) -> usize {
         0 => fastrand::usize(..=4),
         1 => fastrand::usize(..=MAX_INLINE),
         2 | 3 => near(mtu),
-        4 => near(PAGE),
+        4 => near(page_size()),
         _ => fastrand::usize(..=most),
     };
     length.min(most)
@@ -27,15 +27,15 @@ fn place(length: usize, area: Range<usize>) -> Range<usize> {
     let mut start = fastrand::usize(area.start..=area.end - length);
     if fastrand::bool() {
         let straddling = start
-            .next_multiple_of(PAGE)
-            .saturating_sub(fastrand::usize(..=length.min(PAGE)));
+            .next_multiple_of(page_size())
+            .saturating_sub(fastrand::usize(..=length.min(page_size())));
         start = straddling.clamp(area.start, area.end - length);
     }
     start..start + length
 }
 
 /// The longest message: one scatter entry must be able to hold it.
-const LONGEST: usize = ARENA / MAX_SGE - PAGE;
+const LONGEST: usize = ARENA / MAX_SGE - 4096;
 
 /// Cuts `length` bytes into entries that lie apart, in random order. None is empty, because to
 /// these cards a length of 0 means 2 GiB.

@@ -12,7 +12,7 @@ use std::io;
 use std::rc::Rc;
 use verbs::abi::*;
 use verbs::uverbs::{device_node, Attribute, Dialect, Plain, Uverbs};
-use verbs::{Buffer, PAGE};
+use verbs::{page_size, Buffer};
 
 /// An address at which nothing is mapped.
 const UNMAPPED: u64 = 0x1000_0000_0000;
@@ -53,7 +53,7 @@ struct User {
 impl User {
     fn open(options: &Options) -> Result<Self> {
         let device = Uverbs::open(&device_node(&options.device)?)?;
-        let memory = Buffer::new(32 * PAGE)?;
+        let memory = Buffer::new(32 * page_size())?;
         let (pd, pdn): (ib_uverbs_alloc_pd_resp, _) = device
             .command(
                 IB_USER_VERBS_CMD_ALLOC_PD,
@@ -63,8 +63,8 @@ impl User {
             )
             .context("alloc_pd")?;
         let request = ib_uverbs_reg_mr {
-            start: memory.address() + PAGE as u64,
-            length: (memory.size() - PAGE) as u64,
+            start: memory.address() + page_size() as u64,
+            length: (memory.size() - page_size()) as u64,
             pd_handle: pd.pd_handle,
             access_flags: FULL_ACCESS,
             ..Default::default()
@@ -97,7 +97,7 @@ impl User {
             offer: Offer {
                 pdn: self.pdn,
                 lkey: self.lkey,
-                buffer: self.memory.address() + PAGE as u64,
+                buffer: self.memory.address() + page_size() as u64,
                 doorbell: self.memory.address(),
                 doorbell_index: self.doorbells_used.replace(self.doorbells_used.get() + 2),
                 log_blocks: 6,
@@ -328,7 +328,7 @@ pub fn doorbells(options: &Options) -> Result<()> {
             })?;
         }
         user.refuses(ALL, "a second page for the same doorbells", |queue| {
-            queue.offer.doorbell += PAGE as u64
+            queue.offer.doorbell += page_size() as u64
         })?;
         user.refuses(ALL, "an unaligned doorbell page", |queue| {
             (queue.offer.doorbell_index, queue.offer.doorbell) =
@@ -342,7 +342,7 @@ pub fn doorbells(options: &Options) -> Result<()> {
             queue.offer.doorbell = UNMAPPED
         })?;
         user.refuses(ALL, "a doorbell across the end of its page", |queue| {
-            queue.offer.doorbell += PAGE as u64 - 2
+            queue.offer.doorbell += page_size() as u64 - 2
         })?;
         user.refuses(ALL, "an unmapped buffer", |queue| {
             queue.offer.buffer = UNMAPPED
@@ -415,7 +415,7 @@ pub fn unused_input(options: &Options) -> Result<()> {
     is_unsupported("a domain with driver data", with(unknown))?;
     let mr = ib_uverbs_reg_mr {
         start: user.memory.address(),
-        length: PAGE as u64,
+        length: page_size() as u64,
         pd_handle: user.pd,
         ..Default::default()
     };
@@ -431,7 +431,9 @@ pub fn unused_input(options: &Options) -> Result<()> {
     // The attributes that name a queue's buffer are newer than the guests' headers. The first is an
     // address, and the others are a `struct ib_uverbs_buffer_desc`.
     let address = user.honest().offer.buffer;
-    let descriptor = [0, 0, address, PAGE as u64].map(u64::to_ne_bytes).concat();
+    let descriptor = [0, 0, address, page_size() as u64]
+        .map(u64::to_ne_bytes)
+        .concat();
     let buffers = [
         (Kind::Cq, 8, address.bytes()),
         (Kind::Cq, 12, &descriptor),
@@ -493,7 +495,7 @@ pub fn forked(options: &Options) -> Result<()> {
         // One page has the CQEs, and one the record.
         crate::same!(
             crate::proc_number("/proc/self/status", "VmPin:")?,
-            2 * PAGE as u64 / 1024
+            2 * page_size() as u64 / 1024
         );
         return Ok(());
     }

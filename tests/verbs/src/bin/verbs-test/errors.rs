@@ -6,14 +6,14 @@ use crate::rig::*;
 use crate::{same, Options};
 use anyhow::{Context, Result};
 use verbs::sys::*;
-use verbs::{Mr, Pd, Work, PAGE};
+use verbs::{page_size, Mr, Pd, Work};
 
 /// The first page of `end`'s memory, registered again.
 fn first_page(end: &End, pd: &Pd, access: u32) -> Result<Mr> {
     Ok(Mr::at(
         pd,
         &end.arena.buffer,
-        0..PAGE,
+        0..page_size(),
         end.arena.buffer.address(),
         access,
     )?)
@@ -40,7 +40,7 @@ pub fn local(options: &Options) -> Result<()> {
         (
             "one byte past the region",
             IBV_WR_RDMA_WRITE,
-            page.sge(PAGE - 7..PAGE + 1),
+            page.sge(page_size() - 7..page_size() + 1),
         ),
         (
             "one byte before the region",
@@ -103,9 +103,9 @@ pub fn remote(options: &Options) -> Result<()> {
         let forbidden = first_page(&rig.b, &rig.b.pd, FULL_ACCESS & !right)?;
         let stale = first_page(&rig.b, &rig.b.pd, FULL_ACCESS)?.remote(0);
         let past = if right == IBV_ACCESS_REMOTE_ATOMIC {
-            PAGE
+            page_size()
         } else {
-            PAGE - 7
+            page_size() - 7
         };
         for (what, target) in [
             ("a key that was never given", (address, rkey ^ 0x00a5_5a00)),

@@ -15,8 +15,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
+use verbs::page_size;
 use verbs::uverbs::{device_node, Dialect, Plain, Uverbs};
-use verbs::PAGE;
 
 const THREADS: u64 = 4;
 /// The calls after which a context is closed with all that it has.
@@ -37,11 +37,11 @@ fn map_arena() -> Result<()> {
     unsafe {
         mmap_anonymous(
             start,
-            length + PAGE,
+            length + page_size(),
             ProtFlags::READ | ProtFlags::WRITE,
             flags,
         )?;
-        Ok(munmap(start.byte_add(length), PAGE)?)
+        Ok(munmap(start.byte_add(length), page_size())?)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::Options;
 use anyhow::{ensure, Context as _, Result};
 use std::io;
 use verbs::sys::*;
-use verbs::{Buffer, Context, Cq, Mr, Pd, Qp, Srq, PAGE};
+use verbs::{page_size, Buffer, Context, Cq, Mr, Pd, Qp, Srq};
 
 /// The most objects of one kind that the kernel and this test's own set-up may hold.
 const HELD_ELSEWHERE: usize = 64;
@@ -88,7 +88,7 @@ pub fn completion_queues(options: &Options) -> Result<()> {
 }
 
 pub fn regions(options: &Options) -> Result<()> {
-    let buffer = &Buffer::new(PAGE)?;
+    let buffer = &Buffer::new(page_size())?;
     exhaust(
         options,
         |device| device.max_mr,
@@ -107,14 +107,14 @@ pub fn shared_queues(options: &Options) -> Result<()> {
 /// Fills a small table of translations, which must serve again once a region has gone.
 pub fn translations(options: &Options) -> Result<()> {
     let pd = Pd::new(&Context::open(Some(&options.device))?)?;
-    let buffer = Buffer::new(2048 * PAGE)?;
+    let buffer = Buffer::new(2048 * page_size())?;
     // With this address the card cannot be given larger pages.
     let register = || {
         Mr::at(
             &pd,
             &buffer,
             0..buffer.size(),
-            buffer.address() ^ PAGE as u64,
+            buffer.address() ^ page_size() as u64,
             0,
         )
     };

@@ -7,7 +7,7 @@ use crate::{same, Options};
 use anyhow::{Context, Result};
 use std::ops::Range;
 use verbs::sys::*;
-use verbs::{Buffer, Mr, Mw, Pd, Qp, Work, PAGE};
+use verbs::{page_size, Buffer, Mr, Mw, Pd, Qp, Work};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// A multiple of every page size that a driver could pick for these regions.
@@ -71,11 +71,14 @@ fn regions(rig: &Rig, arena: &Arena, block: u64) -> Result<()> {
 
 /// More pages than one mailbox, or one page of the translation table, can describe.
 fn many_pages() -> Result<Arena> {
-    Ok(Arena::new(Buffer::new(1200 * PAGE)?))
+    Ok(Arena::new(Buffer::new(1200 * page_size())?))
 }
 
 fn few_huge_pages() -> Result<Arena> {
-    std::fs::write("/proc/sys/vm/nr_hugepages", "3")?;
+    std::fs::write(
+        "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+        "3",
+    )?;
     Ok(Arena::new(
         Buffer::huge(3 * HUGE_PAGE).context("no huge pages")?,
     ))
@@ -92,17 +95,17 @@ pub fn huge_pages(options: &Options) -> Result<()> {
 /// An iova needs to agree with the memory only within a small page, which rules larger ones out.
 pub fn odd_iova(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
-    regions(&rig, &many_pages()?, PAGE as u64)?;
-    regions(&rig, &few_huge_pages()?, PAGE as u64)
+    regions(&rig, &many_pages()?, page_size() as u64)?;
+    regions(&rig, &few_huge_pages()?, page_size() as u64)
 }
 
 /// Registers a region whose MTT entries fill more than two chunks of ICM.
 pub fn long_region(options: &Options) -> Result<()> {
     const PAGES_IN_CHUNK: usize = (256 << 10) / size_of::<u64>();
     let pd = Pd::new(&verbs::Context::open(Some(&options.device))?)?;
-    let buffer = Buffer::new((2 * PAGES_IN_CHUNK + 1) * PAGE)?;
+    let buffer = Buffer::new((2 * PAGES_IN_CHUNK + 1) * page_size())?;
     // With this address the card cannot be given larger pages.
-    let iova = buffer.address() ^ PAGE as u64;
+    let iova = buffer.address() ^ page_size() as u64;
     Mr::at(&pd, &buffer, 0..buffer.size(), iova, 0).context("ibv_reg_mr_iova")?;
     Ok(())
 }
@@ -111,8 +114,8 @@ pub fn reregister(options: &Options) -> Result<()> {
     let rig = Rig::open(options)?;
     let (a, _b) = rig.reliable()?;
     let (small, large) = (
-        Arena::new(Buffer::new(PAGE)?),
-        Arena::new(Buffer::new(40 * PAGE)?),
+        Arena::new(Buffer::new(page_size())?),
+        Arena::new(Buffer::new(40 * page_size())?),
     );
     let (pd, other_pd) = (&rig.b.pd, Pd::new(&rig.b.context)?);
     let mut mr = Mr::new(pd, &small.buffer, IBV_ACCESS_LOCAL_WRITE)?;
@@ -122,7 +125,7 @@ pub fn reregister(options: &Options) -> Result<()> {
     let target = mr.remote(10);
     mr.reregister(IBV_REREG_MR_CHANGE_ACCESS, pd, &small.buffer, FULL_ACCESS)
         .context("new rights")?;
-    write(&rig, &a, target, &small, 10..PAGE).context("with new rights")?;
+    write(&rig, &a, target, &small, 10..page_size()).context("with new rights")?;
 
     let old = mr.iova;
     mr.reregister(IBV_REREG_MR_CHANGE_TRANSLATION, pd, &large.buffer, 0)
@@ -130,9 +133,9 @@ pub fn reregister(options: &Options) -> Result<()> {
     write(
         &rig,
         &a,
-        mr.remote(30 * PAGE + 1),
+        mr.remote(38 * page_size() + 1),
         &large,
-        30 * PAGE + 1..40 * PAGE,
+        38 * page_size() + 1..40 * page_size(),
     )
     .context("with new memory")?;
     write_refused(&rig, (old, mr.remote(0).1)).context("at the old address")?;
@@ -155,7 +158,7 @@ pub fn windows(options: &Options) -> Result<()> {
         &rig.b.arena.buffer,
         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND,
     )?;
-    let (window, right) = (PAGE + 100..3 * PAGE, IBV_ACCESS_REMOTE_WRITE);
+    let (window, right) = (page_size() + 100..3 * page_size(), IBV_ACCESS_REMOTE_WRITE);
     let at = |offset, rkey| (mr.remote(offset).0, rkey);
 
     let mw = Mw::new(&rig.b.pd, IBV_MW_TYPE_1).context("a type 1 window")?;

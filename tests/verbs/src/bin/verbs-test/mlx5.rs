@@ -9,7 +9,7 @@ use anyhow::{ensure, Context as _, Result};
 use rustix::io::Errno;
 use std::time::{Duration, UNIX_EPOCH};
 use verbs::sys::*;
-use verbs::{Buffer, Context, Cq, Mr, Mw, Pd, Qp, Srq, StampedCq, PAGE};
+use verbs::{page_size, Buffer, Context, Cq, Mr, Mw, Pd, Qp, Srq, StampedCq};
 
 /// Prints what mlx5dv_query_device says of software parsing, when it is asked and when not.
 pub fn software_parsing(options: &Options) -> Result<()> {
@@ -95,7 +95,7 @@ pub fn not_advertised(options: &Options) -> Result<()> {
 pub fn raw_states(options: &Options) -> Result<()> {
     let context = Context::open(Some(&options.device))?;
     let (pd, cq) = (Pd::new(&context)?, Cq::new(&context, 16)?);
-    let _mr = Mr::new(&pd, &Buffer::new(PAGE)?, 0)?;
+    let _mr = Mr::new(&pd, &Buffer::new(page_size())?, 0)?;
     let cap = ibv_qp_cap {
         max_send_wr: 16,
         max_send_sge: 2,

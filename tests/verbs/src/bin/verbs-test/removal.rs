@@ -7,7 +7,7 @@ use crate::Options;
 use anyhow::{ensure, Result};
 use std::time::{Duration, Instant};
 use verbs::sys::*;
-use verbs::{Buffer, Channel, Context, Cq, Mr, Pd, PAGE};
+use verbs::{page_size, Buffer, Channel, Context, Cq, Mr, Pd};
 
 /// Whoever removes the device makes this file afterwards.
 const REMOVED: &str = "/tmp/removed";
@@ -97,7 +97,7 @@ pub fn no_events(options: &Options) -> Result<()> {
 pub fn kept_memory(options: &Options) -> Result<()> {
     let pinned = || crate::proc_number("/proc/self/status", "VmPin:");
     let pd = Pd::new(&Context::open(Some(&options.device))?)?;
-    let mr = Mr::new(&pd, &Buffer::new(8 * PAGE)?, 0)?;
+    let mr = Mr::new(&pd, &Buffer::new(8 * page_size())?, 0)?;
     ensure!(pinned()? > 0, "nothing is pinned");
     let start = Instant::now();
     drop(mr);

@@ -8,12 +8,12 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 use verbs::sys::*;
-use verbs::{Buffer, Context, Cq, Mr, Pd, Qp, Srq, Work, PAGE};
+use verbs::{Buffer, Context, Cq, Mr, Pd, Qp, Srq, Work};
 
 pub const PORT: u8 = 1;
 pub const QKEY: u32 = 0x1122_3344;
 pub const GRH: usize = 40;
-pub const ARENA: usize = 32 * PAGE;
+pub const ARENA: usize = 128 << 10;
 pub const DEPTH: u32 = 64;
 pub const MAX_SGE: usize = 4;
 pub const MAX_INLINE: usize = 200;

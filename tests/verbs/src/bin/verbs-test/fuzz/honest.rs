@@ -7,8 +7,9 @@ use crate::rig::{masks, FULL_ACCESS, PORT};
 use verbs::abi::*;
 use verbs::sys::IBV_SRQ_LIMIT;
 use verbs::uverbs::{Dialect, Plain};
-use verbs::PAGE;
 
+/// The unit of the arena, and the size of an InfiniHost's page of doorbell records.
+const PAGE: usize = 4096;
 /// Where the card may write. It lies far from all else, so that a spoilt address misses that.
 pub const ARENA: std::ops::Range<u64> = 0x2000_0000_0000..0x2000_0000_0000 + 256 * PAGE as u64;
 /// The pages at its start that hold doorbell records.
