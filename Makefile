@@ -22,7 +22,7 @@ make format       Apply rustfmt
 make doc          Build the manual and the crates' documentation in build/doc
 make rust-analyzer  Write rust-project.json, for editors
 make module       Build only ib_rhca.ko, for the guests' stock kernel
-make KDIR=DIR     The same, against the kernel built in DIR
+make KDIR=DIR     The same, against the kernel built in DIR; ARCH=arm64 cross-builds
 make install      Install it for the running kernel, or for KDIR=DIR
 make uninstall    Remove that again
 make deb          Build the Debian packages rhca-dkms, rhca-check, hcasim and hcalab in build/deb
@@ -57,7 +57,7 @@ run:
 # Each spends long stretches on one processor, so a first "make run" overlaps them.
 # The kernel's steps wait for one another, so they go first.
 stock-module:
-	@scripts/env sh -ec 'kernel=$$(scripts/kernel stock); scripts/module "$$kernel"' >/dev/null
+	@scripts/env sh -ec 'kernel=$$(scripts/kernel $(if $(filter arm64,$(ARCH)),arm64,stock)); scripts/module "$$kernel"' >/dev/null
 programs:
 	@nice scripts/program vm --help >/dev/null
 

@@ -88,6 +88,16 @@ built_with_this_rustc() {
 	grep -qsxF "CONFIG_RUSTC_VERSION_TEXT=\"$("${RUSTC:-rustc}" --version 2>/dev/null)\"" "$1/.config"
 }
 
+# target_variables KDIR: prints what Kbuild must be told if that kernel is for arm64.
+target_variables() {
+	grep -qsx CONFIG_ARM64=y "$1/.config" || return 0
+	if [[ $(uname -m) == aarch64 || -n ${CROSS_COMPILE:-} ]]; then
+		echo ARCH=arm64
+	else
+		echo ARCH=arm64 CROSS_COMPILE=aarch64-linux-gnu-
+	fi
+}
+
 # Prints the folder of the newest Debian kernel headers that are of our series.
 debian_headers() {
 	compgen -G "/usr/src/linux-headers-$KERNEL_SERIES.*[0-9]-amd64" | sort -V | tail -n 1 | grep .

@@ -29,7 +29,7 @@ pub struct Outcome {
 struct Builds {
     kernels: BTreeMap<KernelChoice, Arc<Kernel>>,
     modules: BTreeMap<(KernelChoice, &'static [&'static str]), Module>,
-    roots: BTreeMap<&'static [&'static str], Root>,
+    roots: BTreeMap<(KernelChoice, &'static [&'static str]), Root>,
 }
 
 impl Builds {
@@ -44,8 +44,8 @@ impl Builds {
         ) {
             entry.insert(kernel.build_module(machine.build)?);
         }
-        if let Entry::Vacant(entry) = self.roots.entry(machine.packages) {
-            entry.insert(Root::with_packages(machine.packages)?);
+        if let Entry::Vacant(entry) = self.roots.entry((machine.kernel.clone(), machine.packages)) {
+            entry.insert(Root::for_kernel(kernel, machine.packages)?);
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Builds {
                 .modules
                 .get(&(machine.kernel.clone(), machine.build))
                 .cloned(),
-            root: self.roots[machine.packages].clone(),
+            root: self.roots[&(machine.kernel.clone(), machine.packages)].clone(),
             cards: 0..own,
             driver: if machine.stage == Stage::Booted {
                 Driver::None

@@ -72,8 +72,8 @@ impl Config {
         Self {
             name: "guest".into(),
             address: None,
+            root: Root::of(&kernel),
             kernel,
-            root: Root::tree(),
             module: None,
             cards: 0..model.cards.len(),
             driver: Driver::None,

@@ -90,7 +90,9 @@ pub(crate) fn name_guests(dir: &Path, config: &Config, all: &[Config]) -> Result
 
 /// Fills `dir`.
 pub(crate) fn make(dir: &Path, config: &Config, cards: &[Card]) -> Result<()> {
-    link_files(&programs(), &dir.join("bin"), |name| !name.contains('.'))?;
+    let cross = config.kernel.cross.as_ref();
+    let programs = cross.map_or_else(programs, |cross| cross.programs.clone());
+    link_files(&programs, &dir.join("bin"), |name| !name.contains('.'))?;
     if config.module.is_some() {
         fs::write(dir.join("bin/reload"), RELOAD)?;
         fs::set_permissions(dir.join("bin/reload"), fs::Permissions::from_mode(0o755))?;

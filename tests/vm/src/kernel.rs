@@ -2,6 +2,7 @@
 
 //! A guest's kernel: its image, its modules, its initramfs, and the driver built against it.
 
+use crate::arch::{Arch, Cross};
 use crate::host::{build_dir, lock, output, top};
 use crate::package;
 use anyhow::{bail, ensure, Context, Result};
@@ -25,13 +26,15 @@ const STAGED_MODULES: &str = "ib_core ib_uverbs ib_umad ib_cm rdma_cm rdma_ucm i
 
 /// The options without which a kernel cannot be a guest.
 const NEEDED_OPTIONS: &str = "BLK_DEV_INITRD BINFMT_SCRIPT DEVTMPFS PROC_FS SYSFS MODULES \
-    SERIAL_8250_CONSOLE VIRTIO_PCI VIRTIO_CONSOLE NET_9P_VIRTIO 9P_FS INFINIBAND_USER_ACCESS";
+    VIRTIO_PCI VIRTIO_CONSOLE NET_9P_VIRTIO 9P_FS INFINIBAND_USER_ACCESS";
 
 /// Which kernel to boot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KernelChoice {
     /// Debian's.
     Stock,
+    /// Debian's for arm64.
+    Cross(Arch),
     /// The project's, with sanitizers and KUnit.
     Debug,
     /// One that the user built in this folder.
@@ -60,6 +63,9 @@ pub struct Module(pub PathBuf);
 pub struct Kernel {
     /// Its build folder, unless it was prepared only to boot.
     pub build: PathBuf,
+    pub(crate) arch: Arch,
+    /// `None` for x86-64.
+    pub(crate) cross: Option<Cross>,
     /// Whether it has KASAN.
     pub(crate) sanitized: bool,
     pub(crate) release: String,
@@ -77,7 +83,7 @@ fn read(path: &Path) -> Result<String> {
 }
 
 /// Runs one of the project's scripts, which reports for itself and prints a path.
-fn script(name: &str, arguments: &[&std::ffi::OsStr]) -> Result<PathBuf> {
+pub(crate) fn script(name: &str, arguments: &[&std::ffi::OsStr]) -> Result<PathBuf> {
     let mut command = Command::new(top().join("scripts").join(name));
     let path = output(command.args(arguments).stderr(Stdio::inherit()))?;
     Ok(path.trim_end_matches('\n').into())
@@ -101,10 +107,13 @@ fn list_modules(list: &Path) -> Result<BTreeMap<String, PathBuf>> {
     Ok(read(list)?.lines().filter_map(entry).collect())
 }
 
-fn check_options(build: &Path) -> Result<()> {
+/// Returns the kernel's architecture.
+fn check_options(build: &Path) -> Result<Arch> {
     let config = read(&build.join(".config"))?;
+    let arch = Arch::of_config(&config);
     let missing: Vec<_> = NEEDED_OPTIONS
         .split_whitespace()
+        .chain([arch.console_option()])
         .map(|option| format!("CONFIG_{option}"))
         .filter(|option| !config.contains(&format!("\n{option}=")))
         .collect();
@@ -114,7 +123,7 @@ fn check_options(build: &Path) -> Result<()> {
         build.display(),
         missing.join(", ")
     );
-    Ok(())
+    Ok(arch)
 }
 
 impl Kernel {
@@ -122,30 +131,31 @@ impl Kernel {
     pub fn prepare(choice: &KernelChoice) -> Result<Self> {
         let build = match choice {
             KernelChoice::Stock => script("kernel", &["stock".as_ref()])?,
+            KernelChoice::Cross(arch) => script("kernel", &[arch.name().as_ref()])?,
             KernelChoice::Debug => script("kernel", &["debug".as_ref()])?,
             KernelChoice::Dir(dir) => dir.clone(),
         };
-        check_options(&build)?;
+        let arch = check_options(&build)?;
+        if let KernelChoice::Cross(_) = choice {
+            return Ok(Self {
+                build,
+                ..Self::prepare_to_boot(choice)?
+            });
+        }
         let release = read(&build.join("include/config/kernel.release"));
         // A stock kernel from KERNEL_SRC has an image of its own.
         if *choice == KernelChoice::Stock && !build.join("vmlinux").exists() {
-            let installed = Self::installed(Path::new("/lib/modules").join(release?.trim()))?;
+            let installed = Self::installed(arch, Path::new("/lib/modules").join(release?.trim()))?;
             return Ok(Self { build, ..installed });
         }
-        let (image, list) = (
-            build.join("arch/x86/boot/bzImage"),
-            build.join("modules.order"),
-        );
+        let (image, list) = (build.join(arch.image()), build.join("modules.order"));
         if !image.exists() || !list.exists() {
-            bail!(
-                "{} is not built; run 'make bzImage modules' there",
-                build.display()
-            );
+            bail!("{} is not built; run 'make' there", build.display());
         }
         let sanitized = read(&build.join(".config"))?.contains("\nCONFIG_KASAN=y");
         Ok(Self {
             sanitized,
-            ..Self::staged(release?.trim(), image, &list)?
+            ..Self::staged(arch, release?.trim(), image, &list)?
         })
     }
 
@@ -153,16 +163,22 @@ impl Kernel {
     pub fn prepare_to_boot(choice: &KernelChoice) -> Result<Self> {
         let from_source = std::env::var_os("KERNEL_SRC").is_some_and(|path| !path.is_empty());
         match (choice, package::folder()) {
-            (KernelChoice::Stock, Some(folder)) => Self::installed(package::kernel(folder)?),
-            (KernelChoice::Stock, None) if !from_source => {
-                Self::installed(script("kernel", &["installed".as_ref()])?)
+            (KernelChoice::Stock, Some(folder)) => {
+                Self::installed(Arch::Amd64, package::kernel(folder)?)
             }
+            (KernelChoice::Stock, None) if !from_source => {
+                Self::installed(Arch::Amd64, script("kernel", &["installed".as_ref()])?)
+            }
+            (&KernelChoice::Cross(arch), _) => Self::installed(
+                arch,
+                script("cross", &["kernel".as_ref(), arch.name().as_ref()])?,
+            ),
             _ => Self::prepare(choice),
         }
     }
 
     /// The Debian kernel whose image and modules are in `folder`, which is named after its release.
-    fn installed(folder: PathBuf) -> Result<Self> {
+    fn installed(arch: Arch, folder: PathBuf) -> Result<Self> {
         let release = folder.file_name().context("a kernel has a release")?;
         let unsigned = folder.join("vmlinuz.unsigned");
         let image = match unsigned.exists() {
@@ -170,6 +186,7 @@ impl Kernel {
             false => folder.join("vmlinuz"),
         };
         Self::staged(
+            arch,
             &release.to_string_lossy(),
             image,
             &folder.join("modules.dep"),
@@ -177,7 +194,7 @@ impl Kernel {
     }
 
     /// The kernel whose modules are in `list`, with its stage made.
-    fn staged(release: &str, image: PathBuf, list: &Path) -> Result<Self> {
+    fn staged(arch: Arch, release: &str, image: PathBuf, list: &Path) -> Result<Self> {
         let folder = list.parent().context("a list has a folder")?;
         let modules = list_modules(list)?;
 
@@ -191,6 +208,8 @@ impl Kernel {
         }
         let stage = build_dir()?.join(format!("guests/{:016x}", key.finish()));
         let kernel = Self {
+            arch,
+            cross: Cross::prepare(arch)?,
             sanitized: false,
             build: folder.into(),
             release: release.into(),
@@ -269,6 +288,10 @@ impl Kernel {
             root.join(format!("modules/{index:02}-{name}.ko"))
         })?;
         let programs = package::folder().unwrap_or("/usr/bin".as_ref());
+        let programs = self
+            .cross
+            .as_ref()
+            .map_or(programs.into(), |cross| cross.root.join("usr/bin"));
         fs::copy(programs.join("busybox"), root.join("busybox"))?;
         fs::write(root.join("init"), INIT)?;
         fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;

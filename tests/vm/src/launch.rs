@@ -99,17 +99,16 @@ fn terminal_shell() -> Result<Vec<OsString>> {
         .into())
 }
 
-fn build(options: &Options) -> Result<(Arc<Kernel>, Option<Module>)> {
-    if options.driver == Driver::C || package::is_installed() {
-        return Ok((Arc::new(Kernel::prepare_to_boot(&options.kernel)?), None));
+fn build(options: &Options, kernel: &Kernel) -> Result<Option<Module>> {
+    if !options.needs_module() {
+        return Ok(None);
     }
-    let kernel = Arc::new(Kernel::prepare(&options.kernel)?);
     // scripts/vm builds for a user's kernel beforehand, where the user's compilers are.
     let module = match (std::env::var_os("RHCA_MODULE"), &options.kernel) {
         (Some(built), KernelChoice::Dir(_)) => Module(built.into()),
         _ => kernel.build_module(&[])?,
     };
-    Ok((kernel, Some(module)))
+    Ok(Some(module))
 }
 
 /// Fails if `all` ask an installed `hcalab` for what it, or the machine, does not have.
@@ -182,8 +181,9 @@ fn prepare(all: &[Options]) -> Result<(Arc<Model>, Vec<Config>)> {
             .iter()
             .try_for_each(|spec| model.fault(first_card, spec))?;
         let (workdir, folder) = working_folders(options)?;
-        let root = Root::with_packages(&options.package)?;
-        let (kernel, module) = build(options)?;
+        let kernel = Arc::new(options.prepare_kernel()?);
+        let root = Root::for_kernel(&kernel, &options.package)?;
+        let module = build(options, &kernel)?;
         let mut config = Config {
             address: options
                 .ip

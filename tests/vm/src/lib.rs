@@ -6,6 +6,7 @@
 //! the tool tree, where `scripts/env` puts it, or from the package `hcalab`.
 
 mod agent;
+mod arch;
 mod config;
 mod console;
 mod files;
@@ -25,6 +26,7 @@ mod relay;
 mod root;
 
 pub use agent::Job;
+pub use arch::Arch;
 pub use config::{Config, Driver};
 pub use guest::{Guest, Output};
 pub use host::{output, top, RunDir};

@@ -77,7 +77,9 @@ pub(crate) fn symbolise(
         let part = |index| found.get(index).map(|part| part.as_str());
         let offset = u64::from_str_radix(&found[2], 16).unwrap_or(0);
         // A return address lies after its call.
-        let offset = offset.saturating_sub(u64::from(!text.contains("RIP: ")));
+        let offset = offset.saturating_sub(u64::from(
+            !text.contains("RIP: ") && !text.contains(" pc : "),
+        ));
         let frame = Frame {
             line,
             symbol: part(1).unwrap_or_default(),

@@ -2,7 +2,8 @@
 
 //! The options of `scripts/vm`, which `scripts/lab` takes once for each guest.
 
-use crate::{is_installed, Driver, KernelChoice};
+use crate::{is_installed, Arch, Driver, Kernel, KernelChoice};
+use anyhow::{bail, ensure};
 use regex_lite::Regex;
 use std::ffi::OsString;
 use std::io;
@@ -40,6 +41,15 @@ pub struct Options {
     /// The kernel to boot
     #[arg(long, value_name = "stock|debug|DIR", default_value = "stock", hide = is_installed())]
     pub(crate) kernel: KernelChoice,
+    /// The architecture; arm64-16k has pages of 16 KiB [default: amd64, or that of --kernel DIR]
+    #[arg(
+        long,
+        value_enum,
+        hide_possible_values = true,
+        value_name = "amd64|arm64|arm64-16k",
+        hide = is_installed()
+    )]
+    arch: Option<Arch>,
     /// A module parameter
     #[arg(long, value_name = "NAME=VALUE", value_parser = parameter)]
     pub(crate) param: Vec<String>,
@@ -107,6 +117,37 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether the guest has the Rust driver.
+    pub(crate) fn needs_module(&self) -> bool {
+        self.driver != Driver::C && !is_installed()
+    }
+
+    /// Builds what is stale of the kernel that these options ask for.
+    pub(crate) fn prepare_kernel(&self) -> anyhow::Result<Kernel> {
+        const NO_IOMMU: &str = "--iommu needs an amd64 guest";
+        let cross = self.arch.filter(|&arch| arch != Arch::Amd64);
+        ensure!(!self.iommu || cross.is_none(), NO_IOMMU);
+        let choice = match (&self.kernel, cross) {
+            (_, Some(_)) if is_installed() => {
+                bail!("the package has only amd64 guests; use scripts/lab in rhca's source")
+            }
+            (KernelChoice::Stock, Some(arch)) => &KernelChoice::Cross(arch),
+            (KernelChoice::Debug, Some(_)) => bail!("the debug kernel is only for amd64"),
+            (choice, _) => choice,
+        };
+        let kernel = match self.needs_module() {
+            true => Kernel::prepare(choice)?,
+            false => Kernel::prepare_to_boot(choice)?,
+        };
+        ensure!(
+            self.arch.is_none_or(|arch| arch == kernel.arch),
+            "that kernel is for {}; leave --arch out",
+            kernel.arch.name()
+        );
+        ensure!(!self.iommu || kernel.cross.is_none(), NO_IOMMU);
+        Ok(kernel)
+    }
+
     /// What these options add to the model's command line.
     pub(crate) fn model_arguments(&self) -> impl Iterator<Item = String> + '_ {
         let fabric = [

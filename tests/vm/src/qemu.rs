@@ -10,9 +10,10 @@ use std::path::Path;
 use std::process::Command;
 
 /// Keeps the boot short, and ends the guest at an oops.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=5 printk.devkmsg=on sysrq_always_enabled \
-    oops=panic panic=-1 mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests \
-    audit=0 lsm=capability i8042.nokbd i8042.noaux";
+const KERNEL_ARGUMENTS: &str = "loglevel=5 printk.devkmsg=on sysrq_always_enabled oops=panic \
+    panic=-1 mitigations=off nokaslr cryptomgr.notests audit=0 lsm=capability";
+const X86_ARGUMENTS: &str = "console=ttyS0 no_timer_check tsc=reliable i8042.nokbd i8042.noaux";
+const ARM64_ARGUMENTS: &str = "console=ttyAMA0";
 
 /// A machine may have `/dev/kvm` although its processor cannot run a guest.
 fn kvm_works() -> bool {
@@ -45,31 +46,46 @@ pub(crate) fn pci_address(index: usize, card: &Card) -> String {
     format!("0000:{:02x}:{:02x}.0", index + 1, u8::from(!card.express))
 }
 
-/// The bare machine on which Linux and iPXE both run. It shares its `memory` with the model, for the
-/// cards' DMA, and ends when it reboots or when its parent does.
-pub(crate) fn machine(memory: &str) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
+/// A bare machine of this `kind`. It shares its `memory` with the model, for the cards' DMA, and
+/// ends when it reboots or when its parent does.
+fn bare_machine(program: &Path, kind: &str, memory: &str) -> Command {
+    let mut qemu = Command::new(program);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     qemu.args(["-display", "none", "-run-with", "exit-with-parent=on"]);
     let backend = format!("memory-backend-memfd,id=ram,size={memory},share=on");
     qemu.args(["-m", memory, "-object", &backend]);
-    qemu.args([
-        "-machine",
-        "q35,memory-backend=ram,sata=off,smbus=off,smm=off",
-    ]);
+    qemu.args(["-machine", &format!("{kind},memory-backend=ram")]);
     qemu
 }
 
-/// The command that boots a guest. `files` is its `/rhca`, and QEMU connects to the sockets
-/// `console`, `agent` and `monitor`, whose paths start with `sockets`.
-pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &str) -> Command {
+/// The x86 machine on which Linux and iPXE both run.
+pub(crate) fn machine(memory: &str) -> Command {
+    let kind = "q35,sata=off,smbus=off,smm=off";
+    bare_machine("qemu-system-x86_64".as_ref(), kind, memory)
+}
+
+/// The guest's machine with its processors, and what its kernel must be told of them.
+fn platform(config: &Config) -> (Command, &'static str) {
+    if let Some(cross) = &config.kernel.cross {
+        let mut qemu = bare_machine(&cross.qemu, "virt,gic-version=3", &config.memory);
+        // It has every page size, and no pointer authentication, which is slow to emulate.
+        qemu.args(["-accel", "tcg", "-cpu", "neoverse-n1"]);
+        return (qemu, ARM64_ARGUMENTS);
+    }
     let mut qemu = machine(&config.memory);
-    let mut arguments = format!("{KERNEL_ARGUMENTS} {}", config.arguments);
     qemu.args(if kvm_works() {
         ["-accel", "kvm", "-cpu", "host"]
     } else {
         ["-accel", "tcg", "-cpu", "max,la57=off"]
     });
+    (qemu, X86_ARGUMENTS)
+}
+
+/// The command that boots a guest. `files` is its `/rhca`, and QEMU connects to the sockets
+/// `console`, `agent` and `monitor`, whose paths start with `sockets`.
+pub(crate) fn command(config: &Config, model: &Model, files: &Path, sockets: &str) -> Command {
+    let (mut qemu, own) = platform(config);
+    let mut arguments = format!("{own} {KERNEL_ARGUMENTS} {}", config.arguments);
     qemu.args(["-smp", &config.cpus.to_string()]);
     // After a bus reset Linux waits for a faster port to report its link, which QEMU's never does.
     qemu.args(["-global", "pcie-root-port.x-speed=5"]);

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A guest's root: the tool tree, or a copy of it with more Debian packages.
+//! A guest's root: the tool tree, or a copy of it with more Debian packages. An arm64 guest has
+//! one of its own.
 
 use crate::host::{env_path, output, top};
+use crate::kernel::{script, Kernel};
 use anyhow::{bail, Context, Result};
 use std::ffi::OsStr;
 use std::fs::File;
@@ -42,6 +44,22 @@ impl Root {
             Some(REJECTED) => bail!("{text}"),
             _ => bail!("the packages could not be added"),
         }
+    }
+
+    /// The usual root of a guest that boots `kernel`.
+    pub(crate) fn of(kernel: &Kernel) -> Self {
+        let cross = kernel.cross.as_ref();
+        cross.map_or_else(Self::tree, |cross| Self(cross.root.clone()))
+    }
+
+    /// The same with `packages` added.
+    pub fn for_kernel(kernel: &Kernel, packages: &[impl AsRef<OsStr>]) -> Result<Self> {
+        if kernel.cross.is_none() {
+            return Self::with_packages(packages);
+        }
+        let mut arguments = vec![OsStr::new("root")];
+        arguments.extend(packages.iter().map(AsRef::as_ref));
+        script("cross", &arguments).map(Self)
     }
 
     pub(crate) fn path(&self) -> &Path {
