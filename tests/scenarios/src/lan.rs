@@ -9,7 +9,7 @@ use anyhow::{ensure, Context, Result};
 use std::collections::BTreeMap;
 
 const ETHERNET_UP: &str = include_str!("../guest/ethernet-up");
-const ECHO_FILE: &str = include_str!("../guest/echo-file");
+pub const ECHO_FILE: &str = include_str!("../guest/echo-file");
 const GID_INDEX: &str = include_str!("../guest/gid-index");
 
 /// One set for all these guests, so that they share a root.

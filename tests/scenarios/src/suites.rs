@@ -2,6 +2,7 @@
 
 //! Every suite.
 
+mod arm64;
 mod bench;
 mod bring_up;
 mod client;
@@ -111,6 +112,7 @@ pub fn all() -> Vec<Suite> {
         host::user_kernel(),
     ]);
     suites.extend([verbs::mixed(), verbs::behind_iommu(), host::demo()]);
+    suites.extend(arm64::FLAVOURS.map(arm64::suite));
     suites.extend(FORMATS.map(rdma_core::suite));
     suites.extend([MLX5, "connectx5", lan::PRO].map(rdma_core::suite));
     suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));

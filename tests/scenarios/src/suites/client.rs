@@ -37,16 +37,17 @@ pub fn load(t: &mut Session<'_>, kernel: &KernelChoice, parameters: &str) -> Res
 
 /// Has `test_requests` check the edge cases of the kernel's verbs on `card`, whose port is Active.
 pub fn edges(t: &mut Session<'_>, card: usize) -> Result<()> {
+    edges_on(t, &KernelChoice::Stock, card)
+}
+
+/// The same in a guest of this `kernel`.
+pub fn edges_on(t: &mut Session<'_>, kernel: &KernelChoice, card: usize) -> Result<()> {
     let device = t.device(card)?;
     let lid = t.busybox(&format!("cat /sys/class/infiniband/{device}/ports/1/lid"))?;
     // The C drivers pass an entry of no bytes on, and a card takes that for 2 GiB.
     let empty_entries = u8::from(t.driver == Driver::Rust);
     let parameters = format!("edges={} empty_entries={empty_entries}", lid.trim());
-    insert(
-        t,
-        &build(&KernelChoice::Stock, "test_requests")?,
-        &parameters,
-    )?;
+    insert(t, &build(kernel, "test_requests")?, &parameters)?;
     t.busybox("rmmod test_requests").map(drop)
 }
 

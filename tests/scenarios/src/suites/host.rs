@@ -10,7 +10,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use vm::{Kernel, KernelChoice, Output};
+use vm::{Arch, Kernel, KernelChoice, Output};
 
 /// A command at the top of the tree, which does not inherit this run's make variables.
 pub fn command(argv: &[&str]) -> Command {
@@ -101,7 +101,7 @@ fn mistakes() -> Result<()> {
         "base = \"sinai\"\r\n[query_dev_lim]\r\nlog_max_qsp = 20\r\n",
     )?;
     let profile = profile.to_str().context("the path is not UTF-8")?;
-    let mistakes: [(&[&str], u8, &str); 16] = [
+    let mistakes: [(&[&str], u8, &str); 19] = [
         (&["--card", "conectx3"], 125, "conectx3.*tavor.*connectx3"),
         (&["--card", profile], 125, "log_max_qsp.*log_max_qps"),
         (&["--fault", "drop-msi"], 125, "drop-msi.*drop-intx"),
@@ -110,6 +110,17 @@ fn mistakes() -> Result<()> {
         (&["--drvier", "c"], 2, "--drvier.*--card.*--driver"),
         (&["--driver", "go"], 2, "'go'.*c, rust, none"),
         (&["--kernel", "stok"], 2, "stok.*stock, debug"),
+        (&["--arch", "arm"], 2, "'arm'.*amd64, arm64, arm64-16k"),
+        (
+            &["--arch", "arm64", "--iommu"],
+            125,
+            "--iommu needs an amd64",
+        ),
+        (
+            &["--arch", "arm64", "--kernel", "debug"],
+            125,
+            "only for amd64",
+        ),
         (&["--memory", "lots"], 2, "lots.*4G"),
         (&["--cpus", "0"], 2, "'0'.*1..=255"),
         (
@@ -271,5 +282,21 @@ pub fn user_kernel() -> Suite {
             has(&ends_with(0, &mut vm)?.stdout, &[r"^hca_id:\s+mthca0"])
         })
         .tier(Tier::OneIn(6));
+    // It writes the same file, so it must not run beside that.
     suite
+        .host("cross-build", |_| cross_build())
+        .tier(Tier::Soak);
+    suite
+}
+
+fn cross_build() -> Result<()> {
+    let dir = Kernel::prepare(&KernelChoice::Cross(Arch::Arm64))?.build;
+    let make = |arch| command(&["make", &format!("KDIR={}", dir.display()), arch]);
+    has(
+        &ends_with(2, &mut make("ARCH=x86"))?.stderr,
+        &["is for arm64, not for ARCH=x86"],
+    )?;
+    ends_with(0, &mut make("ARCH=arm64"))?;
+    let header = ends_with(0, &mut command(&["llvm-readelf", "-h", "ib_rhca.ko"]))?;
+    has(&header.stdout, &[r"Machine:\s+AArch64"])
 }
