@@ -111,6 +111,11 @@ fn no_memory(t: &mut Session<'_>) -> Result<()> {
         }
         println!("     {kind}: {FAILURES} failures dropped {dropped} frames");
         ensure!(dropped <= FAILURES, "that is too many");
+        // A failure in the slab may strike the stack instead, but only the driver takes pages.
+        ensure!(
+            dropped > 0 || kind == "failslab",
+            "the driver met no failure"
+        );
         lan::ping(t, FAR, 1472)?;
     }
     Ok(())
