@@ -5,8 +5,12 @@
 //! It does all its work while it is loaded, on the only device, and fails to load if a request
 //! fails. It waits for each completion, so the card fetches the same WQEs in every run.
 
+#[path = "test_requests/costs.rs"]
+mod costs;
 #[path = "test_requests/edges.rs"]
 mod edges;
+#[path = "../../count/src/marker.rs"]
+mod marker;
 #[path = "test_requests/objects.rs"]
 mod objects;
 
@@ -41,6 +45,10 @@ module! {
         edges: u16 {
             default: 0,
             description: "Check the edge cases instead, on the device that has this LID",
+        },
+        costs: u16 {
+            default: 0,
+            description: "Run the operations that are counted instead, on the device that has this LID",
         },
         empty_entries: bool {
             default: false,
@@ -104,7 +112,10 @@ unsafe extern "C" fn add(device: *mut c::ib_device) -> c_int {
     let outcome = from_result(|| {
         // SAFETY: The device is alive during this call, and the domain does not outlast that.
         let domain = unsafe { Domain::new(device) }?;
+        let costs = module_parameters::costs.value();
         match module_parameters::edges.value() {
+            0 if costs != 0 && costs == domain.lid()? => costs::run(&domain),
+            0 if costs != 0 => return Ok(NO_DEVICE),
             0 if module_parameters::special.value() => special(&domain),
             0 => ordinary(&domain),
             lid if lid == domain.lid()? => edges::check(&domain),

@@ -4,6 +4,7 @@
 
 mod check;
 mod comparison;
+mod counting;
 mod differences;
 mod junit;
 mod lan;

@@ -80,6 +80,9 @@ impl Builds {
             std::fs::write(&path, hcasim_topology(0, machine.topology)?)?;
             arguments.push(format!("--topology={}", path.display()));
         }
+        let plugin = machine
+            .counts_instructions
+            .then(|| crate::counting::plugin(dir.path()));
         let model = Arc::new(Model::start(dir, &arguments)?);
         let own = machine.cards.len();
         let mut configs = vec![Config {
@@ -98,6 +101,7 @@ impl Builds {
             cpus: machine.cpus,
             arguments: machine.arguments.into(),
             iommu: machine.iommu,
+            plugin,
             timeout: Some(BOOT_TIME),
             ..Config::new(self.kernels[&machine.kernel].clone(), &model)
         }];

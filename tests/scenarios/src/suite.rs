@@ -140,6 +140,8 @@ pub struct Machine {
     /// More for the kernel's command line.
     pub arguments: &'static str,
     pub iommu: bool,
+    /// QEMU runs with the plugin of [`crate::counting`].
+    pub counts_instructions: bool,
 }
 
 impl Machine {
@@ -161,6 +163,7 @@ impl Machine {
             cpus_with_peer: 1,
             arguments: "",
             iommu: false,
+            counts_instructions: false,
         }
     }
 }

@@ -118,6 +118,7 @@ pub fn all() -> Vec<Suite> {
     suites.extend(["sinai", "connectx3", MLX5].map(bench::suite));
     suites.push(bench::ethernet());
     suites.extend(bench::topology::suites());
+    suites.extend(bench::instructions::suites());
     suites.extend(["connectx2", "connectx3"].map(verbs::kdump_limits));
     suites.extend(CARDS.map(verbs::limits));
     suites

@@ -60,6 +60,8 @@ pub struct Config {
     pub variables: Vec<(OsString, OsString)>,
     /// Whether QEMU listens for gdb.
     pub gdb: bool,
+    /// The value of QEMU's `-plugin`. Such a guest is emulated even where KVM works.
+    pub plugin: Option<String>,
     /// Whether its `/dev/hvc0` is this process's terminal.
     pub terminal: bool,
     /// The time from boot until waits fail.
@@ -87,6 +89,7 @@ impl Config {
             folder: None,
             variables: Vec::new(),
             gdb: false,
+            plugin: None,
             terminal: false,
             timeout: None,
         }

@@ -73,7 +73,8 @@ fn platform(config: &Config) -> (Command, &'static str) {
         return (qemu, ARM64_ARGUMENTS);
     }
     let mut qemu = machine(&config.memory);
-    qemu.args(if kvm_works() {
+    qemu.args(config.plugin.iter().flat_map(|plugin| ["-plugin", plugin]));
+    qemu.args(if config.plugin.is_none() && kvm_works() {
         ["-accel", "kvm", "-cpu", "host"]
     } else {
         ["-accel", "tcg", "-cpu", "max,la57=off"]

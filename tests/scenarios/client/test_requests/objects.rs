@@ -36,7 +36,7 @@ const PAUSE: Delta = Delta::from_micros(200);
 const PATIENCE: Delta = Delta::from_secs(30);
 
 /// Runs `cause`, and waits for the call that it must bring.
-fn until_called(cause: impl FnOnce() -> Result) -> Result {
+pub(crate) fn until_called(cause: impl FnOnce() -> Result) -> Result {
     let before = CALLS.load(Relaxed);
     cause()?;
     let calls = || Ok(CALLS.load(Relaxed));
@@ -102,6 +102,11 @@ impl Domain {
 
     pub(crate) fn pd(&self) -> Pd<'_> {
         Pd(self.pd, PhantomData)
+    }
+
+    pub(crate) fn vectors(&self) -> u32 {
+        // SAFETY: By the invariants.
+        unsafe { (*self.device).num_comp_vectors }.unsigned_abs()
     }
 
     pub(crate) fn is_mlx5(&self) -> bool {
@@ -296,15 +301,22 @@ impl Request {
 pub(crate) struct Cq<'a>(*mut c::ib_cq, &'a Domain);
 
 extern "C" fn notified(_: *mut c::ib_cq, _: *mut c_void) {
-    CALLS.add(1, Relaxed);
+    crate::marker::mark::<{ crate::marker::REACHED }>();
+    // One CQ at a time is armed. An atomic operation here would be counted as the driver's.
+    CALLS.store(CALLS.load(Relaxed).wrapping_add(1), Relaxed);
 }
 
 impl<'a> Cq<'a> {
     pub(crate) fn new(domain: &'a Domain) -> Result<Self> {
+        Self::on_vector(domain, 0)
+    }
+
+    pub(crate) fn on_vector(domain: &'a Domain, comp_vector: u32) -> Result<Self> {
         // SAFETY: The device is alive, and zeros are valid attributes.
         from_err_ptr(unsafe {
             let attr = c::ib_cq_init_attr {
                 cqe: 2 * DEPTH - 1,
+                comp_vector,
                 ..zeroed()
             };
             let name = c"test".as_char_ptr();
@@ -320,6 +332,25 @@ impl<'a> Cq<'a> {
         // SAFETY: The CQ is alive, and there is room for one completion.
         let count = unsafe { poll(self.0, 1, &mut wc) };
         to_result(count).map(|()| (count > 0).then_some(wc))
+    }
+
+    /// Polls with room for 16 completions, and fails unless exactly `count` succeed.
+    pub(crate) fn take(&self, count: usize) -> Result {
+        let poll = self.1.ops().poll_cq.ok_or(EINVAL)?;
+        // SAFETY: They hold only numbers and pointers.
+        let mut room: [c::ib_wc; 16] = unsafe { zeroed() };
+        // SAFETY: The CQ is alive, and there is room for so many completions.
+        let found = unsafe { poll(self.0, room.len() as c_int, room.as_mut_ptr()) };
+        let succeeded = room.iter().all(|wc| wc.status == c::IB_WC_SUCCESS);
+        (found == count as c_int && succeeded)
+            .then_some(())
+            .ok_or(EIO)
+    }
+
+    pub(crate) fn arm(&self, what: c::ib_cq_notify_flags) -> Result {
+        let arm = self.1.ops().req_notify_cq.ok_or(EINVAL)?;
+        // SAFETY: The CQ is alive.
+        to_result(unsafe { arm(self.0, what) })
     }
 
     pub(crate) fn wait(&self) -> Result<c::ib_wc> {
@@ -363,9 +394,7 @@ impl<'a> Cq<'a> {
         what: c::ib_cq_notify_flags,
         cause: impl FnOnce() -> Result,
     ) -> Result {
-        let arm = self.1.ops().req_notify_cq.ok_or(EINVAL)?;
-        // SAFETY: The CQ is alive.
-        to_result(unsafe { arm(self.0, what) })?;
+        self.arm(what)?;
         until_called(cause)
     }
 }

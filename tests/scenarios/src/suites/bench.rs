@@ -5,6 +5,7 @@
 //! A count that misses its bound fails its scenario. A time never does.
 
 mod ethernet;
+pub mod instructions;
 mod objects;
 pub mod topology;
 mod transfers;

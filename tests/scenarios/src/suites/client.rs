@@ -35,6 +35,12 @@ pub fn load(t: &mut Session<'_>, kernel: &KernelChoice, parameters: &str) -> Res
     insert(t, &build(kernel, "test_client")?, parameters)
 }
 
+/// What `test_requests` knows `card` by.
+pub fn lid(t: &mut Session<'_>, card: usize) -> Result<String> {
+    let lid = t.busybox(&format!("cat {}/infiniband/*/ports/1/lid", t.pci(card)))?;
+    Ok(lid.trim().into())
+}
+
 /// Has `test_requests` check the edge cases of the kernel's verbs on `card`, whose port is Active.
 pub fn edges(t: &mut Session<'_>, card: usize) -> Result<()> {
     edges_on(t, &KernelChoice::Stock, card)
@@ -42,12 +48,12 @@ pub fn edges(t: &mut Session<'_>, card: usize) -> Result<()> {
 
 /// The same in a guest of this `kernel`.
 pub fn edges_on(t: &mut Session<'_>, kernel: &KernelChoice, card: usize) -> Result<()> {
-    let device = t.device(card)?;
-    let lid = t.busybox(&format!("cat /sys/class/infiniband/{device}/ports/1/lid"))?;
+    let lid = lid(t, card)?;
     // The C drivers pass an entry of no bytes on, and a card takes that for 2 GiB.
     let empty_entries = u8::from(t.driver == Driver::Rust);
-    let parameters = format!("edges={} empty_entries={empty_entries}", lid.trim());
+    let parameters = format!("edges={lid} empty_entries={empty_entries}");
     insert(t, &build(kernel, "test_requests")?, &parameters)?;
+
     t.busybox("rmmod test_requests").map(drop)
 }
 
