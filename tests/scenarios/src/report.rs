@@ -24,6 +24,8 @@ pub struct Row {
     pub ratio: f64,
     /// Their lower and upper quartile.
     pub spread: [f64; 2],
+    /// The median ratio of the C driver to itself, in the same turns.
+    pub control: Option<f64>,
     pub bound: f64,
     pub holds: bool,
     /// For the C driver and for the Rust driver.
@@ -61,10 +63,28 @@ impl Row {
             value,
             ratio,
             spread: [low, high],
+            control: None,
             bound,
-            // Parity cannot be shown more finely than the spread.
-            holds: if bound == 1.0 { low } else { ratio } <= bound,
+            holds: ratio <= bound,
             counts: Default::default(),
+        }
+    }
+
+    /// Compares the second of each of `turns` with the first, where parity is the aim. The third is the
+    /// first's work done again, and shows how finely a ratio can be measured.
+    pub fn with_control(
+        card: &'static str,
+        work: impl Into<String>,
+        unit: &'static str,
+        turns: &[[f64; 3]],
+    ) -> Self {
+        let pairs = Vec::from_iter(turns.iter().map(|turn| [turn[0], turn[1]]));
+        let row = Self::new(card, work, unit, &pairs, 1.0);
+        let [_, control, _] = quartiles(turns.iter().map(|turn| turn[2] / turn[0]));
+        Self {
+            control: Some(control),
+            holds: row.ratio - 1.0 <= (control - 1.0).abs(),
+            ..row
         }
     }
 
@@ -83,15 +103,18 @@ impl Row {
 
 fn table(rows: &[Row]) -> Result<String> {
     let mut text = format!(
-        "{:9} {:40} {:>10} {:>10} {:8} ratio  spread     bound\n",
+        "{:12} {:40} {:>10} {:>10} {:8} ratio  spread     bound\n",
         "card", "work", "base", "value", "unit"
     );
     for row in rows {
         let (Row { card, work, .. }, [low, high]) = (row, row.spread);
-        let verdict = if row.holds { "" } else { " MISSED" };
+        let control = row
+            .control
+            .map(|control| format!(" (C over C {control:.2})"));
+        let verdict = control.unwrap_or_default() + if row.holds { "" } else { " MISSED" };
         writeln!(
             text,
-            "{card:9} {work:40} {:10.2} {:10.2} {:8} {:5.2}  {low:4.2}-{high:4.2}  {:4.2}{verdict}",
+            "{card:12} {work:40} {:10.2} {:10.2} {:8} {:5.2}  {low:4.2}-{high:4.2}  {:4.2}{verdict}",
             row.base, row.value, row.unit, row.ratio, row.bound
         )?;
         let [c, rust] = &row.counts;
@@ -101,7 +124,7 @@ fn table(rows: &[Row]) -> Result<String> {
                 .map(|(name, count)| format!("{name} {count}/{}", rust[name]));
             writeln!(
                 text,
-                "{:11} C/Rust: {}",
+                "{:14} C/Rust: {}",
                 "",
                 Vec::from_iter(counts).join(", ")
             )?;
@@ -153,15 +176,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_bound_of_one_is_met_by_the_spread() {
-        let row = |scale: f64, bound| {
-            let pairs = [0.9, 0.95, 1.1, 1.2, 3.0].map(|ratio| [2.0, 2.0 * ratio * scale]);
-            Row::new("sinai", "work", "s", &pairs, bound)
+    fn a_median_may_miss_parity_by_as_much_as_its_control() {
+        let row = |control: f64| {
+            let turns =
+                [0.9, 0.95, 1.125, 1.25, 3.0].map(|ratio| [2.0, 2.0 * ratio, 2.0 * control]);
+            Row::with_control("sinai", "work", "s", &turns)
         };
-        let parity = row(1.0, 1.0);
-        assert_eq!((parity.ratio, parity.spread), (1.1, [0.95, 1.2]));
-        assert!(parity.holds);
-        assert!(!row(1.1, 1.0).holds);
-        assert!(!row(0.5, 0.5).holds);
+        assert_eq!((row(1.0).ratio, row(1.0).spread), (1.125, [0.95, 1.25]));
+        assert_eq!(
+            [0.75, 0.9375, 1.0625, 1.25].map(|control| row(control).holds),
+            [true, false, false, true]
+        );
     }
 }

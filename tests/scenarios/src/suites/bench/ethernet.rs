@@ -5,7 +5,7 @@
 
 use super::{transfers::TURNS, Bench, FIRST};
 use crate::lan::{self, IPV4};
-use crate::report::{Counts, Row};
+use crate::report::Counts;
 use anyhow::{ensure, Result};
 
 impl Bench<'_, '_> {
@@ -23,28 +23,16 @@ impl Bench<'_, '_> {
         (0..2).try_for_each(|side| lan::ping(self.t, &far(side), 56))
     }
 
-    /// Runs each driver's script in turns. Gives what they print, and reports the doorbells and the
-    /// interrupts for each packet that a card sent. How many packets share one depends on timing.
-    fn per_packet(
-        &mut self,
-        work: &str,
-        turns: usize,
-        scripts: &[String; 2],
-    ) -> Result<(Vec<[f64; 2]>, [Counts; 2])> {
-        let mut each: [Vec<Counts>; 2] = Default::default();
-        let (printed, counts) = self.alternate(turns, |bench, side| {
-            let (text, counts) = bench.counted(|bench| bench.t.sh(&scripts[side]))?;
-            each[side].push(counts[side].clone());
-            Ok(text.trim().parse()?)
-        })?;
-        for name in ["doorbells", "interrupts"] {
-            let pairs = each[0].iter().zip(&each[1]);
-            let pairs = pairs.map(|(c, rust)| [c, rust].map(|turn| turn[name] / turn["packets"]));
+    /// Reports the doorbells and the interrupts for each packet that a card sent, and gives the drivers'
+    /// counts. How many packets share one depends on timing.
+    fn per_packet(&self, work: &str, turns: &[[(f64, Counts); 3]]) -> [Counts; 2] {
+        let [_, counts] = ["doorbells", "interrupts"].map(|name| {
             let work = format!("{work} packet: {name}");
-            let row = Row::new(self.card, work, "each", &Vec::from_iter(pairs), 1.0);
-            row.with_counts(counts.clone()).record();
-        }
-        Ok((printed, counts))
+            self.report((&work, "each"), turns, |(_, counts)| {
+                counts[name] / counts["packets"]
+            })
+        });
+        counts
     }
 }
 
@@ -58,7 +46,8 @@ fn far(side: usize) -> String {
 pub fn pings(bench: &mut Bench<'_, '_>) -> Result<()> {
     bench.connect_ethernet()?;
     let scripts = [0, 1].map(|side| format!("ping -q -c 200 -i 0.005 {} >&2; echo 0", far(side)));
-    let (_, counts) = bench.per_packet("ping", 9, &scripts)?;
+    let turns = bench.controlled(9, &scripts)?;
+    let counts = bench.per_packet("ping", &turns);
     let [c, rust] = counts.map(|counts| {
         [
             counts["doorbells"],
@@ -89,9 +78,9 @@ pub fn iperf(bench: &mut Bench<'_, '_>) -> Result<()> {
     for port in [5201, 5202] {
         bench.t.until(&lan::tcp_listener(port))?;
     }
-    let (pairs, counts) = bench.per_packet("iperf3", TURNS, &scripts)?;
-    let row = Row::new(bench.card, "transfer: iperf3", "ms", &pairs, 1.0);
-    row.with_counts(counts).record();
+    let turns = bench.controlled(TURNS, &scripts)?;
+    bench.per_packet("iperf3", &turns);
+    bench.report(("transfer: iperf3", "ms"), &turns, |(time, _)| *time);
     Ok(())
 }
 

@@ -31,13 +31,45 @@ impl Bench<'_, '_> {
         })
     }
 
+    /// Runs the C driver's script, the Rust driver's, and the C driver's again as a control, in turns. Each
+    /// run gives the number that it prints, and its driver's counts.
+    pub fn controlled(
+        &mut self,
+        turns: usize,
+        scripts: &[String; 2],
+    ) -> Result<Vec<[(f64, Counts); 3]>> {
+        let mut all = vec![<[(f64, Counts); 3]>::default(); turns];
+        for (turn, runs) in all.iter_mut().enumerate() {
+            for run in (turn..turn + 3).map(|nth| nth % 3) {
+                let (text, counts) = self.counted(|bench| bench.t.sh(&scripts[run % 2]))?;
+                runs[run] = (text.trim().parse()?, counts[run % 2].clone());
+            }
+        }
+        Ok(all)
+    }
+
+    /// Reports what `figure` makes of each of the `turns` of [`Self::controlled`]. Gives both drivers' counts.
+    pub fn report(
+        &self,
+        (work, unit): (&str, &'static str),
+        turns: &[[(f64, Counts); 3]],
+        figure: impl Fn(&(f64, Counts)) -> f64,
+    ) -> [Counts; 2] {
+        let figures = Vec::from_iter(turns.iter().map(|runs| runs.each_ref().map(&figure)));
+        let mut counts = <[Counts; 2]>::default();
+        for (sum, (_, run)) in turns.iter().flat_map(|runs| (0..2).zip(runs)) {
+            run.iter()
+                .for_each(|(name, count)| *counts[sum].entry(name).or_default() += count);
+        }
+        let row = Row::with_control(self.card, work, unit, &figures);
+        row.with_counts(counts.clone()).record();
+        counts
+    }
+
     /// Reports the time of each driver's script, which prints it in seconds.
     fn transfer(&mut self, work: &str, scripts: [String; 2]) -> Result<()> {
-        let (pairs, counts) = self.alternate(TURNS, |bench, side| {
-            Ok(bench.t.sh(&scripts[side])?.trim().parse::<f64>()? * 1e3)
-        })?;
-        let row = Row::new(self.card, work, "ms", &pairs, 1.0);
-        row.with_counts(counts).record();
+        let turns = self.controlled(TURNS, &scripts)?;
+        self.report((work, "ms"), &turns, |(seconds, _)| seconds * 1e3);
         Ok(())
     }
 
