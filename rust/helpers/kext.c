@@ -6,6 +6,8 @@
 
 #include <linux/crash_dump.h>
 #include <linux/debugfs.h>
+#include <linux/interrupt.h>
+#include <linux/io.h>
 #include <linux/kallsyms.h>
 #include <linux/mm.h>
 #include <linux/netdevice.h>
@@ -57,6 +59,37 @@ void rust_helper_queue_long_work(struct workqueue_struct *own, struct delayed_wo
 void rust_helper_sema_init(struct semaphore *semaphore, int count)
 {
 	sema_init(semaphore, count);
+}
+
+notrace unsigned long rust_helper_lock_saving_flags(spinlock_t *lock)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(lock, flags);
+	return flags;
+}
+
+notrace void rust_helper_unlock_restoring_flags(spinlock_t *lock, unsigned long flags)
+{
+	spin_unlock_irqrestore(lock, flags);
+}
+
+/* An RCU grace period waits for the test and the write together. */
+notrace bool rust_helper_writeq_unless(u64 value, void __iomem *address, const bool *is_barred)
+{
+	bool writes;
+
+	preempt_disable();
+	writes = !READ_ONCE(*is_barred);
+	if (likely(writes))
+		writeq(value, address);
+	preempt_enable();
+	return writes;
+}
+
+void rust_helper_wait_for_irq_handler(unsigned int irq)
+{
+	synchronize_irq(irq);
 }
 
 int rust_helper_add_pm_notifier(struct notifier_block *block)

@@ -28,8 +28,11 @@ enum {
 
 /* What a driver needs to know of a frame to send. See tx.rs. */
 struct rust_net_frame {
+	const u8 *head;
+	u32 head_len;
 	u32 len;
 	u32 header_len;
+	u32 wire_bytes;
 	u16 mss;
 	u16 segments;
 	u16 vlan_tag;
@@ -42,6 +45,14 @@ struct rust_net_frame {
 struct rust_net_piece {
 	dma_addr_t address;
 	u32 len;
+};
+
+/* A piece of a pool's page, which can take @len bytes. See rx.rs. */
+struct rust_net_buffer {
+	struct page *page;
+	u32 offset;
+	u32 len;
+	u32 truesize;
 };
 
 /* What a card has said of a received frame. See rx.rs. */
@@ -104,40 +115,58 @@ bool rust_helper_skb_describe(const struct sk_buff *skb, struct rust_net_frame *
 {
 	const struct skb_shared_info *shared = skb_shinfo(skb);
 
-	*frame = (struct rust_net_frame) {
-		.len = skb->len,
-		.header_len = shared->gso_size ? skb_tcp_all_headers(skb) : 0,
-		.mss = shared->gso_size,
-		.segments = shared->gso_size ? shared->gso_segs : 1,
-		.vlan_tag = skb_vlan_tag_get(skb),
-		.fragments = shared->nr_frags,
-		.has_vlan_tag = skb_vlan_tag_present(skb),
-		.needs_checksum = skb->ip_summed == CHECKSUM_PARTIAL,
-		.wants_timestamp = shared->tx_flags & SKBTX_HW_TSTAMP,
-	};
-	return frame->header_len <= skb_headlen(skb);
+	frame->head = skb->data;
+	frame->head_len = skb_headlen(skb);
+	frame->len = skb->len;
+	frame->fragments = shared->nr_frags;
+	frame->vlan_tag = skb_vlan_tag_get(skb);
+	frame->has_vlan_tag = skb_vlan_tag_present(skb);
+	frame->needs_checksum = skb->ip_summed == CHECKSUM_PARTIAL;
+	frame->wants_timestamp = shared->tx_flags & SKBTX_HW_TSTAMP;
+	frame->mss = shared->gso_size;
+	frame->header_len = frame->mss ? skb_tcp_all_headers(skb) : 0;
+	frame->segments = frame->mss ? max_t(u16, shared->gso_segs, 1) : 1;
+	frame->wire_bytes = max_t(u32, frame->len + (frame->segments - 1) * frame->header_len, ETH_ZLEN);
+	return frame->header_len <= frame->head_len;
+}
+
+void rust_helper_unmap_pieces(struct device *dev, const struct rust_net_piece *pieces,
+			      unsigned int count)
+{
+	for (; count; count--, pieces++)
+		dma_unmap_page(dev, pieces->address, pieces->len, DMA_TO_DEVICE);
 }
 
 /*
- * Maps what follows @skip bytes of the head if @nth is 0, and else a fragment.
- * A piece with no bytes is not mapped.
+ * Maps what follows @skip bytes of the head, and the fragments, to at most
+ * MAX_SKB_FRAGS + 1 @pieces. One with no bytes is left out. Returns how many
+ * there are, or -ENOMEM with none mapped.
  */
-bool rust_helper_skb_map_piece(struct device *dev, const struct sk_buff *skb, unsigned int nth,
-			       unsigned int skip, struct rust_net_piece *piece)
+int rust_helper_skb_map_pieces(struct device *dev, const struct sk_buff *skb, unsigned int skip,
+			       struct rust_net_piece *pieces)
 {
-	const skb_frag_t *frag = nth ? &skb_shinfo(skb)->frags[nth - 1] : NULL;
+	const skb_frag_t *frag = skb_shinfo(skb)->frags, *end = frag + skb_shinfo(skb)->nr_frags;
+	struct rust_net_piece *piece = pieces;
 
-	piece->len = frag ? skb_frag_size(frag) : skb_headlen(skb) - skip;
-	if (!piece->len)
-		return true;
-	piece->address = frag ? skb_frag_dma_map(dev, frag) :
-			 dma_map_single(dev, skb->data + skip, piece->len, DMA_TO_DEVICE);
-	return !dma_mapping_error(dev, piece->address);
-}
-
-void rust_helper_unmap_piece(struct device *dev, const struct rust_net_piece *piece)
-{
-	dma_unmap_page(dev, piece->address, piece->len, DMA_TO_DEVICE);
+	piece->len = skb_headlen(skb) - skip;
+	if (piece->len) {
+		piece->address = dma_map_single(dev, skb->data + skip, piece->len, DMA_TO_DEVICE);
+		if (dma_mapping_error(dev, piece->address))
+			return -ENOMEM;
+		piece++;
+	}
+	for (; frag < end; frag++) {
+		piece->len = skb_frag_size(frag);
+		if (!piece->len)
+			continue;
+		piece->address = skb_frag_dma_map(dev, frag);
+		if (dma_mapping_error(dev, piece->address)) {
+			rust_helper_unmap_pieces(dev, pieces, piece - pieces);
+			return -ENOMEM;
+		}
+		piece++;
+	}
+	return piece - pieces;
 }
 
 void rust_helper_skb_drop(struct sk_buff *skb)
@@ -221,9 +250,9 @@ void rust_helper_netif_napi_del(struct napi_struct *napi)
 	netif_napi_del(napi);
 }
 
-void rust_helper_napi_schedule(struct napi_struct *napi)
+void rust_helper_napi_schedule_irqoff(struct napi_struct *napi)
 {
-	napi_schedule(napi);
+	napi_schedule_irqoff(napi);
 }
 
 /* The same from a thread. Enabling bottom halves runs the poll. */
@@ -252,15 +281,20 @@ struct page_pool *rust_helper_page_pool_for_napi(struct device *dev, struct napi
 	return page_pool_create(&params);
 }
 
-/* In a poll it may use the reserves, which swapping over the network needs. */
-struct page *rust_helper_page_pool_take(struct page_pool *pool, unsigned int size, bool may_sleep,
-					unsigned int *offset, dma_addr_t *address)
+/*
+ * Takes a page that has so many references, or @shares. In a poll it may use
+ * the reserves, which swapping over the network needs.
+ */
+struct page *rust_helper_page_pool_take(struct page_pool *pool, unsigned int shares, bool may_sleep,
+					dma_addr_t *address)
 {
 	gfp_t gfp = may_sleep ? GFP_KERNEL : GFP_ATOMIC | __GFP_MEMALLOC;
-	struct page *page = page_pool_alloc_frag(pool, offset, size, gfp | __GFP_NOWARN);
+	struct page *page = page_pool_alloc_pages(pool, gfp | __GFP_NOWARN);
 
-	if (page)
-		*address = page_pool_get_dma_addr(page) + *offset;
+	if (page) {
+		page_pool_fragment_page(page, shares);
+		*address = page_pool_get_dma_addr(page);
+	}
 	return page;
 }
 
@@ -269,28 +303,29 @@ void rust_helper_page_pool_give_back(struct page_pool *pool, struct page *page)
 	page_pool_put_full_page(pool, page, false);
 }
 
-/* The frame to add fragments to. The first will lie at @offset in @page. */
-struct sk_buff *rust_helper_napi_begin_frame(struct napi_struct *napi, struct page *page,
-					     unsigned int offset)
-{
-	net_prefetch(page_address(page) + offset);
-	return napi_get_frags(napi);
-}
-
-void rust_helper_skb_add_pool_frag(struct sk_buff *skb, struct page_pool *pool, struct page *page,
-				   unsigned int offset, unsigned int len, unsigned int truesize)
-{
-	page_pool_dma_sync_for_cpu(pool, page, offset, len);
-	skb_add_rx_frag(skb, skb_shinfo(skb)->nr_frags, page, offset, len, truesize);
-}
-
-/* Passes on the frame from napi_get_frags(), with the offloads that are turned on. */
-void rust_helper_napi_deliver(struct napi_struct *napi, u16 queue,
-			      const struct rust_net_offloads *offloads)
+/*
+ * Passes on a frame of @len bytes, with the offloads that are turned on. It
+ * takes over as many of @buffers as that needs, unless it returns false.
+ */
+bool rust_helper_napi_deliver(struct napi_struct *napi, struct page_pool *pool,
+			      const struct rust_net_buffer *buffers, unsigned int len,
+			      const struct rust_net_offloads *offloads, u16 queue)
 {
 	netdev_features_t features = READ_ONCE(napi->dev->features);
-	struct sk_buff *skb = napi->skb;
+	struct sk_buff *skb;
 
+	net_prefetch(page_address(buffers->page) + buffers->offset);
+	skb = napi_get_frags(napi);
+	if (unlikely(!skb))
+		return false;
+
+	for (int nth = 0; len; nth++, buffers++) {
+		unsigned int used = min(len, buffers->len);
+
+		page_pool_dma_sync_for_cpu(pool, buffers->page, buffers->offset, used);
+		skb_add_rx_frag(skb, nth, buffers->page, buffers->offset, used, buffers->truesize);
+		len -= used;
+	}
 	skb_mark_for_recycle(skb);
 	skb_record_rx_queue(skb, queue);
 	if (offloads->checksum_ok && (features & NETIF_F_RXCSUM))
@@ -303,6 +338,7 @@ void rust_helper_napi_deliver(struct napi_struct *napi, u16 queue,
 		__vlan_hwaccel_put_tag(skb, htons(offloads->vlan_protocol), offloads->vlan_tag);
 	skb_hwtstamps(skb)->hwtstamp = ns_to_ktime(offloads->timestamp);
 	napi_gro_frags(napi);
+	return true;
 }
 
 /* These have stubs where the kernel has no PTP clocks. */

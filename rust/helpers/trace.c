@@ -12,11 +12,6 @@ bool rhca_traces_commands(void)
 	       trace_rhca_command_done_enabled();
 }
 
-bool rhca_traces_events(void)
-{
-	return trace_rhca_event_enabled();
-}
-
 void rhca_trace_command_post(const struct device *dev, const char *opcode,
 			     u16 token, u32 modifier)
 {

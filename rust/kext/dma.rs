@@ -3,8 +3,10 @@
 //! Coherent DMA memory that is copied in and out, never borrowed.
 
 mod block;
+mod slots;
 
 pub(crate) use block::Pool;
+pub use slots::{Cursor, Fixed, Slot, Slots};
 
 use crate::pci::Function;
 use block::Block;

@@ -4,7 +4,33 @@
 
 use crate::{bindings, pci::Function};
 use core::ptr::NonNull;
-use kernel::{prelude::*, sync::Arc};
+use kernel::{
+    prelude::*,
+    sync::{atomic::Atomic, Arc},
+};
+
+/// Declares the big-endian form of one of the kernel's accessors. On x86 that is a move which the
+/// compiler keeps in its place, and is not worth a call.
+macro_rules! writer {
+    ($name:ident($type:ty), $accessor:ident, $instruction:literal) => {
+        /// # Safety
+        ///
+        /// `address` is that of a mapped and aligned register of this size.
+        #[inline(always)]
+        unsafe fn $name(address: *mut c_void, value: $type) {
+            let value = value.swap_bytes();
+            // SAFETY: By the safety requirement.
+            unsafe {
+                #[cfg(CONFIG_X86_64)]
+                core::arch::asm!($instruction, in(reg) address, in(reg) value, options(nostack, preserves_flags));
+                #[cfg(not(CONFIG_X86_64))]
+                bindings::$accessor(value, address);
+            }
+        }
+    };
+}
+writer!(write32(u32), writel, "mov [{}], {:e}");
+writer!(write64(u64), writeq, "mov [{}], {}");
 
 /// An uncached mapping of a range of a BAR. The rest of the BAR can be mapped in another way.
 ///
@@ -43,7 +69,7 @@ impl Registers {
     }
 
     /// The aligned address of a register of `size` bytes that lies inside the mapping.
-    #[inline]
+    #[inline(always)]
     fn address(&self, offset: usize, size: usize) -> Result<*mut c_void> {
         let address = self.base.as_ptr().wrapping_byte_add(offset);
         match offset.checked_add(size) {
@@ -61,20 +87,20 @@ impl Registers {
     }
 
     /// Writes a 32-bit register.
-    #[inline]
+    #[inline(always)]
     pub fn write32(&self, offset: usize, value: u32) -> Result {
         let address = self.address(offset, 4)?;
         // SAFETY: `address` checked the range and the alignment.
-        unsafe { bindings::writel(value.swap_bytes(), address) };
+        unsafe { write32(address, value) };
         Ok(())
     }
 
     /// Writes a 64-bit register with one store.
-    #[inline]
+    #[inline(always)]
     pub fn write64(&self, offset: usize, value: u64) -> Result {
         let address = self.address(offset, 8)?;
         // SAFETY: `address` checked the range and the alignment.
-        unsafe { bindings::writeq(value.swap_bytes(), address) };
+        unsafe { write64(address, value) };
         Ok(())
     }
 }
@@ -83,5 +109,60 @@ impl Drop for Registers {
     fn drop(&mut self) {
         // SAFETY: By the type invariant.
         unsafe { bindings::pci_iounmap(self.function.as_raw(), self.base.as_ptr()) };
+    }
+}
+
+/// [`Registers`] of a known size, so that a constant offset is checked by the compiler.
+///
+/// # Invariants
+///
+/// The mapping has at least `SIZE` bytes, and is aligned to eight.
+pub struct FixedRegisters<const SIZE: usize>(Registers);
+
+impl<const SIZE: usize> FixedRegisters<SIZE> {
+    /// Fails if `registers` are too few.
+    pub fn new(registers: Registers) -> Result<Self> {
+        let is_sound = registers.len >= SIZE && registers.base.cast::<u64>().is_aligned();
+        is_sound.then_some(Self(registers)).ok_or(EINVAL)
+    }
+
+    /// The aligned address of a register of `size` bytes that lies inside the mapping.
+    #[inline(always)]
+    fn address(&self, offset: usize, size: usize) -> Result<*mut c_void> {
+        let fits = offset % size == 0 && offset.checked_add(size).is_some_and(|end| end <= SIZE);
+        fits.then(|| self.0.base.as_ptr().wrapping_byte_add(offset))
+            .ok_or(EINVAL)
+    }
+
+    /// See [`Registers::write32`].
+    #[inline(always)]
+    pub fn write32(&self, offset: usize, value: u32) -> Result {
+        let address = self.address(offset, 4)?;
+        // SAFETY: `address` checked the range and the alignment.
+        unsafe { write32(address, value) };
+        Ok(())
+    }
+
+    /// See [`Registers::write64`].
+    #[inline(always)]
+    pub fn write64(&self, offset: usize, value: u64) -> Result {
+        let address = self.address(offset, 8)?;
+        // SAFETY: `address` checked the range and the alignment.
+        unsafe { write64(address, value) };
+        Ok(())
+    }
+
+    /// The same unless `is_barred`. Returns whether it wrote. No write comes after an RCU grace period
+    /// that began when the flag was set.
+    #[inline(always)]
+    pub fn write64_unless(
+        &self,
+        offset: usize,
+        value: u64,
+        is_barred: &Atomic<bool>,
+    ) -> Result<bool> {
+        let address = self.address(offset, 8)?;
+        // SAFETY: `address` checked the range and the alignment, and the flag is only read.
+        Ok(unsafe { bindings::writeq_unless(value.swap_bytes(), address, is_barred.as_ptr()) })
     }
 }

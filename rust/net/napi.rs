@@ -5,6 +5,7 @@
 use crate::{bindings, device::Device, Handle};
 use core::cell::UnsafeCell;
 use kernel::{container_of, prelude::*, sync::Arc, types::Opaque};
+use kext::irq::Running;
 
 static_assert!(size_of::<bindings::napi_struct>() == bindings::RUST_NET_NAPI_SIZE as usize);
 
@@ -51,10 +52,10 @@ unsafe impl Sync for Trigger {}
 impl Trigger {
     /// Schedules a poll from an interrupt handler. It does nothing unless the queue runs.
     #[inline]
-    pub fn fire(&self) {
+    pub fn fire(&self, _: Running<'_>) {
         // SAFETY: An instance that is disabled or deleted counts as scheduled, and stays untouched
-        // but for its state.
-        unsafe { bindings::napi_schedule(self.napi.get()) };
+        // but for its state. A handler is where this form may be called.
+        unsafe { bindings::napi_schedule_irqoff(self.napi.get()) };
     }
 
     /// # Safety

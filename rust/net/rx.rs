@@ -11,7 +11,10 @@ use crate::{
     napi::{Interrupt, Napi, Progress, Trigger},
     raw_device,
 };
-use core::ptr::{null_mut, NonNull};
+use core::{
+    ptr::{null_mut, NonNull},
+    slice,
+};
 use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*, sync::Arc};
 use kext::pci::Function;
 
@@ -21,8 +24,15 @@ pub const MAX_PARTS: usize = 4;
 const MAX_POOL_PAGES: u32 = 16384;
 
 /// What the card has said of a frame.
-#[derive(Default)]
 pub struct Offloads(bindings::rust_net_offloads);
+
+impl Default for Offloads {
+    #[inline(always)]
+    fn default() -> Self {
+        // SAFETY: It holds only numbers and a flag.
+        Self(unsafe { core::mem::zeroed() })
+    }
+}
 
 impl Offloads {
     /// Says whether its TCP or UDP checksum is known to be right.
@@ -63,54 +73,102 @@ pub enum Dropped {
 }
 
 /// A piece of one of the pool's pages.
-#[derive(Clone, Copy)]
-struct Fragment {
-    page: *mut bindings::page,
-    offset: u32,
+type Fragment = bindings::rust_net_buffer;
+
+/// Where the fragments for one of a slot's buffers come from: a page, which is cut into equal shares.
+///
+/// # Invariants
+///
+/// It owns `left` references to `next.page`, for so many fragments from `next` on.
+struct Part {
+    next: Fragment,
+    /// The DMA address of `next.page`.
+    page_address: u64,
+    /// The fragments that a page has.
+    shares: u32,
+    left: u32,
 }
 
-/// The shape of one of a slot's buffers.
-#[derive(Clone, Copy, Default)]
-struct Part {
-    len: u32,
-    /// Its share of a page.
-    truesize: u32,
+impl Part {
+    fn new(len: u32) -> Self {
+        let (truesize, page) = (share_of_page(len), null_mut());
+        Self {
+            next: Fragment {
+                page,
+                offset: 0,
+                len,
+                truesize,
+            },
+            page_address: 0,
+            shares: (PAGE_SIZE as u32).checked_div(truesize).unwrap_or(1),
+            left: 0,
+        }
+    }
+
+    /// Makes sure that a fragment is left. Returns false if there is no memory.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the poll of the NAPI instance of the live `pool`, or that has not been enabled yet.
+    #[inline(always)]
+    unsafe fn supply(&mut self, pool: NonNull<bindings::page_pool>, may_sleep: bool) -> bool {
+        if self.left == 0 {
+            // SAFETY: By the safety requirement, nobody else uses the pool's cache.
+            let page = unsafe {
+                bindings::page_pool_take(
+                    pool.as_ptr(),
+                    self.shares,
+                    may_sleep,
+                    &mut self.page_address,
+                )
+            };
+            if page.is_null() {
+                return false;
+            }
+            (self.next.page, self.next.offset, self.left) = (page, 0, self.shares);
+        }
+        true
+    }
+
+    /// Gives up the next fragment, and its DMA address.
+    ///
+    /// # Safety
+    ///
+    /// One is left.
+    #[inline(always)]
+    unsafe fn take(&mut self) -> (Fragment, u64) {
+        let taken = self.next;
+        self.left = self.left.wrapping_sub(1);
+        self.next.offset = taken.offset.wrapping_add(taken.truesize);
+        (taken, self.page_address.wrapping_add(taken.offset.into()))
+    }
 }
 
 /// A pool, and the fragments of it that the card has.
 ///
 /// # Invariants
 ///
-/// `pool` is a live pool, and this value owns a reference to each of `fragments`.
+/// `pool` is a live pool that has the pages of `parts`, and this value owns a reference to each of
+/// `fragments`.
 struct Pages {
     pool: NonNull<bindings::page_pool>,
+    parts: KVec<Part>,
+    /// Each slot has one for each part.
     fragments: KVVec<Fragment>,
 }
 
 // SAFETY: A pool and its pages belong to no thread.
 unsafe impl Send for Pages {}
 
-impl Pages {
-    /// A new fragment and its DMA address.
-    ///
-    /// # Safety
-    ///
-    /// The caller is the poll of the pool's NAPI instance, or that has not been enabled yet.
-    #[inline(always)]
-    unsafe fn take(&self, size: u32, may_sleep: bool) -> Option<(Fragment, u64)> {
-        let (pool, mut offset, mut address) = (self.pool.as_ptr(), 0, 0);
-        // SAFETY: The pool is valid, and by the safety requirement nobody else uses its cache.
-        let page =
-            unsafe { bindings::page_pool_take(pool, size, may_sleep, &mut offset, &mut address) };
-        (!page.is_null()).then_some((Fragment { page, offset }, address))
-    }
-}
-
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: By the type invariant. The pool waits for the pages that the stack still has.
         unsafe {
-            for fragment in &self.fragments {
+            let spares = self
+                .parts
+                .iter()
+                .flat_map(|part| (0..part.left).map(|_| &part.next));
+            for fragment in Iterator::chain(self.fragments.iter(), spares) {
                 bindings::page_pool_give_back(self.pool.as_ptr(), fragment.page);
             }
             bindings::page_pool_destroy(self.pool.as_ptr());
@@ -122,10 +180,7 @@ impl Drop for Pages {
 struct Buffers {
     /// `None` only during the drop.
     pages: Option<Pages>,
-    parts: [Part; MAX_PARTS],
-    parts_per_slot: usize,
-    /// The sum of the parts' lengths.
-    capacity: u32,
+
     index: u16,
     function: Arc<Function>,
 }
@@ -145,9 +200,14 @@ impl Drop for Buffers {
 }
 
 /// A receive queue during its poll.
+///
+/// # Invariants
+///
+/// This is the poll of `napi`, which is the instance of `pages`.
 pub struct Arrivals<'a> {
-    buffers: &'a mut Buffers,
+    pages: &'a mut Pages,
     napi: *mut bindings::napi_struct,
+    index: u16,
 }
 
 impl Arrivals<'_> {
@@ -166,51 +226,75 @@ impl Arrivals<'_> {
         slot: u32,
         len: u32,
         offloads: &Offloads,
-        mut repost: impl FnMut(usize, u64),
+        repost: impl FnMut(usize, u64),
     ) -> Result<(), Dropped> {
-        let buffers = &mut *self.buffers;
-        let pages = buffers.pages.as_mut().ok_or(Dropped::NoMemory)?;
-        let first = slot as usize * buffers.parts_per_slot;
-        let is_sound = (bindings::ETH_HLEN..=buffers.capacity).contains(&len);
-        let head = pages.fragments.get(first).filter(|_| is_sound);
-        let head = head.ok_or(Dropped::BadLength)?;
-        // SAFETY: This is the instance's poll, and we own a reference to the page.
-        let skb = unsafe { bindings::napi_begin_frame(self.napi, head.page, head.offset) };
-        if skb.is_null() {
-            return Err(Dropped::NoMemory);
-        }
-
-        let (page, pool) = (null_mut(), pages.pool.as_ptr());
-        let mut spares = [(Fragment { page, offset: 0 }, 0); MAX_PARTS];
-        let (mut used, mut covered) = (0, 0);
-        while let Some(part) = buffers.parts.get(used).filter(|_| covered < len) {
-            // SAFETY: This is the instance's poll.
-            let Some(spare) = (unsafe { pages.take(part.truesize, false) }) else {
-                for (fragment, _) in spares.iter().take(used) {
-                    // SAFETY: It was taken above, and nobody else has it.
-                    unsafe { bindings::page_pool_give_back(pool, fragment.page) };
+        let Self { pages, napi, index } = self;
+        let pool = pages.pool;
+        // SAFETY: By the type invariant. It is given fragments of ours that have room for `len` bytes.
+        let pass_on = |posted| unsafe {
+            bindings::napi_deliver(*napi, pool.as_ptr(), posted, len, &offloads.0, *index)
+        };
+        let first = (slot as usize).wrapping_mul(pages.parts.len());
+        let (parts, posted) = (pages.parts.as_mut_slice(), pages.fragments.get_mut(first..));
+        // SAFETY: By the type invariant. The parts are the first of a slot's, and so are the fragments.
+        unsafe {
+            match (parts, posted) {
+                _ if len < bindings::ETH_HLEN => Err(Dropped::BadLength),
+                // Most frames fit one buffer, and this compiles to no loop.
+                ([part, ..], Some([posted, ..])) if len <= part.next.len => exchange(
+                    pool,
+                    slice::from_mut(part),
+                    slice::from_mut(posted),
+                    pass_on,
+                    repost,
+                ),
+                (parts, posted) => {
+                    let mut left = len;
+                    let last = parts.iter().position(|part| {
+                        left = left.saturating_sub(part.next.len);
+                        left == 0
+                    });
+                    let count = last.ok_or(Dropped::BadLength)? + 1;
+                    let posted = posted.and_then(|posted| posted.get_mut(..count));
+                    exchange(
+                        pool,
+                        &mut parts[..count],
+                        posted.ok_or(Dropped::BadLength)?,
+                        pass_on,
+                        repost,
+                    )
                 }
-                return Err(Dropped::NoMemory);
-            };
-            spares[used] = spare;
-            (used, covered) = (used + 1, covered + part.len);
+            }
         }
-
-        let (mut left, posted) = (len, pages.fragments.iter_mut().skip(first));
-        for (nth, (posted, part)) in posted.zip(buffers.parts).take(used).enumerate() {
-            let (spare, address) = spares[nth];
-            let Fragment { page, offset } = core::mem::replace(posted, spare);
-            let len = left.min(part.len);
-            // SAFETY: The frame is ours and has room for `MAX_PARTS` fragments. It takes over our
-            // reference to this one, within which `len` lies.
-            unsafe { bindings::skb_add_pool_frag(skb, pool, page, offset, len, part.truesize) };
-            left -= len;
-            repost(nth, address);
-        }
-        // SAFETY: This is the instance's poll, and its frame has at least an Ethernet header.
-        unsafe { bindings::napi_deliver(self.napi, buffers.index, &offloads.0) };
-        Ok(())
     }
+}
+
+/// Has `pass_on` take over the `posted` fragments, and replaces each with one from its part. If there is
+/// no memory, nothing changes hands.
+///
+/// # Safety
+///
+/// As for [`Part::supply`]. The two slices have one length.
+#[inline(always)]
+unsafe fn exchange(
+    pool: NonNull<bindings::page_pool>,
+    parts: &mut [Part],
+    posted: &mut [Fragment],
+    pass_on: impl FnOnce(*const Fragment) -> bool,
+    mut repost: impl FnMut(usize, u64),
+) -> Result<(), Dropped> {
+    // SAFETY: By the safety requirement.
+    let supply = |part: &mut Part| unsafe { part.supply(pool, false) };
+    if !parts.iter_mut().all(supply) || !pass_on(posted.as_ptr()) {
+        return Err(Dropped::NoMemory);
+    }
+    for (nth, (posted, part)) in posted.iter_mut().zip(parts).enumerate() {
+        // SAFETY: It was supplied above.
+        let (spare, address) = unsafe { part.take() };
+        *posted = spare;
+        repost(nth, address);
+    }
+    Ok(())
 }
 
 /// Reads the completions of one receive queue.
@@ -242,11 +326,10 @@ impl Queue {
         if lengths.len() > MAX_PARTS || !lengths.iter().all(is_sound) {
             return Err(EINVAL);
         }
-        let mut parts = [Part::default(); MAX_PARTS];
-        for (part, &len) in parts.iter_mut().zip(lengths) {
-            let truesize = share_of_page(len);
-            *part = Part { len, truesize };
-        }
+        let mut parts = KVec::with_capacity(lengths.len(), GFP_KERNEL)?;
+        lengths
+            .iter()
+            .try_for_each(|&len| parts.push(Part::new(len), GFP_KERNEL))?;
         let fragments = KVVec::with_capacity(slots as usize * lengths.len(), GFP_KERNEL)?;
         let capacity: u32 = lengths.iter().sum();
         let kept = slots.saturating_mul(capacity.div_ceil(PAGE_SIZE as u32));
@@ -259,17 +342,18 @@ impl Queue {
         let pool = NonNull::new(from_err_ptr(pool)?).ok_or(ENOMEM)?;
         let mut buffers = Buffers {
             pages: None,
-            parts,
-            parts_per_slot: lengths.len(),
-            capacity,
             index,
             function: function.clone(),
         };
-        let pages = buffers.pages.insert(Pages { pool, fragments });
+        let pages = buffers.pages.insert(Pages {
+            pool,
+            parts,
+            fragments,
+        });
         for slot in 0..slots {
-            for (nth, part) in parts.iter().take(lengths.len()).enumerate() {
-                // SAFETY: The instance has not been enabled yet.
-                let taken = unsafe { pages.take(part.truesize, true) };
+            for (nth, part) in pages.parts.iter_mut().enumerate() {
+                // SAFETY: The instance has not been enabled yet, and a part that has been supplied has a fragment.
+                let taken = unsafe { part.supply(pool, true).then(|| part.take()) };
                 let (fragment, address) = taken.ok_or(ENOMEM)?;
                 // There is room, so this cannot fail.
                 pages.fragments.push(fragment, GFP_KERNEL)?;
@@ -291,12 +375,13 @@ impl Queue {
         let mut buffers = self.buffers.take().ok_or(EINVAL)?;
         let poll = move |napi, budget| {
             // Netpoll must not touch the pool, as it may have interrupted the pool's user.
-            if budget == 0 {
+            let buffers = &mut buffers;
+            let Some(pages) = buffers.pages.as_mut().filter(|_| budget > 0) else {
                 let (frames, position) = (0, 0);
                 return Progress { frames, position };
-            }
-            let buffers = &mut buffers;
-            receiver.poll(&mut Arrivals { buffers, napi }, budget)
+            };
+            let index = buffers.index;
+            receiver.poll(&mut Arrivals { pages, napi, index }, budget)
         };
         self.napi.start(KBox::new(poll, GFP_KERNEL)?, interrupt);
         Ok(())

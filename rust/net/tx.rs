@@ -17,17 +17,10 @@ use crate::{
     bindings,
     device::{Driver, Locked, Private},
     napi::{Interrupt, Napi, Progress, Trigger},
-    raw_device,
 };
-use core::cell::UnsafeCell;
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Acquire, Release},
-        Arc,
-    },
-};
-use kext::pci::Function;
+use core::{cell::UnsafeCell, mem::MaybeUninit};
+use kernel::{prelude::*, sync::Arc};
+use kext::{lock::ReadSection, ordering::SharedWord, pci::Function};
 use ring::{Ring, Slot};
 
 /// The most pieces that a frame can have: its head and its fragments.
@@ -38,31 +31,14 @@ pub type Piece = bindings::rust_net_piece;
 
 /// A frame that is being described to the card.
 pub struct Mapped<'a> {
-    ring: &'a Ring,
     /// The counter of its first unit.
-    start: u32,
-    count: u32,
-}
-
-impl Mapped<'_> {
-    /// The counter of its first unit.
-    #[inline]
-    pub fn start(&self) -> u32 {
-        self.start
-    }
-
-    /// Its pieces.
-    #[inline(always)]
-    pub fn pieces(&self) -> impl DoubleEndedIterator<Item = Piece> + ExactSizeIterator + '_ {
-        // SAFETY: The producer, which lends `self`, owns these pieces.
-        (0..self.count).map(|nth| unsafe { *self.ring.piece(self.start, nth) })
-    }
+    pub start: u32,
+    /// What of it the card must fetch.
+    pub pieces: &'a [Piece],
 }
 
 /// What is left to do for a frame that has been queued.
-pub struct Queued<D> {
-    /// What describing it gave.
-    pub description: D,
+pub struct Queued {
     /// The batch ends with it, so the doorbell must be rung.
     pub ends_batch: bool,
     /// It has filled the queue.
@@ -86,7 +62,7 @@ impl Producer {
     #[inline(always)]
     fn has_room(&mut self, head: u32) -> bool {
         self.ring.has_room(head, self.tail) || {
-            self.tail = self.ring.tail.0.load(Acquire);
+            self.tail = self.ring.tail.0.load_acquire();
             self.ring.has_room(head, self.tail)
         }
     }
@@ -121,42 +97,40 @@ pub struct Handling {
 pub struct Room<'a>(&'a mut Producer);
 
 impl Room<'_> {
-    /// Queues `frame`. `describe` writes all of its descriptor but what gives that to the card, and
+    /// Queues `frame`, or drops it. `describe` writes all of its descriptor but what gives that to the card, and
     /// returns how many units it took.
     #[inline(always)]
-    pub fn queue<D>(
+    pub fn queue(
         self,
-        frame: Frame,
+        frame: Frame<'_>,
         handling: Handling,
-        describe: impl FnOnce(&Frame, &Mapped<'_>) -> Result<(u32, D)>,
-    ) -> Result<Queued<D>> {
+        describe: impl FnOnce(&Frame<'_>, &Mapped<'_>) -> Result<u32>,
+    ) -> Option<Queued> {
         let producer = self.0;
-        let (ring, start, facts) = (&*producer.ring, producer.head, &frame.facts);
-        let card = raw_device(ring.function.device());
-        let parts =
-            (u32::from(facts.fragments) + 1).min(MAX_PIECES) * u32::from(!handling.is_copied);
-        let mut count = 0;
-        let is_mapped = (0..parts).all(|nth| {
-            let piece = ring.piece(start, count);
-            // SAFETY: The frame has this part, and its headers lie in its head. By the type invariant
-            // `MAX_PIECES` pieces from `start` on are the producer's.
-            unsafe {
-                let ok = bindings::skb_map_piece(card, frame.skb, nth, facts.header_len, piece);
-                count += u32::from(ok && (*piece).len != 0);
-                ok
-            }
-        });
-        let fits = |&(cost, _): &(u32, D)| {
-            (1..=ring.shape.max_cost).contains(&cost) && count <= cost * ring.shape.pieces_per_unit
+        let (ring, start, facts) = (&*producer.ring, producer.head, frame.facts);
+        let first = ring.pieces(start);
+        let count = match handling.is_copied {
+            true => 0,
+            // SAFETY: The frame's headers lie in its head. By the type invariant `MAX_PIECES` pieces from
+            // `start` on are the producer's.
+            false => u32::try_from(unsafe {
+                bindings::skb_map_pieces(ring.card, frame.skb, facts.header_len, first)
+            })
+            .ok()?,
         };
-        let described = match is_mapped {
-            true => describe(&frame, &Mapped { ring, start, count }).ok(),
-            false => None,
+        // SAFETY: Those pieces are the producer's, and do not change while they are lent.
+        let pieces = unsafe { core::slice::from_raw_parts(first, count as usize) };
+        let fits = |cost: &u32| {
+            (1..=ring.shape.max_cost).contains(cost)
+                && count <= cost.wrapping_mul(ring.shape.pieces_per_unit)
         };
-        let Some((cost, description)) = described.filter(fits) else {
+        let Some(cost) = describe(&frame, &Mapped { start, pieces })
+            .ok()
+            .filter(fits)
+        else {
             // SAFETY: They were mapped above.
             unsafe { ring.unmap(start, count) };
-            return Err(EIO);
+            return None;
         };
 
         let slot = Slot {
@@ -176,12 +150,11 @@ impl Room<'_> {
             bindings::netdev_tx_sent_skb(queue, slot.skb, slot.bytes, slot.has_timestamp, is_full)
         };
         producer.head = head;
-        producer.ring.head.0.store(head, Release);
+        producer.ring.head.0.store_release(head);
         if is_full {
             producer.pause();
         }
-        Ok(Queued {
-            description,
+        Some(Queued {
             ends_batch,
             is_full,
         })
@@ -191,10 +164,10 @@ impl Room<'_> {
 /// Writes the descriptors of one transmit queue. Neither method may sleep.
 pub trait Sender: Send + 'static {
     /// Queues `frame` in `room` and gives it to the card, or drops it.
-    fn send(&mut self, room: Room<'_>, frame: Frame);
+    fn send(&mut self, room: Room<'_>, frame: Frame<'_>, section: ReadSection<'_>);
 
     /// A frame has been dropped before it came to [`Self::send`]. It may have ended a batch.
-    fn dropped(&mut self);
+    fn dropped(&mut self, section: ReadSection<'_>);
 }
 
 /// What `ndo_start_xmit` needs for one queue. The stack's lock for the queue protects it.
@@ -217,34 +190,42 @@ pub(crate) unsafe fn transmit<S: Sender>(
     device: *mut bindings::net_device,
     skb: *mut bindings::sk_buff,
 ) -> bindings::netdev_tx_t {
-    let facts = Default::default();
-    let mut frame = Frame { skb, facts };
     // SAFETY: By the safety requirement. A seat is found only if we hold its queue's lock.
     let seat = unsafe {
         let index = usize::try_from(bindings::skb_locked_queue(skb, device)).ok();
         index.and_then(|index| Some((index as u32, &mut *seats.get(index)?.0.get())))
     };
     let Some((index, seat)) = seat else {
+        // SAFETY: The frame is ours.
+        unsafe { bindings::skb_drop(skb) };
         return bindings::NETDEV_TX_OK;
     };
     let Some((producer, sender)) = seat.as_deref_mut() else {
         // The queue has just come into use, and is woken when it starts.
         // SAFETY: The device has this queue.
         unsafe { bindings::netif_tx_stop_queue(bindings::netdev_get_tx_queue(device, index)) };
-        core::mem::forget(frame);
         return bindings::NETDEV_TX_BUSY;
     };
     // The consumer can wake a queue just after it has become full again.
     if !producer.has_room(producer.head) {
         producer.pause();
-        core::mem::forget(frame);
         return bindings::NETDEV_TX_BUSY;
     }
-    // SAFETY: The frame is valid.
-    match unsafe { bindings::skb_describe(skb, &mut frame.facts) } {
+    // The queue is locked.
+    let section = ReadSection::assume();
+    let mut facts = MaybeUninit::uninit();
+    // SAFETY: The frame is valid, and the call sets every member of `facts`.
+    let (is_sound, facts) = unsafe {
+        (
+            bindings::skb_describe(skb, facts.as_mut_ptr()),
+            facts.assume_init_ref(),
+        )
+    };
+    let frame = Frame { skb, facts };
+    match is_sound {
         // INVARIANT: The room has just been checked.
-        true => sender.send(Room(producer), frame),
-        false => sender.dropped(),
+        true => sender.send(Room(producer), frame, section),
+        false => sender.dropped(section),
     }
     bindings::NETDEV_TX_OK
 }
@@ -275,9 +256,9 @@ impl Completions<'_> {
         mut freed: impl FnMut(u32, u32),
     ) -> Result {
         let (ring, first) = (self.ring, self.tail);
-        let distance = unit.wrapping_sub(first) & (ring.shape.units - 1);
+        let distance = unit.wrapping_sub(first) & ring.shape.units.wrapping_sub(1);
         if distance >= self.head.wrapping_sub(first) {
-            self.head = ring.head.0.load(Acquire);
+            self.head = ring.head.0.load_acquire();
             if distance >= self.head.wrapping_sub(first) {
                 return Err(EIO);
             }
@@ -296,7 +277,7 @@ impl Completions<'_> {
             };
             freed(self.tail, slot.cost.into());
             self.tail = self.tail.wrapping_add(slot.cost.into());
-            self.frames += 1;
+            self.frames = self.frames.wrapping_add(1);
             self.bytes = self.bytes.wrapping_add(slot.bytes);
         }
         Ok(())
@@ -470,11 +451,11 @@ impl Consumer {
         let progress = reaper.poll(&mut done);
         if done.frames > 0 {
             self.tail = done.tail;
-            ring.tail.0.store(done.tail, Release);
+            ring.tail.0.store_release(done.tail);
             // SAFETY: The queue is valid, and these bytes were counted when they were sent.
             unsafe {
                 if bindings::netdev_tx_completed(self.queue, done.frames, done.bytes)
-                    && ring.has_room(ring.head.0.load(Acquire), done.tail)
+                    && ring.has_room(ring.head.0.load_acquire(), done.tail)
                 {
                     bindings::netif_tx_wake_queue(self.queue);
                 }

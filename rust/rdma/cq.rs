@@ -89,10 +89,7 @@ flags! {
         IMMEDIATE = IB_WC_WITH_IMM,
         /// `extra` is a key that was invalidated.
         INVALIDATE = IB_WC_WITH_INVALIDATE,
-        /// It came over Ethernet, and has `source_mac` in place of a LID.
-        SOURCE_MAC = IB_WC_WITH_SMAC,
-        /// It came over Ethernet, and `vlan` says whether it had a tag.
-        VLAN = IB_WC_WITH_VLAN,
+
         /// The IP and transport checksums are right.
         CHECKSUM_OK = IB_WC_IP_CSUM_OK,
     }
@@ -123,23 +120,56 @@ pub struct Completion {
     pub path_bits: u8,
     /// The index of a datagram's P_Key.
     pub pkey_index: u16,
-    /// A RoCE datagram's source address.
-    pub source_mac: Mac,
-    /// The id of its VLAN.
-    pub vlan: Option<u16>,
+}
+
+/// A completion that is being added.
+///
+/// # Invariants
+///
+/// `cq` is alive during `'a`.
+pub struct Entry<'a> {
+    wc: &'a mut ib_wc,
+    cq: *mut ib_cq,
+}
+
+impl Entry<'_> {
+    /// Gives it the index that `pkey` has in the core's cache of the table of `port`, or else 0.
+    #[inline(always)]
+    pub fn set_pkey(&mut self, port: u8, pkey: u16) {
+        // SAFETY: The queue keeps its device alive. The core checks the port, takes its cache's lock with
+        // interrupts off, and writes only the index.
+        let result = unsafe {
+            bindings::ib_find_cached_pkey(
+                (*self.cq).device,
+                port.into(),
+                pkey,
+                &mut self.wc.pkey_index,
+            )
+        };
+        if result != 0 {
+            self.wc.pkey_index = 0;
+        }
+    }
+
+    /// Says that it came over Ethernet, from `mac`, with this `priority` and perhaps in a `vlan`.
+    #[inline(always)]
+    pub fn set_ethernet_source(&mut self, mac: Mac, priority: u8, vlan: Option<u16>) {
+        let wc = &mut *self.wc;
+        wc.wc_flags |= (bindings::IB_WC_WITH_SMAC | bindings::IB_WC_WITH_VLAN) as c_int;
+        (wc.slid, wc.smac, wc.sl, wc.vlan_id) = (0, mac, priority, vlan.unwrap_or(NO_VLAN));
+    }
 }
 
 /// The caller's array of completions.
 ///
 /// # Invariants
 ///
-/// The first `filled` entries are initialised. `device` is alive during `'a`.
+/// The first `filled` entries are initialised. `cq` is alive during `'a`.
 pub struct Completions<'a> {
     entries: &'a mut [MaybeUninit<ib_wc>],
     filled: usize,
-    device: *mut bindings::ib_device,
+    cq: *mut ib_cq,
 }
-
 impl Completions<'_> {
     /// Whether there is room for no more.
     #[inline]
@@ -147,45 +177,51 @@ impl Completions<'_> {
         self.filled == self.entries.len()
     }
 
-    /// Looks up the index of a P_Key in the core's cache of the table of `port`.
-    pub fn pkey_index(&self, port: u8, pkey: u16) -> Option<u16> {
-        let mut index = 0;
-        // SAFETY: The device is alive. The core checks the port, and takes its cache's lock with
-        // interrupts off.
-        let result =
-            unsafe { bindings::ib_find_cached_pkey(self.device, port.into(), pkey, &mut index) };
-        (result == 0).then_some(index)
+    /// Gives a copy to `fill`, and keeps what that adds. If `fill` is not inlined, this lets the caller
+    /// keep `self` in registers.
+    #[inline(always)]
+    pub fn apart<R>(&mut self, fill: impl FnOnce(&mut Completions<'_>) -> R) -> R {
+        let mut copy = Completions {
+            entries: self.entries,
+            filled: self.filled,
+            cq: self.cq,
+        };
+        let result = fill(&mut copy);
+        self.filled = copy.filled;
+        result
     }
 
-    /// Adds the completion of request `id` of `qp`. It is dropped if there is no room, or if the
-    /// queue pair has been destroyed.
+    /// Adds the completion of a request of `qp`, if `retire` then gives the request's id. Returns whether
+    /// it did. It is not called if there is no room. The completion is dropped if the queue pair has been
+    /// destroyed.
     #[inline(always)]
-    pub fn push(&mut self, qp: &QpHandle, id: u64, done: &Completion) {
-        let (qp, Some(entry)) = (qp.as_raw(), self.entries.get_mut(self.filled)) else {
-            return;
+    pub fn push(
+        &mut self,
+        qp: &QpHandle,
+        done: &Completion,
+        retire: impl FnOnce(Entry<'_>) -> Option<u64>,
+    ) -> bool {
+        let Some(entry) = self.entries.get_mut(self.filled) else {
+            return false;
         };
-        if qp.is_null() {
-            return;
-        }
         let wc = entry.write(ib_wc {
             status: done.status.into(),
             opcode: done.opcode.into(),
             vendor_err: done.vendor_error.into(),
             byte_len: done.length,
-            qp,
+            qp: qp.as_raw(),
             src_qp: done.source_qpn,
             slid: done.source_lid.into(),
             wc_flags: done.flags.into(),
             pkey_index: done.pkey_index,
             sl: done.sl,
             dlid_path_bits: done.path_bits,
-            smac: done.source_mac,
-            vlan_id: done.vlan.unwrap_or(NO_VLAN),
+            vlan_id: NO_VLAN,
             // Its `Default` would cost a call for each completion.
             // SAFETY: The structure holds only numbers and raw pointers.
             ..unsafe { core::mem::zeroed() }
         });
-        wc.__bindgen_anon_1.wr_id = id;
+
         // The union's members are both 32 bits, but immediate data is big-endian.
         let is_key = done.flags.has(CompletionFlags::INVALIDATE);
         wc.ex.imm_data = if is_key {
@@ -193,7 +229,13 @@ impl Completions<'_> {
         } else {
             done.extra.to_be()
         };
-        self.filled += 1;
+        let is_alive = !wc.qp.is_null();
+        let Some(id) = retire(Entry { wc, cq: self.cq }) else {
+            return false;
+        };
+        wc.__bindgen_anon_1.wr_id = id;
+        self.filled += usize::from(is_alive);
+        true
     }
 }
 
@@ -262,6 +304,7 @@ impl<T: CompletionQueues> Builder<T> {
 /// # Safety
 ///
 /// `cq` is a live queue of a device that `T` drives, throughout `'a`.
+#[inline(always)]
 unsafe fn open<'a, T: CompletionQueues>(cq: *mut ib_cq) -> (&'a T, &'a T::Cq) {
     // SAFETY: By the safety requirement.
     unsafe { (driver((*cq).device), &CqObject::<T>::data(cq).0) }
@@ -298,7 +341,7 @@ unsafe extern "C" fn create<T: CompletionQueues>(
         if let Some(user) = &user {
             user.data.refuse_attributes(&BUFFERS)?;
             // A process arms its queue without the kernel.
-            handle.listen();
+            handle.arm();
         }
         let init = CqInit {
             entries: attr.cqe,
@@ -381,20 +424,19 @@ unsafe extern "C" fn poll<T: CompletionQueues>(
         return 0;
     };
     // SAFETY: By the callback contract, `entries` has room for `count` and is ours for the call.
-    let (device, (driver, cq), entries) = unsafe {
+    let ((driver, data), entries) = unsafe {
         (
-            (*cq).device,
             open::<T>(cq),
             core::slice::from_raw_parts_mut(entries.cast(), count),
         )
     };
-    // INVARIANT: The queue keeps its device alive.
+
     let mut out = Completions {
         entries,
         filled: 0,
-        device,
+        cq,
     };
-    match driver.poll_cq(cq, &mut out) {
+    match driver.poll_cq(data, &mut out) {
         // What has been taken from the queue must reach the caller.
         Err(error) if out.filled == 0 => error.to_errno(),
         _ => out.filled as c_int,
@@ -410,7 +452,7 @@ unsafe extern "C" fn arm<T: CompletionQueues>(
 ) -> c_int {
     // SAFETY: By the callback contract.
     let (driver, (cq, attached)) = unsafe { (driver::<T>((*cq).device), CqObject::<T>::data(cq)) };
-    attached.0.listen();
+    attached.0.arm();
     let solicited_only = flags & bindings::IB_CQ_SOLICITED_MASK == bindings::IB_CQ_SOLICITED;
     from_result(|| driver.arm_cq(cq, solicited_only).map(|()| 0))
 }

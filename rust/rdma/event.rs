@@ -16,6 +16,10 @@ use kernel::{
         new_spinlock_irq, Arc, SpinLockIrq,
     },
 };
+use kext::{
+    irq::{Line, Running},
+    ordering::SharedWord,
+};
 
 enumeration! {
     /// What can happen to a queue pair.
@@ -69,20 +73,30 @@ enumeration! {
     }
 }
 
+/// Its owner may only poll, and would warn of a notification.
+const NEVER_ARMED: u32 = 0;
+/// It has been armed since its last notification.
+const ARMED: u32 = 1;
+const NOTIFIED: u32 = 2;
+
 /// A way to notify an object's owner, in any context. It may outlive the object, and does nothing
-/// then. Two notifications of one object never run at once.
+/// then. Two events of one object never run at once, nor do two of its completions.
 ///
 /// # Invariants
 ///
-/// `object` is null or points to a live `C`. It changes only under `lock`.
+/// `object` is null or points to a live `C`. It changes only under `lock`. `line` is null or the
+/// line under `lock`, which is set once. Unless `is_untied`, that line's handler may be using `object`
+/// without the lock.
 #[pin_data]
 pub struct Handle<C> {
     #[pin]
-    lock: SpinLockIrq<()>,
+    lock: SpinLockIrq<Option<Arc<Line>>>,
     object: Atomic<*mut C>,
+    line: Atomic<*mut Line>,
+    is_untied: Atomic<bool>,
     completions: Atomic<u32>,
-    /// A completion queue's owner takes notifications. One that only polls would warn of them.
-    listens: Atomic<bool>,
+    /// Whether a completion queue is [`ARMED`], or has been.
+    arming: Atomic<u32>,
     /// A queue pair has had [`QpEvent::LastWqe`].
     had_last_wqe: Atomic<bool>,
     /// A queue pair has had [`QpEvent::Migrated`].
@@ -99,17 +113,16 @@ pub type SrqHandle = Handle<ib_srq>;
 // SAFETY: The core's objects belong to no thread.
 unsafe impl<C> Send for Handle<C> {}
 
-// SAFETY: The object is reached only under the lock.
+// SAFETY: The object is reached only as the invariants say.
 unsafe impl<C> Sync for Handle<C> {}
 
 impl<C> Handle<C> {
     /// Makes a handle with no object yet.
     pub fn new() -> Result<Arc<Self>> {
         let init = pin_init!(Self {
-            lock <- new_spinlock_irq!(()),
-            object: Atomic::new(null_mut()),
+            lock <- new_spinlock_irq!(None), object: Atomic::new(null_mut()), line: Atomic::new(null_mut()), is_untied: Atomic::new(false),
             completions: Atomic::new(0),
-            listens: Atomic::new(false),
+            arming: Atomic::new(NEVER_ARMED),
             had_last_wqe: Atomic::new(false),
             has_migrated: Atomic::new(false),
         });
@@ -118,19 +131,37 @@ impl<C> Handle<C> {
 
     /// # Safety
     ///
-    /// `object` is null, or stays alive until it is replaced.
-    pub(crate) unsafe fn set(&self, object: *mut C) {
+    /// The handle has no object. `object` stays alive until [`Self::detach`] has returned.
+    unsafe fn set(&self, object: *mut C) {
         let _guard = self.lock.lock();
-        self.object.store(object, Relaxed);
+        self.object.store_release(object);
     }
 
+    /// It sleeps if the handle has a line.
     pub(crate) fn detach(&self) {
-        // SAFETY: Null is always allowed.
-        unsafe { self.set(null_mut()) };
+        {
+            let _guard = self.lock.lock();
+            self.object.write_once(null_mut());
+        }
+        self.untie();
     }
 
+    /// Ends the calls from the line's handler, and waits for the last.
+    fn untie(&self) {
+        let line = {
+            let line = self.lock.lock();
+            self.line.write_once(null_mut());
+            line.clone()
+        };
+        if let Some(line) = line.filter(|_| !self.is_untied.load_acquire()) {
+            line.synchronize();
+            self.is_untied.store_release(true);
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn as_raw(&self) -> *mut C {
-        self.object.load(Relaxed)
+        self.object.load_acquire()
     }
 
     /// Calls `notify` with the object, which stays alive meanwhile.
@@ -290,29 +321,70 @@ impl DeviceState {
 }
 
 impl CqHandle {
-    pub(crate) fn listen(&self) {
-        self.listens.store(true, Relaxed);
+    #[inline(always)]
+    pub(crate) fn arm(&self) {
+        self.arming.write_once(ARMED);
     }
 
-    /// Reports a completion, unless the queue has never been armed.
-    pub fn completion(&self) {
-        self.with(|cq| {
-            if !self.listens.load(Relaxed) {
-                return;
-            }
-            self.completions.add(1, Relaxed);
+    /// Whether a kernel client has armed the queue since its last notification.
+    pub fn is_armed(&self) -> bool {
+        self.arming.read_once() == ARMED
+    }
+
+    /// Lets the handler of `line` report completions. Only the first call counts.
+    pub fn tie(&self, line: &Arc<Line>) {
+        let mut held = self.lock.lock();
+        if held.is_none() {
+            *held = Some(line.clone());
+            self.line.store_release(Arc::as_ptr(line).cast_mut());
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `cq` is the handle's live object, and no other call of this runs.
+    #[inline(always)]
+    unsafe fn notify(&self, cq: *mut ib_cq) {
+        if self.arming.read_once() != NEVER_ARMED {
+            self.arming.write_once(NOTIFIED);
+            self.completions
+                .write_once(self.completions().wrapping_add(1));
             // SAFETY: The queue is alive, and its handler expects these arguments.
             unsafe {
                 if let Some(handler) = (*cq).comp_handler {
                     handler(cq, (*cq).cq_context);
                 }
             }
+        }
+    }
+
+    /// Reports a completion, if the `running` handler is its line's and the queue has ever been armed.
+    #[inline(always)]
+    pub fn completion(&self, running: Running<'_>) {
+        if running.is_of(self.line.load_acquire()) {
+            let cq = self.as_raw();
+            if !cq.is_null() {
+                // SAFETY: `detach` and `late_completion` wait for this handler, which runs alone.
+                unsafe { self.notify(cq) };
+            }
+        }
+    }
+
+    /// The same for a device that raises no more interrupts. It sleeps, and unties the line for good.
+    pub fn late_completion(&self) {
+        self.untie();
+        self.with(|cq| {
+            if self.line.read_once().is_null() {
+                // SAFETY: We hold the lock, and no handler uses the queue.
+                unsafe { self.notify(cq) };
+            }
         });
     }
 
-    /// How many times [`Self::completion`] has been called. It wraps.
+    /// How many completions have been reported. It wraps.
+    #[inline(always)]
     pub fn completions(&self) -> u32 {
-        self.completions.load(Relaxed)
+        self.completions.read_once()
     }
 
     /// Reports that the queue has failed.
@@ -364,7 +436,7 @@ impl<C> Attached<C> {
     ///
     /// # Safety
     ///
-    /// `object` outlives the result, which is not leaked.
+    /// `handle` is new. `object` outlives the result, which is not leaked.
     pub(crate) unsafe fn new(handle: Arc<Handle<C>>, object: *mut C) -> Self {
         // SAFETY: By the safety requirement, and as `drop` detaches it.
         unsafe { handle.set(object) };

@@ -112,6 +112,7 @@ impl<T: QueuePairs> Builder<T> {
 /// # Safety
 ///
 /// `qp` is a live queue pair of a device that `T` drives, throughout `'a`.
+#[inline(always)]
 unsafe fn open<'a, T: QueuePairs>(qp: *mut ib_qp) -> (&'a T, &'a T::Qp) {
     // SAFETY: By the safety requirement. A handle to a shared XRC target is a bare `ib_qp` that
     // points to the real one, and any other queue pair points to itself.
@@ -247,7 +248,13 @@ unsafe extern "C" fn post_send<T: QueuePairs>(
     // SAFETY: By the callback contract.
     unsafe {
         let (driver, data) = open::<T>(qp);
-        SendList::post(qp, first, bad, |list| driver.post_send(data, list))
+        SendList::post(
+            qp,
+            first,
+            bad,
+            #[inline(always)]
+            |list| driver.post_send(data, list),
+        )
     }
 }
 

@@ -105,6 +105,7 @@ impl<T: SharedQueues> Builder<T> {
 /// # Safety
 ///
 /// `srq` is a live queue of a device that `T` drives, throughout `'a`.
+#[inline(always)]
 unsafe fn open<'a, T: SharedQueues>(srq: *mut ib_srq) -> (&'a T, &'a T::Srq) {
     // SAFETY: By the safety requirement.
     unsafe { (driver((*srq).device), &SrqObject::<T>::data(srq).0) }

@@ -2,7 +2,7 @@
 
 //! Work requests from kernel users.
 //!
-//! A list is an iterator. If posting fails, the request that it gave last is the bad one.
+//! If posting a list fails, the request that it gave last is the bad one.
 
 use crate::{
     ah::AhObject,
@@ -15,6 +15,7 @@ use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{error::to_result, prelude::*};
 
 /// An entry of a scatter or gather list.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Sge {
     /// The address.
@@ -31,6 +32,61 @@ const _: () = {
     assert!(offset_of!(Sge, length) == offset_of!(bindings::ib_sge, length));
     assert!(offset_of!(Sge, lkey) == offset_of!(bindings::ib_sge, lkey));
 };
+
+/// A scatter or gather list.
+///
+/// # Invariants
+///
+/// If `count` is positive, `start` points to that many entries that do not change during `'a`.
+#[derive(Clone, Copy)]
+pub struct Sges<'a> {
+    start: *const Sge,
+    count: c_int,
+    _list: PhantomData<&'a Sge>,
+}
+
+impl<'a> Sges<'a> {
+    /// # Safety
+    ///
+    /// The invariants hold.
+    #[inline(always)]
+    unsafe fn new(start: *const bindings::ib_sge, count: c_int) -> Self {
+        Self {
+            start: start.cast(),
+            count,
+            _list: PhantomData,
+        }
+    }
+
+    /// How many entries it claims to have. A negative claim gives more than any queue takes.
+    #[inline(always)]
+    pub fn count(self) -> u32 {
+        self.count as u32
+    }
+
+    /// Its entry, if it has just one and that has bytes.
+    #[inline(always)]
+    fn only(self) -> Option<Sge> {
+        // SAFETY: By the type invariant.
+        let entry = (self.count == 1).then(|| unsafe { *self.start });
+        entry.filter(|entry| entry.length > 0)
+    }
+
+    /// Its entries.
+    #[inline(always)]
+    pub fn iter(self) -> impl Iterator<Item = &'a Sge> {
+        // SAFETY: By the type invariant.
+        (0..self.count).map(move |nth| unsafe { &*self.start.add(nth as usize) })
+    }
+}
+
+impl<'a> From<&'a [Sge]> for Sges<'a> {
+    #[inline(always)]
+    fn from(entries: &'a [Sge]) -> Self {
+        // SAFETY: A length that is cut gets no greater.
+        unsafe { Self::new(entries.as_ptr().cast(), entries.len() as c_int) }
+    }
+}
 
 /// # Safety
 ///
@@ -57,12 +113,28 @@ unsafe fn finish<W>(result: Result, last: *const W, bad: *mut *const W) -> c_int
     error.to_errno()
 }
 
+/// What the two kinds of list have in common.
+pub trait Requests: Clone {
+    /// Whether exactly one request is left.
+    fn has_one(&self) -> bool;
+
+    /// Gives a copy to `post`, and takes its place afterwards. If `post` is not inlined, this lets the
+    /// caller keep the list in registers.
+    #[inline(always)]
+    fn apart(&mut self, post: impl FnOnce(&mut Self) -> Result) -> Result {
+        let mut copy = self.clone();
+        let result = post(&mut copy);
+        *self = copy;
+        result
+    }
+}
+
 /// A receive.
 pub struct RecvWr<'a> {
     /// What its completion will carry.
     pub id: u64,
     /// Where the data goes.
-    pub sges: &'a [Sge],
+    pub sges: Sges<'a>,
 }
 
 /// Receives to post.
@@ -70,6 +142,7 @@ pub struct RecvWr<'a> {
 /// # Invariants
 ///
 /// `next` is null, or starts a list that is valid during `'a`.
+#[derive(Clone)]
 pub struct RecvList<'a> {
     next: *const ib_recv_wr,
     last: *const ib_recv_wr,
@@ -80,7 +153,7 @@ impl RecvList<'_> {
     /// # Safety
     ///
     /// `first` and `bad` are the arguments of a running post operation.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post(
         first: *const ib_recv_wr,
         bad: *mut *const ib_recv_wr,
@@ -97,20 +170,47 @@ impl RecvList<'_> {
     }
 }
 
-impl<'a> Iterator for RecvList<'a> {
-    type Item = Result<RecvWr<'a>>;
+impl Requests for RecvList<'_> {
+    #[inline(always)]
+    fn has_one(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { self.next.as_ref() }.is_some_and(|wr| wr.next.is_null())
+    }
+}
 
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
+impl RecvList<'_> {
+    /// Gives the next request to `post`, unless there is none, or it must be `plain` and is not.
+    ///
+    /// Most requests are plain: they have one entry. Those have a call of their own here, so that a `post`
+    /// which is inlined is compiled for them alone.
+    #[inline(always)]
+    pub fn with_next(
+        &mut self,
+        plain: bool,
+        post: impl FnOnce(&RecvWr<'_>) -> Result,
+    ) -> Option<Result> {
         // SAFETY: By the type invariant. Both members of the union are 64 plain bits.
-        unsafe {
+        let (next, id, sges) = unsafe {
             let wr = self.next.as_ref()?;
-            (self.last, self.next) = (self.next, wr.next);
-            Some(array(wr.sg_list.cast(), wr.num_sge).map(|sges| RecvWr {
-                id: wr.__bindgen_anon_1.wr_id,
-                sges,
-            }))
+            (
+                wr.next,
+                wr.__bindgen_anon_1.wr_id,
+                Sges::new(wr.sg_list, wr.num_sge),
+            )
+        };
+        let mut take = || (self.last, self.next) = (self.next, next);
+        if let Some(entry) = sges.only() {
+            take();
+            return Some(post(&RecvWr {
+                id,
+                sges: [entry].as_slice().into(),
+            }));
         }
+        if plain {
+            return None;
+        }
+        take();
+        Some(post(&RecvWr { id, sges }))
     }
 }
 
@@ -210,7 +310,7 @@ pub struct SendWr<'a, M, A> {
     /// Options.
     pub flags: SendFlags,
     /// The local memory.
-    pub sges: &'a [Sge],
+    pub sges: Sges<'a>,
     /// What it does.
     pub operation: Operation<'a, M>,
     /// There for a datagram, whose operation is a send of some kind.
@@ -230,11 +330,26 @@ pub struct SendList<'a, T> {
     _call: PhantomData<&'a T>,
 }
 
+impl<T> Clone for SendList<'_, T> {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
+impl<T> Requests for SendList<'_, T> {
+    #[inline(always)]
+    fn has_one(&self) -> bool {
+        // SAFETY: By the type invariant.
+        unsafe { self.next.as_ref() }.is_some_and(|wr| wr.next.is_null())
+    }
+}
+
 impl<'a, T: QueuePairs> SendList<'a, T> {
     /// # Safety
     ///
     /// `qp`, `first` and `bad` are the arguments of a running post operation of `T`.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post(
         qp: *mut ib_qp,
         first: *const ib_send_wr,
@@ -252,10 +367,66 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
         unsafe { finish(result, list.last, bad) }
     }
 
+    /// Whether the queue pair's requests are `ib_ud_wr`s.
+    #[inline(always)]
+    fn has_datagrams(&self) -> bool {
+        // SAFETY: By the type invariant.
+        let kind = unsafe { (*self.qp).qp_type };
+        matches!(
+            kind,
+            bindings::IB_QPT_UD | bindings::IB_QPT_SMI | bindings::IB_QPT_GSI
+        )
+    }
+
+    /// Gives the next request to `post`, unless there is none, or it must be `plain` and is not.
+    ///
+    /// Most requests are plain: a send with one entry and no immediate data, on an RC or UD queue pair.
+    /// Those have calls of their own here, so that a `post` which is inlined is compiled for them alone.
+    #[inline(always)]
+    pub fn with_next(
+        &mut self,
+        plain: bool,
+        post: impl FnOnce(&SendWr<'_, T::Mr, T::Ah>, &Self) -> Result,
+    ) -> Option<Result> {
+        use bindings::{IB_QPT_RC, IB_QPT_UD, IB_WR_REG_MR, IB_WR_SEND};
+        let raw = self.next;
+        // SAFETY: By the type invariant, a pointer that is not null is in the list. Each call of `parse`
+        // names the request's opcode, and whether the queue pair has datagrams.
+        unsafe {
+            let wr = raw.as_ref()?;
+            macro_rules! post {
+                ($opcode:expr, $is_datagram:expr) => {{
+                    let request = self.parse(raw, $opcode, $is_datagram);
+                    (self.last, self.next) = (raw, wr.next);
+                    return Some(match request {
+                        Ok(request) => post(&request, self),
+                        Err(error) => Err(error),
+                    });
+                }};
+            }
+            if wr.opcode == IB_WR_SEND && Sges::new(wr.sg_list, wr.num_sge).only().is_some() {
+                match (*self.qp).qp_type {
+                    IB_QPT_RC => post!(IB_WR_SEND, false),
+                    IB_QPT_UD => post!(IB_WR_SEND, true),
+                    _ => {}
+                }
+            }
+            if plain {
+                return None;
+            }
+            // Storage has one of these for most of its requests.
+            if wr.opcode == IB_WR_REG_MR && (*self.qp).qp_type == IB_QPT_RC {
+                post!(IB_WR_REG_MR, false);
+            }
+            post!(wr.opcode, self.has_datagrams())
+        }
+    }
+
     /// The address of the next request, if that is a datagram which can be parsed.
     pub fn next_address(&self) -> Option<&'a T::Ah> {
         // SAFETY: By the type invariant, a pointer that is not null is in the list.
-        let request = (!self.next.is_null()).then(|| unsafe { self.parse(self.next) })?;
+        let request =
+            unsafe { self.parse(self.next, self.next.as_ref()?.opcode, self.has_datagrams()) };
         Some(request.ok()?.destination?.ah)
     }
 
@@ -271,22 +442,24 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
 
     /// # Safety
     ///
-    /// `raw` is in the list.
-    #[inline]
-    unsafe fn parse(&self, raw: *const ib_send_wr) -> Result<SendWr<'a, T::Mr, T::Ah>> {
+    /// `raw` is in the list, and has this `opcode`. `is_datagram` is [`Self::has_datagrams`].
+    #[inline(always)]
+    unsafe fn parse(
+        &self,
+        raw: *const ib_send_wr,
+        opcode: bindings::ib_wr_opcode,
+        is_datagram: bool,
+    ) -> Result<SendWr<'a, T::Mr, T::Ah>> {
         // SAFETY: The queue pair keeps its protection domain alive, if it has one.
         // The request is valid, and so are the objects that it names. It is the start of
         // an `ib_ud_wr` on a datagram queue pair, and elsewhere of the structure that its opcode
         // calls for. Only that structure is read.
         unsafe {
             let wr = &*raw;
-            let is_datagram = matches!(
-                (*self.qp).qp_type,
-                bindings::IB_QPT_UD | bindings::IB_QPT_SMI | bindings::IB_QPT_GSI
-            );
+
             let ud = is_datagram.then(|| &*raw.cast::<bindings::ib_ud_wr>());
             let immediate = || Some(u32::from_be(wr.ex.imm_data));
-            let operation = match (wr.opcode, ud) {
+            let operation = match (opcode, ud) {
                 (bindings::IB_WR_SEND, _) => Operation::Send(None),
                 (bindings::IB_WR_SEND_WITH_IMM, _) => Operation::Send(immediate()),
                 (bindings::IB_WR_LSO, Some(ud)) => Operation::Lso {
@@ -309,7 +482,7 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
                         address: rdma.remote_addr,
                         rkey: rdma.rkey,
                     };
-                    match wr.opcode {
+                    match opcode {
                         bindings::IB_WR_RDMA_READ => Operation::Read(remote),
                         bindings::IB_WR_RDMA_WRITE => Operation::Write(remote, None),
                         _ => Operation::Write(remote, immediate()),
@@ -349,7 +522,7 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
             Ok(SendWr {
                 id: wr.__bindgen_anon_1.wr_id,
                 flags: SendFlags(wr.send_flags),
-                sges: array(wr.sg_list.cast(), wr.num_sge)?,
+                sges: Sges::new(wr.sg_list, wr.num_sge),
                 operation,
                 destination,
             })
@@ -357,6 +530,7 @@ impl<'a, T: QueuePairs> SendList<'a, T> {
     }
 }
 
+#[inline(always)]
 fn atomic<'a, M>(wr: &bindings::ib_atomic_wr) -> Operation<'a, M> {
     let remote = Remote {
         address: wr.remote_addr,
@@ -379,19 +553,5 @@ fn atomic<'a, M>(wr: &bindings::ib_atomic_wr) -> Operation<'a, M> {
             Operation::FetchAdd(remote, values.compare_add, None)
         }
         _ => Operation::FetchAdd(remote, values.compare_add, Some(masks.compare_add)),
-    }
-}
-
-impl<'a, T: QueuePairs> Iterator for SendList<'a, T> {
-    type Item = Result<SendWr<'a, T::Mr, T::Ah>>;
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        // SAFETY: By the type invariant.
-        unsafe {
-            let next = self.next.as_ref()?.next;
-            (self.last, self.next) = (self.next, next);
-            Some(self.parse(self.last))
-        }
     }
 }

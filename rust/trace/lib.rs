@@ -10,7 +10,8 @@ use kernel::{device::Device, prelude::*, time::Delta};
 #[allow(improper_ctypes)]
 extern "C" {
     fn rhca_traces_commands() -> bool;
-    fn rhca_traces_events() -> bool;
+    #[cfg(CONFIG_TRACEPOINTS)]
+    static __tracepoint_rhca_event: kernel::bindings::tracepoint;
     fn rhca_trace_command_post(device: &Device, opcode: *const c_char, token: u16, modifier: u32);
     fn rhca_trace_command_done(
         device: &Device,
@@ -91,14 +92,22 @@ pub fn command_done(
     }
 }
 
+/// Whether [`event`] is worth calling. While it is not, this is a NOP.
+#[inline(always)]
+pub fn traces_events() -> bool {
+    #[cfg(CONFIG_TRACEPOINTS)]
+    // SAFETY: A tracepoint's `key` is a static key that starts false.
+    return unsafe {
+        kernel::static_branch_unlikely!(__tracepoint_rhca_event, kernel::bindings::tracepoint, key)
+    };
+    #[cfg(not(CONFIG_TRACEPOINTS))]
+    false
+}
+
 /// EQ `eqn` has an event about the object `number`.
-#[inline]
 pub fn event(device: &Device, eqn: u32, kind: &dyn Display, subtype: u8, number: u32) {
-    // SAFETY: As in `command_post`.
-    unsafe {
-        if rhca_traces_events() {
-            let kind = Text::new(kind);
-            rhca_trace_event(device, eqn, kind.as_ptr(), subtype, number);
-        }
+    if traces_events() {
+        // SAFETY: As in `command_post`.
+        unsafe { rhca_trace_event(device, eqn, Text::new(kind).as_ptr(), subtype, number) };
     }
 }

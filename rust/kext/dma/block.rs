@@ -111,7 +111,7 @@ impl Pool {
     }
 
     /// How many pages it has.
-    #[cfg(kunit)]
+    #[cfg(all(kunit, CONFIG_KUNIT = "y"))]
     pub(super) fn count(&self) -> usize {
         let pages = self.pages.lock();
         pages.open.keys().count() + pages.full.keys().count()

@@ -10,12 +10,12 @@ use kernel::{error::to_result, prelude::*};
 /// # Invariants
 ///
 /// It owns `skb`, and `facts` describes that.
-pub struct Frame {
+pub struct Frame<'a> {
     pub(super) skb: *mut bindings::sk_buff,
-    pub(super) facts: bindings::rust_net_frame,
+    pub(super) facts: &'a bindings::rust_net_frame,
 }
 
-impl Frame {
+impl Frame<'_> {
     /// Its length, without a VLAN tag that the card is to insert.
     #[inline]
     pub fn size(&self) -> u32 {
@@ -49,22 +49,26 @@ impl Frame {
     /// The frames and the bytes that it makes on the wire, without the FCS.
     #[inline]
     pub fn on_wire(&self) -> (u32, u32) {
-        let more = u32::from(self.facts.segments.saturating_sub(1));
-        let headers = more.saturating_mul(self.facts.header_len);
-        let bytes = self.facts.len.saturating_add(headers);
-        (more + 1, bytes.max(bindings::ETH_ZLEN))
+        (self.facts.segments.into(), self.facts.wire_bytes)
     }
 
-    /// Fills `bytes` from its start.
-    #[inline]
-    pub fn copy_start(&self, bytes: &mut [u8]) -> Result {
-        let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len().try_into()?);
+    /// Fills `bytes` from `offset` in it.
+    #[inline(always)]
+    pub fn copy(&self, offset: u16, bytes: &mut [u8]) -> Result {
+        let (to, len) = (bytes.as_mut_ptr(), bytes.len());
+        if usize::from(offset) + len <= self.facts.head_len as usize {
+            // SAFETY: The range lies in the frame's head, which nobody writes while it is being sent.
+            unsafe { to.copy_from_nonoverlapping(self.facts.head.add(offset.into()), len) };
+            return Ok(());
+        }
         // SAFETY: The frame is valid, `bytes` has room, and the call checks the frame's length.
-        to_result(unsafe { bindings::skb_copy_bits(self.skb, 0, to, len) })
+        to_result(unsafe {
+            bindings::skb_copy_bits(self.skb, offset.into(), to.cast(), len.try_into()?)
+        })
     }
 }
 
-impl Drop for Frame {
+impl Drop for Frame<'_> {
     fn drop(&mut self) {
         // SAFETY: By the type invariant.
         unsafe { bindings::skb_drop(self.skb) };

@@ -7,19 +7,16 @@ use crate::{bindings, raw_device};
 use core::{cell::UnsafeCell, ptr::null_mut};
 use kernel::{
     prelude::*,
-    sync::{
-        atomic::{Acquire, Atomic},
-        Arc,
-    },
+    sync::{atomic::Atomic, Arc},
 };
-use kext::pci::Function;
+use kext::{ordering::SharedWord, pci::Function};
 
 /// The size of a ring.
 #[derive(Clone, Copy)]
 pub struct Shape {
     /// Its units: a power of two.
     pub units: u32,
-    /// The most pieces that one unit can describe: a power of two.
+    /// The most pieces that one unit can describe.
     pub pieces_per_unit: u32,
     /// The most units that a frame takes. They can describe [`MAX_PIECES`].
     pub max_cost: u32,
@@ -46,7 +43,8 @@ pub(super) struct Position(pub(super) Atomic<u32>);
 /// # Invariants
 ///
 /// The units from `tail` up to `head` are the consumer's, and the others the producer's. So are their
-/// `slots`, and their `pieces_per_unit` `pieces` each. From `tail` on, each frame has a slot that owns
+/// `slots`, and their `pieces_per_unit` `pieces` each. A frame's pieces do not wrap: the last unit has
+/// [`MAX_PIECES`] more. From `tail` on, each frame has a slot that owns
 /// its `skb` and its mapped pieces, and the next frame's comes `cost` units later.
 pub(super) struct Ring {
     pub(super) head: Position,
@@ -54,6 +52,10 @@ pub(super) struct Ring {
     slots: KVVec<UnsafeCell<Slot>>,
     pieces: KVVec<UnsafeCell<Piece>>,
     pub(super) shape: Shape,
+    /// The most units that may be in use if any frame is to fit.
+    limit: u32,
+    /// The function's device.
+    pub(super) card: *mut kernel::bindings::device,
     pub(super) function: Arc<Function>,
 }
 
@@ -67,9 +69,10 @@ impl Ring {
     pub(super) fn new(function: &Arc<Function>, shape: Shape) -> Result<Self> {
         let count = shape.units.checked_mul(shape.pieces_per_unit);
         let count = count
-            .filter(|count| count.is_power_of_two())
+            .and_then(|count| count.checked_add(MAX_PIECES))
             .ok_or(EINVAL)?;
-        if shape.max_cost.saturating_add(shape.headroom) >= shape.units
+        if !shape.units.is_power_of_two()
+            || shape.max_cost.saturating_add(shape.headroom) >= shape.units
             || shape.max_cost > u16::MAX.into()
             || shape.max_cost * shape.pieces_per_unit < MAX_PIECES
         {
@@ -92,32 +95,33 @@ impl Ring {
             slots,
             pieces,
             shape,
+            limit: shape.units - shape.headroom - shape.max_cost,
+            card: raw_device(function.device()),
             function: function.clone(),
         })
     }
 
     #[inline(always)]
-    pub(super) fn slot(&self, unit: u32) -> *mut Slot {
-        // SAFETY: `new` made the length a power of two, so the index lies below it.
-        unsafe {
-            self.slots
-                .get_unchecked(unit as usize & (self.slots.len() - 1))
-        }
-        .get()
+    fn index(&self, unit: u32) -> usize {
+        (unit & self.shape.units.wrapping_sub(1)) as usize
     }
 
-    /// Piece `nth` of the frame that starts at `unit`.
     #[inline(always)]
-    pub(super) fn piece(&self, unit: u32, nth: u32) -> *mut Piece {
-        let index = unit as usize * self.shape.pieces_per_unit as usize + nth as usize;
-        // SAFETY: As in `slot`.
-        unsafe { self.pieces.get_unchecked(index & (self.pieces.len() - 1)) }.get()
+    pub(super) fn slot(&self, unit: u32) -> *mut Slot {
+        UnsafeCell::raw_get(self.slots.as_ptr().wrapping_add(self.index(unit)))
+    }
+
+    /// The pieces of the frame that starts at `unit`. There is room for [`MAX_PIECES`].
+    #[inline(always)]
+    pub(super) fn pieces(&self, unit: u32) -> *mut Piece {
+        let index = self.index(unit) * self.shape.pieces_per_unit as usize;
+        UnsafeCell::raw_get(self.pieces.as_ptr().wrapping_add(index))
     }
 
     /// Whether any frame would fit.
     #[inline(always)]
     pub(super) fn has_room(&self, head: u32, tail: u32) -> bool {
-        head.wrapping_sub(tail) <= self.shape.units - self.shape.headroom - self.shape.max_cost
+        head.wrapping_sub(tail) <= self.limit
     }
 
     /// # Safety
@@ -125,15 +129,16 @@ impl Ring {
     /// The caller owns `count` mapped pieces at `unit`, and gives them up.
     #[inline(always)]
     pub(super) unsafe fn unmap(&self, unit: u32, count: u32) {
-        let card = raw_device(self.function.device());
-        // SAFETY: By the safety requirement.
-        (0..count).for_each(|nth| unsafe { bindings::unmap_piece(card, self.piece(unit, nth)) });
+        if count > 0 {
+            // SAFETY: By the safety requirement.
+            unsafe { bindings::unmap_pieces(self.card, self.pieces(unit), count) };
+        }
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        let (mut unit, head) = (self.tail.0.load(Acquire), self.head.0.load(Acquire));
+        let (mut unit, head) = (self.tail.0.load_acquire(), self.head.0.load_acquire());
         while unit != head {
             // SAFETY: By the type invariant, and nobody else has the ring.
             unsafe {

@@ -125,6 +125,12 @@ impl Counter {
         text.lines().map(window).collect()
     }
 
+    /// Whether `call` began in `function`.
+    pub fn is_of(&self, call: &Call, function: &str) -> bool {
+        let name = self.symbols.get(&call.blocks[0][0]);
+        name.is_some_and(|name| name.split(' ').next() == Some(function))
+    }
+
     /// A line for each block that `call` ran: its instructions, and where it lies.
     pub fn trace(&self, call: &Call) -> String {
         let line = |&[address, count]: &[u64; 2]| {

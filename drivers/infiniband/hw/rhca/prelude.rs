@@ -11,5 +11,5 @@ pub(crate) use kernel::{
     },
     time::Delta,
 };
-pub(crate) use kext::dma::Buffer;
+pub(crate) use kext::{dma::Buffer, ordering::SharedWord};
 pub(crate) use prm::Layout;

@@ -23,9 +23,9 @@
 //!    the watchdog's mutex, or RTNL and then the core's GID table or the mutex of a netdev's port.
 //!    No verb takes them.
 //! 1. The mutex of a verbs object, a port's cache, the multicast table, a context or a record pool.
-//! 2. The mutex of a pool, a context table, or a port's table of addresses.
+//! 2. The mutex of a pool, a context table, a port's table of addresses, or an interrupt's line.
 //! 3. The mutex for stopping the card; the engine's mutex for posting.
-//! 4. An event handle, under which the object's owner runs.
+//! 4. The spinlock of the directory of CQs, and then an event handle, under which the object's owner runs.
 //! 5. The spinlock of a send queue, a receive queue or a CQ.
 //! 6. An SRQ's spinlock; a registry's or the command slots' spinlock.
 //!

@@ -13,6 +13,7 @@ use crate::{
     queue::{CqOwner, QueueOwner},
 };
 use core::fmt::Display;
+use kext::irq::Running;
 use net::{counter::Counter, napi};
 use prm::event::EventType;
 
@@ -87,9 +88,9 @@ impl Wake {
 }
 
 impl CqOwner for Wake {
-    fn completion(&self) {
+    fn completion(&self, running: Running<'_>) {
         self.events.add(1u32);
-        self.trigger.fire();
+        self.trigger.fire(running);
     }
 
     fn error(&self) {

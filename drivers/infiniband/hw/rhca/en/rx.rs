@@ -35,7 +35,7 @@ struct Receiver {
 }
 
 #[cold]
-fn count_loss(loss: Loss<'_>, counters: &RxCounters, alarm: &Alarm) {
+fn count_loss(loss: Loss, counters: &RxCounters, alarm: &Alarm) {
     match loss {
         Loss::Failed(cqe) if cqe.is_flushed() => {
             return alarm.raise(format_args!("a receive has failed with {cqe}"))
@@ -47,11 +47,13 @@ fn count_loss(loss: Loss<'_>, counters: &RxCounters, alarm: &Alarm) {
 }
 
 impl net::rx::Receiver for Receiver {
+    #[inline(always)]
     fn poll(&mut self, arrivals: &mut Arrivals<'_>, budget: u32) -> Progress {
         let (ring, counters) = (&self.ring, &*self.counters);
         let uses_checksums = arrivals.features().has(Features::RX_CHECKSUM);
         let mut timeline = None;
-        let frames = self.cq.read(budget, |position, cqe| {
+        let frames = self.cq.read(budget, |position, place| {
+            let cqe = &place.read();
             let arrival = match ring.decode(cqe) {
                 Ok(arrival) => arrival,
                 Err(loss) => return count_loss(loss, counters, &self.alarm),

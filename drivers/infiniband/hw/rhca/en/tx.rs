@@ -16,6 +16,7 @@ use crate::{
     icm::IcmFamily,
     prelude::*,
 };
+use kext::lock::ReadSection;
 use net::{
     device::Locked,
     napi::Progress,
@@ -37,27 +38,34 @@ pub(crate) struct Sender {
 
 impl Sender {
     #[inline(always)]
-    fn describe(&self, frame: &Frame, mapped: &Mapped<'_>, is_inline: bool) -> Result<Written> {
+    fn describe(
+        &self,
+        frame: &Frame<'_>,
+        mapped: &Mapped<'_>,
+        is_inline: bool,
+        wqe: &mut Written,
+    ) -> Result<u32> {
         let offloads = Offloads {
             tag: frame.vlan_tag(),
             checksum: frame.needs_checksum(),
         };
-        let (blocks, start) = (&self.blocks, mapped.start());
-        let fill = |bytes: &mut [u8]| frame.copy_start(bytes);
-        let pieces = mapped.pieces().map(|piece| (piece.address, piece.len));
+        wqe.start = mapped.start;
+        let blocks = &self.blocks;
+        let fill = |offset, bytes: &mut [u8]| frame.copy(offset, bytes);
+        let pieces = mapped.pieces.iter().map(|piece| (piece.address, piece.len));
         match frame.tso() {
             Some((mss, headers)) => {
-                blocks.write_lso(start, offloads, (mss, headers.try_into()?), fill, pieces)
+                blocks.write_lso(wqe, offloads, (mss, headers.try_into()?), fill, pieces)
             }
-            None if is_inline => blocks.write_inline(start, offloads, frame.size() as usize, fill),
-            None => blocks.write_gather(start, offloads, pieces),
+            None if is_inline => blocks.write_inline(wqe, offloads, frame.size() as usize, fill),
+            None => blocks.write_gather(wqe, offloads, pieces),
         }
     }
 }
 
 impl net::tx::Sender for Sender {
     #[inline(always)]
-    fn send(&mut self, room: Room<'_>, frame: Frame) {
+    fn send(&mut self, room: Room<'_>, frame: Frame<'_>, section: ReadSection<'_>) {
         let (is_tso, needs_checksum) = (frame.tso().is_some(), frame.needs_checksum());
         let is_inline =
             !is_tso && frame.size() as usize <= tx::MAX_INLINE && frame.fragments() <= 1;
@@ -66,18 +74,18 @@ impl net::tx::Sender for Sender {
             is_copied: is_inline,
             has_timestamps: self.has_timestamps,
         };
+        let mut wqe = Written::default();
         let queued = room.queue(frame, handling, |frame, mapped| {
-            let wqe = self.describe(frame, mapped, is_inline)?;
-            Ok((wqe.blocks, wqe))
+            self.describe(frame, mapped, is_inline, &mut wqe)
         });
-        let Ok(queued) = queued else {
-            return self.dropped();
+        let Some(queued) = queued else {
+            return self.dropped(section);
         };
         // The WQE lies in the ring, so this cannot fail.
-        let _ = self.blocks.hand_over(&queued.description);
+        let _ = self.blocks.hand_over(&wqe);
         self.is_pending = !queued.ends_batch;
         if queued.ends_batch {
-            self.doorbell.ring();
+            self.doorbell.ring(section);
         }
         let counters = &*self.counters;
         counters.packets.add(packets);
@@ -89,10 +97,10 @@ impl net::tx::Sender for Sender {
     }
 
     #[cold]
-    fn dropped(&mut self) {
+    fn dropped(&mut self, section: ReadSection<'_>) {
         self.counters.dropped.add(1u32);
         if core::mem::take(&mut self.is_pending) {
-            self.doorbell.ring();
+            self.doorbell.ring(section);
         }
     }
 }
@@ -106,12 +114,20 @@ struct Reaper {
 }
 
 impl net::tx::Reaper for Reaper {
+    #[inline(always)]
     fn poll(&mut self, completions: &mut Completions<'_>) -> Progress {
-        let frames = self.cq.read(POLL_LIMIT, |_, cqe| {
-            let time = || Some(self.clock.as_ref()?.timeline().nanoseconds(cycles(cqe)));
+        let frames = self.cq.read(POLL_LIMIT, |_, place| {
+            let time = || {
+                Some(
+                    self.clock
+                        .as_ref()?
+                        .timeline()
+                        .nanoseconds(cycles(&place.read())),
+                )
+            };
             // The blocks lie in the ring, so stamping them cannot fail.
             let stamp = |start, blocks| _ = self.blocks.stamp(start, blocks);
-            match tx::decode(cqe).map(|block| completions.complete(block, time, stamp)) {
+            match tx::decode(place).map(|block| completions.complete(block, time, stamp)) {
                 Ok(Ok(())) => {}
                 Ok(Err(_)) => self.alarm.raise("a CQE names no outstanding send"),
                 Err(cqe) => self

@@ -243,7 +243,7 @@ impl Family for Mlx5 {
         let uar = Uar::new(&objects, &caps)?;
         Ok(Self {
             version: Version(revision.major, revision.minor, revision.subminor),
-            doorbells: uar.map(card)?,
+            doorbells: uar.map()?,
             records: RecordPool::spaced(MAX_KERNEL_QUEUES, RECORD_STRIDE)?,
             next_variant: Atomic::new(0),
             commands,

@@ -88,7 +88,7 @@ pub(crate) trait Mode:
 
     fn boot(engine: &Arc<Engine>, chip: Chip) -> Result<Boot<Self::Booted>>;
 
-    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools>;
+    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<KBox<Pools>>;
 
     /// The part of INIT_HCA's input that only this mode has.
     fn own_tables(limits: &Limits, plan: &Plan) -> Result<layout::InitHca>;

@@ -5,29 +5,26 @@
 //! A handle is plain data, which each send copies to where the card reads it. So creating one takes
 //! nothing from the card, and it may be destroyed as soon as its sends are posted.
 
-use crate::{pci::CardState, prelude::*};
+use crate::{pci::CardState, prelude::*, queue::Address};
 use rdma::{ah::AhAttr, qp_attr::QpType};
 
 /// A LID has at most seven path bits. The core does not check that.
 pub(super) const PATH_BITS_MASK: u8 = 0x7f;
 
-/// `V` is the family's address vector.
-pub(crate) struct Ah<V> {
+pub(crate) struct Ah {
     pub(super) attr: AhAttr,
-    pub(super) vector: V,
+    pub(super) address: Address,
     /// QP0 or QP1 has been given a send to it.
     has_had_mad: Atomic<bool>,
 }
 
-impl<V: Layout> Ah<V> {
-    /// Fails if a value in the `vector` is too wide for its field.
-    pub(super) fn new(attr: &AhAttr, vector: V) -> Result<Self> {
-        let ah = Self {
+impl Ah {
+    pub(super) fn new(attr: &AhAttr, address: Address) -> Self {
+        Self {
             attr: *attr,
-            vector,
+            address,
             has_had_mad: Atomic::new(false),
-        };
-        vector.overflow().map_or(Ok(ah), |_| Err(EINVAL))
+        }
     }
 
     /// Fails if QP0 or QP1, which `kind` names, must refuse a send to this address.

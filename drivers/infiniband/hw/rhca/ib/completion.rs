@@ -17,13 +17,14 @@ pub(super) fn log_cq_size(max_cqes: u32, entries: u32) -> Result<u8> {
     }
 }
 
-/// What a CQE says, in any family.
+/// Which request a CQE is for, in any family.
 pub(crate) struct PolledCqe {
     pub(super) qpn: u32,
     pub(super) is_send: bool,
     /// How it names its WQE. The work queue knows what that means.
     pub(super) wqe: u32,
-    pub(super) completion: Completion,
+    /// The syndrome and the vendor's code, if the request has failed.
+    pub(super) error: Option<(Syndrome, u8)>,
 }
 
 /// A successful receive that says nothing more.
@@ -39,8 +40,6 @@ pub(super) const RECEIVED: Completion = Completion {
     sl: 0,
     path_bits: 0,
     pkey_index: 0,
-    source_mac: [0; 6],
-    vlan: None,
 };
 
 #[inline]
@@ -69,7 +68,7 @@ pub(super) fn failed(syndrome: Syndrome, vendor_error: u8, is_send: bool) -> Com
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn sent(operation: SendOpcode, byte_count: u32) -> Completion {
     let (opcode, length) = match operation {
         SendOpcode::SEND | SendOpcode::SEND_IMM | SendOpcode::SEND_INVALIDATE => (Opcode::Send, 0),

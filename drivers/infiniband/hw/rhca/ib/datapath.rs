@@ -3,12 +3,14 @@
 //! The kernel's data path: posting to its QPs and SRQs, and polling its CQs.
 
 mod poll;
+mod post;
 pub(super) mod segments;
 mod srq;
 mod work;
 
 pub(super) use poll::{Attachments, Poller};
-pub(super) use segments::{put_atomic, put_gather_list, put_operation};
+pub(super) use post::Device;
+pub(super) use segments::{put_atomic, put_gather_list, put_operation, Action};
 pub(super) use srq::{srq_layout, SharedQueue};
 pub(super) use work::WorkQueues;
 
@@ -16,9 +18,9 @@ use super::completion::PolledCqe;
 use crate::{
     hw::Family,
     prelude::*,
-    queue::{ArmRequest, RecvQueue, RingFormat, SendQueue},
+    queue::{ring::Place, ArmRequest, Doorbells, RecvQueue, RingFormat, SendQueue},
 };
-use rdma::cq::Completions;
+use rdma::cq::{Completion, Entry};
 
 /// A CQE of the family `F`.
 pub(super) type Cqe<F> = <<F as DataPath>::Cqes as RingFormat>::Entry;
@@ -36,15 +38,14 @@ pub(crate) trait DataPath: Family {
 
     fn parse_cqe(cqe: &Cqe<Self>) -> PolledCqe;
 
-    /// Adds to a `polled` CQE what only its QP's `queues` or the core's caches know.
-    #[inline(always)]
-    fn complete(
-        _cqe: &Cqe<Self>,
-        _polled: &mut PolledCqe,
-        _queues: &WorkQueues<Self>,
-        _out: &Completions<'_>,
-    ) {
-    }
+    /// What the CQE of a successful send says. Its WQE in `queues` has not been retired yet.
+    fn sent(cqe: &Cqe<Self>, queues: &WorkQueues<Self>) -> Completion;
+
+    /// The same for a receive.
+    fn received(cqe: &Cqe<Self>) -> Completion;
+
+    /// Adds to the `entry` of a receive what only some QPs have. It can read the CQE again from its `place`.
+    fn amend_receive(place: &Place<'_, Self::Cqes>, queues: &WorkQueues<Self>, entry: Entry<'_>);
 
     /// If an error `cqe` stands for the next WQE too, makes it that one's and returns true. Its own
     /// WQE lies at `offset` in `queue`.
@@ -55,5 +56,8 @@ pub(crate) trait DataPath: Family {
     /// Tells the card that `freed` more CQEs have been read, up to `consumer`.
     fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result;
 
-    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result;
+    /// Returns false if the card has been stopped.
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result<bool>;
+
+    fn doorbells(&self) -> &Doorbells;
 }

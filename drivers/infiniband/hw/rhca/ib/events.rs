@@ -8,6 +8,7 @@ use crate::{
     prelude::*,
     queue::{CqOwner, QueueOwner},
 };
+use kext::irq::{Line, Running};
 use prm::event::EventType;
 use rdma::event::{CqHandle, DeviceHandle, QpEvent, QpHandle, SrqEvent, SrqHandle};
 
@@ -42,8 +43,12 @@ impl StopListener for DeviceEvents {
 }
 
 impl CqOwner for CqHandle {
-    fn completion(&self) {
-        CqHandle::completion(self);
+    fn tie(&self, line: &Arc<Line>) {
+        CqHandle::tie(self, line);
+    }
+
+    fn completion(&self, running: Running<'_>) {
+        CqHandle::completion(self, running);
     }
 
     fn error(&self) {

@@ -57,17 +57,8 @@ impl Flusher {
         self.0.task().cqs.list(cqn, cq)
     }
 
-    /// Rings a `doorbell` for new WQEs, or to arm a CQ. On a stopped card the flusher answers instead.
-    #[inline]
-    pub(super) fn ring_doorbell(&self, doorbell: impl FnOnce() -> Result) -> Result {
-        let rung = self.0.task().state.unless_stopped(doorbell);
-        rung.unwrap_or_else(|| {
-            self.wake();
-            Ok(())
-        })
-    }
-
     /// Says that an event may be due. Works in any context, and under the owner's locks.
+    #[cold]
     pub(super) fn wake(&self) {
         self.0.schedule(Delta::ZERO);
     }

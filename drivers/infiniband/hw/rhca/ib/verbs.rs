@@ -36,7 +36,7 @@ use crate::{
     hw::Family,
     icm::{CqOps, EqOps, Interrupts, MgmOps, QpOps, SrqOps},
     prelude::*,
-    queue::{ArmRequest, Entry, Owners, PortOwner},
+    queue::{ring::Place, ArmRequest, Doorbells, Entry, Owners, PortOwner},
     util::Listed,
 };
 use core::fmt::Display;
@@ -47,7 +47,7 @@ use prm::{
 };
 use rdma::{
     attr::Guid,
-    cq::Completions,
+    cq::Completion,
     device::{Builder, Identity, NodeDesc},
 };
 
@@ -79,34 +79,48 @@ impl<F: Verbs> DataPath for F {
     type SrqQueue = <F as SrqOps>::SrqQueue;
     type SendState = gsi::SpecialQp;
 
-    #[inline]
+    #[inline(always)]
     fn parse_cqe(cqe: &Entry) -> PolledCqe {
         <F as CqVerbs>::parse_cqe(cqe)
     }
 
-    #[inline]
-    fn complete(
-        cqe: &Entry,
-        polled: &mut PolledCqe,
+    #[inline(always)]
+    fn sent(cqe: &Entry, _: &WorkQueues<Self>) -> Completion {
+        <F as CqVerbs>::sent(cqe)
+    }
+
+    #[inline(always)]
+    fn received(cqe: &Entry) -> Completion {
+        <F as CqVerbs>::received(cqe)
+    }
+
+    #[inline(always)]
+    fn amend_receive(
+        place: &Place<'_, Self::Cqes>,
         queues: &WorkQueues<Self>,
-        _: &Completions<'_>,
+        entry: rdma::cq::Entry<'_>,
     ) {
-        if queues.on_ethernet.load(Relaxed) && !polled.is_send {
-            F::add_ethernet_source(cqe, &mut polled.completion);
+        if F::HAS_ROCE && queues.on_ethernet.read_once() {
+            F::add_ethernet_source(&place.read(), entry);
         }
+    }
+
+    #[inline(always)]
+    fn doorbells(&self) -> &Doorbells {
+        &self.hca().doorbells
     }
 
     fn flush_next_wqe(cqe: &mut Entry, queue: &Buffer, offset: usize) -> Result<bool> {
         <F as CqVerbs>::flush_next_wqe(cqe, queue, offset)
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result {
         CqOps::update_cq(self, cqn, records, consumer, freed)
     }
 
-    #[inline]
-    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result {
+    #[inline(always)]
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result<bool> {
         CqOps::arm_cq(self, cqn, records, request)
     }
 }

@@ -9,8 +9,7 @@ use super::{
 use crate::{
     cmd::Loan,
     prelude::*,
-    queue::{ArmRequest, CqOwner, Owners},
-    util::Listed,
+    queue::{ArmRequest, CqOwner, ListedCq, Owners},
 };
 
 use prm::regs::{CqCommand, CqDoorbell};
@@ -68,10 +67,12 @@ pub(crate) trait CqOps: IcmFamily {
     /// Tells the card that `freed` more CQEs of a kernel CQ have been read, up to `consumer`.
     fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result;
 
-    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result;
+    /// Returns false if the card has been stopped.
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result<bool>;
 }
 
 /// The doorbell that arms a CQ, on a card that has doorbell records.
+#[inline(always)]
 pub(crate) fn arm_doorbell(cqn: u32, request: ArmRequest) -> CqDoorbell {
     let command = match request.solicited_only {
         true => CqCommand::ARM_SOLICITED,
@@ -89,7 +90,7 @@ pub(crate) fn arm_doorbell(cqn: u32, request: ArmRequest) -> CqDoorbell {
 pub(crate) struct Cq<B> {
     // In teardown order.
     _loan: Loan<Hw2Sw>,
-    _listed: Listed<dyn CqOwner>,
+    _listed: ListedCq,
     pub(crate) backing: B,
     number: Number,
 }
@@ -111,7 +112,7 @@ impl<B> Cq<B> {
         let number = hw.hca().pools.cqs.alloc()?;
         let cqn = number.value;
         let (memory, backing) = back(cqn)?;
-        let listed = vector.cqs.list(cqn, owner)?;
+        let listed = owners.list_cq(cqn, vector, owner)?;
         let context = hw.cq_context(cqn, request, eqs, &memory)?;
         Ok(Self {
             _loan: lend(hw, CQ, cqn, context)?,

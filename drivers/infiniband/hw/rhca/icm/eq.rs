@@ -12,7 +12,7 @@ use crate::{
     queue::{Owners, PortChange, Ring, QP_EVENTS},
 };
 use kernel::str::CString;
-use kext::io::Registers;
+use kext::{io::Registers, irq::Running};
 use prm::{
     checked::{Adapter, Limits},
     cmd::cap,
@@ -22,6 +22,9 @@ use prm::{
 
 /// Room for the completion of every command slot, and for bursts of asynchronous events.
 pub(super) const CONTROL_EQES: u32 = 2048;
+
+/// The bytes of an EQE that have its type, and a completion's CQN.
+const COMPLETION_SIZE: usize = 8;
 
 /// The part of a family that runs EQs.
 pub(crate) trait EqOps: IcmFamily {
@@ -58,6 +61,7 @@ pub(crate) trait EqOps: IcmFamily {
     fn link_changed(&self, _port: u8, _is_up: bool) {}
 
     /// Tells the card that a CQ's completion event has been seen.
+    #[inline(always)]
     fn acknowledge_completion(&self, _eqn: u32, _cqn: u32) -> Result {
         Ok(())
     }
@@ -102,25 +106,19 @@ pub(super) struct Eq<F: EqOps> {
     number: Number,
     /// The consumer index. Only the EQ's interrupt handler changes it.
     consumer: Atomic<u32>,
-    /// The completion vector that it serves, if any.
-    completion_vector: Option<usize>,
 }
 
 impl<F: EqOps> Eq<F> {
     /// Makes an EQ that raises the MSI-X vector `interrupt`, or INTx.
-    pub(super) fn new(
-        hw: &F,
-        completion_vector: Option<usize>,
-        interrupt: Option<u32>,
-    ) -> Result<Self> {
+    pub(super) fn new(hw: &F, is_for_completions: bool, interrupt: Option<u32>) -> Result<Self> {
         let (hca, card) = (hw.hca(), hw.hca().card());
         let number = hca.pools.eqs.alloc();
         let number =
             number.map_err(|_| card.fail("unusable log_max_eqs: no event queue is left"))?;
-        let entries = match completion_vector {
+        let entries = match is_for_completions {
             // Each CQ has at most one event waiting.
-            Some(_) => hca.plan.cq.count - hca.limits.cqs.reserved + SPARE_EQES,
-            None => CONTROL_EQES,
+            true => hca.plan.cq.count - hca.limits.cqs.reserved + SPARE_EQES,
+            false => CONTROL_EQES,
         };
         let ring = Ring::new(entries.next_power_of_two(), hw.eqe_stride(), |size| {
             hca.buffer(size)
@@ -141,51 +139,66 @@ impl<F: EqOps> Eq<F> {
             ring,
             number,
             consumer: Atomic::new(0),
-            completion_vector,
         })
     }
 
+    #[inline(always)]
     pub(super) fn eqn(&self) -> u32 {
         self.number.value
     }
 
+    #[inline(always)]
     pub(super) fn update(&self, hw: &F, arm: bool) -> Result {
-        hw.update_eq(self.eqn(), self.consumer.load(Relaxed), self.ring.size, arm)
+        hw.update_eq(self.eqn(), self.consumer.read_once(), self.ring.size, arm)
     }
 
     /// Handles at most one pass of EQEs, and arms the EQ. Returns whether there was any.
-    pub(super) fn service(&self, hw: &F, owners: &Owners) -> Result<bool> {
-        let mut handled = 0;
-        while handled < self.ring.size {
-            let index = self.consumer.load(Relaxed);
-            let Some(entry) = self.ring.peek(index)? else {
+    #[inline(always)]
+    pub(super) fn service(&self, hw: &F, owners: &Owners, running: Running<'_>) -> Result<bool> {
+        let first = self.consumer.read_once();
+        let mut index = first;
+        while let Some(place) = self.ring.peek(index) {
+            let start = Eqe::decode(&place.part(0..COMPLETION_SIZE));
+            if start.kind == EventType::COMPLETION && !rhca_trace::traces_events() {
+                self.completed(hw, owners, ObjectEvent::decode(&start.data).number, running)?;
+            } else {
+                self.dispatch(hw, owners, index, running)?;
+            }
+            place.release();
+            index = index.wrapping_add(1);
+            self.consumer.write_once(index);
+            if index.wrapping_sub(first) == self.ring.size {
                 break;
-            };
-            self.dispatch(hw, owners, &Eqe::decode(&entry))?;
-            self.ring.release(index)?;
-            self.consumer.store(index.wrapping_add(1), Relaxed);
-            handled += 1;
+            }
             // Otherwise the card could run out of EQEs while we are still reading.
-            if handled % SPARE_EQES == 0 {
+            if index.wrapping_sub(first) % SPARE_EQES == 0 {
                 self.update(hw, false)?;
             }
         }
         self.update(hw, true)?;
-        Ok(handled > 0)
+        Ok(index != first)
     }
 
-    /// Passes an event on. One for an object that is gone is dropped.
-    fn dispatch(&self, hw: &F, owners: &Owners, eqe: &Eqe) -> Result {
+    #[inline(always)]
+    fn completed(&self, hw: &F, owners: &Owners, cqn: u32, running: Running<'_>) -> Result {
+        hw.acknowledge_completion(self.eqn(), cqn)?;
+        owners.cq_completed(cqn, running);
+        Ok(())
+    }
+
+    /// Passes on the event at `index`. One for an object that is gone is dropped.
+    #[inline(never)]
+    fn dispatch(&self, hw: &F, owners: &Owners, index: u32, running: Running<'_>) -> Result {
+        let Some(place) = self.ring.peek(index) else {
+            return Ok(());
+        };
+        let eqe = &Eqe::decode(&place.read());
         let (hca, card) = (hw.hca(), hw.hca().card());
         let ObjectEvent { number, syndrome } = Layout::decode(&eqe.data);
         let device = card.function.device();
         rhca_trace::event(device, self.eqn(), &eqe.kind, eqe.subtype, number);
         match (eqe.kind, eqe.subtype) {
-            (EventType::COMPLETION, _) => {
-                hw.acknowledge_completion(self.eqn(), number)?;
-                let cq = owners.cq(self.completion_vector, number);
-                cq.inspect(|cq| cq.completion());
-            }
+            (EventType::COMPLETION, _) => self.completed(hw, owners, number, running)?,
             (EventType::COMMAND, _) => {
                 let CommandEvent {
                     token,

@@ -41,12 +41,13 @@ pub(crate) fn query_fw<L: Layout>(engine: &Engine) -> Result<L> {
 
 /// Sizes the context tables by the module's parameters, and places them in `attached` memory, or
 /// else in ICM.
+#[inline(never)]
 pub(crate) fn plan(
     card: &Card,
     format: Format,
     limits: &Limits,
     attached: Option<Memory>,
-) -> Result<Plan> {
+) -> Result<KBox<Plan>> {
     let memory = attached.unwrap_or(Memory {
         start: 0,
         size: limits.max_icm,
@@ -57,7 +58,11 @@ pub(crate) fn plan(
         frugal: kext::system::is_kdump(),
     };
     let request = params::profile().map_err(|error| card.fail(error))?;
-    Plan::new(format, limits, &request, host, memory).map_err(|error| card.fail(error))
+    let plan = Plan::new(format, limits, &request, host, memory);
+    Ok(KBox::new(
+        plan.map_err(|error| card.fail(error))?,
+        GFP_KERNEL,
+    )?)
 }
 
 /// Watches the firmware's error buffer, if it has one, with the family's `check`.
@@ -89,13 +94,14 @@ pub(crate) struct Pools {
 impl Pools {
     /// Makes the pools, and maps the entries that the firmware keeps for itself. Tables in attached
     /// memory need an `mtt_writer`.
+    #[inline(never)]
     pub(crate) fn new(
         engine: &Arc<Engine>,
         limits: &Limits,
         plan: &Plan,
         residence: Residence,
         mtt_writer: Option<KBox<dyn MttWriter>>,
-    ) -> Result<Self> {
+    ) -> Result<KBox<Self>> {
         let auxiliary = (residence != Residence::AttachedMemory)
             .then(|| Area::auxiliary(engine, engine.run(&SetIcmSize { bytes: plan.size })?.0))
             .transpose()?;
@@ -114,7 +120,7 @@ impl Pools {
         let srq_tables = [plan.srq, cmpt(CMPT_SRQS, &plan.srq)];
         let cq_tables = [plan.cq, cmpt(CMPT_CQS, &plan.cq)];
         let eq_tables = [plan.eq, cmpt(CMPT_EQS, &plan.eq)];
-        Ok(Self {
+        let pools = Self {
             qps: pool(plan.special_qpn + SPECIAL_QPS, plan.qp.count, &qp_tables)?,
             srqs: pool(limits.srqs.reserved, plan.srq.count, &srq_tables)?,
             cqs: pool(limits.cqs.reserved, plan.cq.count, &cq_tables)?,
@@ -126,7 +132,8 @@ impl Pools {
             uars: pool(limits.uars.reserved, limits.uars.max, &[])?,
             mtts: MttTable::new(engine, plan, mtt_writer)?,
             _auxiliary: auxiliary,
-        })
+        };
+        Ok(KBox::new(pools, GFP_KERNEL)?)
     }
 
     /// How many QPs, SRQs, CQs and MPT entries there are.
@@ -145,11 +152,12 @@ pub(crate) struct Described {
 }
 
 pub(crate) struct Hca {
-    pub(crate) firmware: Firmware,
-    pub(crate) limits: Limits,
+    // Its large parts are boxed, as it is moved several times on a stack of 16 KiB.
+    pub(crate) firmware: KBox<Firmware>,
+    pub(crate) limits: KBox<Limits>,
     /// The ports, from port 1 on.
     pub(crate) ports: KVec<PortLimits>,
-    pub(crate) plan: Plan,
+    pub(crate) plan: KBox<Plan>,
     pub(crate) adapter: Adapter,
 
     // In teardown order.
@@ -161,7 +169,7 @@ pub(crate) struct Hca {
     pub(crate) uar: Number,
     _watched: Option<Watched>,
     _open: Loan<CloseHca>,
-    pub(crate) pools: Pools,
+    pub(crate) pools: KBox<Pools>,
     pub(crate) engine: Arc<Engine>,
 }
 
@@ -189,8 +197,8 @@ impl Hca {
     pub(crate) fn new<F: MgmOps>(
         engine: &Arc<Engine>,
         described: Described,
-        plan: Plan,
-        pools: Pools,
+        plan: KBox<Plan>,
+        pools: KBox<Pools>,
         open: Loan<CloseHca>,
         watched: Option<Watched>,
     ) -> Result<Self> {
@@ -202,13 +210,13 @@ impl Hca {
         let pd = Arc::new(pools.pds.alloc()?, GFP_KERNEL)?;
         Ok(Self {
             groups: Groups::new::<F>(engine, &plan, &pools.mcgs)?,
-            firmware: described.firmware,
-            limits: described.limits,
+            firmware: KBox::new(described.firmware, GFP_KERNEL)?,
+            limits: KBox::new(described.limits, GFP_KERNEL)?,
             ports: described.ports,
             plan,
             adapter,
             pd,
-            doorbells: Doorbells(doorbells),
+            doorbells: Doorbells::new(doorbells, &engine.state)?,
             uar,
             _watched: watched,
             _open: open,

@@ -15,20 +15,17 @@ use crate::{
     cmd::{Cause, EventMode, Loan},
     params,
     prelude::*,
-    queue::Owners,
+    queue::{CompletionVector, Owners},
 };
-use kernel::{
-    irq::{self, IrqReturn},
-    sync::rcu::synchronize_rcu,
-};
-use kext::irq::Vectors;
+use kernel::{irq::IrqReturn, sync::rcu::synchronize_rcu};
+use kext::irq::{self, Running, Vectors};
 use prm::event::EventType;
 
 /// How long the first interrupt may take.
 const TEST_TIMEOUT: Delta = Delta::from_secs(2);
 
 struct Eqs<F: EqOps> {
-    eqs: KVec<Eq<F>>,
+    eqs: KVec<Arc<Eq<F>>>,
     owners: Arc<Owners>,
     hw: Arc<F>,
 }
@@ -39,16 +36,19 @@ impl<F: EqOps> Eqs<F> {
 
     fn new(hw: &Arc<F>, vectors: &Vectors<Handler<F>>) -> Result<Arc<Self>> {
         let count = vectors.count().max(Self::CONTROL + 1);
-        let completion_vectors = (count - Self::CONTROL) as usize;
-        let mut eqs = KVec::new();
+        let (mut eqs, mut lines) = (KVec::new(), KVec::new());
         for index in 0..count {
-            let vector = (index as usize).checked_sub(1);
-            let vector = vector.filter(|&vector| vector < completion_vectors);
+            let is_for_completions = (1..=count - Self::CONTROL).contains(&index);
             let interrupt = (!vectors.is_intx()).then_some(index);
-            eqs.push(Eq::new(&**hw, vector, interrupt)?, GFP_KERNEL)?;
+            let eq = Arc::new(Eq::new(&**hw, is_for_completions, interrupt)?, GFP_KERNEL)?;
+            if is_for_completions {
+                let (eqn, line) = (eq.eqn() as u8, vectors.line(interrupt.unwrap_or(0))?);
+                lines.push(CompletionVector { eqn, line }, GFP_KERNEL)?;
+            }
+            eqs.push(eq, GFP_KERNEL)?;
         }
-        let mut eqns = eqs.iter().map(|eq| eq.eqn() as u8);
-        let owners = Owners::new(eqns.next().ok_or(EINVAL)?, eqns.take(completion_vectors))?;
+        let async_eqn = eqs.first().ok_or(EINVAL)?.eqn() as u8;
+        let owners = Owners::new(async_eqn, lines, hw.hca().plan.cq.count)?;
         let hw = hw.clone();
         Ok(Arc::new(Self { eqs, owners, hw }, GFP_KERNEL)?)
     }
@@ -72,41 +72,52 @@ impl<F: EqOps> Eqs<F> {
 }
 
 struct Handler<F: EqOps> {
-    eqs: Arc<Eqs<F>>,
+    // In teardown order.
     /// The EQ of an MSI-X vector; `None` for INTx.
-    index: Option<usize>,
+    eq: Option<Arc<Eq<F>>>,
+    eqs: Arc<Eqs<F>>,
 }
 
-impl<F: EqOps> Handler<F> {
+impl<F: EqOps> Eqs<F> {
     /// Returns whether the interrupt was ours.
-    fn serve(&self) -> bool {
-        let Eqs { eqs, owners, hw } = &*self.eqs;
-        let service = |eq: &Eq<F>| eq.service(hw, owners).unwrap_or(false);
-        if let Some(index) = self.index {
-            return eqs.get(index).map(service).is_some();
+    #[inline(never)]
+    fn serve_intx(&self, running: Running<'_>) -> bool {
+        let Self { eqs, owners, hw } = self;
+        let state = hw.hca().state();
+        if !state.runs_during(running.section()) {
+            // Some chips ignore INTx Disable, and a line that stayed up would be turned off for all
+            // who share it.
+            state.card.unless_reset(|| hw.acknowledge_intx());
+            return false;
         }
         let cause = hw.acknowledge_intx().unwrap_or(Some(0));
-        let has_fired =
-            |eq: &&Eq<F>| cause.is_none_or(|cause| cause & (1 << (eq.eqn() % u32::BITS)) != 0);
-        let fired = eqs.iter().filter(has_fired);
-        let had_events = fired.fold(false, |any, eq| any | service(eq));
+        let has_fired = |eqn: u32| cause.is_none_or(|cause| cause & (1 << (eqn % u32::BITS)) != 0);
+        let fired = eqs.iter().filter(|eq| has_fired(eq.eqn()));
+        let had_events = fired.fold(false, |any, eq| {
+            any | eq.service(hw, owners, running).unwrap_or(false)
+        });
         // An earlier interrupt may have taken the events that this one is for.
         cause.map_or(had_events, |cause| cause != 0)
     }
 }
 
 impl<F: EqOps> irq::Handler for Handler<F> {
-    fn handle(&self) -> IrqReturn {
-        let (hw, state) = (&self.eqs.hw, self.eqs.hw.hca().state());
-        let served = state.unless_stopped(|| self.serve());
-        if served.is_none() && self.index.is_none() {
-            // Some chips ignore INTx Disable, and a line that stayed up would be turned off for all
-            // who share it.
-            state.card.unless_reset(|| hw.acknowledge_intx());
-        }
-        match served {
-            Some(true) => IrqReturn::Handled,
-            _ => IrqReturn::None,
+    #[inline(always)]
+    fn handle(&self, running: Running<'_>) -> IrqReturn {
+        let Eqs { owners, hw, .. } = &*self.eqs;
+        let is_ours = match &self.eq {
+            Some(eq) if hw.hca().doorbells.are_open(running.section()) => {
+                // The doorbells lie in their mappings, so this cannot fail.
+                let _ = eq.service(hw, owners, running);
+                true
+            }
+            Some(_) => false,
+            None => self.eqs.serve_intx(running),
+        };
+        if is_ours {
+            IrqReturn::Handled
+        } else {
+            IrqReturn::None
         }
     }
 }
@@ -162,8 +173,8 @@ impl<F: EqOps> Interrupts<F> {
         eqs.eqs.iter().try_for_each(|eq| eq.update(hw, true))?;
         for vector in 0..vectors.count() {
             let handler = Handler {
+                eq: eqs.eqs.get(vector as usize).filter(|_| !is_intx).cloned(),
                 eqs: eqs.clone(),
-                index: (!is_intx).then_some(vector as usize),
             };
             let address = engine.card().function.device().name();
             let name = F::interrupt_name(address, (!is_intx).then_some(vector))?;

@@ -20,6 +20,7 @@ use kernel::{
     io::poll::read_poll_timeout,
     sync::{rcu::synchronize_rcu, SetOnce},
 };
+use kext::lock::ReadSection;
 
 /// How long a process that is stuck in a verb can keep the kernel's clients waiting for the reset.
 const QUIET_TIMEOUT: Delta = Delta::from_secs(10);
@@ -112,16 +113,28 @@ impl CardState {
         self.stopped.load(Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_quiet(&self) -> bool {
-        self.quiet.load(Acquire)
+        self.quiet.load_acquire()
+    }
+
+    /// Whether the card has not been stopped. If so, no reset starts before the end of the section.
+    #[inline(always)]
+    pub(crate) fn runs_during(&self, _: ReadSection<'_>) -> bool {
+        !self.stopped.read_once()
+    }
+
+    /// For an access that makes that test in a section of its own.
+    #[inline(always)]
+    pub(crate) fn stop_flag(&self) -> &Atomic<bool> {
+        &self.stopped
     }
 
     /// Runs `access`, which must not sleep, unless the card is stopped. No reset starts meanwhile.
     #[inline]
     pub(crate) fn unless_stopped<T>(&self, access: impl FnOnce() -> T) -> Option<T> {
         let _guard = kernel::sync::rcu::read_lock();
-        (!self.stopped.load(Relaxed)).then(access)
+        self.runs_during(ReadSection::assume()).then(access)
     }
 
     /// Ends all DMA, and fails every command from here on. Only the first `cause` is logged.
@@ -153,7 +166,7 @@ impl CardState {
             return;
         }
         self.listeners.values().for_each(|each| each.before_reset());
-        // Wait for `stop` to finish, and for every `unless_stopped` section.
+        // Wait for `stop` to finish, and for every section that found the card running.
         drop(self.stopping.lock());
         synchronize_rcu();
         // A reset that fails has logged that, and bus mastering is still off.

@@ -2,7 +2,7 @@
 
 //! A kernel receive queue that needs no doorbell, as a doorbell record counts its WQEs.
 
-use super::{doorbell::Record, Batch, Doorbells, RecvQueue, RecvWqes, WqLayout};
+use super::{doorbell::Record, Batch, Doorbells, RecvQueue, RecvSlot, RecvWqes, WqLayout};
 use crate::prelude::*;
 use prm::wqe::{ReceiveRecord, SrqNextSegment};
 
@@ -13,16 +13,12 @@ pub(crate) struct CountedRq<const IS_SRQ: bool> {
 }
 
 impl<const IS_SRQ: bool> CountedRq<IS_SRQ> {
-    pub(crate) fn new(memory: Arc<Buffer>, layout: WqLayout, record: Record<()>) -> Self {
-        let header_size = if IS_SRQ { SrqNextSegment::SIZE } else { 0 };
-        let wqes = RecvWqes {
-            memory,
-            layout,
-            header_size,
-        };
-        Self { wqes, record }
+    pub(crate) fn new(memory: &Arc<Buffer>, layout: WqLayout, record: Record<()>) -> Result<Self> {
+        let wqes = RecvWqes::new(memory, layout)?;
+        Ok(Self { wqes, record })
     }
 
+    #[inline(always)]
     fn set_counter(&self, total: u32) -> Result {
         let counter = total as u16;
         self.record
@@ -31,6 +27,9 @@ impl<const IS_SRQ: bool> CountedRq<IS_SRQ> {
 }
 
 impl<const IS_SRQ: bool> RecvQueue for CountedRq<IS_SRQ> {
+    const HEADER_SIZE: usize = if IS_SRQ { SrqNextSegment::SIZE } else { 0 };
+
+    #[inline(always)]
     fn wqes(&self) -> &RecvWqes {
         &self.wqes
     }
@@ -39,28 +38,31 @@ impl<const IS_SRQ: bool> RecvQueue for CountedRq<IS_SRQ> {
         let layout = &self.wqes.layout;
         if IS_SRQ {
             (0..layout.count).try_for_each(|index| self.link(index, layout.index(index + 1)))?;
-            self.wqes.end_all_lists()?;
+            self.end_all_lists()?;
         }
         self.set_counter(0)
     }
 
+    #[inline(always)]
     fn link(&self, index: u32, next: u32) -> Result {
-        let (offset, next_index) = (self.wqes.layout.at(index) as usize, next.try_into()?);
-        let link = SrqNextSegment { next_index };
-        self.wqes.memory.write(offset, &link.encode())
+        let link = SrqNextSegment {
+            next_index: next.try_into()?,
+        };
+        self.wqes.slots.at(index).write(0, &link.encode())
     }
 
-    fn publish(&self, _previous: u32, _index: u32, _size: u8) -> Result {
+    #[inline(always)]
+    fn publish(&self, _previous: u32, _: RecvSlot<'_>, _size: u8) -> Result {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_doorbell(&self, _: &Doorbells, _: &Batch<u8>, total: u32) -> Result {
         self.set_counter(total)
     }
 
-    #[inline]
-    fn index_of(&self, index: u32) -> Option<u32> {
-        IS_SRQ.then(|| self.wqes.layout.index(index))
+    #[inline(always)]
+    fn counter_of(&self, index: u32) -> Option<u32> {
+        IS_SRQ.then_some(index)
     }
 }

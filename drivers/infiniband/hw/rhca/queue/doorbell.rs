@@ -2,26 +2,56 @@
 
 //! How the kernel tells a card of work: the doorbells in its UAR, and doorbell records in host memory.
 
-use crate::{prelude::*, util::Ids};
-use kernel::sync::barrier::{dma_mb, Write};
-use kext::io::Registers;
+use crate::{pci::CardState, prelude::*, util::Ids};
+use kext::{
+    dma::Fixed,
+    io::{FixedRegisters, Registers},
+    lock::ReadSection,
+    ordering::dma_wmb,
+};
 
 pub(crate) const RECORD_SIZE: u32 = 8;
 pub(crate) const RECORD_PAGE_SIZE: u32 = 4096;
 pub(crate) const RECORDS_PER_PAGE: u32 = RECORD_PAGE_SIZE / RECORD_SIZE;
 
-/// The UAR of the kernel's queues.
-pub(crate) struct Doorbells(pub(crate) Registers);
+/// The part of a UAR that has its doorbells.
+const DOORBELLS_SIZE: usize = 4096;
+
+/// The UAR of the kernel's queues. No doorbell may be rung once the card has been stopped.
+pub(crate) struct Doorbells {
+    uar: FixedRegisters<DOORBELLS_SIZE>,
+    pub(crate) state: Arc<CardState>,
+}
 
 impl Doorbells {
-    #[inline]
-    pub(crate) fn ring32(&self, offset: usize, doorbell: [u8; 4]) -> Result {
-        self.0.write32(offset, u32::from_be_bytes(doorbell))
+    pub(crate) fn new(uar: Registers, state: &Arc<CardState>) -> Result<Self> {
+        Ok(Self {
+            uar: FixedRegisters::new(uar)?,
+            state: state.clone(),
+        })
     }
 
-    #[inline]
+    /// Whether doorbells may be rung until the end of `section`.
+    #[inline(always)]
+    pub(crate) fn are_open(&self, section: ReadSection<'_>) -> bool {
+        self.state.runs_during(section)
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring32(&self, offset: usize, doorbell: [u8; 4]) -> Result {
+        self.uar.write32(offset, u32::from_be_bytes(doorbell))
+    }
+
+    #[inline(always)]
     pub(crate) fn ring64(&self, offset: usize, doorbell: [u8; 8]) -> Result {
-        self.0.write64(offset, u64::from_be_bytes(doorbell))
+        self.uar.write64(offset, u64::from_be_bytes(doorbell))
+    }
+
+    /// The same for a caller that has not asked [`Self::are_open`]. Returns whether they were.
+    #[inline(always)]
+    pub(crate) fn try_ring64(&self, offset: usize, doorbell: [u8; 8]) -> Result<bool> {
+        self.uar
+            .write64_unless(offset, u64::from_be_bytes(doorbell), self.state.stop_flag())
     }
 }
 
@@ -84,40 +114,39 @@ impl<L: Unpin> RecordPool<L> {
             true => per_page - 1 - id % per_page,
             false => id % per_page,
         };
+        let offset = (place * self.stride) as usize;
+        let words = RecordWords::new(&page, offset).inspect_err(|_| ids.free_and_rewind(id))?;
         Ok(Record {
+            words,
             page,
-            offset: (place * self.stride) as usize,
+            offset,
             id,
             pool: self.clone(),
         })
     }
 }
 
-#[inline]
-fn write_word(page: &Buffer, offset: usize, word: usize, record: &[u8]) -> Result {
-    let start = word * size_of::<u32>();
-    let bytes = record.get(start..start + size_of::<u32>()).ok_or(EINVAL)?;
-    dma_mb(Write);
-    page.write(offset + start, bytes)
-}
+/// The two words of a [`Record`].
+pub(crate) struct RecordWords(Fixed<[u8; RECORD_SIZE as usize]>);
 
-/// One word of a [`Record`], for a queue that shares the record with another.
-pub(crate) struct RecordWord {
-    page: Arc<Buffer>,
-    offset: usize,
-    word: usize,
-}
+impl RecordWords {
+    fn new(page: &Arc<Buffer>, offset: usize) -> Result<Self> {
+        Fixed::new(page, offset).map(Self)
+    }
 
-impl RecordWord {
-    /// See [`Record::write_word`].
-    #[inline]
-    pub(crate) fn write(&self, record: &[u8]) -> Result {
-        write_word(&self.page, self.offset, self.word, record)
+    /// Writes word 0 or 1 of `record`, after all earlier writes to the queue.
+    #[inline(always)]
+    pub(crate) fn write(&self, word: usize, record: &[u8]) -> Result {
+        let start = word * size_of::<u32>();
+        let bytes = record.get(start..start + size_of::<u32>()).ok_or(EINVAL)?;
+        dma_wmb();
+        self.0.slot().write(start, bytes)
     }
 }
 
 /// A doorbell record of the kernel's. It can be written in any context, but dropping it may sleep.
 pub(crate) struct Record<L: Unpin> {
+    words: RecordWords,
     page: Arc<Buffer>,
     offset: usize,
     /// Its number in its pool.
@@ -130,24 +159,21 @@ impl<L: Unpin> Record<L> {
         self.page.dma_address(self.offset)
     }
 
-    /// Writes word 0 or 1 of `record`, after all earlier writes to the queue.
-    #[inline]
+    /// See [`RecordWords::write`].
+    #[inline(always)]
     pub(crate) fn write_word(&self, word: usize, record: &[u8]) -> Result {
-        write_word(&self.page, self.offset, word, record)
+        self.words.write(word, record)
     }
 
-    /// Word 0 or 1 alone. It must not be written once the record has been dropped.
-    pub(crate) fn word(&self, word: usize) -> RecordWord {
-        RecordWord {
-            page: self.page.clone(),
-            offset: self.offset,
-            word,
-        }
+    /// For a second queue that shares it. They must not be written once the record has been dropped.
+    pub(crate) fn share(&self) -> Result<RecordWords> {
+        RecordWords::new(&self.page, self.offset)
     }
 
     /// Writes both words at once.
+    #[inline(always)]
     pub(crate) fn write(&self, record: [u8; 8]) -> Result {
-        self.page.write64(self.offset, record)
+        self.words.0.slot().write(0, &record)
     }
 }
 

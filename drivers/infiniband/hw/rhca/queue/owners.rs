@@ -2,9 +2,11 @@
 
 //! The owners of a card's queues and ports, as its interrupt handlers find them.
 //!
-//! An interrupt may hold the last reference to an owner, so dropping one must not sleep.
+//! An interrupt may hold the last reference to the owner of anything but a CQ, so dropping one must not
+//! sleep.
 
 use crate::{pci::Card, prelude::*, util::Registry};
+use kext::irq::{Directory, Entry, Line, Running};
 use prm::event::{Eqe, EventType, CQ_OVERRUN};
 
 /// The events that go to the owner of a QP.
@@ -19,10 +21,13 @@ pub(crate) const QP_EVENTS: [EventType; 8] = [
     EventType::LAST_WQE_REACHED,
 ];
 
-/// Whoever a CQ delivers to. Both calls come in interrupt context.
+/// Whoever a CQ delivers to. Events come in interrupt context.
 pub(crate) trait CqOwner: Send + Sync {
+    /// Its completion events will come from the handler of `line`.
+    fn tie(&self, _line: &Arc<Line>) {}
+
     /// The CQ was armed, and has a new CQE.
-    fn completion(&self);
+    fn completion(&self, running: Running<'_>);
 
     /// The CQ has overflowed, or could not be written.
     fn error(&self);
@@ -53,17 +58,22 @@ pub(crate) trait PortOwner: Send + Sync {
     fn management_event(&self, port: u8, eqe: &Eqe);
 }
 
-/// An EQ for completion events. It has its own list of CQs, so the vectors share no lock.
+/// An EQ for completion events, and its interrupt.
 pub(crate) struct CompletionVector {
     pub(crate) eqn: u8,
-    pub(crate) cqs: Arc<Registry<dyn CqOwner>>,
+    pub(crate) line: Arc<Line>,
 }
+
+/// A CQ's place among the [`Owners`]. Dropping it waits for its vector's handler.
+pub(crate) type ListedCq = Entry<dyn CqOwner>;
 
 /// Where a card's events go. An object is listed here for as long as the card has it.
 pub(crate) struct Owners {
     /// The EQ for asynchronous events.
     pub(crate) async_eqn: u8,
     pub(crate) vectors: KVec<CompletionVector>,
+    /// Completion events find their owners here with no lock.
+    cqs: Arc<Directory<dyn CqOwner>>,
     /// By index in the QP table.
     pub(crate) qps: Arc<Registry<dyn QueueOwner>>,
     pub(crate) srqs: Arc<Registry<dyn QueueOwner>>,
@@ -74,18 +84,16 @@ pub(crate) struct Owners {
 }
 
 impl Owners {
+    /// For a card whose CQNs lie below `cqns`.
     pub(crate) fn new(
         async_eqn: u8,
-        completion_eqns: impl Iterator<Item = u8>,
+        vectors: KVec<CompletionVector>,
+        cqns: u32,
     ) -> Result<Arc<Self>> {
-        let mut vectors = KVec::new();
-        for eqn in completion_eqns {
-            let cqs = Registry::new()?;
-            vectors.push(CompletionVector { eqn, cqs }, GFP_KERNEL)?;
-        }
         let owners = Self {
             async_eqn,
             vectors,
+            cqs: Directory::new(cqns)?,
             qps: Registry::new()?,
             srqs: Registry::new()?,
             ports: Registry::new()?,
@@ -101,14 +109,25 @@ impl Owners {
             _ => "access violation",
         };
         card.warn_ratelimited(format_args!("CQ {fault}: CQ {cqn:#x} has failed"));
-        self.cq(None, cqn).inspect(|cq| cq.error());
+        self.cqs.with(cqn, |cq| cq.error());
     }
 
-    /// Finds a CQ's owner. An event that came on a completion `vector` looks only at that one.
-    pub(crate) fn cq(&self, vector: Option<usize>, cqn: u32) -> Option<Arc<dyn CqOwner>> {
-        match vector {
-            Some(vector) => self.vectors.get(vector)?.cqs.find(cqn),
-            None => self.vectors.iter().find_map(|vector| vector.cqs.find(cqn)),
+    /// Sends the events of a CQ on `vector` to `owner`, until the result is dropped.
+    pub(crate) fn list_cq(
+        &self,
+        cqn: u32,
+        vector: &CompletionVector,
+        owner: Arc<dyn CqOwner>,
+    ) -> Result<ListedCq> {
+        owner.tie(&vector.line);
+        self.cqs.list(cqn, &vector.line, owner)
+    }
+
+    /// Passes a completion event on, if it has come on its CQ's vector.
+    #[inline(always)]
+    pub(crate) fn cq_completed(&self, cqn: u32, running: Running<'_>) {
+        if let Some(cq) = self.cqs.get(cqn, running) {
+            cq.completion(running);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! batches in which they are posted.
 
 use crate::prelude::*;
+use kext::dma::Slots;
 
 /// The most WQEs that one doorbell announces. Its count has eight bits.
 const MAX_BATCH: u8 = u8::MAX;
@@ -43,6 +44,7 @@ impl WqLayout {
     }
 
     /// The index of the WQE that a running `counter` stands at.
+    #[inline(always)]
     pub(crate) fn index(&self, counter: u32) -> u32 {
         counter & self.count.saturating_sub(1)
     }
@@ -52,9 +54,18 @@ impl WqLayout {
         self.offset + (self.index(counter) << self.shift)
     }
 
-    /// The index of the WQE at `offset`. Any offset gives an index in the queue.
-    pub(crate) fn index_at(&self, offset: u32) -> u32 {
-        self.index(offset.wrapping_sub(self.offset) >> self.shift)
+    /// A counter that stands at the WQE at `offset`. Any offset gives one.
+    #[inline(always)]
+    pub(crate) fn counter_at(&self, offset: u32) -> u32 {
+        offset.wrapping_sub(self.offset).wrapping_shr(self.shift)
+    }
+
+    /// The WQEs of a kernel queue in its `memory`. One that has none gets a slot that it must not write.
+    pub(crate) fn slots<T>(&self, memory: &Arc<Buffer>) -> Result<Slots<T>> {
+        match self.count {
+            0 => Slots::new(memory, 0, 1, size_of::<T>().try_into()?),
+            count => Slots::new(memory, self.offset, count, 1 << self.shift),
+        }
     }
 }
 
@@ -72,7 +83,7 @@ impl QpLayout {
 }
 
 /// WQEs that a doorbell has yet to announce.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Batch<F> {
     /// The counter, or in an SRQ the index, of the first.
     pub(crate) start: u32,
@@ -81,33 +92,40 @@ pub(crate) struct Batch<F> {
     pub(crate) count: u8,
 }
 
-/// Calls `post` until it has no more requests, and `ring` for each batch. `post` is told whether its
-/// request starts a batch. It returns the WQE's place, and what the card must be told of it.
-#[inline]
-pub(crate) fn in_batches<F>(
-    mut post: impl FnMut(bool) -> Result<Option<(u32, F)>>,
+impl<F> Batch<F> {
+    /// Adds the WQE at `place`, of which the card must be told `summary` if it is the first.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, place: u32, summary: F) {
+        if self.count == 0 {
+            (self.start, self.first) = (place, summary);
+        }
+        self.count = self.count.wrapping_add(1);
+    }
+}
+
+/// Calls `post`, which adds one WQE to the batch, until it has no more requests. Calls `ring` for each
+/// batch.
+#[inline(always)]
+pub(crate) fn in_batches<F: Default>(
+    mut post: impl FnMut(&mut Batch<F>) -> Option<Result>,
     ring: impl Fn(&Batch<F>) -> Result,
 ) -> Result {
-    loop {
-        let Some((start, first)) = post(true)? else {
-            return Ok(());
-        };
-        let mut batch = Batch {
-            start,
-            first,
-            count: 1,
-        };
-        let mut more = Ok(true);
-        while batch.count < MAX_BATCH && more == Ok(true) {
-            more = post(false).map(|posted| posted.is_some());
-            batch.count += u8::from(more == Ok(true));
+    let mut batch = Batch::default();
+    let result = loop {
+        match post(&mut batch) {
+            Some(Ok(())) if batch.count == MAX_BATCH => {
+                ring(&batch)?;
+                batch.count = 0;
+            }
+            Some(Ok(())) => {}
+            other => break other.unwrap_or(Ok(())),
         }
-        // What came before a bad request is still posted.
+    };
+    // What came before a bad request is still posted.
+    if batch.count > 0 {
         ring(&batch)?;
-        if !more? {
-            return Ok(());
-        }
     }
+    result
 }
 
 /// The ids of the requests between two running counters. One thread at a time adds, and one retires.
@@ -115,7 +133,10 @@ pub(crate) struct Outstanding {
     head: Atomic<u32>,
     tail: Atomic<u32>,
     ids: KVVec<Atomic<u64>>,
-    layout: WqLayout,
+    /// Turns a counter into an index.
+    mask: u32,
+    max_wr: u32,
+    max_sge: u32,
 }
 
 impl Outstanding {
@@ -126,47 +147,54 @@ impl Outstanding {
             head: Atomic::new(0),
             tail: Atomic::new(0),
             ids,
-            layout,
+            mask: layout.index(u32::MAX),
+            max_wr: layout.max_wr,
+            max_sge: layout.max_sge,
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn id(&self, counter: u32) -> Option<&Atomic<u64>> {
-        self.ids.get(self.layout.index(counter) as usize)
+        self.ids.get((counter & self.mask) as usize)
     }
 
     /// The counter of the next request, if there is room for one with `sges` entries.
-    #[inline]
-    pub(crate) fn next(&self, sges: usize) -> Result<u32> {
-        let head = self.head.load(Relaxed);
-        if head.wrapping_sub(self.tail.load(Acquire)) >= self.layout.max_wr {
+    #[inline(always)]
+    pub(crate) fn next(&self, sges: u32) -> Result<u32> {
+        let head = self.head.read_once();
+        if head.wrapping_sub(self.tail.load_acquire()) >= self.max_wr {
             return Err(ENOMEM);
         }
-        let fits = sges <= self.layout.max_sge as usize;
-        fits.then_some(head).ok_or(EINVAL)
+        (sges <= self.max_sge).then_some(head).ok_or(EINVAL)
     }
 
     /// Adds the request that [`Self::next`] gave `counter` for, before the card can see it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&self, counter: u32, id: u64) -> Result {
-        self.id(counter).ok_or(EINVAL)?.store(id, Relaxed);
-        self.head.store(counter.wrapping_add(1), Release);
+        self.id(counter).ok_or(EINVAL)?.write_once(id);
+        self.head.store_release(counter.wrapping_add(1));
         Ok(())
     }
 
-    /// Retires all requests up to WQE `index`, or just the oldest. Returns the last one's id
-    /// and offset, or `None` if it is not outstanding.
-    #[inline]
-    pub(crate) fn retire(&self, index: Option<u32>) -> Option<(u64, usize)> {
-        let tail = self.tail.load(Relaxed);
-        let skipped = index.map_or(0, |index| self.layout.index(index.wrapping_sub(tail)));
-        if skipped >= self.head.load(Acquire).wrapping_sub(tail) {
+    /// Retires all requests up to the one at whose WQE `counter` stands, or just the oldest. Returns the
+    /// last one's id and counter, or `None` if it is not outstanding.
+    #[inline(always)]
+    pub(crate) fn retire(&self, counter: Option<u32>) -> Option<(u64, u32)> {
+        let tail = self.tail.read_once();
+        let skipped = counter.map_or(0, |counter| counter.wrapping_sub(tail) & self.mask);
+        if skipped >= self.head.load_acquire().wrapping_sub(tail) {
             return None;
         }
         let counter = tail.wrapping_add(skipped);
-        let id = self.id(counter)?.load(Relaxed);
-        self.tail.store(counter.wrapping_add(1), Release);
-        Some((id, self.layout.at(counter) as usize))
+        let id = self.id(counter)?.read_once();
+        self.tail.store_release(counter.wrapping_add(1));
+        Some((id, counter))
+    }
+
+    /// The running count of the requests that have been added.
+    #[inline(always)]
+    pub(crate) fn total(&self) -> u32 {
+        self.head.read_once()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -205,9 +233,9 @@ mod tests {
             queue.add(queue.next(2)?, id)?;
         }
         assert_eq!(queue.next(0).err(), Some(ENOMEM));
-        assert_eq!(queue.retire(Some(1)), Some((4, 4096 + 64)));
+        assert_eq!(queue.retire(Some(1)), Some((4, 1)));
         assert_eq!(queue.next(3).err(), Some(EINVAL));
-        assert_eq!(queue.retire(None), Some((5, 4096 + 128)));
+        assert_eq!(queue.retire(None), Some((5, 2)));
         Ok(())
     }
 
@@ -217,7 +245,7 @@ mod tests {
         assert_eq!(queue.retire(None), None);
         queue.add(queue.next(0)?, 7)?;
         assert!((1..8).all(|index| queue.retire(Some(index)).is_none()));
-        assert_eq!(queue.retire(Some(0)), Some((7, 4096)));
+        assert_eq!(queue.retire(Some(0)), Some((7, 0)));
         assert_eq!(queue.retire(Some(0)), None);
         Ok(())
     }
@@ -225,22 +253,22 @@ mod tests {
     #[test]
     fn every_request_before_a_bad_one_is_rung_for() {
         for (good, end) in [
-            (0, Ok(None)),
-            (255, Ok(None)),
-            (600, Ok(None)),
-            (0, Err(ENOMEM)),
-            (255, Err(ENOMEM)),
-            (256, Err(EINVAL)),
+            (0, None),
+            (255, None),
+            (600, None),
+            (0, Some(ENOMEM)),
+            (255, Some(ENOMEM)),
+            (256, Some(EINVAL)),
         ] {
             let (mut posted, rung) = (0, Cell::new(0));
-            let post = |first| {
-                assert_eq!(first, posted % 255 == 0);
-                posted += 1;
-                if posted > good {
-                    end
-                } else {
-                    Ok(Some((posted - 1, ())))
+            let post = |batch: &mut Batch<()>| {
+                assert_eq!(u32::from(batch.count), posted % 255);
+                if posted == good {
+                    return end.map(Err);
                 }
+                batch.add(posted, ());
+                posted += 1;
+                Some(Ok(()))
             };
             let result = in_batches(post, |batch| {
                 assert_eq!(
@@ -249,7 +277,7 @@ mod tests {
                 );
                 Ok(())
             });
-            assert_eq!((rung.get(), result), (good, end.map(drop)));
+            assert_eq!((rung.get(), result.err()), (good, end));
         }
     }
 }

@@ -76,7 +76,7 @@ impl CqOps for Mlx4 {
         self.hca.run(&ModifyCq { cqn, context, what })
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_cq(&self, _cqn: u32, record: &Record, consumer_index: u32, _freed: u32) -> Result {
         let words = CqRecord {
             consumer_index,
@@ -85,7 +85,8 @@ impl CqOps for Mlx4 {
         record.write_word(CONSUMER_WORD, &words.encode())
     }
 
-    fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result {
+    #[inline(always)]
+    fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result<bool> {
         let mut doorbell = arm_doorbell(cqn, request);
         doorbell.param &= INDEX_MASK;
         let words = CqRecord {
@@ -95,6 +96,8 @@ impl CqOps for Mlx4 {
             ..Default::default()
         };
         record.write_word(ARM_WORD, &words.encode())?;
-        self.hca.doorbells.ring64(CQ_DOORBELL, doorbell.encode())
+        self.hca
+            .doorbells
+            .try_ring64(CQ_DOORBELL, doorbell.encode())
     }
 }

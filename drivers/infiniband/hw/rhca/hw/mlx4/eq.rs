@@ -7,7 +7,6 @@ use crate::{
     icm::{event_bit, lower_intx, EqOps},
     pci::UAR_BAR,
     prelude::*,
-    queue::Doorbells,
 };
 use kernel::str::CString;
 use kext::{io::Registers, pci::Function};
@@ -21,7 +20,7 @@ use prm::{
 
 pub(super) struct EqRegisters {
     /// The first UARs, which hold the doorbells of the EQs.
-    doorbells: Doorbells,
+    doorbells: Registers,
     clear_intx: Registers,
 }
 
@@ -34,7 +33,7 @@ impl EqRegisters {
         let uars = u64::from(limits.eqs.max).div_ceil(CONNECTX_EQS_PER_UAR as u64);
         let Location { bar, offset } = firmware.clear_interrupt;
         Ok(Self {
-            doorbells: Doorbells(Registers::map(function, UAR_BAR, 0, uars << UAR_SHIFT)?),
+            doorbells: Registers::map(function, UAR_BAR, 0, uars << UAR_SHIFT)?,
             clear_intx: Registers::map(function, bar, offset, size_of::<u64>() as u64)?,
         })
     }
@@ -82,6 +81,7 @@ impl EqOps for Mlx4 {
         })
     }
 
+    #[inline(always)]
     fn update_eq(&self, eqn: u32, consumer_index: u32, _size: u32, arm: bool) -> Result {
         let uar = eqn as usize / CONNECTX_EQS_PER_UAR;
         let nth = eqn as usize % CONNECTX_EQS_PER_UAR;
@@ -93,7 +93,7 @@ impl EqOps for Mlx4 {
             consumer_index,
         };
         let doorbells = &self.eq_registers.doorbells;
-        doorbells.ring32(offset, doorbell.encode())
+        doorbells.write32(offset, u32::from_be_bytes(doorbell.encode()))
     }
 
     fn link_changed(&self, port: u8, is_up: bool) {

@@ -70,12 +70,8 @@ impl Mlx4 {
                 inline_receive: false,
             },
             mapping,
-            sq: Sq {
-                qpn,
-                memory: buffer.clone(),
-                layout: layout.send,
-            },
-            rq: CountedRq::new(buffer.clone(), layout.recv, record),
+            sq: Sq::new(qpn, &buffer, &layout.send)?,
+            rq: CountedRq::new(&buffer, layout.recv, record)?,
             buffer,
         })
     }

@@ -23,7 +23,7 @@ impl SrqOps for Mlx4 {
     ) -> Result<(QueueMemory, Mapping, CountedRq<true>)> {
         let buffer = self.hca.queue_buffer(layout.size())?;
         let (memory, mapping, record) = self.map_with_record(&buffer)?;
-        Ok((memory, mapping, CountedRq::new(buffer, layout, record)))
+        Ok((memory, mapping, CountedRq::new(&buffer, layout, record)?))
     }
 
     fn srq_context(

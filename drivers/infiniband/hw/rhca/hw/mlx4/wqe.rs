@@ -9,12 +9,13 @@
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Batch, Doorbells, SendQueue, WqLayout, WqeWriter, WriteOrder, MAX_WQE_SIZE,
+        hand_over, Batch, Doorbells, Line, SendQueue, SendSlot, WqLayout, WqeWriter, WriteOrder,
+        LINE,
     },
 };
-use kernel::sync::barrier::{dma_mb, Write};
+use kext::{dma::Slots, ordering::dma_wmb};
 use prm::{
-    connectx::{ControlSegment, SendVlan, INLINE_ALIGN as LINE, STAMP},
+    connectx::{ControlSegment, SendVlan, STAMP},
     regs::{ConnectxSendDoorbell, CONNECTX_SEND_DOORBELL},
     wqe::{InlineSegment, SendOpcode},
 };
@@ -31,7 +32,7 @@ pub(crate) fn headroom(shift: u32) -> u32 {
 }
 
 /// What the first half of a send WQE's control segment must say.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Summary {
     pub(crate) opcode: SendOpcode,
     /// In [`WQE_UNIT`](crate::queue::WQE_UNIT)s.
@@ -44,16 +45,29 @@ pub(crate) struct Summary {
 }
 
 pub(crate) struct Sq {
-    pub(crate) qpn: u32,
-    pub(crate) memory: Arc<Buffer>,
-    pub(crate) layout: WqLayout,
+    qpn: u32,
+    slots: Slots<Line>,
+    count: u32,
+    headroom: u32,
 }
 
 impl Sq {
-    fn stamp(&self, counter: u32) -> Result {
-        let start = self.layout.at(counter) as usize;
-        let mut lines = (0..1 << self.layout.shift).step_by(LINE).skip(1);
-        lines.try_for_each(|line| self.memory.write(start + line, &STAMP.to_be_bytes()))
+    pub(crate) fn new(qpn: u32, memory: &Arc<Buffer>, layout: &WqLayout) -> Result<Self> {
+        Ok(Self {
+            qpn,
+            slots: layout.slots(memory)?,
+            count: layout.count,
+            headroom: headroom(layout.shift),
+        })
+    }
+
+    /// Stamps each line of a WQE but its first.
+    #[inline(always)]
+    fn stamp(&self, counter: u32) {
+        let (slot, mut line) = (self.slots.at(counter), LINE);
+        while slot.write(line, &STAMP.to_be_bytes()).is_ok() {
+            line += LINE;
+        }
     }
 }
 
@@ -66,84 +80,83 @@ impl SendQueue for Sq {
             owner: true,
             ..Default::default()
         };
-        (0..self.layout.count).try_for_each(|index| {
-            let start = self.layout.at(index) as usize;
-            self.memory.write(start, &unposted.encode())?;
-            self.stamp(index)
+        (0..self.count).try_for_each(|index| {
+            self.stamp(index);
+            self.slots.at(index).write(0, &unposted.encode())
         })
     }
 
-    #[inline]
-    fn publish(&self, counter: u32, wqe: &Summary, _starts_batch: bool) -> Result {
-        self.stamp(counter.wrapping_add(headroom(self.layout.shift)))?;
+    #[inline(always)]
+    fn slot(&self, counter: u32) -> SendSlot<'_> {
+        self.slots.at(counter)
+    }
+
+    #[inline(always)]
+    fn publish(
+        &self,
+        slot: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        _starts_batch: bool,
+    ) -> Result {
+        self.stamp(counter.wrapping_add(self.headroom));
         let control = ControlSegment {
-            owner: counter & self.layout.count != 0,
+            owner: counter & self.count != 0,
             big_lso_header: wqe.big_lso_header,
             opcode: wqe.opcode,
             fence: wqe.fence,
             size: wqe.size,
             ..Default::default()
         };
-        let start = self.layout.at(counter);
         let mut control = control.encode();
         SendVlan {
             tag: wqe.priority_tag,
             ..Default::default()
         }
         .encode_into(&mut control);
-        hand_over(&self.memory, start, &control, OWNER_WORD)
+        hand_over(slot, &control, OWNER_WORD)
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_doorbell(&self, doorbells: &Doorbells, _: &Batch<Summary>) -> Result {
         let doorbell = ConnectxSendDoorbell { qpn: self.qpn };
         doorbells.ring32(CONNECTX_SEND_DOORBELL, doorbell.encode())
     }
 
-    #[inline]
-    fn index_of(&self, counter: u32) -> u32 {
-        self.layout.index(counter)
+    #[inline(always)]
+    fn counter_of(&self, counter: u32) -> u32 {
+        counter
     }
 }
 
-/// The first word of each line of a WQE. It replaces a stamp, so it is held back until all else is
-/// written.
+/// The first word of the line that is being written. It replaces a stamp, so it is held back until the
+/// rest of its line is there.
 #[derive(Default)]
-pub(crate) struct HeldWords([[u8; WORD]; MAX_WQE_SIZE.div_ceil(LINE)]);
+pub(crate) struct HeldWord([u8; WORD]);
 
-pub(crate) type Writer<'a> = WqeWriter<'a, HeldWords>;
+pub(crate) type Writer<'a> = WqeWriter<'a, HeldWord>;
 
-impl HeldWords {
-    /// Writes `bytes`, which end within the line of `offset`.
+impl WriteOrder for HeldWord {
+    const NEEDS_LINES: bool = true;
+
     #[inline(always)]
-    fn piece(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
-        let Some(held) = self.0.get_mut(offset / LINE).filter(|_| offset % LINE == 0) else {
-            return memory.write(start + offset, bytes);
-        };
-        *held = core::array::from_fn(|byte| bytes.get(byte).copied().unwrap_or(0));
-        memory.write(start + offset + WORD, bytes.get(WORD..).unwrap_or_default())
-    }
-}
-
-impl WriteOrder for HeldWords {
-    #[inline(always)]
-    fn write(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
-        let room = LINE - offset % LINE;
-        // Most segments lie within a line, and so compile to a fixed number of stores.
-        let Some((first, rest @ [_, ..])) = bytes.split_at_checked(room) else {
-            return self.piece(memory, start, offset, bytes);
-        };
-        self.piece(memory, start, offset, first)?;
-        let mut lines = rest.chunks(LINE).zip((offset + room..).step_by(LINE));
-        lines.try_for_each(|(line, offset)| self.piece(memory, start, offset, line))
+    fn write(&mut self, slot: SendSlot<'_>, offset: usize, bytes: &[u8]) -> Result {
+        if offset % LINE != 0 {
+            return slot.write(offset, bytes);
+        }
+        slot.write(offset + WORD, bytes.get(WORD..).unwrap_or_default())?;
+        self.finish(slot, offset)?;
+        self.0 = core::array::from_fn(|byte| bytes.get(byte).copied().unwrap_or(0));
+        Ok(())
     }
 
     #[inline(always)]
-    fn finish(&self, memory: &Buffer, start: usize, len: usize) -> Result {
-        dma_mb(Write);
-        let held = self.0.iter().enumerate().take(len.div_ceil(LINE));
-        let mut held = held.skip(1).rev();
-        held.try_for_each(|(line, word)| memory.write(start + line * LINE, word))
+    fn finish(&self, slot: SendSlot<'_>, len: usize) -> Result {
+        if len <= LINE {
+            return Ok(());
+        }
+        dma_wmb();
+        slot.write((len - 1) / LINE * LINE, &self.0)
     }
 }
 

@@ -8,8 +8,7 @@ use super::{
 };
 use crate::{
     prelude::*,
-    queue::{ArmRequest, CqOwner, Owners, RingFormat},
-    util::Listed,
+    queue::{ArmRequest, CqOwner, ListedCq, Owners, RingFormat},
 };
 use prm::mlx5::{self as hw, CqArm, CqContext, CqRecord, Cqe, CqeOpcode, CqeTail, Opcode};
 
@@ -25,11 +24,12 @@ pub(crate) struct Cqes;
 
 impl RingFormat for Cqes {
     const IS_PASS_PARITY: bool = true;
+    const UNUSED: usize = 16;
 
     type Entry = [u8; Cqe::SIZE];
 
     /// An entry that has never been written is known by its opcode.
-    #[inline]
+    #[inline(always)]
     fn owner(entry: &Self::Entry) -> bool {
         let tail = CqeTail::decode(&entry[TAIL..]);
         tail.owner || tail.opcode == CqeOpcode::INVALID
@@ -60,7 +60,7 @@ impl RingFormat for Cqes {
 /// A CQ that the card has. Its memory must outlive it.
 pub(crate) struct Cq {
     // In teardown order.
-    _listed: Listed<dyn CqOwner>,
+    _listed: ListedCq,
     object: Object,
 }
 
@@ -84,7 +84,7 @@ impl Cq {
             .objects
             .create(Kind::Cq, &hw::CreateCq { context }, pages)?;
         Ok(Self {
-            _listed: vector.cqs.list(object.number, owner)?,
+            _listed: owners.list_cq(object.number, vector, owner)?,
             object,
         })
     }
@@ -148,7 +148,7 @@ impl Cq {
     }
 
     /// Tells the card that a kernel CQ has been read up to `consumer`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn update(record: &Record, consumer: u32) -> Result {
         let words = CqRecord {
             consumer,
@@ -157,7 +157,9 @@ impl Cq {
         record.write_word(CONSUMER_WORD, &words.encode())
     }
 
-    pub(crate) fn arm(hw: &Mlx5, cqn: u32, record: &Record, request: ArmRequest) -> Result {
+    /// Returns false if the card has been stopped.
+    #[inline(always)]
+    pub(crate) fn arm(hw: &Mlx5, cqn: u32, record: &Record, request: ArmRequest) -> Result<bool> {
         let arm = CqArm {
             // This card counts from 0. The field keeps the low two bits.
             sequence: request.sequence.wrapping_sub(1),
@@ -166,6 +168,6 @@ impl Cq {
         };
         record.write_word(ARM_WORD, &CqRecord { consumer: 0, arm }.encode())?;
         hw.doorbells
-            .ring64(hw::CQ_DOORBELL, hw::CqDoorbell { arm, cqn }.encode())
+            .try_ring64(hw::CQ_DOORBELL, hw::CqDoorbell { arm, cqn }.encode())
     }
 }

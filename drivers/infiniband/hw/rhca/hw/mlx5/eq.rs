@@ -19,6 +19,7 @@ impl RingFormat for Eqes {
 
     type Entry = [u8; Eqe::SIZE];
 
+    #[inline(always)]
     fn owner(entry: &Self::Entry) -> bool {
         Eqe::decode(entry).owner
     }
@@ -67,33 +68,45 @@ impl Eq {
         })
     }
 
+    #[inline(always)]
     fn ring_doorbell(&self, hw: &Mlx5, offset: usize) -> Result {
-        let (eqn, consumer) = (self.eqn, self.consumer.load(Relaxed));
+        let (eqn, consumer) = (self.eqn, self.consumer.read_once());
         hw.doorbells
             .ring32(offset, hw::EqDoorbell { eqn, consumer }.encode())
     }
 
     /// Asks for the next interrupt.
+    #[inline(always)]
     pub(super) fn arm(&self, hw: &Mlx5) -> Result {
         self.ring_doorbell(hw, hw::EQ_ARM_DOORBELL)
     }
 
     /// Gives at most one pass of EQEs to `handle`, and arms the EQ.
+    #[inline(always)]
     pub(super) fn service(&self, hw: &Mlx5, handle: impl Fn(&Eqe)) -> Result {
-        for handled in 1..=self.ring.size {
-            let index = self.consumer.load(Relaxed);
-            let Some(entry) = self.ring.peek(index)? else {
+        let first = self.consumer.read_once();
+        let mut index = first;
+        while let Some(place) = self.ring.peek(index) {
+            if rhca_trace::traces_events() {
+                self.trace(hw, place.read());
+            }
+            handle(&Eqe::decode(&place.read()));
+            index = index.wrapping_add(1);
+            self.consumer.write_once(index);
+            if index.wrapping_sub(first) == self.ring.size {
                 break;
-            };
-            let (eqe, device) = (Eqe::decode(&entry), hw.card().function.device());
-            let number = ObjectEvent::decode(&eqe.data).number;
-            rhca_trace::event(device, self.eqn.into(), &eqe.kind, eqe.subtype, number);
-            handle(&eqe);
-            self.consumer.store(index.wrapping_add(1), Relaxed);
-            if handled % UPDATE_INTERVAL == 0 {
+            }
+            if index.wrapping_sub(first) % UPDATE_INTERVAL == 0 {
                 self.ring_doorbell(hw, hw::EQ_UPDATE_DOORBELL)?;
             }
         }
         self.arm(hw)
+    }
+
+    #[cold]
+    fn trace(&self, hw: &Mlx5, entry: [u8; Eqe::SIZE]) {
+        let (eqe, device) = (Eqe::decode(&entry), hw.card().function.device());
+        let number = ObjectEvent::decode(&eqe.data).number;
+        rhca_trace::event(device, self.eqn.into(), &eqe.kind, eqe.subtype, number);
     }
 }

@@ -11,13 +11,10 @@ use crate::{
     hw::Family,
     params,
     prelude::*,
-    queue::{Owners, PortChange, QP_EVENTS},
+    queue::{CompletionVector, Owners, PortChange, QP_EVENTS},
 };
-use kernel::{
-    irq::{self, IrqReturn},
-    sync::SetOnce,
-};
-use kext::irq::Vectors;
+use kernel::{irq::IrqReturn, sync::SetOnce};
+use kext::irq::{self, Running, Vectors};
 use prm::{
     event,
     mlx5::{self as hw, Eqe, EventType, ObjectEvent},
@@ -31,6 +28,8 @@ const LOG_COMPLETION_EQES: u8 = 11;
 
 const CONTROL_EQS: u32 = 3;
 const MAX_COMPLETION_VECTORS: u32 = 63;
+/// The firmware may give a CQ any number that an EQE can hold.
+const CQNS: u32 = 1 << 24;
 
 const ASYNC_EVENTS: [EventType; 12] = [
     EventType::PATH_MIGRATED,
@@ -114,6 +113,12 @@ impl Control {
         Ok(Arc::new(control, GFP_KERNEL)?)
     }
 
+    #[inline(never)]
+    fn serve(&self, hw: &Mlx5) -> Result {
+        let service = |eq: &Eq| eq.service(hw, |eqe| self.handle(hw, eqe));
+        self.eqs.iter().try_for_each(service)
+    }
+
     fn handle(&self, hw: &Mlx5, eqe: &Eqe) {
         match (eqe.kind, self.owners.as_ref()) {
             (EventType::COMMAND, _) => {
@@ -132,11 +137,7 @@ impl Control {
 
 enum Work {
     Control(Arc<Control>),
-    Completions {
-        eq: Eq,
-        vector: usize,
-        owners: Arc<Owners>,
-    },
+    Completions { eq: Eq, owners: Arc<Owners> },
 }
 
 struct Handler {
@@ -145,28 +146,21 @@ struct Handler {
     hw: Arc<Mlx5>,
 }
 
-impl Handler {
-    fn serve(&self) -> Result {
-        let hw = &*self.hw;
-        match &self.work {
-            Work::Control(control) => {
-                let service = |eq: &Eq| eq.service(hw, |eqe| control.handle(hw, eqe));
-                control.eqs.iter().try_for_each(service)
-            }
-            Work::Completions { eq, vector, owners } => eq.service(hw, |eqe| {
-                let cq = owners.cq(Some(*vector), ObjectEvent::decode(&eqe.data).number);
-                cq.inspect(|cq| cq.completion());
-            }),
-        }
-    }
-}
-
 impl irq::Handler for Handler {
-    fn handle(&self) -> IrqReturn {
-        match self.hw.state().unless_stopped(|| self.serve()) {
-            Some(_) => IrqReturn::Handled,
-            None => IrqReturn::None,
+    #[inline(always)]
+    fn handle(&self, running: Running<'_>) -> IrqReturn {
+        let hw = &*self.hw;
+        if !hw.doorbells.are_open(running.section()) {
+            return IrqReturn::None;
         }
+        // The doorbells lie in their page, so this cannot fail.
+        let _ = match &self.work {
+            Work::Control(control) => control.serve(hw),
+            Work::Completions { eq, owners } => eq.service(hw, |eqe| {
+                owners.cq_completed(ObjectEvent::decode(&eqe.data).number, running);
+            }),
+        };
+        IrqReturn::Handled
     }
 }
 
@@ -207,19 +201,24 @@ impl Interrupts {
         control.eqs.iter().try_for_each(|eq| eq.arm(hw))?;
         let mode = hw.engine().use_events()?;
 
-        let mut eqs = KVec::new();
+        let (mut eqs, mut lines) = (KVec::new(), KVec::new());
         for vector in 1..vectors.count() {
-            eqs.push(Eq::new(hw, LOG_COMPLETION_EQES, vector, &[])?, GFP_KERNEL)?;
+            let (eq, line) = (
+                Eq::new(hw, LOG_COMPLETION_EQES, vector, &[])?,
+                vectors.line(vector)?,
+            );
+            lines.push(CompletionVector { eqn: eq.eqn, line }, GFP_KERNEL)?;
+            eqs.push(eq, GFP_KERNEL)?;
         }
         let [_, async_eq, _] = &control.eqs;
-        let owners = Owners::new(async_eq.eqn, eqs.iter().map(|eq| eq.eqn))?;
+        let owners = Owners::new(async_eq.eqn, lines, CQNS)?;
         control.owners.populate(owners.clone());
 
         for (vector, eq) in eqs.into_iter().enumerate() {
             // No CQ names it yet, so no interrupt can come before the handler.
             eq.arm(hw)?;
             let owners = owners.clone();
-            let serving = handler(Work::Completions { eq, vector, owners });
+            let serving = handler(Work::Completions { eq, owners });
             vectors.request(
                 vector as u32 + 1,
                 fmt!("mlx5_comp{}@pci:{}", vector, address),

@@ -3,11 +3,7 @@
 //! A UAR: a page of BAR 0 that has doorbells and BlueFlame registers.
 
 use super::{object::Objects, Capabilities, Kind, Mlx5, Object, SEGMENT_SIZE};
-use crate::{
-    pci::{Card, REGISTER_BAR},
-    prelude::*,
-    queue::Doorbells,
-};
+use crate::{pci::REGISTER_BAR, prelude::*, queue::Doorbells};
 use kext::io::Registers;
 use prm::mlx5 as hw;
 
@@ -42,8 +38,10 @@ impl Uar {
         self.object.number
     }
 
-    pub(super) fn map(&self, card: &Card) -> Result<Doorbells> {
-        Registers::map(&card.function, REGISTER_BAR, self.offset, UAR_SIZE).map(Doorbells)
+    pub(super) fn map(&self) -> Result<Doorbells> {
+        let state = &self.object.engine().state;
+        let uar = Registers::map(&state.card.function, REGISTER_BAR, self.offset, UAR_SIZE)?;
+        Doorbells::new(uar, state)
     }
 }
 

@@ -9,20 +9,23 @@
 use crate::{
     prelude::*,
     queue::{
-        doorbell::RecordWord, Batch, Doorbells, SendQueue, WqLayout, WqeWriter, WriteOrder,
-        WQE_UNIT,
+        doorbell::RecordWords, Batch, Doorbells, Line, SendQueue, SendSlot, WqLayout, WqeWriter,
+        WriteOrder, WQE_UNIT,
     },
 };
+use kext::dma::Slots;
 use prm::{
     mlx5::{self as hw, ControlSegment, QueueRecord, SendDoorbell, SEND_BLOCK_SIZE as BLOCK},
     wqe::SendOpcode,
 };
 
+/// The word of a QP's doorbell record that counts its send blocks.
+const SEND_WORD: usize = 1;
 /// In an entry of [`Sq::requests`]: the WQE is a UMR that invalidates its key.
 const INVALIDATES: u32 = 1 << 31;
 
 /// What the first half of a send WQE's control segment must say, and what its CQE will not.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Summary {
     pub(crate) opcode: SendOpcode,
     /// In [`WQE_UNIT`]s.
@@ -32,27 +35,21 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    /// Ends a WQE with the second half of its `control` segment.
+    /// Ends a WQE with the second half of its `control` segment, and takes its size.
     #[inline(always)]
-    pub(crate) fn finish(
-        out: Writer<'_>,
-        opcode: SendOpcode,
-        control: &ControlSegment,
-    ) -> Result<Self> {
+    pub(crate) fn finish(&mut self, out: Writer<'_>, control: &ControlSegment) -> Result {
         let second_half = u128::from_be_bytes(control.encode()) as u64;
-        Ok(Self {
-            opcode,
-            size: out.finish(second_half.to_be_bytes())?,
-            invalidates: false,
-        })
+        self.size = out.finish(second_half.to_be_bytes())? as u8;
+        Ok(())
     }
 }
 
 /// Only the thread that posts changes its members.
 pub(crate) struct Sq {
     qpn: u32,
-    memory: Arc<Buffer>,
-    blocks: WqLayout,
+    blocks: Slots<Line>,
+    /// Turns a count of blocks into an index.
+    mask: u32,
     /// The most bytes in a WQE. The queue has room for its requests if each is so long.
     max_wqe_size: usize,
     /// For each block, the counter of the request that last started there.
@@ -63,54 +60,49 @@ pub(crate) struct Sq {
     last: Atomic<u64>,
     /// The last WQE registered memory.
     has_registered: Atomic<bool>,
-    record: RecordWord,
+    record: RecordWords,
     /// The offset of the half of the BlueFlame register that the next doorbell goes to.
     half: Atomic<u32>,
     half_size: u32,
 }
 
-/// Writes a WQE a block at a time.
-pub(crate) struct Wrapping(WqLayout);
+/// Writes the next WQE of a queue a block at a time.
+pub(crate) struct Wrapping<'a>(&'a Sq);
 
-pub(crate) type Writer<'a> = WqeWriter<'a, Wrapping>;
+pub(crate) type Writer<'a> = WqeWriter<'a, Wrapping<'a>>;
 
-impl Wrapping {
+impl WriteOrder for Wrapping<'_> {
+    const NEEDS_LINES: bool = true;
+
     #[inline(always)]
-    fn place(&self, start: usize, offset: usize) -> usize {
-        let (first, size) = (self.0.offset as usize, self.0.size() as usize);
-        first + ((start - first + offset) & size.saturating_sub(1))
-    }
-}
-
-impl WriteOrder for Wrapping {
-    #[inline(always)]
-    fn write(&mut self, memory: &Buffer, start: usize, offset: usize, bytes: &[u8]) -> Result {
-        let room = BLOCK - offset % BLOCK;
-        // Most segments lie within a block, and so compile to a fixed number of stores.
-        let Some((first, rest @ [_, ..])) = bytes.split_at_checked(room) else {
-            return memory.write(self.place(start, offset), bytes);
-        };
-        memory.write(self.place(start, offset), first)?;
-        let mut blocks = rest.chunks(BLOCK).zip((offset + room..).step_by(BLOCK));
-        blocks.try_for_each(|(block, offset)| memory.write(self.place(start, offset), block))
+    fn write(&mut self, first: SendSlot<'_>, offset: usize, bytes: &[u8]) -> Result {
+        let sq = self.0;
+        if offset < BLOCK {
+            return first.write(offset, bytes);
+        }
+        if offset >= sq.max_wqe_size {
+            return Err(EINVAL);
+        }
+        let block = sq.head.read_once().wrapping_add((offset / BLOCK) as u32);
+        sq.blocks.at(block).write(offset % BLOCK, bytes)
     }
 }
 
 impl Sq {
-    /// `record` is the second word of the QP's doorbell record.
+    /// `max_wqe_size` is a whole number of blocks.
     pub(crate) fn new(
         qpn: u32,
-        (memory, blocks): (Arc<Buffer>, WqLayout),
+        (memory, blocks): (&Arc<Buffer>, WqLayout),
         max_wqe_size: u32,
-        record: RecordWord,
+        record: RecordWords,
         blueflame_size: u32,
     ) -> Result<Self> {
         let mut requests = KVVec::with_capacity(blocks.count as usize, GFP_KERNEL)?;
         (0..blocks.count).try_for_each(|_| requests.push(Atomic::new(0), GFP_KERNEL))?;
         Ok(Self {
             qpn,
-            memory,
-            blocks,
+            blocks: blocks.slots(memory)?,
+            mask: blocks.index(u32::MAX),
             max_wqe_size: max_wqe_size as usize,
             requests,
             head: Atomic::new(0),
@@ -122,42 +114,37 @@ impl Sq {
         })
     }
 
-    /// Starts the next WQE.
+    /// Starts the next WQE, which has `slot`.
     #[inline(always)]
-    pub(crate) fn writer(&self) -> Writer<'_> {
-        let start = self.blocks.at(self.head.load(Relaxed));
-        Writer::at(
-            &self.memory,
-            start,
-            self.max_wqe_size,
-            Wrapping(self.blocks),
-        )
+    pub(crate) fn writer<'a>(&'a self, slot: SendSlot<'a>) -> Writer<'a> {
+        Writer::new(slot, Wrapping(self))
     }
 
     /// Whether the last WQE registered memory, which the next may use.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_registered(&self) -> bool {
-        self.has_registered.load(Relaxed)
+        self.has_registered.read_once()
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&self, block: u32) -> Option<&Atomic<u32>> {
-        self.requests.get(self.blocks.index(block) as usize)
+        self.requests.get((block & self.mask) as usize)
     }
 
     /// Whether the UMR that a CQE names by `block` was an invalidation.
+    #[inline(always)]
     pub(crate) fn invalidated(&self, block: u32) -> bool {
         self.request(block)
-            .is_some_and(|request| request.load(Relaxed) & INVALIDATES != 0)
+            .is_some_and(|request| request.read_once() & INVALIDATES != 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_record(&self, blocks: u32) -> Result {
         let record = QueueRecord {
             receives: 0,
             sends: blocks as u16,
         };
-        self.record.write(&record.encode())
+        self.record.write(SEND_WORD, &record.encode())
     }
 }
 
@@ -165,14 +152,25 @@ impl SendQueue for Sq {
     type Summary = Summary;
 
     fn clear(&self) -> Result {
-        self.head.store(0, Relaxed);
-        self.has_registered.store(false, Relaxed);
+        self.head.write_once(0);
+        self.has_registered.write_once(false);
         self.set_record(0)
     }
 
-    #[inline]
-    fn publish(&self, counter: u32, wqe: &Summary, _starts_batch: bool) -> Result {
-        let head = self.head.load(Relaxed);
+    #[inline(always)]
+    fn slot(&self, _counter: u32) -> SendSlot<'_> {
+        self.blocks.at(self.head.read_once())
+    }
+
+    #[inline(always)]
+    fn publish(
+        &self,
+        slot: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        _starts_batch: bool,
+    ) -> Result {
+        let head = self.head.read_once();
         let start = SendDoorbell {
             modifier: 0,
             index: head as u16,
@@ -181,32 +179,32 @@ impl SendQueue for Sq {
             size: wqe.size,
         }
         .encode();
-        self.memory.write64(self.blocks.at(head) as usize, start)?;
+        slot.write(0, &start)?;
 
         let request = (counter & !INVALIDATES) | (u32::from(wqe.invalidates) * INVALIDATES);
-        self.request(head).ok_or(EINVAL)?.store(request, Relaxed);
+        self.request(head).ok_or(EINVAL)?.write_once(request);
         let blocks = (u32::from(wqe.size) * WQE_UNIT).div_ceil(BLOCK as u32);
-        self.head.store(head.wrapping_add(blocks), Relaxed);
-        self.last.store(u64::from_ne_bytes(start), Relaxed);
+        self.head.write_once(head.wrapping_add(blocks));
+        self.last.write_once(u64::from_ne_bytes(start));
         self.has_registered
-            .store(wqe.opcode == hw::UMR && !wqe.invalidates, Relaxed);
+            .write_once(wqe.opcode == hw::UMR && !wqe.invalidates);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_doorbell(&self, doorbells: &Doorbells, _: &Batch<Summary>) -> Result {
-        self.set_record(self.head.load(Relaxed))?;
-        let half = self.half.load(Relaxed);
-        self.half.store(half ^ self.half_size, Relaxed);
+        self.set_record(self.head.read_once())?;
+        let half = self.half.read_once();
+        self.half.write_once(half ^ self.half_size);
         doorbells.ring64(
             hw::BLUEFLAME + half as usize,
-            self.last.load(Relaxed).to_ne_bytes(),
+            self.last.read_once().to_ne_bytes(),
         )
     }
 
-    #[inline]
-    fn index_of(&self, block: u32) -> u32 {
+    #[inline(always)]
+    fn counter_of(&self, block: u32) -> u32 {
         self.request(block)
-            .map_or(0, |request| request.load(Relaxed) & !INVALIDATES)
+            .map_or(0, |request| request.read_once() & !INVALIDATES)
     }
 }

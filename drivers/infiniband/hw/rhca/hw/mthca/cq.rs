@@ -100,13 +100,16 @@ impl<M: Mode> CqOps for Mthca<M> {
         self.hca.run(&ModifyCq { cqn, context, what })
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_cq(&self, cqn: u32, records: &Self::CqRecords, consumer: u32, freed: u32) -> Result {
         M::update_cq(&self.hca.doorbells, cqn, &records.consumer, consumer, freed)
     }
 
-    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result {
+    #[inline(always)]
+    fn arm_cq(&self, cqn: u32, records: &Self::CqRecords, request: ArmRequest) -> Result<bool> {
         let doorbell = M::prepare_arm(cqn, &records.arm, request)?;
-        self.hca.doorbells.ring64(CQ_DOORBELL, doorbell.encode())
+        self.hca
+            .doorbells
+            .try_ring64(CQ_DOORBELL, doorbell.encode())
     }
 }

@@ -76,6 +76,7 @@ impl<M: Mode> EqOps for Mthca<M> {
         })
     }
 
+    #[inline(always)]
     fn update_eq(&self, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
         self.mode.update_eq(&self.hca, eqn, consumer, size, arm)
     }
@@ -87,6 +88,7 @@ impl<M: Mode> EqOps for Mthca<M> {
         M::take_intx_cause(registers)
     }
 
+    #[inline(always)]
     fn acknowledge_completion(&self, eqn: u32, cqn: u32) -> Result {
         M::acknowledge_completion(&self.hca.doorbells, eqn, cqn)
     }

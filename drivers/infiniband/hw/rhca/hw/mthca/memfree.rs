@@ -81,7 +81,7 @@ impl Mode for MemFree {
         Ok((booted, (firmware, reply), None))
     }
 
-    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
+    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<KBox<Pools>> {
         Pools::new(engine, limits, plan, Residence::DenseIcm, None)
     }
 
@@ -111,6 +111,7 @@ impl EqMode for MemFree {
         }
     }
 
+    #[inline(always)]
     fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, _size: u32, arm: bool) -> Result {
         let (registers, at) = (&hca.card().registers, self.eq_registers);
         let offset = at.consumer as usize + eqn as usize * regs::MEMFREE_EQ_CI_STRIDE;

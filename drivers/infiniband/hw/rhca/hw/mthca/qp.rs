@@ -71,13 +71,13 @@ impl<M: Mode> Mthca<M> {
             memory: self.queue_memory(&mapping, QpRecords { recv, send }),
             sq: Sq {
                 qpn,
-                memory: buffer.clone(),
+                slots: layout.send.slots(&buffer)?,
                 lkey: mapping.lkey,
                 layout: layout.send,
-                annexes,
+                annexes: annexes.slots(&buffer)?,
                 record: send_record,
             },
-            rq: Rq::new(qpn, false, buffer.clone(), layout.recv, recv_record),
+            rq: Rq::new(qpn, false, &buffer, layout.recv, recv_record)?,
             mapping,
             buffer,
         })

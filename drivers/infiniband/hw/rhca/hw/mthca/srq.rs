@@ -42,7 +42,7 @@ impl<M: Mode> SrqOps for Mthca<M> {
         let buffer = self.hca.queue_buffer(layout.size())?;
         let mapping = self.map_queue(pd, &buffer)?;
         let (index, record) = self.mode.record(&self.hca, RecordType::SRQ, srqn)?;
-        let queue = Rq::new(srqn, true, buffer, layout, record);
+        let queue = Rq::new(srqn, true, &buffer, layout, record)?;
         Ok((self.queue_memory(&mapping, index), mapping, queue))
     }
 

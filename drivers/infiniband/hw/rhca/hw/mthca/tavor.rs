@@ -111,7 +111,7 @@ impl Mode for Tavor {
         Ok((enabled, firmware, Some(memory)))
     }
 
-    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<Pools> {
+    fn pools(engine: &Arc<Engine>, limits: &Limits, plan: &Plan) -> Result<KBox<Pools>> {
         let writer: KBox<dyn MttWriter> =
             KBox::new(AttachedMtt::new(engine, &plan.mtt)?, GFP_KERNEL)?;
         let residence = Residence::AttachedMemory;

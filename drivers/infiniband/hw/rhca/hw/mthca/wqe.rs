@@ -9,12 +9,14 @@ use super::queue::RecordMode;
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Batch, Doorbells, RecvQueue, RecvWqes, SendQueue, WqLayout, WqeWriter,
-        CONTROL_SIZE,
+        hand_over, Address, Batch, Doorbells, Line, RecvQueue, RecvSlot, RecvWqes, SendQueue,
+        SendSlot, WqLayout, WqeWriter, CONTROL_SIZE,
     },
 };
+use kext::dma::Slots;
 use prm::{
     infinihost::Link,
+    qp::AddressVector,
     wqe::{DatagramSegment, SendOpcode},
 };
 
@@ -28,7 +30,7 @@ const SIZE_WORD: usize = 1;
 const RECEIVE: SendOpcode = SendOpcode(1);
 
 /// What a link or a doorbell must say of a send WQE.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Summary {
     pub(crate) opcode: SendOpcode,
     /// In [`WQE_UNIT`](crate::queue::WQE_UNIT)s.
@@ -46,67 +48,84 @@ pub(crate) trait WqeMode: RecordMode {
 
     fn clear_sq(sq: &Sq<Self>) -> Result;
 
-    /// Writes the destination of the datagram in WQE `counter`.
+    /// Writes the destination of the datagram in WQE `counter`. `to` has what `address` lacks.
     fn put_destination(
         sq: &Sq<Self>,
         counter: u32,
         out: &mut Writer<'_>,
+        address: &Address,
         to: &DatagramSegment,
     ) -> Result;
 
-    fn publish_send(sq: &Sq<Self>, counter: u32, wqe: &Summary, starts_batch: bool) -> Result;
+    fn publish_send(
+        sq: &Sq<Self>,
+        slot: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        starts_batch: bool,
+    ) -> Result;
 
     fn ring_send(sq: &Sq<Self>, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result;
 
     fn clear_rq(rq: &Rq<Self>) -> Result;
 
-    fn publish_recv(rq: &Rq<Self>, previous: u32, index: u32, size: u8) -> Result;
+    fn publish_recv(rq: &Rq<Self>, previous: u32, wqe: RecvSlot<'_>, size: u8) -> Result;
 
     fn ring_recv(rq: &Rq<Self>, doorbells: &Doorbells, batch: &Batch<u8>, total: u32) -> Result;
 }
 
 pub(crate) struct Sq<M: RecordMode> {
     pub(crate) qpn: u32,
-    pub(crate) memory: Arc<Buffer>,
-    /// The L_Key of `memory`.
+    pub(crate) slots: Slots<Line>,
+    /// The L_Key of the QP's memory.
     pub(crate) lkey: u32,
     pub(crate) layout: WqLayout,
     /// Room beside each WQE for what it must point to: an address vector, or a MAD's headers.
-    pub(crate) annexes: WqLayout,
+    pub(crate) annexes: Slots<[u8; AddressVector::SIZE]>,
     pub(crate) record: M::Record,
 }
 
 impl<M: RecordMode> Sq<M> {
     /// Copies `bytes` to the annex of WQE `counter`. Returns their address under [`Self::lkey`].
+    #[inline(always)]
     pub(crate) fn fill_annex(&self, counter: u32, bytes: &[u8]) -> Result<u64> {
-        let offset = self.annexes.at(counter);
-        self.memory.write(offset as usize, bytes)?;
+        let offset = self.annexes.offset(counter);
+        self.annexes.at(counter).write(0, bytes)?;
         Ok(offset.into())
     }
 
-    /// Makes WQE `counter` the end of the list. `address` is where the next one will be.
-    pub(super) fn end_list(&self, counter: u32, address: u32) -> Result {
-        let link = Link {
-            address,
-            ..Default::default()
-        };
-        self.memory
-            .write(self.layout.at(counter) as usize, &link.encode())
+    /// WQE `counter`'s address, as links and doorbells give it.
+    #[inline(always)]
+    pub(super) fn address(&self, counter: u32) -> u32 {
+        self.slots.offset(counter) >> LINK_SHIFT
     }
 
     /// Links WQE `counter` from the one before it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn link(&self, counter: u32, wqe: &Summary, doorbell: bool) -> Result {
         let link = Link {
-            address: self.layout.at(counter) >> LINK_SHIFT,
+            address: self.address(counter),
             opcode: wqe.opcode,
             doorbell,
             fence: wqe.fence,
             size: wqe.size,
         };
-        let previous = self.layout.at(counter.wrapping_sub(1));
-        hand_over(&self.memory, previous, &link.encode(), SIZE_WORD)
+        hand_over(
+            self.slots.at(counter.wrapping_sub(1)),
+            &link.encode(),
+            SIZE_WORD,
+        )
     }
+}
+
+/// Makes the WQE in `slot` the end of the list. `address` is where the next one will be.
+#[inline(always)]
+pub(super) fn end_list(slot: SendSlot<'_>, address: u32) -> Result {
+    let link = Link {
+        address,
+        ..Default::default()
+    };
+    slot.write(0, &link.encode())
 }
 
 impl<M: WqeMode> SendQueue for Sq<M> {
@@ -116,19 +135,30 @@ impl<M: WqeMode> SendQueue for Sq<M> {
         M::clear_sq(self)
     }
 
-    #[inline]
-    fn publish(&self, counter: u32, wqe: &Summary, starts_batch: bool) -> Result {
-        M::publish_send(self, counter, wqe, starts_batch)
+    #[inline(always)]
+    fn slot(&self, counter: u32) -> SendSlot<'_> {
+        self.slots.at(counter)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn publish(
+        &self,
+        slot: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        starts_batch: bool,
+    ) -> Result {
+        M::publish_send(self, slot, counter, wqe, starts_batch)
+    }
+
+    #[inline(always)]
     fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result {
         M::ring_send(self, doorbells, batch)
     }
 
-    #[inline]
-    fn index_of(&self, offset: u32) -> u32 {
-        self.layout.index_at(offset)
+    #[inline(always)]
+    fn counter_of(&self, offset: u32) -> u32 {
+        self.layout.counter_at(offset)
     }
 }
 
@@ -145,22 +175,17 @@ impl<M: WqeMode> Rq<M> {
     pub(super) fn new(
         number: u32,
         is_srq: bool,
-        memory: Arc<Buffer>,
+        memory: &Arc<Buffer>,
         layout: WqLayout,
         record: M::Record,
-    ) -> Self {
-        let header_size = CONTROL_SIZE as usize;
-        let wqes = RecvWqes {
-            memory,
-            layout,
-            header_size,
-        };
-        Self {
+    ) -> Result<Self> {
+        let wqes = RecvWqes::new(memory, layout)?;
+        Ok(Self {
             number,
             is_srq,
             wqes,
             record,
-        }
+        })
     }
 
     /// Links each WQE to the one after it.
@@ -170,6 +195,9 @@ impl<M: WqeMode> Rq<M> {
 }
 
 impl<M: WqeMode> RecvQueue for Rq<M> {
+    const HEADER_SIZE: usize = CONTROL_SIZE as usize;
+
+    #[inline(always)]
     fn wqes(&self) -> &RecvWqes {
         &self.wqes
     }
@@ -178,30 +206,31 @@ impl<M: WqeMode> RecvQueue for Rq<M> {
         M::clear_rq(self)
     }
 
+    #[inline(always)]
     fn link(&self, index: u32, next: u32) -> Result {
-        let RecvWqes { memory, layout, .. } = &self.wqes;
+        let slots = &self.wqes.slots;
         let link = Link {
-            address: layout.at(next) >> LINK_SHIFT,
+            address: slots.offset(next) >> LINK_SHIFT,
             opcode: RECEIVE,
             ..Default::default()
         };
         // The second word may still be announcing the WQE that was posted after this one.
-        memory.write(layout.at(index) as usize, &link.encode()[..LINK_WORD])
+        slots.at(index).write(0, &link.encode()[..LINK_WORD])
     }
 
-    #[inline]
-    fn publish(&self, previous: u32, index: u32, size: u8) -> Result {
-        M::publish_recv(self, previous, index, size)
+    #[inline(always)]
+    fn publish(&self, previous: u32, wqe: RecvSlot<'_>, size: u8) -> Result {
+        M::publish_recv(self, previous, wqe, size)
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<u8>, total: u32) -> Result {
         M::ring_recv(self, doorbells, batch, total)
     }
 
     /// Some firmware gives the offset -1 for the last WQE, and that comes out right too.
-    #[inline]
-    fn index_of(&self, offset: u32) -> Option<u32> {
-        Some(self.wqes.layout.index_at(offset))
+    #[inline(always)]
+    fn counter_of(&self, offset: u32) -> Option<u32> {
+        Some(self.wqes.layout.counter_at(offset))
     }
 }

@@ -10,18 +10,23 @@ use prm::{
     packet::ICRC_SIZE,
     wqe::{AtomicSegment, DataSegment, InlineSegment, RemoteSegment, SendOpcode},
 };
-use rdma::wr::{Operation, Remote, Sge};
+use rdma::wr::{Operation, Remote, Sge, Sges};
 
-/// A scatter or gather list. An entry of no bytes is left out, as the cards would read it as 2 GiB.
+/// An entry of no bytes is left out, as the cards would read it as 2 GiB.
 #[inline(always)]
-pub(crate) fn data_segments(sges: &[Sge]) -> impl Iterator<Item = DataSegment> + '_ {
-    let entries = sges.iter().filter(|sge| sge.length > 0);
-    entries.map(|sge| DataSegment {
+fn data_segment(sge: &Sge) -> Option<DataSegment> {
+    (sge.length > 0).then_some(DataSegment {
         inline: false,
         byte_count: sge.length,
         lkey: sge.lkey,
         address: sge.address,
     })
+}
+
+/// A scatter or gather list.
+#[inline(always)]
+pub(super) fn data_segments(sges: Sges<'_>) -> impl Iterator<Item = DataSegment> + '_ {
+    sges.iter().filter_map(data_segment)
 }
 
 #[inline(always)]
@@ -30,6 +35,7 @@ fn put_remote(out: &mut WqeWriter<'_, impl WriteOrder>, remote: &Remote) -> Resu
     out.put(&RemoteSegment { address, rkey })
 }
 
+#[inline(always)]
 pub(crate) fn put_atomic(
     out: &mut WqeWriter<'_, impl WriteOrder>,
     at: &Remote,
@@ -40,13 +46,21 @@ pub(crate) fn put_atomic(
     out.put(&AtomicSegment { swap_add, compare })
 }
 
-/// Writes the segments of an operation that every family has, and refuses any other. Returns its
-/// opcode and its immediate data.
+/// What a WQE's first segment says of its operation.
+#[derive(Default)]
+pub(crate) struct Action {
+    pub(crate) opcode: SendOpcode,
+    /// Immediate data, or a key.
+    pub(crate) immediate: u32,
+}
+
+/// Writes the segments of an operation that every family has, and refuses any other.
 #[inline(always)]
 pub(crate) fn put_operation<M>(
     out: &mut WqeWriter<'_, impl WriteOrder>,
     operation: &Operation<'_, M>,
-) -> Result<(SendOpcode, u32)> {
+    action: &mut Action,
+) -> Result {
     let (segments, opcode, immediate) = match *operation {
         Operation::Send(None) => (Ok(()), SendOpcode::SEND, 0),
         Operation::Send(Some(data)) => (Ok(()), SendOpcode::SEND_IMM, data),
@@ -64,14 +78,15 @@ pub(crate) fn put_operation<M>(
         }
         _ => return Err(EINVAL),
     };
-    segments.map(|()| (opcode, immediate))
+    *action = Action { opcode, immediate };
+    segments
 }
 
 /// Writes the gather list. A MAD's is followed by room for the ICRC, which the card fills in.
 #[inline(always)]
 pub(crate) fn put_gather_list(
     out: &mut WqeWriter<'_, impl WriteOrder>,
-    sges: &[Sge],
+    sges: Sges<'_>,
     is_mad: bool,
 ) -> Result {
     for entry in data_segments(sges) {
@@ -130,7 +145,7 @@ pub(crate) mod tests {
         SendWr {
             id: 0,
             flags: SendFlags::SIGNALED | SendFlags::FENCE,
-            sges,
+            sges: sges.into(),
             operation,
             destination: None,
         }

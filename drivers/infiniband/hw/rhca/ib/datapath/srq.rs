@@ -2,14 +2,14 @@
 
 //! The layout of an SRQ, and posting to one of the kernel's.
 
-use super::segments::data_segments;
+use super::{post::post, segments::data_segments, Device};
 use crate::{
-    ib::flush::Flusher,
     prelude::*,
-    queue::{in_batches, Doorbells, FreeList, RecvQueue, WqLayout, WQE_UNIT},
+    queue::{Batch, FreeList, RecvQueue, WqLayout, WQE_UNIT},
 };
-use core::cell::Cell;
-use rdma::wr::RecvList;
+
+use kext::{lock::IrqLock, new_irq_lock};
+use rdma::wr::{RecvList, RecvWr};
 
 /// The WQEs of an SRQ that is within its card's limits. One always stays free, and each has one
 /// segment before its scatter list. `rounds` makes their number a power of two.
@@ -31,9 +31,10 @@ pub(crate) fn srq_layout(max_wr: u32, max_sge: u32, least_size: u32, rounds: boo
 /// The WQEs of a kernel SRQ.
 #[pin_data]
 pub(crate) struct SharedQueue<Q> {
-    /// The free WQEs, and the running count of those that have been posted.
     #[pin]
-    free: SpinLockIrq<(FreeList, u32)>,
+    free: IrqLock<FreeList>,
+    /// The running count of the WQEs that have been announced. It changes under the lock.
+    total: Atomic<u32>,
     queue: Q,
 }
 
@@ -41,43 +42,69 @@ impl<Q: RecvQueue> SharedQueue<Q> {
     pub(crate) fn new(queue: Q) -> Result<Arc<Self>> {
         queue.clear()?;
         let free = FreeList::new(&queue.wqes().layout)?;
-        let init = pin_init!(Self { free <- new_spinlock_irq!((free, 0)), queue });
+        let init = pin_init!(Self { free <- new_irq_lock!(free), total: Atomic::new(0), queue });
         Arc::pin_init(init, GFP_KERNEL)
     }
 
-    pub(crate) fn post(
-        &self,
-        doorbells: &Doorbells,
-        flusher: &Flusher,
-        requests: &mut RecvList<'_>,
-    ) -> Result {
-        let (free, total) = &mut *self.free.lock();
-        let (wqes, total) = (self.queue.wqes(), Cell::from_mut(total));
-        let post = |_| {
-            let Some(request) = requests.next().transpose()? else {
-                return Ok(None);
-            };
-            // An SRQ's context has the size of all its WQEs, so links and doorbells give the size 0.
-            let index = free.post(request.id, |previous, index| {
-                if request.sges.len() > wqes.layout.max_sge as usize {
+    #[inline(always)]
+    pub(crate) fn post(&self, device: &impl Device, requests: &mut RecvList<'_>) -> Result {
+        self.free.with(
+            #[inline(always)]
+            |free, section| {
+                post(
+                    (device, section),
+                    requests,
+                    #[inline(always)]
+                    move |list, plain, batch| {
+                        list.with_next(
+                            plain,
+                            #[inline(always)]
+                            |request| self.add(free, request, batch),
+                        )
+                    },
+                    #[inline(always)]
+                    move |doorbells, batch| {
+                        let total = self.total.read_once().wrapping_add(batch.count.into());
+                        self.total.write_once(total);
+                        self.queue.ring_doorbell(doorbells, batch, total)
+                    },
+                )
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn add(&self, free: &mut FreeList, request: &RecvWr<'_>, batch: &mut Batch<u8>) -> Result {
+        let wqes = self.queue.wqes();
+        let index = free.post(
+            request.id,
+            #[inline(always)]
+            |previous, index| {
+                if request.sges.count() > wqes.layout.max_sge {
                     return Err(EINVAL);
                 }
-                wqes.scatter(index, data_segments(request.sges))?;
-                self.queue.publish(previous, index, 0)
-            })?;
-            total.set(total.get().wrapping_add(1));
-            Ok(Some((index, 0)))
-        };
-        in_batches(post, |batch| {
-            flusher.ring_doorbell(|| self.queue.ring_doorbell(doorbells, batch, total.get()))
-        })
+                let wqe = wqes.slots.at(index);
+                Q::scatter(wqe, data_segments(request.sges))?;
+                // An SRQ's context has the size of all its WQEs, so links and doorbells give the size 0.
+                self.queue.publish(previous, wqe, 0)
+            },
+        )?;
+
+        batch.add(index, 0);
+        Ok(())
     }
 
     /// Frees the WQE that a CQE names by `reference`, and returns its id if it was posted.
+    #[inline(never)]
     pub(crate) fn retire(&self, reference: u32) -> Option<u64> {
-        let (index, (free, _)) = (self.queue.index_of(reference)?, &mut *self.free.lock());
-        let (id, before) = free.retire(index)?;
-        self.queue.link(before, index).ok()?;
-        Some(id)
+        let index = self
+            .queue
+            .wqes()
+            .layout
+            .index(self.queue.counter_of(reference)?);
+        self.free.with(|free, _| {
+            let (id, before) = free.retire(index)?;
+            self.queue.link(before, index).ok().map(|()| id)
+        })
     }
 }

@@ -3,24 +3,28 @@
 //! The two work queues of a kernel QP: posting to them, and retiring their WQEs. Only making and
 //! dropping them may sleep.
 
-use super::{segments::data_segments, DataPath, SharedQueue};
+use super::{post::post, segments::data_segments, DataPath, Device, SharedQueue};
 use crate::{
-    ib::{completion::PolledCqe, flush::Flusher, qp_state::QpSetup},
+    ib::{completion::PolledCqe, qp_state::QpSetup},
     prelude::*,
-    queue::{in_batches, Doorbells, Outstanding, RecvQueue, SendQueue},
+    queue::{Batch, Outstanding, QpLayout, RecvQueue, SendQueue, SendSlot},
 };
+use kext::{lock::IrqLock, new_irq_lock};
 use rdma::{
     event::QpHandle,
     qp::QueuePairs,
-    wr::{RecvList, SendList, SendWr},
+    wr::{RecvList, RecvWr, SendList, SendWr},
 };
+
+/// What the card must be told of a send WQE of the family `F`.
+pub(crate) type Summary<F> = <<F as DataPath>::Sq as SendQueue>::Summary;
 
 #[pin_data]
 pub(crate) struct WorkQueues<F: DataPath> {
     #[pin]
-    send_lock: SpinLockIrq<F::SendState>,
+    send_lock: IrqLock<F::SendState>,
     #[pin]
-    recv_lock: SpinLockIrq<()>,
+    recv_lock: IrqLock<()>,
     sends: Outstanding,
     receives: Outstanding,
     pub(crate) sq: F::Sq,
@@ -43,8 +47,8 @@ impl<F: DataPath> WorkQueues<F> {
         handle: Arc<QpHandle>,
     ) -> Result<Arc<Self>> {
         let init = try_pin_init!(Self {
-            send_lock <- new_spinlock_irq!(F::SendState::default()),
-            recv_lock <- new_spinlock_irq!(()),
+            send_lock <- new_irq_lock!(F::SendState::default()),
+            recv_lock <- new_irq_lock!(()),
             sends: Outstanding::new(setup.layout.send)?,
             receives: Outstanding::new(setup.layout.recv)?,
             sq,
@@ -61,11 +65,8 @@ impl<F: DataPath> WorkQueues<F> {
 
     /// Empties both queues, which the card does not have now.
     pub(crate) fn clear(&self) -> Result {
-        {
-            let (_send, _recv) = (self.send_lock.lock(), self.recv_lock.lock());
-            self.sends.clear();
-            self.receives.clear();
-        }
+        self.send_lock.with(|_, _| self.sends.clear());
+        self.recv_lock.with(|(), _| self.receives.clear());
         self.in_error.store(false, Relaxed);
         self.handle.forget_last_wqe();
         self.sq.clear()?;
@@ -74,73 +75,113 @@ impl<F: DataPath> WorkQueues<F> {
 
     /// Changes what the family keeps for the send queue.
     pub(crate) fn update_send_state(&self, update: impl FnOnce(&mut F::SendState)) {
-        update(&mut self.send_lock.lock());
+        self.send_lock.with(|state, _| update(state));
     }
 
-    /// Posts `requests`. `write` is given each with its counter, and writes all of its WQE but the words
-    /// that hand that to the card.
+    /// Posts `requests`. `write` is given each with its counter and its slot. It writes all of its WQE but
+    /// the words that hand that to the card, and fills the summary in.
     #[inline(always)]
     pub(crate) fn post_send<'a, T: QueuePairs>(
         &self,
-        doorbells: &Doorbells,
-        flusher: &Flusher,
+        device: &impl Device,
         requests: &mut SendList<'a, T>,
         write: impl Fn(
             &mut F::SendState,
-            u32,
-            &SendWr<'a, T::Mr, T::Ah>,
-            &SendList<'a, T>,
-        ) -> Result<<F::Sq as SendQueue>::Summary>,
+            (u32, SendSlot<'_>),
+            (&SendWr<'_, T::Mr, T::Ah>, &SendList<'a, T>),
+            &mut Summary<F>,
+        ) -> Result,
     ) -> Result {
-        let state = &mut *self.send_lock.lock();
-        let post = |starts_batch| {
-            let Some(request) = requests.next().transpose()? else {
-                return Ok(None);
-            };
-            let counter = self.sends.next(request.sges.len())?;
-            let wqe = write(state, counter, &request, requests)?;
-            self.sends.add(counter, request.id)?;
-            self.sq.publish(counter, &wqe, starts_batch)?;
-            Ok(Some((counter, wqe)))
-        };
-        in_batches(post, |batch| {
-            flusher.ring_doorbell(|| self.sq.ring_doorbell(doorbells, batch))
-        })
+        self.send_lock.with(
+            #[inline(always)]
+            |state, section| {
+                post(
+                    (device, section),
+                    requests,
+                    #[inline(always)]
+                    move |list, plain, batch| {
+                        list.with_next(
+                            plain,
+                            #[inline(always)]
+                            |request, list| {
+                                let counter = self.sends.next(request.sges.count())?;
+                                let (slot, mut wqe) = (self.sq.slot(counter), Default::default());
+                                write(state, (counter, slot), (request, list), &mut wqe)?;
+                                self.sends.add(counter, request.id)?;
+                                self.sq.publish(slot, counter, &wqe, batch.count == 0)?;
+                                batch.add(counter, wqe);
+                                Ok(())
+                            },
+                        )
+                    },
+                    #[inline(always)]
+                    move |doorbells, batch| self.sq.ring_doorbell(doorbells, batch),
+                )
+            },
+        )
     }
 
-    pub(crate) fn post_recv(
-        &self,
-        doorbells: &Doorbells,
-        flusher: &Flusher,
-        requests: &mut RecvList<'_>,
-    ) -> Result {
-        let _guard = self.recv_lock.lock();
-        let post = |_| {
-            let Some(request) = requests.next().transpose()? else {
-                return Ok(None);
-            };
-            let counter = self.receives.next(request.sges.len())?;
-            let list = data_segments(request.sges);
-            let size = self.rq.wqes().scatter(counter, list)?;
-            self.receives.add(counter, request.id)?;
-            self.rq.publish(counter.wrapping_sub(1), counter, size)?;
-            Ok(Some((counter, size)))
-        };
-        in_batches(post, |batch| {
-            let total = batch.start.wrapping_add(batch.count.into());
-            flusher.ring_doorbell(|| self.rq.ring_doorbell(doorbells, batch, total))
-        })
+    #[inline(always)]
+    pub(crate) fn post_recv(&self, device: &impl Device, requests: &mut RecvList<'_>) -> Result {
+        self.recv_lock.with(
+            #[inline(always)]
+            |(), section| {
+                post(
+                    (device, section),
+                    requests,
+                    #[inline(always)]
+                    move |list, plain, batch| {
+                        list.with_next(
+                            plain,
+                            #[inline(always)]
+                            |request| self.add_receive(request, batch),
+                        )
+                    },
+                    #[inline(always)]
+                    move |doorbells, batch| {
+                        self.rq
+                            .ring_doorbell(doorbells, batch, self.receives.total())
+                    },
+                )
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn add_receive(&self, request: &RecvWr<'_>, batch: &mut Batch<u8>) -> Result {
+        let counter = self.receives.next(request.sges.count())?;
+        let wqe = self.rq.wqes().slots.at(counter);
+        let size = F::Rq::scatter(wqe, data_segments(request.sges))? as u8;
+        self.receives.add(counter, request.id)?;
+        self.rq.publish(counter.wrapping_sub(1), wqe, size)?;
+        batch.add(counter, size);
+        Ok(())
+    }
+
+    /// Retires the send that a CQE names by `reference`, and returns its id.
+    #[inline(always)]
+    pub(crate) fn retire_send(&self, reference: u32) -> Option<u64> {
+        Some(self.sends.retire(Some(self.sq.counter_of(reference)))?.0)
+    }
+
+    /// Retires the receive that a CQE names by `reference`, and returns its id.
+    #[inline(always)]
+    pub(crate) fn retire_receive(&self, reference: u32) -> Option<u64> {
+        match &self.srq {
+            Some(srq) => srq.retire(reference),
+            None => Some(self.receives.retire(self.rq.counter_of(reference))?.0),
+        }
     }
 
     /// Retires the WQE that a CQE names. Returns its id, and unless it was in an SRQ its offset.
-    #[inline(always)]
     pub(crate) fn retire(&self, cqe: &PolledCqe) -> Option<(u64, Option<usize>)> {
-        let (id, offset) = match (cqe.is_send, &self.srq) {
-            (true, _) => self.sends.retire(Some(self.sq.index_of(cqe.wqe)))?,
-            (false, None) => self.receives.retire(self.rq.index_of(cqe.wqe))?,
+        let QpLayout { send, recv } = self.setup.layout;
+        let ((id, counter), layout) = match (cqe.is_send, &self.srq) {
+            (true, _) => (self.sends.retire(Some(self.sq.counter_of(cqe.wqe)))?, send),
+            (false, None) => (self.receives.retire(self.rq.counter_of(cqe.wqe))?, recv),
             (false, Some(srq)) => return Some((srq.retire(cqe.wqe)?, None)),
         };
-        Some((id, Some(offset)))
+        Some((id, Some(layout.at(counter) as usize)))
     }
 
     /// Drops a CQE that will not be polled. An SRQ must get its WQE back.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     hw::mlx4::{ring, Mlx4, QueueMemory},
     ib::{
-        completion::{failed, sent, PolledCqe, RECEIVED},
+        completion::{sent, PolledCqe, RECEIVED},
         pinned::UserPages,
         verbs::{CqVerbs, SrqVerbs, User, UserQueue},
     },
@@ -33,6 +33,7 @@ const GOOD_CHECKSUM: u16 = 0xffff;
 const PKEY_INDEX_MASK: u32 = 0x7f;
 
 /// What a successful receive says.
+#[inline(always)]
 fn received(cqe: &Cqe) -> Completion {
     let (opcode, extra) = match ReceiveOpcode(cqe.opcode) {
         ReceiveOpcode::RDMA_WRITE_IMM => (Opcode::RecvWrite, CompletionFlags::IMMEDIATE),
@@ -60,6 +61,7 @@ fn received(cqe: &Cqe) -> Completion {
 
 impl CqVerbs for Mlx4 {
     const HAS_CQ_MODERATION: bool = true;
+    const HAS_ROCE: bool = true;
 
     fn user_cq(&self, user: &User<'_, Self>, size: u64) -> Result<(QueueMemory, UserQueue<Self>)> {
         let request: abi::CreateCq = user.data.read()?;
@@ -80,31 +82,33 @@ impl CqVerbs for Mlx4 {
         Ok((QueueMemory { ring, ..*old }, pages))
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_cqe(entry: &Entry) -> PolledCqe {
-        let cqe = Cqe::decode(entry);
-        let completion = match cqe.opcode {
-            CQE_ERROR => {
-                let error = CqeError::decode(entry);
-                failed(error.syndrome, error.vendor_error, cqe.is_send)
-            }
-            opcode if cqe.is_send => sent(SendOpcode(opcode), cqe.byte_count),
-            _ => received(&cqe),
-        };
+        let (cqe, error) = (Cqe::decode(entry), CqeError::decode(entry));
         PolledCqe {
             qpn: cqe.qpn,
             is_send: cqe.is_send,
             wqe: cqe.wqe_index.into(),
-            completion,
+            error: (cqe.opcode == CQE_ERROR).then_some((error.syndrome, error.vendor_error)),
         }
     }
 
-    fn add_ethernet_source(entry: &Entry, completion: &mut Completion) {
+    #[inline(always)]
+    fn sent(entry: &Entry) -> Completion {
+        let cqe = Cqe::decode(entry);
+        sent(SendOpcode(cqe.opcode), cqe.byte_count)
+    }
+
+    #[inline(always)]
+    fn received(entry: &Entry) -> Completion {
+        received(&Cqe::decode(entry))
+    }
+
+    #[inline(always)]
+    fn add_ethernet_source(entry: &Entry, mut completion: rdma::cq::Entry<'_>) {
         let CqeEthernet { tag, smac } = Layout::decode(entry);
         let (priority, vlan) = split_tag(tag);
-        completion.flags = completion.flags | CompletionFlags::SOURCE_MAC | CompletionFlags::VLAN;
-        (completion.source_lid, completion.source_mac, completion.sl) = (0, smac, priority);
-        completion.vlan = Cqe::decode(entry).tagged.then_some(vlan);
+        completion.set_ethernet_source(smac, priority, Cqe::decode(entry).tagged.then_some(vlan));
     }
 }
 
@@ -132,17 +136,16 @@ impl SrqVerbs for Mlx4 {
 #[kunit_tests(rhca_mlx4_cqe)]
 mod tests {
     use super::*;
+    use prm::wqe::Syndrome;
     use rdma::cq::Status;
 
-    fn parse(words: [u32; 8]) -> PolledCqe {
-        Mlx4::parse_cqe(&core::array::from_fn(|byte| {
-            words[byte / 4].to_be_bytes()[byte % 4]
-        }))
+    fn entry(words: [u32; 8]) -> Entry {
+        core::array::from_fn(|byte| words[byte / 4].to_be_bytes()[byte % 4])
     }
 
     #[test]
     fn a_datagram_names_its_sender() {
-        let cqe = parse([
+        let entry = entry([
             0x48,
             0xdead_beef,
             0x8200_0077,
@@ -152,7 +155,7 @@ mod tests {
             0x0005_0000,
             0x02,
         ]);
-        let done = cqe.completion;
+        let (cqe, done) = (Mlx4::parse_cqe(&entry), Mlx4::received(&entry));
         assert_eq!((cqe.qpn, cqe.is_send, cqe.wqe), (0x48, false, 5));
         assert!(done.flags == CompletionFlags::IMMEDIATE | CompletionFlags::GRH);
         assert_eq!((done.extra, done.length), (0xdead_beef, 296));
@@ -164,9 +167,9 @@ mod tests {
 
     #[test]
     fn an_error_has_its_status_and_an_unknown_opcode_is_one() {
-        let cqe = parse([0x48, 0, 0, 0, 0, 0, 0x0007_8115, 0x5e]);
-        assert!(cqe.is_send && cqe.completion.status == Status::RetriesExceeded);
-        assert_eq!((cqe.wqe, cqe.completion.vendor_error), (7, 0x81));
-        assert!(parse([0x48, 0, 0, 0, 0, 0, 0, 0x5d]).completion.status == Status::General);
+        let cqe = Mlx4::parse_cqe(&entry([0x48, 0, 0, 0, 0, 0, 0x0007_8115, 0x5e]));
+        assert!(cqe.is_send && cqe.wqe == 7);
+        assert!(cqe.error == Some((Syndrome::RETRY_EXCEEDED, 0x81)));
+        assert!(Mlx4::sent(&entry([0x48, 0, 0, 0, 0, 0, 0, 0x5d])).status == Status::General);
     }
 }

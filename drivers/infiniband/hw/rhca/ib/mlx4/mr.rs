@@ -23,11 +23,14 @@ pub(super) const MAX_FAST_PAGES: u32 = 511;
 /// The pages of a region's next fast registration, which the card copies into the MTT.
 pub(crate) struct PageList {
     mtt: Mtt,
-    pub(super) memory: Buffer,
+    memory: Buffer,
+    /// The DMA address of `memory`.
+    pub(super) address: u64,
     len: Atomic<u32>,
     capacity: u32,
 }
 
+#[inline(always)]
 pub(super) fn page_list(mr: &Mr<Mlx4>) -> Result<&PageList> {
     match mr {
         Mr::Kernel(region) => region.pages.as_ref().ok_or(EINVAL),
@@ -90,8 +93,10 @@ impl MemoryExtensions for IbDevice<Mlx4> {
             return Err(EINVAL);
         }
         let (hca, pages) = (self.hw.hca(), capacity.next_power_of_two());
+        let memory = hca.buffer(capacity as usize * MTT_ENTRY_SIZE)?;
         let list = PageList {
-            memory: hca.buffer(capacity as usize * MTT_ENTRY_SIZE)?,
+            address: memory.dma_address(0)?,
+            memory,
             mtt: hca.pools.mtts.reserve(pages as usize, 0)?,
             len: Atomic::new(0),
             capacity,

@@ -12,6 +12,7 @@ use crate::{
     },
     icm::{query_attribute, IcmFamily},
     prelude::*,
+    queue::Address,
 };
 use kext::netdev::Handle;
 use prm::{
@@ -21,6 +22,7 @@ use prm::{
     event::{Eqe, PortInfoEvent, PortManagement, SlToVlEvent},
     mad::{PortCountersExtended, PortInfo, SmpData, SubnetAttribute},
     qp::AddressVector,
+    wqe::DatagramSegment,
 };
 use rdma::{
     ah::{AhAttr, Rate},
@@ -146,15 +148,14 @@ impl PortVerbs for Mlx4 {
         roce::traffic(self, port)
     }
 
-    fn finish_address_vector(
-        vector: &mut AddressVector,
-        address: &AhAttr,
-        _: &PortLimits,
-    ) -> Result {
-        if address.ethernet.is_some() {
-            roce::finish_address_vector(vector, address);
+    fn address(av: AddressVector, address: &AhAttr, _: &PortLimits) -> Result<Address> {
+        match &address.ethernet {
+            Some(route) => Address::new(&roce::datagram_segment(av, address, route)),
+            None => Address::new(&DatagramSegment {
+                av,
+                ..Default::default()
+            }),
         }
-        Ok(())
     }
 
     fn sl_to_vl_was_set(ports: &Ports<Self>, port: u8) -> Result {

@@ -141,8 +141,12 @@ pub(super) fn split_tag(tag: u16) -> (u8, u16) {
     ((tag >> PRIORITY_SHIFT) as u8, tag & VLAN_ID_MASK)
 }
 
-/// Turns the InfiniBand form of the `vector` of a RoCE `address` into the right one.
-pub(super) fn finish_address_vector(vector: &mut AddressVector, address: &AhAttr) {
+/// Turns the InfiniBand form of the `vector` of a RoCE `address` into the segment of its sends.
+pub(super) fn datagram_segment(
+    mut vector: AddressVector,
+    address: &AhAttr,
+    route: &EthernetRoute,
+) -> hw::RoceDatagramSegment {
     let dgid = Ipv6Addr::from(vector.dgid);
     let is_multicast = dgid.to_canonical().is_multicast();
     vector.dlid = if is_multicast {
@@ -151,15 +155,11 @@ pub(super) fn finish_address_vector(vector: &mut AddressVector, address: &AhAttr
         0
     };
     (vector.grh, vector.sl) = (false, sl_field(address));
-}
-
-pub(super) fn datagram_segment(
-    datagram: DatagramSegment,
-    address: &AhAttr,
-    route: &EthernetRoute,
-) -> hw::RoceDatagramSegment {
     hw::RoceDatagramSegment {
-        datagram,
+        datagram: DatagramSegment {
+            av: vector,
+            ..Default::default()
+        },
         tagged: false,
         tag: route.vlan.map_or(NO_TAG, |id| id | priority_tag(address)),
         dmac: route.destination,

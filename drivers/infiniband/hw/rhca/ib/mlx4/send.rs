@@ -6,17 +6,17 @@ use super::{mr::page_list, roce};
 use crate::{
     hw::mlx4::{put_inline, Mlx4, Sq, Summary, Writer},
     ib::{
-        datapath::{put_atomic, put_gather_list, put_operation},
+        datapath::{put_atomic, put_gather_list, put_operation, Action},
         verbs::{datagram_segment, MadHeaders, Mr, SendRequest, SendVerbs},
     },
     prelude::*,
-    queue::flags_and_immediate,
+    queue::{flags_and_immediate, SendSlot, WQE_UNIT},
 };
 use prm::{
     connectx::{
         self as hw, FastRegisterSegment, InvalidateSegment, LsoSegment, MlxFlags, Signaled,
     },
-    wqe::{AtomicSegment, SendOpcode},
+    wqe::{AtomicSegment, DataSegment, SendOpcode},
 };
 use rdma::{
     mr::Access,
@@ -30,6 +30,7 @@ const SHORT_LSO_SIZE: usize = 2 * hw::INLINE_ALIGN;
 /// These must wait for the WQEs before them.
 const KEY_CHANGES: [SendOpcode; 2] = [SendOpcode::FAST_REGISTER, SendOpcode::LOCAL_INVALIDATE];
 
+#[inline(always)]
 fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegisterSegment> {
     Ok(FastRegisterSegment {
         local_read: true,
@@ -38,7 +39,7 @@ fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegi
         remote_write: region.access.has(Access::REMOTE_WRITE),
         atomic: region.access.has(Access::REMOTE_ATOMIC),
         key: region.key,
-        page_list: page_list(region.mr)?.memory.dma_address(0)?,
+        page_list: page_list(region.mr)?.address,
         start: region.iova,
         length: region.length,
         offset: 0,
@@ -46,14 +47,27 @@ fn fast_register_segment(region: &Registration<'_, Mr<Mlx4>>) -> Result<FastRegi
     })
 }
 
-/// As [`put_operation`], with the operations that only ConnectX has. Their immediate may be a key.
+/// Fails unless `size` more bytes and the gather list fit. A request that failed half-way would leave lines
+/// without their stamps.
+#[inline(always)]
+fn check_room(out: &Writer<'_>, size: usize, request: &SendRequest<'_, Mlx4>) -> Result {
+    let list = request.sges.count() as usize * DataSegment::SIZE;
+    out.has_room(size + list).then_some(()).ok_or(EINVAL)
+}
+
+/// As [`put_operation`], with the operations that only ConnectX has.
 #[inline(always)]
 fn put_any_operation(
     out: &mut Writer<'_>,
-    operation: &Operation<'_, Mr<Mlx4>>,
-) -> Result<(SendOpcode, u32)> {
-    let opcode = match operation {
-        Operation::SendInvalidate(key) => return Ok((SendOpcode::SEND_INVALIDATE, *key)),
+    request: &SendRequest<'_, Mlx4>,
+    action: &mut Action,
+) -> Result {
+    let operation = &request.operation;
+    action.opcode = match operation {
+        Operation::SendInvalidate(key) => {
+            action.immediate = *key;
+            SendOpcode::SEND_INVALIDATE
+        }
         Operation::CompareSwap(at, values, Some(masks)) => {
             put_atomic(out, at, values.swap, values.compare_add)?;
             out.put(&AtomicSegment {
@@ -75,6 +89,8 @@ fn put_any_operation(
             SendOpcode::FAST_REGISTER
         }
         Operation::Lso { header, mss } => {
+            let size = (LsoSegment::SIZE + header.len()).next_multiple_of(WQE_UNIT as usize);
+            check_room(out, size, request)?;
             out.put(&LsoSegment {
                 mss: *mss,
                 header_size: header.len().try_into()?,
@@ -82,9 +98,9 @@ fn put_any_operation(
             out.end_segment(header)?;
             SendOpcode::LSO
         }
-        _ => return put_operation(out, operation),
+        _ => return put_operation(out, operation, action),
     };
-    Ok((opcode, 0))
+    Ok(())
 }
 
 /// The last two words of the control segment of a MAD over RoCE, which repeat its destination.
@@ -108,30 +124,29 @@ fn roce_mad_flags(signaled: Signaled, route: &EthernetRoute) -> [u8; MlxFlags::S
 }
 
 impl SendVerbs for Mlx4 {
-    #[inline]
+    #[inline(always)]
     fn write_wqe(
-        sq: &Sq,
-        counter: u32,
+        _: &Sq,
+        (_, slot): (u32, SendSlot<'_>),
         request: &SendRequest<'_, Self>,
         mad: Option<&MadHeaders>,
         signal_all: bool,
-    ) -> Result<Summary> {
-        let mut out = Writer::new(&sq.memory, &sq.layout, counter);
+        summary: &mut Summary,
+    ) -> Result {
+        let mut out = Writer::new(slot, Default::default());
         let has = |flag| request.flags.has(flag);
         match (mad, &request.destination) {
             (Some(mad), _) => put_inline(&mut out, mad.packed.bytes())?,
-            (None, Some(to)) => match &to.ah.attr.ethernet {
-                Some(route) => out.put(&roce::datagram_segment(
-                    datagram_segment(to),
-                    &to.ah.attr,
-                    route,
-                ))?,
-                None => out.put(&datagram_segment(to))?,
-            },
+            (None, Some(to)) => out.bytes(&to.ah.address.with(&datagram_segment(to)))?,
             (None, None) => {}
         }
-        let (opcode, immediate) = put_any_operation(&mut out, &request.operation)?;
+        let mut action = Action::default();
+        put_any_operation(&mut out, request, &mut action)?;
+        let Action { opcode, immediate } = action;
         let big_lso_header = opcode == SendOpcode::LSO && out.size() > SHORT_LSO_SIZE;
+        if request.sges.count() > 1 {
+            check_room(&out, 0, request)?;
+        }
         put_gather_list(&mut out, request.sges, mad.is_some())?;
 
         let signaled = Signaled(signal_all || has(SendFlags::SIGNALED));
@@ -161,13 +176,14 @@ impl SendVerbs for Mlx4 {
                 flags_and_immediate(flags.encode(), immediate)
             }
         };
-        Ok(Summary {
+        *summary = Summary {
             opcode,
-            size: out.finish(flags)?,
+            size: out.finish(flags)? as u8,
             fence: has(SendFlags::FENCE),
             big_lso_header,
             priority_tag,
-        })
+        };
+        Ok(())
     }
 }
 
@@ -177,24 +193,20 @@ mod tests {
     use super::*;
     use crate::{
         ib::datapath::segments::tests::{request, words, LAYOUT, REMOTE, SGES},
-        queue::send::SendQueue,
+        queue::{SendQueue, WqLayout},
     };
     use kernel::sync::Arc;
     use kext::dma::Buffer;
+    use rdma::wr::Sge;
 
     fn post(counter: u32, request: &SendRequest<'_, Mlx4>) -> Result<Arc<Buffer>> {
         let memory = Arc::new(Buffer::for_test(LAYOUT.size() as usize)?, GFP_KERNEL)?;
-        let sq = Sq {
-            qpn: 0x48,
-            memory: memory.clone(),
-            layout: LAYOUT,
-        };
+        let sq = Sq::new(0x48, &memory, &LAYOUT)?;
         sq.clear()?;
-        sq.publish(
-            counter,
-            &Mlx4::write_wqe(&sq, counter, request, None, false)?,
-            true,
-        )?;
+        let slot = sq.slot(counter);
+        let mut wqe = Summary::default();
+        Mlx4::write_wqe(&sq, (counter, slot), request, None, false, &mut wqe)?;
+        sq.publish(slot, counter, &wqe, true)?;
         Ok(memory)
     }
 
@@ -216,6 +228,33 @@ mod tests {
         let memory = post(LAYOUT.count, &request(Operation::Invalidate(0x77), &[]))?;
         assert_eq!(words(&memory, 0)?, [0x8000_001b, 0x43, 0x8c, 0]);
         assert_eq!(words(&memory, 16)?, [0, 0, 0x77, 0]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_request_that_is_too_long_leaves_every_stamp() -> Result {
+        let layout = WqLayout { shift: 8, ..LAYOUT };
+        let memory = Arc::new(Buffer::for_test(layout.size() as usize)?, GFP_KERNEL)?;
+        let sq = Sq::new(0x48, &memory, &layout)?;
+        sq.clear()?;
+        let sges: [_; 14] = core::array::from_fn(|_| Sge {
+            address: 1,
+            length: 2,
+            lkey: 3,
+        });
+        let atomic = request(Operation::FetchAdd(REMOTE, 5, None), &sges);
+        let written = Mlx4::write_wqe(
+            &sq,
+            (0, sq.slot(0)),
+            &atomic,
+            None,
+            false,
+            &mut Summary::default(),
+        );
+        assert_eq!(written, Err(EINVAL));
+        for line in [64, 128, 192] {
+            assert_eq!(words(&memory, line)?[0], hw::STAMP);
+        }
         Ok(())
     }
 

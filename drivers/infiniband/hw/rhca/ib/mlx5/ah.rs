@@ -5,13 +5,12 @@
 use super::Mlx5Device;
 use crate::{
     hw::mlx5::{Mlx5, Object},
-    ib::ah::{self, PATH_BITS_MASK},
+    ib::ah::{Ah, PATH_BITS_MASK},
     prelude::*,
+    queue::Address,
 };
 use prm::mlx5::{AddressVector, STATIC_RATE_OFFSET};
 use rdma::ah::{Addresses, AhAttr, Rate};
-
-pub(super) type Ah = ah::Ah<AddressVector>;
 
 /// The rates that have the card's codes from 1 on. The older rates follow, in InfiniBand's order.
 const LATER_RATES: [Rate; 6] = [
@@ -73,7 +72,7 @@ impl Addresses for Mlx5Device {
             dgid: route.dgid,
             ..Default::default()
         };
-        Ah::new(attr, vector)
+        Ok(Ah::new(attr, Address::new(&vector)?))
     }
 
     fn query_ah(&self, ah: &Ah) -> AhAttr {

@@ -145,7 +145,7 @@ impl Context {
         };
         let per_page = uars_per_page * PER_UAR;
         let page_count = request.total_num_bfregs.div_ceil(per_page) as usize;
-        if page_count > abi::MAX_UARS {
+        if request.total_num_bfregs > abi::MAX_UARS as u32 * PER_UAR {
             return Err(ENOMEM);
         }
         let (registers, dedicated) = (

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     hw::mlx5::{self, Cqes, Mlx5, PageList, Record, Sq},
     ib::{
-        completion::{failed, log_cq_size, sent, PolledCqe, RECEIVED},
+        completion::{log_cq_size, sent, PolledCqe, RECEIVED},
         datapath::{DataPath, Poller, WorkQueues},
         flush::Flushable,
         pinned::Pinned,
@@ -17,7 +17,7 @@ use crate::{
         reply_number,
     },
     prelude::*,
-    queue::{ArmRequest, CountedRq, Ring},
+    queue::{ring::Place, ArmRequest, CountedRq, Doorbells, Ring},
     util::Listed,
 };
 use core::mem::offset_of;
@@ -26,29 +26,34 @@ use prm::{
     wqe::SendOpcode,
 };
 use rdma::{
-    cq::{Completion, CompletionFlags, CompletionQueues, Completions, CqInit, Opcode, Status},
+    cq::{
+        Completion, CompletionFlags, CompletionQueues, Completions, CqInit, Entry, Opcode, Status,
+    },
     mr::Access,
     qp_attr::QpType,
 };
 use rhca_uapi::mlx5 as abi;
 
 /// What a successful receive says.
-#[inline]
+#[inline(always)]
 fn received(cqe: &Cqe) -> Completion {
     let checked = CompletionFlags::CHECKSUM_OK.when(cqe.l3_ok && cqe.l4_ok);
-    let (opcode, flags) = match cqe.tail.opcode {
-        CqeOpcode::RDMA_WRITE_IMM => (Opcode::RecvWrite, CompletionFlags::IMMEDIATE),
-        CqeOpcode::SEND_IMM => (Opcode::Recv, CompletionFlags::IMMEDIATE),
-        CqeOpcode::SEND_INVALIDATE => (Opcode::Recv, CompletionFlags::INVALIDATE),
-        CqeOpcode::SEND => (Opcode::Recv, checked),
+    let (mut opcode, mut status) = (Opcode::Recv, Status::Success);
+    let flags = match cqe.tail.opcode {
+        CqeOpcode::SEND => checked,
+        CqeOpcode::SEND_IMM => CompletionFlags::IMMEDIATE,
+        CqeOpcode::SEND_INVALIDATE => CompletionFlags::INVALIDATE,
+        CqeOpcode::RDMA_WRITE_IMM => {
+            opcode = Opcode::RecvWrite;
+            CompletionFlags::IMMEDIATE
+        }
         _ => {
-            return Completion {
-                status: Status::General,
-                ..RECEIVED
-            }
+            status = Status::General;
+            CompletionFlags::NONE
         }
     };
     Completion {
+        status,
         opcode,
         flags: flags | CompletionFlags::GRH.when(cqe.grh != 0),
         length: cqe.byte_count,
@@ -69,55 +74,71 @@ impl DataPath for Mlx5 {
     type SrqQueue = CountedRq<true>;
     type SendState = ();
 
-    #[inline]
+    #[inline(always)]
     fn parse_cqe(entry: &[u8; Cqe::SIZE]) -> PolledCqe {
         let cqe = Cqe::decode(entry);
         let is_send = matches!(
             cqe.tail.opcode,
             CqeOpcode::REQUESTER | CqeOpcode::REQUESTER_ERROR
         );
-        let completion = match (cqe.tail.opcode, cqe.tail.send_opcode) {
-            (CqeOpcode::REQUESTER_ERROR | CqeOpcode::RESPONDER_ERROR, _) => {
-                let error = ErrorCqe::decode(entry);
-                failed(error.syndrome, error.vendor_syndrome, is_send)
-            }
-            (CqeOpcode::REQUESTER, hw::UMR) => sent(SendOpcode::FAST_REGISTER, 0),
-            (CqeOpcode::REQUESTER, operation) => sent(operation, cqe.byte_count),
-            _ => received(&cqe),
-        };
+        let has_failed = matches!(
+            cqe.tail.opcode,
+            CqeOpcode::REQUESTER_ERROR | CqeOpcode::RESPONDER_ERROR
+        );
+        let error = ErrorCqe::decode(entry);
         PolledCqe {
             qpn: cqe.tail.qpn,
             is_send,
             wqe: cqe.tail.wqe_counter.into(),
-            completion,
+            error: has_failed.then_some((error.syndrome, error.vendor_syndrome)),
         }
     }
 
-    /// A CQE does not say what a UMR did, and has a MAD's P_Key in place of its index.
+    /// A CQE does not say what a UMR did.
     #[inline(always)]
-    fn complete(
-        _: &[u8; Cqe::SIZE],
-        polled: &mut PolledCqe,
-        queues: &WorkQueues<Self>,
-        out: &Completions<'_>,
-    ) {
-        let (done, setup) = (&mut polled.completion, &queues.setup);
-        if done.opcode == Opcode::Register && queues.sq.invalidated(polled.wqe) {
-            done.opcode = Opcode::LocalInvalidate;
-        } else if setup.kind == QpType::Gsi && !polled.is_send {
-            done.pkey_index = out
-                .pkey_index(setup.special_port, done.extra as u16)
-                .unwrap_or(0);
+    fn sent(entry: &[u8; Cqe::SIZE], queues: &WorkQueues<Self>) -> Completion {
+        let Cqe {
+            tail, byte_count, ..
+        } = Cqe::decode(entry);
+        let opcode = match tail.send_opcode {
+            hw::UMR if queues.sq.invalidated(tail.wqe_counter.into()) => {
+                SendOpcode::LOCAL_INVALIDATE
+            }
+            hw::UMR => SendOpcode::FAST_REGISTER,
+            opcode => opcode,
+        };
+        sent(opcode, byte_count)
+    }
+
+    #[inline(always)]
+    fn received(entry: &[u8; Cqe::SIZE]) -> Completion {
+        received(&Cqe::decode(entry))
+    }
+
+    /// A CQE has a MAD's P_Key in place of its index.
+    #[inline(always)]
+    fn amend_receive(place: &Place<'_, Cqes>, queues: &WorkQueues<Self>, mut entry: Entry<'_>) {
+        let setup = &queues.setup;
+        if setup.kind == QpType::Gsi {
+            entry.set_pkey(
+                setup.special_port,
+                Cqe::decode(&place.read()).immediate as u16,
+            );
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn doorbells(&self) -> &Doorbells {
+        &self.doorbells
+    }
+
+    #[inline(always)]
     fn update_cq(&self, _cqn: u32, record: &Record, consumer: u32, _freed: u32) -> Result {
         mlx5::Cq::update(record, consumer)
     }
 
-    #[inline]
-    fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result {
+    #[inline(always)]
+    fn arm_cq(&self, cqn: u32, record: &Record, request: ArmRequest) -> Result<bool> {
         mlx5::Cq::arm(self, cqn, record, request)
     }
 }
@@ -147,7 +168,7 @@ impl Cq {
     }
 
     /// It fails for a process's CQ.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poller(&self) -> Result<&Arc<Poller<Mlx5>>> {
         match &self.backing {
             Backing::Kernel(poller) => Ok(poller),
@@ -259,12 +280,14 @@ impl CompletionQueues for Mlx5Device {
         cq.cq.moderate(count, period)
     }
 
+    #[inline(always)]
     fn poll_cq(&self, cq: &Cq, out: &mut Completions<'_>) -> Result {
-        cq.poller()?.poll(&self.hw, out)
+        cq.poller()?.poll(&self.hw, out);
+        Ok(())
     }
 
+    #[inline(always)]
     fn arm_cq(&self, cq: &Cq, solicited_only: bool) -> Result {
-        cq.poller()?
-            .arm(&self.hw, &self.events.flusher, solicited_only)
+        cq.poller()?.arm(&self.hw, self, solicited_only)
     }
 }

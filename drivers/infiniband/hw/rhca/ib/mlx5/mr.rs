@@ -39,8 +39,9 @@ pub(super) struct FastPages {
 
 impl FastPages {
     /// The bytes that their list has.
+    #[inline(always)]
     pub(super) fn size(&self) -> usize {
-        self.len.load(Relaxed) as usize * MttEntry::SIZE
+        self.len.read_once() as usize * MttEntry::SIZE
     }
 }
 
@@ -62,6 +63,7 @@ pub(crate) struct Mr {
 
 impl Mr {
     /// It fails for a region that is not for fast registration.
+    #[inline(always)]
     pub(super) fn fast_pages(&self) -> Result<&FastPages> {
         match &self.backing {
             Backing::Fast(pages) => Ok(pages),
@@ -83,6 +85,7 @@ impl Keyed for Mkey {
 }
 
 /// A key's context that has only its rights.
+#[inline(always)]
 pub(super) fn rights(access: Access) -> MkeyContext {
     MkeyContext {
         atomic: access.has(Access::REMOTE_ATOMIC),

@@ -31,9 +31,6 @@ use rdma::{
 };
 use rhca_uapi::mlx5 as abi;
 
-/// The word of a QP's doorbell record that counts its sends.
-pub(super) const SEND_WORD: usize = 1;
-
 enum Backing {
     User {
         _memory: UserMemory,
@@ -66,7 +63,7 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    #[inline]
+    #[inline(always)]
     fn queues(&self) -> Result<&WorkQueues<Mlx5>> {
         match &self.parts.backing {
             Backing::Kernel(queues) => Ok(queues),
@@ -307,12 +304,12 @@ impl Mlx5Device {
         let blueflame_size = self.hw.caps.limits.blueflame_size;
         let sq = Sq::new(
             setup.qpn,
-            (buffer.clone(), blocks),
+            (&buffer, blocks),
             wqe_size,
-            record.word(SEND_WORD),
+            record.share()?,
             blueflame_size,
         )?;
-        let rq = CountedRq::new(buffer.clone(), setup.layout.recv, record);
+        let rq = CountedRq::new(&buffer, setup.layout.recv, record)?;
         let queues = WorkQueues::new(setup, (buffer.clone(), sq, rq), srq, init.handle.clone())?;
         Ok(Parts {
             attachments: Some(Attachments::new(&queues, sends, receives)?),
@@ -372,13 +369,14 @@ impl QueuePairs for Mlx5Device {
         qp.query(self)
     }
 
+    #[inline(always)]
     fn post_send(&self, qp: &Self::Qp, requests: &mut SendList<'_, Self>) -> Result {
         send::post(self, qp.queues()?, requests)
     }
 
+    #[inline(always)]
     fn post_recv(&self, qp: &Self::Qp, requests: &mut RecvList<'_>) -> Result {
-        qp.queues()?
-            .post_recv(&self.hw.doorbells, &self.events.flusher, requests)
+        qp.queues()?.post_recv(self, requests)
     }
 
     fn attach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {

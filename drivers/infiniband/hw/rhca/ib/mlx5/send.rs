@@ -4,18 +4,19 @@
 //! of QP0 and QP1.
 
 use super::{
-    ah::Ah,
     mr::{rights, Mr},
     Mlx5Device,
 };
 use crate::{
     hw::mlx5::{Capabilities, Mlx5, Sq, Summary, Writer},
     ib::{
-        datapath::{put_gather_list, put_operation, WorkQueues},
+        ah::Ah,
+        datapath::{put_gather_list, put_operation, Action, Device, WorkQueues},
+        flush::Flusher,
         qp_state::QpSetup,
     },
     prelude::*,
-    queue::{CONTROL_SIZE, WQE_UNIT},
+    queue::{Doorbells, SendSlot, CONTROL_SIZE, WQE_UNIT},
 };
 use prm::{
     mlx5::{
@@ -58,8 +59,9 @@ pub(super) fn wqe_size(setup: &QpSetup, max_sge: u32) -> u32 {
         .next_multiple_of(hw::SEND_BLOCK_SIZE as u32)
 }
 
-/// Writes what an IPoIB QP has after the address vector. Returns the opcode of an LSO send.
-fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result<Option<SendOpcode>> {
+/// Writes what an IPoIB QP has after the address vector.
+#[inline(always)]
+fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result {
     let checksums = request.flags.has(SendFlags::CHECKSUM);
     let segment = EthernetSegment {
         l3_checksum: checksums,
@@ -68,7 +70,7 @@ fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result<Option<Se
     };
     out.bytes(&[0; hw::IPOIB_PADDING])?;
     let Operation::Lso { header, mss } = request.operation else {
-        return out.put(&segment).map(|()| None);
+        return out.put(&segment);
     };
     let (start, rest) = header.split_first_chunk::<HEADER_START>().ok_or(EINVAL)?;
     out.put(&EthernetSegment {
@@ -77,9 +79,10 @@ fn put_offloads(out: &mut Writer<'_>, request: &Request<'_>) -> Result<Option<Se
         inline_start: u16::from_be_bytes(*start),
         ..segment
     })?;
-    out.end_segment(rest).map(|()| Some(SendOpcode::LSO))
+    out.end_segment(rest)
 }
 
+#[inline(always)]
 fn put_registration(
     out: &mut Writer<'_>,
     caps: &Capabilities,
@@ -144,6 +147,7 @@ fn put_registration(
     })
 }
 
+#[inline(always)]
 fn put_invalidation(out: &mut Writer<'_>) -> Result {
     let mask = MkeyMask {
         free: true,
@@ -182,30 +186,40 @@ fn fence(caps: &Capabilities, sq: &Sq, request: &Request<'_>) -> Fence {
 #[inline(always)]
 fn write_wqe(
     caps: &Capabilities,
-    sq: &Sq,
+    (sq, slot): (&Sq, SendSlot<'_>),
     setup: &QpSetup,
     request: &Request<'_>,
-) -> Result<Summary> {
-    let (mut out, mut segmenting) = (sq.writer(), None);
+    summary: &mut Summary,
+) -> Result {
+    let (mut out, has_offloads) = (sq.writer(slot), setup.flags.has(CreateFlags::LSO));
     if let Some(to) = &request.destination {
-        out.put(&AddressVector {
+        let rest = AddressVector {
             qkey: to.qkey,
             qpn: to.qpn,
-            ..to.ah.vector
-        })?;
-        if setup.flags.has(CreateFlags::LSO) {
-            segmenting = put_offloads(&mut out, request)?;
+            ..Default::default()
+        };
+        out.bytes(&to.ah.address.with(&rest))?;
+        if has_offloads {
+            put_offloads(&mut out, request)?;
         }
     }
-    let (opcode, immediate) = match (&request.operation, segmenting) {
-        (_, Some(opcode)) => (opcode, 0),
-        (Operation::SendInvalidate(key), _) => (SendOpcode::SEND_INVALIDATE, *key),
-        (Operation::Register(region), _) => {
-            put_registration(&mut out, caps, region).map(|()| (hw::UMR, region.key))?
+    let mut action = Action::default();
+    let (opcode, immediate) = match &request.operation {
+        Operation::Lso { .. } if has_offloads => (SendOpcode::LSO, 0),
+        Operation::SendInvalidate(key) => (SendOpcode::SEND_INVALIDATE, *key),
+        Operation::Register(region) => {
+            put_registration(&mut out, caps, region)?;
+            (hw::UMR, region.key)
         }
-        (Operation::Invalidate(key), _) => put_invalidation(&mut out).map(|()| (hw::UMR, *key))?,
-        (Operation::CompareSwap(..) | Operation::FetchAdd(..), _) => return Err(EOPNOTSUPP),
-        (operation, _) => put_operation(&mut out, operation)?,
+        Operation::Invalidate(key) => {
+            put_invalidation(&mut out)?;
+            (hw::UMR, *key)
+        }
+        Operation::CompareSwap(..) | Operation::FetchAdd(..) => return Err(EOPNOTSUPP),
+        operation => {
+            put_operation(&mut out, operation, &mut action)?;
+            (action.opcode, action.immediate)
+        }
     };
     if opcode != hw::UMR {
         put_gather_list(&mut out, request.sges, false)?;
@@ -223,35 +237,52 @@ fn write_wqe(
         immediate,
         ..Default::default()
     };
-    Ok(Summary {
-        invalidates: matches!(request.operation, Operation::Invalidate(_)),
-        ..Summary::finish(out, opcode, &control)?
-    })
+    summary.opcode = opcode;
+    summary.invalidates = matches!(request.operation, Operation::Invalidate(_));
+    summary.finish(out, &control)
 }
 
+impl Device for Mlx5Device {
+    #[inline(always)]
+    fn doorbells(&self) -> &Doorbells {
+        &self.hw.doorbells
+    }
+
+    #[inline(always)]
+    fn flusher(&self) -> &Flusher {
+        &self.events.flusher
+    }
+}
+
+/// Fails if QP0 or QP1, which `kind` names, must refuse a send to `ah`.
+#[inline(never)]
+fn admit_mad(device: &Mlx5Device, kind: QpType, ah: &Ah) -> Result {
+    if kind == QpType::Smi && !device.node.has_smi {
+        return Err(EPERM);
+    }
+    ah.admit_mad(device.hw.state(), kind)
+}
+
+#[inline(always)]
 pub(super) fn post(
     device: &Mlx5Device,
     queues: &WorkQueues<Mlx5>,
     requests: &mut SendList<'_, Mlx5Device>,
 ) -> Result {
-    let (hw, setup) = (&*device.hw, &queues.setup);
-    if setup.kind == QpType::Smi && !device.node.has_smi {
-        // The list names the request that it gave last as the bad one.
-        return requests.next().map_or(Ok(()), |_| Err(EPERM));
-    }
     queues.post_send(
-        &hw.doorbells,
-        &device.events.flusher,
+        device,
         requests,
-        |(), _, request, _| {
+        #[inline(always)]
+        move |(), (_, slot), (request, _), summary| {
+            let setup = &queues.setup;
             if let Some(to) = request
                 .destination
                 .as_ref()
                 .filter(|_| setup.kind.is_special())
             {
-                to.ah.admit_mad(hw.state(), setup.kind)?;
+                admit_mad(device, setup.kind, to.ah)?;
             }
-            write_wqe(&hw.caps, &queues.sq, setup, request)
+            write_wqe(&device.hw.caps, (&queues.sq, slot), setup, request, summary)
         },
     )
 }

@@ -43,6 +43,7 @@ pub(crate) struct Srq {
 
 impl Srq {
     /// `None` for a process's SRQ.
+    #[inline(always)]
     pub(super) fn queue(&self) -> Option<&Arc<SharedQueue<CountedRq<true>>>> {
         match &self.backing {
             Backing::Kernel(queue) => Some(queue),
@@ -74,7 +75,7 @@ impl Mlx5Device {
         let memory = Arc::new(self.hw.buffer(request.layout.size() as usize)?, GFP_KERNEL)?;
         let (pages, record) = (PageList::of_buffer(&memory)?, self.hw.record()?);
         (request.record, request.user_index) = (record.dma_address()?, user_index(&self.hw, None)?);
-        let queue = SharedQueue::new(CountedRq::new(memory, request.layout, record))?;
+        let queue = SharedQueue::new(CountedRq::new(&memory, request.layout, record)?)?;
         Ok((Backing::Kernel(queue), pages))
     }
 }
@@ -136,8 +137,9 @@ impl SharedQueues for Mlx5Device {
         })
     }
 
+    #[inline(always)]
     fn post_srq_recv(&self, srq: &Srq, requests: &mut RecvList<'_>) -> Result {
         let queue = srq.queue().ok_or(EINVAL)?;
-        queue.post(&self.hw.doorbells, &self.events.flusher, requests)
+        queue.post(self, requests)
     }
 }

@@ -7,7 +7,6 @@
 use super::{
     context::user_index,
     port::{MTU_4096, PORT},
-    qp::SEND_WORD,
     qp_context::{Placeholders, LOG_ACK_FREQUENCY, LOG_MAX_DATAGRAM},
     Mlx5Device,
 };
@@ -75,7 +74,7 @@ fn post(device: &Mlx5Device, sq: &Sq, key: u32, wanted: MkeyContext) -> Result {
         pd: true,
         ..Default::default()
     };
-    let mut out = sq.writer();
+    let mut out = sq.writer(sq.slot(0));
     out.put(&UmrControl {
         inline: true,
         fail_if_free: true,
@@ -93,16 +92,16 @@ fn post(device: &Mlx5Device, sq: &Sq, key: u32, wanted: MkeyContext) -> Result {
         immediate: key,
         ..Default::default()
     };
-    let wqe = Summary::finish(out, hw::UMR, &control)?;
-    sq.publish(0, &wqe, true)?;
-    sq.ring_doorbell(
-        &device.hw.doorbells,
-        &Batch {
-            start: 0,
-            first: wqe,
-            count: 1,
-        },
-    )
+    let mut wqe = Summary {
+        opcode: hw::UMR,
+        ..Default::default()
+    };
+    wqe.finish(out, &control)?;
+    sq.publish(sq.slot(0), 0, &wqe, true)?;
+    let mut batch = Batch::default();
+    batch.add(0, wqe);
+    let ring = || sq.ring_doorbell(&device.hw.doorbells, &batch);
+    device.hw.state().unless_stopped(ring).unwrap_or(Err(EIO))
 }
 
 /// Gives `key` the PD and the rights in `wanted`.
@@ -170,9 +169,9 @@ pub(super) fn change_key(device: &Mlx5Device, key: u32, wanted: MkeyContext) -> 
     )?;
     let sq = Sq::new(
         qp.qpn(),
-        (memory.clone(), blocks),
+        (&memory, blocks),
         blocks.size(),
-        record.word(SEND_WORD),
+        record.share()?,
         hw.caps.limits.blueflame_size,
     )?;
     sq.clear()?;
@@ -180,7 +179,7 @@ pub(super) fn change_key(device: &Mlx5Device, key: u32, wanted: MkeyContext) -> 
     let cqe = start(device, &qp, &context)
         .and_then(|()| post(device, &sq, key, wanted))
         .and_then(|()| {
-            let completed = || -> Result<_, Cause> { Ok(ring.peek(0)?) };
+            let completed = || -> Result<_, Cause> { Ok(ring.peek(0).map(|place| place.read())) };
             poll(hw.state(), params::command_timeout(), completed).map_err(|cause| {
                 // The card could still change the key, at any time.
                 hw.state().stop(format_args!("a UMR failed: {cause}"));

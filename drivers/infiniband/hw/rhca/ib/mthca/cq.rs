@@ -6,7 +6,7 @@ use super::{user_queue, VerbsMode};
 use crate::{
     hw::mthca::{CqRecords, Mthca, LINK_SHIFT},
     ib::{
-        completion::{failed, sent, PolledCqe, RECEIVED},
+        completion::{sent, PolledCqe, RECEIVED},
         verbs::{CqVerbs, SrqVerbs, User, UserQueue},
     },
     icm::IcmFamily,
@@ -30,11 +30,17 @@ const WRITE_ONLY_WITH_IMMEDIATE: u8 = 0x0b;
 const GOOD_CHECKSUM: (u8, u8) = (0xff, 0xff);
 
 /// What a successful receive says.
+#[inline(always)]
 fn received(cqe: &Cqe) -> Completion {
-    let (opcode, has_immediate) = match cqe.opcode & OPERATION_MASK {
-        SEND_LAST_WITH_IMMEDIATE | SEND_ONLY_WITH_IMMEDIATE => (Opcode::Recv, true),
-        WRITE_LAST_WITH_IMMEDIATE | WRITE_ONLY_WITH_IMMEDIATE => (Opcode::RecvWrite, true),
-        _ => (Opcode::Recv, false),
+    let operation = cqe.opcode & OPERATION_MASK;
+    let is_among =
+        |first: u8, second: u8| (((1u32 << first) | (1 << second)) >> operation) & 1 != 0;
+    let is_write = is_among(WRITE_LAST_WITH_IMMEDIATE, WRITE_ONLY_WITH_IMMEDIATE);
+    let has_immediate = is_write | is_among(SEND_LAST_WITH_IMMEDIATE, SEND_ONLY_WITH_IMMEDIATE);
+    let opcode = if is_write {
+        Opcode::RecvWrite
+    } else {
+        Opcode::Recv
     };
     let checksum_ok = cqe.ip_ok && (cqe.checksum_high, cqe.checksum_low) == GOOD_CHECKSUM;
     Completion {
@@ -81,23 +87,31 @@ impl<M: VerbsMode> CqVerbs for Mthca<M> {
         Ok((memory, queue.ring))
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_cqe(entry: &Entry) -> PolledCqe {
-        let cqe = Cqe::decode(entry);
-        let (is_send, completion) = match cqe.opcode {
-            CQE_SEND_ERROR | CQE_RECEIVE_ERROR => {
-                let (error, is_send) = (ErrorCqe::decode(entry), cqe.opcode == CQE_SEND_ERROR);
-                (is_send, failed(error.syndrome, error.vendor_error, is_send))
-            }
-            opcode if cqe.is_send => (true, sent(SendOpcode(opcode), cqe.byte_count)),
-            _ => (false, received(&cqe)),
-        };
+        let (cqe, error) = (Cqe::decode(entry), ErrorCqe::decode(entry));
+        let has_failed = matches!(cqe.opcode, CQE_SEND_ERROR | CQE_RECEIVE_ERROR);
         PolledCqe {
             qpn: cqe.qpn,
-            is_send,
+            is_send: if has_failed {
+                cqe.opcode == CQE_SEND_ERROR
+            } else {
+                cqe.is_send
+            },
             wqe: cqe.wqe,
-            completion,
+            error: has_failed.then_some((error.syndrome, error.vendor_error)),
         }
+    }
+
+    #[inline(always)]
+    fn sent(entry: &Entry) -> Completion {
+        let cqe = Cqe::decode(entry);
+        sent(SendOpcode(cqe.opcode), cqe.byte_count)
+    }
+
+    #[inline(always)]
+    fn received(entry: &Entry) -> Completion {
+        received(&Cqe::decode(entry))
     }
 
     fn flush_next_wqe(cqe: &mut Entry, queue: &Buffer, offset: usize) -> Result<bool> {

@@ -11,11 +11,13 @@ use crate::{
     },
     icm::{query_attribute, IcmFamily},
     prelude::*,
+    queue::Address,
 };
 use prm::{
     checked::PortLimits,
     mad::{PortInfo, SmpData, SubnetAttribute},
     qp::AddressVector,
+    wqe::DatagramSegment,
 };
 use rdma::ah::{AhAttr, Rate};
 
@@ -82,13 +84,16 @@ impl<M: VerbsMode> PortVerbs for Mthca<M> {
         Rate::from_multiple(M::rate_multiple(code, link_rate(ports, port), offered))
     }
 
-    fn finish_address_vector(vector: &mut AddressVector, _: &AhAttr, port: &PortLimits) -> Result {
+    fn address(mut vector: AddressVector, _: &AhAttr, port: &PortLimits) -> Result<Address> {
         vector.max_message = MAX_MESSAGE_2K;
         match vector.grh {
             // The two ports' GID tables count as one.
             true => vector.gid_index += u8::try_from(u16::from(vector.port - 1) * port.gids)?,
             false => vector.dgid = PLACEHOLDER_DGID,
         }
-        Ok(())
+        Address::new(&DatagramSegment {
+            av: vector,
+            ..Default::default()
+        })
     }
 }

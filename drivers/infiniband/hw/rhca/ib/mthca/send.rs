@@ -6,26 +6,27 @@ use super::VerbsMode;
 use crate::{
     hw::mthca::{Mthca, Sq, Summary},
     ib::{
-        datapath::{put_gather_list, put_operation},
+        datapath::{put_gather_list, put_operation, Action},
         verbs::{datagram_segment, MadHeaders, SendRequest, SendVerbs},
     },
     prelude::*,
-    queue::{flags_and_immediate, WqeWriter},
+    queue::{flags_and_immediate, SendSlot, WqeWriter},
 };
 use prm::{infinihost as hw, wqe::DataSegment};
 use rdma::wr::SendFlags;
 
 impl<M: VerbsMode> SendVerbs for Mthca<M> {
     /// `signal_all` is unused: an InfiniHost takes it from the QP's context.
-    #[inline]
+    #[inline(always)]
     fn write_wqe(
         sq: &Sq<M>,
-        counter: u32,
+        (counter, slot): (u32, SendSlot<'_>),
         request: &SendRequest<'_, Self>,
         mad: Option<&MadHeaders>,
         _signal_all: bool,
-    ) -> Result<Summary> {
-        let mut out = WqeWriter::new(&sq.memory, &sq.layout, counter);
+        summary: &mut Summary,
+    ) -> Result {
+        let mut out = WqeWriter::new(slot, ());
         let has = |flag| request.flags.has(flag);
         match (mad.map(|mad| mad.packed.bytes()), &request.destination) {
             (Some(headers), _) => out.put(&DataSegment {
@@ -34,10 +35,14 @@ impl<M: VerbsMode> SendVerbs for Mthca<M> {
                 lkey: sq.lkey,
                 address: sq.fill_annex(counter, headers)?,
             })?,
-            (None, Some(to)) => M::put_destination(sq, counter, &mut out, &datagram_segment(to))?,
+            (None, Some(to)) => {
+                M::put_destination(sq, counter, &mut out, &to.ah.address, &datagram_segment(to))?
+            }
             (None, None) => {}
         }
-        let (opcode, immediate) = put_operation(&mut out, &request.operation)?;
+        let mut action = Action::default();
+        put_operation(&mut out, &request.operation, &mut action)?;
+        let Action { opcode, immediate } = action;
         put_gather_list(&mut out, request.sges, mad.is_some())?;
 
         let signaled = has(SendFlags::SIGNALED);
@@ -54,11 +59,12 @@ impl<M: VerbsMode> SendVerbs for Mthca<M> {
                 flags_and_immediate(flags.encode(), immediate)
             }
         };
-        Ok(Summary {
+        *summary = Summary {
             opcode,
-            size: out.finish(flags)?,
+            size: out.finish(flags)? as u8,
             fence: has(SendFlags::FENCE),
-        })
+        };
+        Ok(())
     }
 }
 
@@ -69,28 +75,28 @@ mod tests {
     use crate::{
         hw::mthca::Tavor,
         ib::datapath::segments::tests::{request, words, LAYOUT, REMOTE, SGES},
-        queue::send::SendQueue,
+        queue::{SendQueue, WqLayout},
     };
     use kernel::sync::Arc;
     use kext::dma::Buffer;
     use rdma::wr::Operation;
 
     fn post(counter: u32, request: &SendRequest<'_, Mthca<Tavor>>) -> Result<Arc<Buffer>> {
+        let memory = Arc::new(Buffer::for_test(LAYOUT.size() as usize)?, GFP_KERNEL)?;
         let sq = Sq::<Tavor> {
             qpn: 0x48,
-            memory: Arc::new(Buffer::for_test(LAYOUT.size() as usize)?, GFP_KERNEL)?,
+            slots: LAYOUT.slots(&memory)?,
             lkey: 0x55,
             layout: LAYOUT,
-            annexes: Default::default(),
+            annexes: WqLayout::default().slots(&memory)?,
             record: (),
         };
         sq.clear()?;
-        sq.publish(
-            counter,
-            &Mthca::write_wqe(&sq, counter, request, None, false)?,
-            true,
-        )?;
-        Ok(sq.memory)
+        let slot = sq.slot(counter);
+        let mut wqe = Summary::default();
+        Mthca::write_wqe(&sq, (counter, slot), request, None, false, &mut wqe)?;
+        sq.publish(slot, counter, &wqe, true)?;
+        Ok(memory)
     }
 
     #[test]

@@ -118,7 +118,7 @@ mod tests {
                 (polled.qpn, polled.is_send, polled.wqe >> 6),
                 (7, true, address)
             );
-            assert!(polled.completion.status == rdma::cq::Status::Flushed);
+            assert!(polled.error == Some((Syndrome::FLUSHED, 0)));
         }
         assert!(!flush_linked(&mut cqe, link(5, true, 2)));
     }

@@ -4,21 +4,19 @@
 
 use super::{IbDevice, Verbs};
 use crate::{
-    ib::ah::{self, PATH_BITS_MASK},
+    ib::ah::{Ah, PATH_BITS_MASK},
     icm::Number,
     prelude::*,
 };
 use prm::qp::AddressVector;
 use rdma::ah::{Addresses, AhAttr};
 
-pub(crate) type Ah = ah::Ah<AddressVector>;
-
 impl<F: Verbs> Addresses for IbDevice<F> {
     type Ah = Ah;
 
     fn create_ah(&self, pd: &Arc<Number>, attr: &AhAttr) -> Result<Ah> {
         let route = self.ports.checked_route(attr)?;
-        let mut vector = AddressVector {
+        let vector = AddressVector {
             port: attr.port,
             pd: pd.value,
             dlid: attr.dlid,
@@ -33,8 +31,8 @@ impl<F: Verbs> Addresses for IbDevice<F> {
             dgid: route.dgid,
             ..Default::default()
         };
-        F::finish_address_vector(&mut vector, attr, &self.ports.get(attr.port)?.limits)?;
-        Ah::new(attr, vector)
+        let address = F::address(vector, attr, &self.ports.get(attr.port)?.limits)?;
+        Ok(Ah::new(attr, address))
     }
 
     fn query_ah(&self, ah: &Ah) -> AhAttr {

@@ -23,6 +23,7 @@ use rdma::{
 /// The part of a family that takes processes' CQs, and reads CQEs.
 pub(crate) trait CqVerbs: CqOps + DeviceVerbs {
     const HAS_CQ_MODERATION: bool;
+    const HAS_ROCE: bool = false;
 
     /// Takes the memory that a process offers for a CQ of `size` bytes.
     fn user_cq(
@@ -41,8 +42,14 @@ pub(crate) trait CqVerbs: CqOps + DeviceVerbs {
 
     fn parse_cqe(cqe: &Entry) -> PolledCqe;
 
+    /// What the CQE of a successful send says.
+    fn sent(cqe: &Entry) -> Completion;
+
+    /// The same for a receive.
+    fn received(cqe: &Entry) -> Completion;
+
     /// Puts the sender in the `completion` of a receive on a RoCE port.
-    fn add_ethernet_source(_cqe: &Entry, _completion: &mut Completion) {}
+    fn add_ethernet_source(_cqe: &Entry, _completion: rdma::cq::Entry<'_>) {}
 
     /// If an error `cqe` stands for the next WQE too, makes it that one's and returns true. Its own
     /// WQE lies at `offset` in `queue`.
@@ -108,7 +115,7 @@ impl<F: Verbs> Cq<F> {
     }
 
     /// It fails for a process's CQ.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poller(&self) -> Result<&Arc<Poller<F>>> {
         match &self.0.backing {
             Backing::Kernel(cq) => Ok(&cq.poller),
@@ -164,12 +171,14 @@ impl<F: Verbs> CompletionQueues for IbDevice<F> {
         self.hw.moderate_cq(cq.cqn(), count, period)
     }
 
+    #[inline(always)]
     fn poll_cq(&self, cq: &Cq<F>, out: &mut Completions<'_>) -> Result {
-        cq.poller()?.poll(&self.hw, out)
+        cq.poller()?.poll(&self.hw, out);
+        Ok(())
     }
 
+    #[inline(always)]
     fn arm_cq(&self, cq: &Cq<F>, solicited_only: bool) -> Result {
-        cq.poller()?
-            .arm(&self.hw, &self.events.flusher, solicited_only)
+        cq.poller()?.arm(&self.hw, self, solicited_only)
     }
 }

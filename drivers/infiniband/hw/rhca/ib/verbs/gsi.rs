@@ -2,8 +2,10 @@
 
 //! The headers of the packets of QP0 and QP1, which the driver builds. The card does that on other QPs.
 
-use super::ah::Ah;
-use crate::prelude::*;
+use crate::{
+    ib::ah::{Ah, PATH_BITS_MASK},
+    prelude::*,
+};
 use prm::{mad::PERMISSIVE_LID, wqe::MlxRoute};
 use rdma::{
     qp_attr::QpAttr,
@@ -62,7 +64,7 @@ impl SpecialQp {
             vl: gsi_vl.unwrap_or(MANAGEMENT_VL),
             slid: match keep_slid {
                 true => PERMISSIVE_LID,
-                false => to.ah.vector.path_bits.into(),
+                false => (address.path_bits & PATH_BITS_MASK).into(),
             },
             solicited: request.flags.has(SendFlags::SOLICITED),
             pkey,

@@ -9,6 +9,7 @@ use crate::{
     },
     icm::PortOps,
     prelude::*,
+    queue::Address,
 };
 use kext::netdev::Handle;
 use prm::{
@@ -62,12 +63,8 @@ pub(crate) trait PortVerbs: PortOps + PortAgent {
 
     fn decode_rate(ports: &Ports<Self>, port: u8, code: u8) -> Rate;
 
-    /// Adds the family's own fields to the vector of an `address`, whose `port` has these limits.
-    fn finish_address_vector(
-        _vector: &mut AddressVector,
-        _address: &AhAttr,
-        _port: &PortLimits,
-    ) -> Result;
+    /// The `vector` of an `address`, whose `port` has these limits, as the family's WQEs have it.
+    fn address(vector: AddressVector, address: &AhAttr, port: &PortLimits) -> Result<Address>;
 }
 
 /// What a QP's context says of `path`, other than its port and its SL.

@@ -22,7 +22,7 @@ use rdma::{
     event::QpHandle,
     qp::{CreateFlags, QpInit, QueuePairs},
     qp_attr::{QpAttr, QpCap, QpChange, QpReport, QpState, QpType},
-    wr::{RecvList, SendList},
+    wr::{RecvList, Requests, SendList},
 };
 
 /// What the layout of a new QP depends on.
@@ -135,7 +135,7 @@ impl<F: Verbs> Qp<F> {
         usable(self.setup.kind, self.setup.cap())
     }
 
-    #[inline]
+    #[inline(always)]
     fn kernel(&self) -> Option<&KernelPart<F>> {
         match &self.qp.backing {
             Backing::Kernel(kernel) => Some(kernel),
@@ -411,18 +411,23 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
         qp.query(&self.ports)
     }
 
+    #[inline(always)]
     fn post_send(&self, qp: &Self::Qp, requests: &mut SendList<'_, Self>) -> Result {
-        let is_v2 = || {
+        if !qp.setup.kind.is_special() {
+            return send::post(self, &qp.kernel().ok_or(EINVAL)?.queues, requests);
+        }
+        requests.apart(|requests| {
             let route = requests.next_address().and_then(|ah| ah.attr.ethernet);
-            route.is_some_and(|route| route.framing.is_v2())
-        };
-        let qp = qp.v2_gsi.as_ref().filter(|_| is_v2()).unwrap_or(qp);
-        send::post(self, &qp.kernel().ok_or(EINVAL)?.queues, requests)
+            let is_v2 = route.is_some_and(|route| route.framing.is_v2());
+            let qp = qp.v2_gsi.as_ref().filter(|_| is_v2).unwrap_or(qp);
+            send::post_mads(self, &qp.kernel().ok_or(EINVAL)?.queues, requests)
+        })
     }
 
+    #[inline(always)]
     fn post_recv(&self, qp: &Self::Qp, requests: &mut RecvList<'_>) -> Result {
         let queues = &qp.kernel().ok_or(EINVAL)?.queues;
-        queues.post_recv(&self.hw.hca().doorbells, &self.events.flusher, requests)
+        queues.post_recv(self, requests)
     }
 
     fn attach_mcast(&self, qp: &Self::Qp, gid: &[u8; 16]) -> Result {

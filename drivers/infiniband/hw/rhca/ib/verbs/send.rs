@@ -2,12 +2,18 @@
 
 //! Posting the kernel's sends, and the trait by which a family builds their WQEs.
 
-use super::{ah::Ah, gsi::SpecialQp, IbDevice, MadHeaders, Mr, MrVerbs, Verbs};
+use super::{gsi::SpecialQp, IbDevice, MadHeaders, Mr, MrVerbs, Verbs};
 use crate::{
-    ib::{datapath::WorkQueues, ports::Ports, qp_state::QpSetup},
+    ib::{
+        ah::Ah,
+        datapath::{Device, WorkQueues},
+        flush::Flusher,
+        ports::Ports,
+        qp_state::QpSetup,
+    },
     icm::QpOps,
     prelude::*,
-    queue::SendQueue,
+    queue::{Doorbells, SendQueue, SendSlot},
 };
 use prm::wqe::DatagramSegment;
 use rdma::{
@@ -21,23 +27,26 @@ pub(crate) type SendRequest<'a, F> = SendWr<'a, Mr<F>, Ah>;
 
 /// The part of a family that builds send WQEs.
 pub(crate) trait SendVerbs: QpOps + MrVerbs {
-    /// Writes all of WQE `counter` but the words that hand it to the card. A send on QP0 or QP1 comes
-    /// with its `mad` headers. `signal_all` is that of the QP.
+    /// Writes all of the WQE that has this counter and slot, but the words that hand it to the card. A send
+    /// on QP0 or QP1 comes with its `mad` headers. `signal_all` is that of the QP. `summary` gets what
+    /// those words must say.
     fn write_wqe(
         sq: &Self::Sq,
-        counter: u32,
+        place: (u32, SendSlot<'_>),
         request: &SendRequest<'_, Self>,
         mad: Option<&MadHeaders>,
         signal_all: bool,
-    ) -> Result<<Self::Sq as SendQueue>::Summary>;
+        summary: &mut <Self::Sq as SendQueue>::Summary,
+    ) -> Result;
 }
 
+/// The part of a datagram's segment that its address handle does not have.
 #[inline(always)]
 pub(crate) fn datagram_segment(to: &Destination<'_, Ah>) -> DatagramSegment {
     DatagramSegment {
-        av: to.ah.vector,
         qpn: to.qpn,
         qkey: to.qkey,
+        ..Default::default()
     }
 }
 
@@ -66,27 +75,64 @@ fn mad_headers<F: Verbs>(
     special.headers(request, to, vl, pkey, setup.shown_qpn())
 }
 
+impl<F: Verbs> Device for IbDevice<F> {
+    #[inline(always)]
+    fn doorbells(&self) -> &Doorbells {
+        &self.hw.hca().doorbells
+    }
+
+    #[inline(always)]
+    fn flusher(&self) -> &Flusher {
+        &self.events.flusher
+    }
+}
+
+/// Posts to QP0 or QP1.
+#[inline(never)]
+pub(super) fn post_mads<F: Verbs>(
+    device: &IbDevice<F>,
+    queues: &WorkQueues<F>,
+    requests: &mut SendList<'_, IbDevice<F>>,
+) -> Result {
+    let (sq, setup) = (&queues.sq, &queues.setup);
+    queues.post_send(
+        device,
+        requests,
+        #[inline(never)]
+        |special, place, (request, list), summary| {
+            let headers = mad_headers(&device.ports, setup, special, request, list)?;
+            F::write_wqe(
+                sq,
+                place,
+                request,
+                Some(&headers),
+                setup.signal_all,
+                summary,
+            )
+        },
+    )
+}
+
+/// Posts to any other QP.
+#[inline(always)]
 pub(super) fn post<F: Verbs>(
     device: &IbDevice<F>,
     queues: &WorkQueues<F>,
     requests: &mut SendList<'_, IbDevice<F>>,
 ) -> Result {
-    let (doorbells, flusher) = (&device.hw.hca().doorbells, &device.events.flusher);
-    let (sq, setup) = (&queues.sq, &queues.setup);
     queues.post_send(
-        doorbells,
-        flusher,
+        device,
         requests,
-        |special, counter, request, list| {
-            let headers;
-            let mad = match setup.kind.is_special() {
-                true => {
-                    headers = mad_headers(&device.ports, setup, special, request, list)?;
-                    Some(&headers)
-                }
-                false => None,
-            };
-            F::write_wqe(sq, counter, request, mad, setup.signal_all)
+        #[inline(always)]
+        move |_, place, (request, _), summary| {
+            F::write_wqe(
+                &queues.sq,
+                place,
+                request,
+                None,
+                queues.setup.signal_all,
+                summary,
+            )
         },
     )
 }

@@ -60,6 +60,7 @@ impl<F: Verbs> Srq<F> {
     }
 
     /// `None` for a process's SRQ.
+    #[inline(always)]
     pub(super) fn queue(&self) -> Option<&Arc<SharedQueue<F::SrqQueue>>> {
         match &self.srq.backing {
             Backing::Kernel { queue, .. } => Some(queue),
@@ -157,8 +158,9 @@ impl<F: Verbs> SharedQueues for IbDevice<F> {
         })
     }
 
+    #[inline(always)]
     fn post_srq_recv(&self, srq: &Srq<F>, requests: &mut RecvList<'_>) -> Result {
         let queue = srq.queue().ok_or(EINVAL)?;
-        queue.post(&self.hw.hca().doorbells, &self.events.flusher, requests)
+        queue.post(self, requests)
     }
 }

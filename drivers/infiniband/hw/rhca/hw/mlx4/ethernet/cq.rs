@@ -10,7 +10,7 @@ use crate::{
     },
     icm::{cq::Cq, CqOps, CqRequest},
     prelude::*,
-    queue::{ArmRequest, CqOwner, CqReader, Entry, PassParity, Ring, Taken},
+    queue::{ring::Place, ArmRequest, CqOwner, CqReader, Entry, PassParity, Ring},
 };
 use core::fmt;
 use prm::{
@@ -38,9 +38,8 @@ impl CqDoorbell {
     #[inline]
     pub(crate) fn arm(&self, position: u32, past_events: u32) {
         let request = ArmRequest::new(position, past_events, false);
-        let arm = || self.hw.arm_cq(self.cqn, &self.record, request);
         // The record and the doorbell lie in their pages, so this cannot fail.
-        let _ = self.hw.hca.state().unless_stopped(arm);
+        let _ = self.hw.arm_cq(self.cqn, &self.record, request);
     }
 }
 
@@ -60,20 +59,23 @@ impl CqPoller {
     /// Gives `take` the waiting CQEs and their positions: at most `limit`, which is not 0. Returns
     /// how many there were.
     #[inline(always)]
-    pub(crate) fn read(&mut self, limit: u32, mut take: impl FnMut(u32, &Entry)) -> u32 {
-        let (first, mut count) = (self.position(), 0);
-        // Every index is reduced to the ring's size, so neither of these can fail.
-        let _ = self.reader.read(|cqe| {
-            take(first.wrapping_add(count), cqe);
-            count += 1;
-            Ok(if count < limit {
-                Taken::Whole
-            } else {
-                Taken::Last
-            })
-        });
+    pub(crate) fn read(
+        &mut self,
+        limit: u32,
+        mut take: impl FnMut(u32, &Place<'_, PassParity>),
+    ) -> u32 {
+        let mut count = 0;
+        while let Some(place) = self.reader.peek() {
+            take(self.position(), &place);
+            self.reader.advance();
+            count = u32::wrapping_add(count, 1);
+            if count >= limit {
+                break;
+            }
+        }
         if count > 0 {
             let CqDoorbell { cqn, record, hw } = &self.doorbell;
+            // The record lies in its page, so this cannot fail.
             let _ = hw.update_cq(*cqn, record, self.position(), count);
         }
         count
@@ -88,22 +90,36 @@ pub(crate) fn cycles(cqe: &Entry) -> u64 {
 }
 
 /// A CQE that reports an error.
-pub(crate) struct Failed<'a>(pub(super) &'a Entry);
+pub(crate) struct Failed {
+    error: CqeError,
+    qpn: u32,
+    wqe_index: u16,
+}
 
-impl Failed<'_> {
+impl Failed {
+    #[inline(always)]
+    pub(super) fn new(entry: &Entry) -> Self {
+        let Cqe { qpn, wqe_index, .. } = Layout::decode(entry);
+        Self {
+            error: Layout::decode(entry),
+            qpn,
+            wqe_index,
+        }
+    }
+
     /// Whether its QP had failed before.
     pub(crate) fn is_flushed(&self) -> bool {
-        CqeError::decode(self.0).syndrome == Syndrome::FLUSHED
+        self.error.syndrome == Syndrome::FLUSHED
     }
 }
 
-impl fmt::Display for Failed<'_> {
+impl fmt::Display for Failed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let CqeError {
             vendor_error,
             syndrome,
-        } = Layout::decode(self.0);
-        let Cqe { qpn, wqe_index, .. } = Layout::decode(self.0);
+        } = self.error;
+        let Self { qpn, wqe_index, .. } = self;
         write!(
             f,
             "{syndrome} (vendor syndrome {vendor_error:#x}) at WQE {wqe_index} of QP {qpn:#x}"

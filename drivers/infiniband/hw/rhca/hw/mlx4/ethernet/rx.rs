@@ -10,6 +10,7 @@ use super::{
     Wire,
 };
 use crate::{icm::Number, prelude::*, queue::Entry};
+use kext::dma::Slots;
 use prm::{
     cmd::cap,
     connectx::{ControlSegment, Cqe, CqeEthernet, CQE_ERROR},
@@ -65,14 +66,15 @@ pub(crate) struct Arrival {
 }
 
 /// Why a CQE has no frame.
-pub(crate) enum Loss<'a> {
+pub(crate) enum Loss {
     BadFcs,
-    Failed(Failed<'a>),
+    Failed(Failed),
 }
 
 #[derive(Clone)]
 pub(crate) struct ReceiveRing {
     memory: Arc<RingMemory>,
+    slots: Arc<Slots<[u8; DataSegment::SIZE]>>,
     wqes: u32,
     /// Log2 of a WQE's size.
     shift: u32,
@@ -86,8 +88,11 @@ impl ReceiveRing {
     pub(crate) fn new(wire: &Wire, wqes: u32, lengths: &[u32]) -> Result<Self> {
         let (limits, entries) = (&wire.hw().hca.limits, lengths.len().next_power_of_two());
         let shift = (entries * DataSegment::SIZE).trailing_zeros();
+        let memory = RingMemory::new(wire.hw(), BLOCK_SIZE as u32 + (wqes << shift))?;
+        let slots = Slots::new(&memory.buffer, BLOCK_SIZE as u32, wqes, 1 << shift)?;
         let this = Self {
-            memory: RingMemory::new(wire.hw(), BLOCK_SIZE as u32 + (wqes << shift))?,
+            memory,
+            slots: Arc::new(slots, GFP_KERNEL)?,
             wqes,
             shift,
             trailer: FCS_SIZE as u32 * u32::from(limits.has(cap::KEEP_FCS)),
@@ -105,28 +110,23 @@ impl ReceiveRing {
                 lkey: lengths.get(nth).map_or(INVALID_LKEY, |_| wire.card.lkey),
                 ..Default::default()
             };
-            let (buffer, entry) = (&this.memory.buffer, entry.encode());
-            (0..wqes).try_for_each(|slot| buffer.write(this.offset(slot, nth), &entry))?;
+            let (offset, entry) = (nth * DataSegment::SIZE, entry.encode());
+            (0..wqes).try_for_each(|slot| this.slots.at(slot).write(offset, &entry))?;
         }
         Ok(this)
-    }
-
-    #[inline(always)]
-    fn offset(&self, slot: u32, nth: usize) -> usize {
-        BLOCK_SIZE + ((slot as usize) << self.shift) + nth * DataSegment::SIZE
     }
 
     /// The WQE of the CQE at `position`.
     #[inline(always)]
     pub(crate) fn slot(&self, position: u32) -> u32 {
-        position & (self.wqes - 1)
+        position & self.wqes.wrapping_sub(1)
     }
 
     /// Gives a WQE that the card does not have its `nth` buffer.
     #[inline(always)]
     pub(crate) fn set_buffer(&self, slot: u32, nth: usize, address: u64) -> Result {
-        let offset = self.offset(slot, nth) + ADDRESS_OFFSET;
-        self.memory.buffer.write64(offset, address.to_be_bytes())
+        let offset = nth * DataSegment::SIZE + ADDRESS_OFFSET;
+        self.slots.at(slot).write(offset, &address.to_be_bytes())
     }
 
     /// Gives the card every WQE, after `position` CQEs have been read and it has been told so.
@@ -144,10 +144,10 @@ impl ReceiveRing {
     }
 
     #[inline(always)]
-    pub(crate) fn decode<'a>(&self, entry: &'a Entry) -> Result<Arrival, Loss<'a>> {
+    pub(crate) fn decode(&self, entry: &Entry) -> Result<Arrival, Loss> {
         let cqe = Cqe::decode(entry);
         if cqe.opcode == CQE_ERROR {
-            return Err(Loss::Failed(Failed(entry)));
+            return Err(Loss::Failed(Failed::new(entry)));
         }
         if cqe.bad_fcs {
             return Err(Loss::BadFcs);

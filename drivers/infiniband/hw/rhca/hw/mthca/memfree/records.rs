@@ -46,7 +46,7 @@ pub(crate) fn map_page(
 }
 
 /// Sets the count of WQEs that have been posted, or of CQEs that have been read.
-#[inline]
+#[inline(always)]
 pub(super) fn set_counter(record: &Record, counter: u32) -> Result {
     let words = DoorbellRecord {
         counter,
@@ -104,11 +104,12 @@ impl CqMode for MemFree {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_cq(_: &Doorbells, _cqn: u32, record: &Record, consumer: u32, _freed: u32) -> Result {
         set_counter(record, consumer)
     }
 
+    #[inline(always)]
     fn prepare_arm(cqn: u32, record: &Record, request: ArmRequest) -> Result<CqDoorbell> {
         let doorbell = arm_doorbell(cqn, request);
         let words = DoorbellRecord {

@@ -5,11 +5,11 @@
 use super::{records::set_counter, MemFree};
 use crate::{
     hw::mthca::{
-        wqe::{Rq, WqeMode, Writer},
+        wqe::{end_list, Rq, WqeMode, Writer},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Batch, Doorbells, RecvWqes},
+    queue::{Address, Batch, Doorbells, RecvQueue, RecvSlot, RecvWqes, SendSlot},
 };
 use prm::{
     infinihost::Link,
@@ -19,14 +19,14 @@ use prm::{
 
 /// Links the WQEs of a QP's own receive queue, which all have the size of the longest scatter list.
 fn link_own_queue(wqes: &RecvWqes) -> Result {
-    let RecvWqes { memory, layout, .. } = wqes;
+    let RecvWqes { slots, layout } = wqes;
     (0..layout.count).try_for_each(|index| {
         let link = Link {
-            address: layout.at(index + 1) >> LINK_SHIFT,
+            address: slots.offset(index + 1) >> LINK_SHIFT,
             size: (1 + layout.max_sge).try_into()?,
             ..Default::default()
         };
-        memory.write(layout.at(index) as usize, &link.encode())
+        slots.at(index).write(0, &link.encode())
     })
 }
 
@@ -36,25 +36,32 @@ impl WqeMode for MemFree {
     fn clear_sq(sq: &Sq<Self>) -> Result {
         set_counter(&sq.record, 0)?;
         (0..sq.layout.count)
-            .try_for_each(|index| sq.end_list(index, sq.layout.at(index + 1) >> LINK_SHIFT))
+            .try_for_each(|index| end_list(sq.slots.at(index), sq.address(index + 1)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_destination(
         _: &Sq<Self>,
         _counter: u32,
         out: &mut Writer<'_>,
+        address: &Address,
         to: &DatagramSegment,
     ) -> Result {
-        out.put(to)
+        out.bytes(&address.with(to))
     }
 
-    #[inline]
-    fn publish_send(sq: &Sq<Self>, counter: u32, wqe: &Summary, _starts_batch: bool) -> Result {
+    #[inline(always)]
+    fn publish_send(
+        sq: &Sq<Self>,
+        _: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        _starts_batch: bool,
+    ) -> Result {
         sq.link(counter, wqe, true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_send(sq: &Sq<Self>, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result {
         let counter = batch.start as u16;
         set_counter(&sq.record, counter.wrapping_add(batch.count.into()).into())?;
@@ -75,14 +82,15 @@ impl WqeMode for MemFree {
             true => rq.link_all()?,
             false => link_own_queue(&rq.wqes)?,
         }
-        rq.wqes.end_all_lists()
+        rq.end_all_lists()
     }
 
-    fn publish_recv(_: &Rq<Self>, _previous: u32, _index: u32, _size: u8) -> Result {
+    #[inline(always)]
+    fn publish_recv(_: &Rq<Self>, _previous: u32, _: RecvSlot<'_>, _size: u8) -> Result {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_recv(rq: &Rq<Self>, _: &Doorbells, _: &Batch<u8>, total: u32) -> Result {
         set_counter(&rq.record, (total as u16).into())
     }

@@ -18,6 +18,7 @@ use prm::{
 /// In place of a consumer index: CQEs count from now on.
 const FROM_NOW: u32 = u32::MAX;
 
+#[inline(always)]
 fn ring_eq(doorbells: &Doorbells, command: TavorEqCommand, eqn: u32, param: u32) -> Result {
     let eqn = eqn as u8;
     let doorbell = TavorEqDoorbell {
@@ -38,8 +39,9 @@ impl EqMode for Tavor {
         }
     }
 
+    #[inline(always)]
     fn update_eq(&self, hca: &Hca, eqn: u32, consumer: u32, size: u32, arm: bool) -> Result {
-        let index = consumer & (size - 1);
+        let index = consumer & size.wrapping_sub(1);
         ring_eq(&hca.doorbells, TavorEqCommand::SET_CI, eqn, index)?;
         match arm {
             true => ring_eq(&hca.doorbells, TavorEqCommand::ARM, eqn, 0),
@@ -55,6 +57,7 @@ impl EqMode for Tavor {
         Ok(Some(raised))
     }
 
+    #[inline(always)]
     fn acknowledge_completion(doorbells: &Doorbells, eqn: u32, cqn: u32) -> Result {
         ring_eq(doorbells, TavorEqCommand::DISARM_CQ, eqn, cqn)
     }
@@ -65,7 +68,7 @@ impl CqMode for Tavor {
         CqContext::default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_cq(doorbells: &Doorbells, cqn: u32, (): &(), _consumer: u32, freed: u32) -> Result {
         let doorbell = CqDoorbell {
             sequence: 0,
@@ -76,6 +79,7 @@ impl CqMode for Tavor {
         doorbells.ring64(regs::CQ_DOORBELL, doorbell.encode())
     }
 
+    #[inline(always)]
     fn prepare_arm(cqn: u32, (): &(), request: ArmRequest) -> Result<CqDoorbell> {
         let command = match request.solicited_only {
             true => TavorCqCommand::ARM_SOLICITED,

@@ -5,11 +5,11 @@
 use super::Tavor;
 use crate::{
     hw::mthca::{
-        wqe::{Rq, WqeMode, Writer, LINK_WORD},
+        wqe::{end_list, Rq, WqeMode, Writer, LINK_WORD},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Batch, Doorbells},
+    queue::{Address, Batch, Doorbells, RecvQueue, RecvSlot, SendSlot},
 };
 use prm::{
     infinihost::{Link, TavorDatagramSegment},
@@ -22,34 +22,41 @@ impl WqeMode for Tavor {
     const AV_ANNEX_SIZE: u32 = AddressVector::SIZE as u32;
 
     fn clear_sq(sq: &Sq<Self>) -> Result {
-        (0..sq.layout.count).try_for_each(|index| sq.end_list(index, 0))
+        (0..sq.layout.count).try_for_each(|index| end_list(sq.slots.at(index), 0))
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_destination(
         sq: &Sq<Self>,
         counter: u32,
         out: &mut Writer<'_>,
+        address: &Address,
         to: &DatagramSegment,
     ) -> Result {
         out.put(&TavorDatagramSegment {
             lkey: sq.lkey,
-            av_address: sq.fill_annex(counter, &to.av.encode())?,
+            av_address: sq.fill_annex(counter, &address.0[..AddressVector::SIZE])?,
             qpn: to.qpn,
             qkey: to.qkey,
         })
     }
 
-    #[inline]
-    fn publish_send(sq: &Sq<Self>, counter: u32, wqe: &Summary, starts_batch: bool) -> Result {
-        sq.end_list(counter, 0)?;
+    #[inline(always)]
+    fn publish_send(
+        sq: &Sq<Self>,
+        slot: SendSlot<'_>,
+        counter: u32,
+        wqe: &Summary,
+        starts_batch: bool,
+    ) -> Result {
+        end_list(slot, 0)?;
         sq.link(counter, wqe, starts_batch)
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_send(sq: &Sq<Self>, doorbells: &Doorbells, batch: &Batch<Summary>) -> Result {
         let doorbell = TavorSendDoorbell {
-            address: sq.layout.at(batch.start) >> LINK_SHIFT,
+            address: sq.address(batch.start),
             fence: batch.first.fence,
             opcode: batch.first.opcode,
             qpn: sq.qpn,
@@ -61,30 +68,29 @@ impl WqeMode for Tavor {
     fn clear_rq(rq: &Rq<Self>) -> Result {
         rq.link_all()?;
         match rq.is_srq {
-            true => rq.wqes.end_all_lists(),
+            true => rq.end_all_lists(),
             false => Ok(()),
         }
     }
 
-    #[inline]
-    fn publish_recv(rq: &Rq<Self>, previous: u32, index: u32, size: u8) -> Result {
-        let set_second_word = |index, doorbell, size| {
+    #[inline(always)]
+    fn publish_recv(rq: &Rq<Self>, previous: u32, wqe: RecvSlot<'_>, size: u8) -> Result {
+        let set_second_word = |wqe: RecvSlot<'_>, doorbell, size| {
             let link = Link {
                 doorbell,
                 size,
                 ..Default::default()
             };
-            let offset = rq.wqes.layout.at(index) as usize + LINK_WORD;
-            rq.wqes.memory.write(offset, &link.encode()[LINK_WORD..])
+            wqe.write(LINK_WORD, &link.encode()[LINK_WORD..])
         };
-        set_second_word(index, !rq.is_srq, 0)?;
-        set_second_word(previous, true, size)
+        set_second_word(wqe, !rq.is_srq, 0)?;
+        set_second_word(rq.wqes.slots.at(previous), true, size)
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring_recv(rq: &Rq<Self>, doorbells: &Doorbells, batch: &Batch<u8>, _total: u32) -> Result {
         let doorbell = TavorReceiveDoorbell {
-            address: rq.wqes.layout.at(batch.start) >> LINK_SHIFT,
+            address: rq.wqes.slots.offset(batch.start) >> LINK_SHIFT,
             size: batch.first,
             number: rq.number,
             count: batch.count,
