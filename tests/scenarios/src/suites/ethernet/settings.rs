@@ -44,6 +44,7 @@ pub fn identity(t: &mut Session<'_>) -> Result<()> {
 }
 
 /// What must be the same under both drivers: udev's names, devlink's ports, and ethtool's defaults.
+/// An RDMA device's number is left out: it tells how many cards the scenarios before have bound.
 pub fn description(t: &mut Session<'_>, card: usize) -> Result<String> {
     let port = t.guest.cards()[card].ports;
     let read = |t: &mut Session<'_>| {
@@ -51,7 +52,7 @@ pub fn description(t: &mut Session<'_>, card: usize) -> Result<String> {
         lan::up(t, (card, port), "lan2", &[])?;
         let text = t.sh(&format!(
             "udevadm test-builtin net_id /sys/class/net/lan2 2>/dev/null | grep ID_NET_NAME
-            devlink port show | grep {}
+            devlink port show | grep {} | sed 's/ibdev mlx4_[0-9]*/ibdev mlx4_N/'
             (cd /sys/class/net/lan2; grep . address addr_assign_type dev_id dev_port speed duplex mtu)
             ethtool -m lan2; ethtool -T lan2 | grep -vE 'Clock|index'",
             t.guest.pci_address(card)
