@@ -16,9 +16,10 @@ const ETHERNET: &str = "connectx5";
 const LEAVE_9P: &str = include_str!("../../guest/leave-9p");
 
 /// All that the scenarios and the harness run once the guest has slept.
-const PROGRAMS: [&str; 11] = [
+const PROGRAMS: [&str; 12] = [
     "bash",
     "cat",
+    "env",
     "ibv_devinfo",
     "ls",
     "opensm",
