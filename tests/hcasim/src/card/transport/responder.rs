@@ -1,16 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Owns the receiving half of a connected QP: its PSNs, its receive WQEs and their CQEs.
+//! Owns the receiving half of a connected QP: its PSNs, and the requests that it carries out.
 
+mod receives;
 mod replies;
 
-use super::{
-    cq::Completion,
-    limits::{self, port_number},
-    qp::Qp,
-    receive_queue::Receive,
-    scatter, Transport, BURST,
-};
+use super::{qp::Qp, receive_queue::Receive, Transport, BURST};
 use crate::{
     card::function::{
         protection::{Access, Owner},
@@ -291,150 +286,6 @@ impl Transport {
         {
             self.fail_qp(function, qp, event);
         }
-    }
-
-    pub(super) fn own_target(qp: &Qp) -> Target {
-        Target {
-            owner: qp.owner(),
-            srqn: qp.attributes.srqn,
-            cqn: qp.attributes.receive_cqn,
-        }
-    }
-
-    pub(super) fn target(&self, qp: &Qp, packet: &Packet) -> Result<Target, Refusal> {
-        let mut target = Self::own_target(qp);
-        if qp.attributes.service == Service::XRC {
-            target.srqn = Some(packet.xrc_srq);
-            let srq = self
-                .srqs
-                .queues
-                .get(&packet.xrc_srq)
-                .filter(|srq| srq.xrcd == qp.attributes.xrcd && srq.cqn != 0);
-            let srq = srq.ok_or(Refusal::Access)?;
-            (target.owner.pd, target.cqn) = (srq.pd, srq.cqn);
-        }
-        Ok(target)
-    }
-
-    /// Makes sure that the QP has a receive WQE in hand.
-    pub(super) fn claim_receive(
-        &mut self,
-        function: &mut Function,
-        qp: &mut Qp,
-        mut target: Target,
-    ) -> Result<(), Refusal> {
-        if qp.responder.receive.is_none() {
-            let taken = match (target.srqn, &mut qp.receives) {
-                (Some(srqn), _) => {
-                    target.owner.pd = self.srqs.queues.get(&srqn).ok_or(Refusal::Broken)?.pd;
-                    self.srqs.take_wqe(function, &mut self.events, srqn)
-                }
-                (None, Some(queue)) => queue.take(&function.tables),
-                (None, None) => Ok(None),
-            };
-            let taken = taken.map_err(|Denied| Refusal::Broken)?;
-            let mut receive = taken.ok_or(Refusal::NotReady)?;
-            self.kernel_queues
-                .check_receive_wqe(&mut function.monitor, qp, &receive);
-            receive
-                .scatter
-                .truncate(limits::max_scatter(&function.profile));
-            qp.responder.receive = Some((receive, target));
-        }
-        Ok(())
-    }
-
-    /// Writes to the receive WQE in hand.
-    pub(super) fn fill_receive(
-        &self,
-        tables: &Tables,
-        qp: &Qp,
-        offset: u64,
-        data: &[u8],
-    ) -> Result<(), Refusal> {
-        let (receive, target) = qp.responder.receive.as_ref().ok_or(Refusal::Invalid)?;
-        scatter(tables, target.owner, &receive.scatter, offset, data).map_err(Refusal::Receive)
-    }
-
-    pub(super) fn end_receive(
-        &mut self,
-        function: &mut Function,
-        qp: &mut Qp,
-        mut completion: Completion,
-    ) {
-        if let Some((receive, target)) = qp.responder.receive.take() {
-            if qp.attributes.service == Service::XRC {
-                completion.remote_qpn = target.srqn.unwrap_or(0);
-            }
-            self.report(
-                function,
-                qp,
-                target.cqn,
-                Completion {
-                    wqe: receive.id,
-                    srqn: target.srqn,
-                    ..completion
-                },
-            );
-        }
-    }
-
-    pub(super) fn abort_receive(
-        &mut self,
-        function: &mut Function,
-        qp: &mut Qp,
-        syndrome: Syndrome,
-    ) {
-        self.end_receive(
-            function,
-            qp,
-            Completion {
-                error: Some(syndrome),
-                ..Default::default()
-            },
-        );
-    }
-
-    /// Completes the receive WQE in hand, with the message that `packet` ends.
-    pub(super) fn finish_receive(
-        &mut self,
-        function: &mut Function,
-        qp: &mut Qp,
-        packet: &Packet,
-        len: u64,
-        checksum_ok: bool,
-    ) {
-        let extra = matches!(packet.operation(), Some(Operation::Send(_, extra) | Operation::Write(_, extra)) if extra != Extra::None);
-        let datagram = packet.is_for(Service::UD);
-        let completion = Completion {
-            opcode: packet.bth.opcode,
-            byte_count: len as u32,
-            solicited: packet.bth.solicited,
-            immediate: extra.then_some(packet.immediate),
-            pkey_index: self.pkey_index(&function.profile, qp, packet).unwrap_or(0) as u16,
-            remote_qpn: if datagram {
-                packet.deth.source_qpn
-            } else {
-                qp.attributes.remote_qpn
-            },
-            remote_lid: packet.lrh.slid,
-            sl: packet.lrh.sl,
-            path_bits: port_number(&function.profile, qp.attributes.primary.port.into())
-                .map_or(0, |port| {
-                    (packet.lrh.dlid & self.node.port(port).path_mask()) as u8
-                }),
-            grh: datagram && packet.grh.is_some(),
-            checksum_ok,
-            tag: packet.roce.and_then(|roce| roce.link.tag),
-            smac: packet.roce.map(|roce| roce.link.smac),
-            pkey: if packet.bth.qpn == 1 {
-                packet.bth.pkey
-            } else {
-                0
-            },
-            ..Default::default()
-        };
-        self.end_receive(function, qp, completion);
     }
 
     /// Does what a packet in sequence asks, and gives the number of PSNs that it takes.
