@@ -17,7 +17,7 @@ make soak         Run all the rest; BUDGET=minutes stops then, and goes on next 
                     SEED=n repeats a run, JOBS=n sets how many guests run at once
 make kunit        Run the KUnit suites; FILTER=glob picks cases
 make bench        Measure the Rust driver against the C drivers; ONLY=regex too
-make lint         Run rustfmt, Clippy and shellcheck
+make lint         Run rustfmt, Clippy, shellcheck and ruff
 make format       Apply rustfmt
 make doc          Build the manual and the crates' documentation in build/doc
 make rust-analyzer  Write rust-project.json, for editors
