@@ -20,6 +20,7 @@ use anyhow::{ensure, Result};
 use regex_lite::Regex;
 use soak::Soak;
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -176,7 +177,10 @@ fn run(mut options: Options) -> Result<()> {
     }
     let plans = options.plans(target, &suites, soak);
     if options.list {
-        names(&plans).iter().for_each(|name| println!("{name}"));
+        // Its reader may want only the first few.
+        let _ = names(&plans)
+            .iter()
+            .try_for_each(|name| writeln!(std::io::stdout(), "{name}"));
         return Ok(());
     }
 
