@@ -78,7 +78,8 @@ pub fn iperf(bench: &mut Bench<'_, '_>) -> Result<()> {
     for port in [5201, 5202] {
         bench.t.until(&lan::tcp_listener(port))?;
     }
-    let turns = bench.controlled(TURNS, &scripts)?;
+    // How many packets share an interrupt varies widely from one second to the next.
+    let turns = bench.controlled(3 * TURNS, &scripts)?;
     bench.per_packet("iperf3", &turns);
     bench.report(("transfer: iperf3", "ms"), &turns, |(time, _)| *time);
     Ok(())

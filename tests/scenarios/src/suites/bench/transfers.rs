@@ -38,11 +38,22 @@ impl Bench<'_, '_> {
         turns: usize,
         scripts: &[String; 2],
     ) -> Result<Vec<[(f64, Counts); 3]>> {
+        self.in_turns(turns, |bench, side| {
+            Ok(bench.t.sh(&scripts[side])?.trim().parse()?)
+        })
+    }
+
+    /// The same where `measure` gives the number for a side.
+    fn in_turns(
+        &mut self,
+        turns: usize,
+        measure: impl Fn(&mut Self, usize) -> Result<f64>,
+    ) -> Result<Vec<[(f64, Counts); 3]>> {
         let mut all = vec![<[(f64, Counts); 3]>::default(); turns];
         for (turn, runs) in all.iter_mut().enumerate() {
             for run in (turn..turn + 3).map(|nth| nth % 3) {
-                let (text, counts) = self.counted(|bench| bench.t.sh(&scripts[run % 2]))?;
-                runs[run] = (text.trim().parse()?, counts[run % 2].clone());
+                let (figure, counts) = self.counted(|bench| measure(bench, run % 2))?;
+                runs[run] = (figure, counts[run % 2].clone());
             }
         }
         Ok(all)
@@ -90,10 +101,8 @@ impl Bench<'_, '_> {
 
     /// Reports the time of `count` writes between each driver's `devices`.
     pub fn writes(&mut self, work: &str, devices: &[[String; 2]; 2], count: u32) -> Result<()> {
-        let (pairs, counts) =
-            self.alternate(TURNS, |bench, side| bench.write_time(&devices[side], count))?;
-        let row = Row::new(self.card, work, "us", &pairs, 1.0);
-        row.with_counts(counts).record();
+        let turns = self.in_turns(TURNS, |bench, side| bench.write_time(&devices[side], count))?;
+        self.report((work, "us"), &turns, |(time, _)| *time);
         Ok(())
     }
 }
