@@ -282,14 +282,32 @@ struct page_pool *rust_helper_page_pool_for_napi(struct device *dev, struct napi
 }
 
 /*
+ * A pool must not be given a mask that lets it sleep: it would do so with
+ * bottom halves disabled, when its xarray of mappings needs a node. So any
+ * reclaim is done here, for a page that is freed at once. Others may take what
+ * that has made free, or it may be the DMA mapping that fails.
+ */
+static noinline struct page *take_page_or_reclaim(struct page_pool *pool)
+{
+	struct page *page = page_pool_alloc_pages(pool, GFP_NOWAIT);
+
+	for (int tries = 8; !page && tries; tries--) {
+		free_page(__get_free_page(GFP_KERNEL | __GFP_NOWARN));
+		page = page_pool_dev_alloc_pages(pool);
+	}
+	return page;
+}
+
+/*
  * Takes a page that has so many references, or @shares. In a poll it may use
  * the reserves, which swapping over the network needs.
  */
 struct page *rust_helper_page_pool_take(struct page_pool *pool, unsigned int shares, bool may_sleep,
 					dma_addr_t *address)
 {
-	gfp_t gfp = may_sleep ? GFP_KERNEL : GFP_ATOMIC | __GFP_MEMALLOC;
-	struct page *page = page_pool_alloc_pages(pool, gfp | __GFP_NOWARN);
+	gfp_t in_poll = GFP_ATOMIC | __GFP_MEMALLOC | __GFP_NOWARN;
+	struct page *page = may_sleep ? take_page_or_reclaim(pool) :
+					page_pool_alloc_pages(pool, in_poll);
 
 	if (page) {
 		page_pool_fragment_page(page, shares);

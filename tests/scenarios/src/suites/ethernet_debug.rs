@@ -15,7 +15,12 @@ use crate::suite::{Machine, Suite};
 use anyhow::{ensure, Context, Result};
 use vm::KernelChoice;
 
-const FAIL_RECEIVES: &str = include_str!("../../guest/fail-receives");
+const FAIL_WITHIN: &str = include_str!("../../guest/fail-within");
+const HOLD_DATAGRAMS: &str = include_str!("../../guest/hold-datagrams");
+
+/// How many allocations [`failing`] makes fail.
+const FAILURES: i64 = 3;
+const TAKE_PAGE: &str = "rust_helper_page_pool_take";
 
 /// Bound to the victim's interface, this crosses the switch.
 const FAR: &str = "-I lan0 10.0.0.3";
@@ -96,29 +101,62 @@ fn recovery(t: &mut Session<'_>) -> Result<()> {
     has(&t.log()?, &["catastrophic error; resetting"])
 }
 
+/// Runs `work`, in which [`FAILURES`] allocations must fail. See the script for the arguments. `work` gets
+/// the file that counts them down.
+fn failing(
+    t: &mut Session<'_>,
+    (function, depth, cache): (&str, &str, &str),
+    work: impl FnOnce(&mut Session<'_>, &str) -> Result<String>,
+) -> Result<()> {
+    let counter = t.script(
+        FAIL_WITHIN,
+        &[function, depth, &FAILURES.to_string(), cache],
+    )?;
+    let counter = counter.trim();
+    let result = work(t, counter);
+    let left = t.busybox(&format!("cat {counter}; echo 0 >{counter}"))?;
+    result?;
+    has(&left, &["^0$"]).context("too few allocations have failed")
+}
+
 /// Each allocation that fails on the way of a received frame costs at most that frame.
 fn no_memory(t: &mut Session<'_>) -> Result<()> {
-    const FAILURES: i64 = 3;
     connect(t)?;
-    for kind in ["failslab", "fail_page_alloc"] {
+    // The stack's own allocations lie deeper than these.
+    for place in [
+        ("rust_helper_napi_deliver", "8", "skbuff_head_cache"),
+        (TAKE_PAGE, "12", ""),
+    ] {
         let before = [Counters::of_link(t, "lan0")?, Counters::of_link(t, "lan1")?];
-        t.script(FAIL_RECEIVES, &[kind, &FAILURES.to_string()])?;
+        failing(t, place, |t, counter| t.script(HOLD_DATAGRAMS, &[counter]))?;
         let mut dropped = 0;
         for (link, before) in ["lan0", "lan1"].into_iter().zip(&before) {
             let counts = Counters::of_link(t, link)?.since(before);
             counts.expect("tx_timeout rx_errors", 0..=0)?;
             dropped += counts.get("rx_dropped")?;
         }
-        println!("     {kind}: {FAILURES} failures dropped {dropped} frames");
-        ensure!(dropped <= FAILURES, "that is too many");
-        // A failure in the slab may strike the stack instead, but only the driver takes pages.
+        println!(
+            "     {}: {FAILURES} failures dropped {dropped} frames",
+            place.0
+        );
         ensure!(
-            dropped > 0 || kind == "failslab",
-            "the driver met no failure"
+            (1..=FAILURES).contains(&dropped),
+            "that is none, or too many"
         );
         lan::ping(t, FAR, 1472)?;
     }
     Ok(())
+}
+
+/// An interface opens though its page pool at times finds no page, or no room to note a mapping. A pool
+/// that may sleep does so for that room with bottom halves disabled, which the kernel reports.
+fn opens_short_of_memory(t: &mut Session<'_>) -> Result<()> {
+    connect(t)?;
+    let reopen =
+        |t: &mut Session<'_>, _: &str| t.busybox("ip link set lan0 down; ip link set lan0 up");
+    failing(t, (TAKE_PAGE, "12", ""), reopen)?;
+    failing(t, (TAKE_PAGE, "16", "radix_tree_node"), reopen)?;
+    connect(t)
 }
 
 fn wrong_length(t: &mut Session<'_>) -> Result<()> {
@@ -152,7 +190,7 @@ fn suspend(t: &mut Session<'_>) -> Result<()> {
 
 type Body = fn(&mut Session<'_>) -> Result<()>;
 
-const CASES: [(&str, Body); 8] = [
+const CASES: [(&str, Body); 9] = [
     ("mtu", |t| {
         changes(
             t,
@@ -176,6 +214,7 @@ const CASES: [(&str, Body); 8] = [
     }),
     ("wrong-length", wrong_length),
     ("no-memory", no_memory),
+    ("open-no-memory", opens_short_of_memory),
     ("unbind", |t| taken_away(t, |t| t.unbind(0))),
     ("recovery", recovery),
     // The guest keeps few of its programs, so this comes last.
