@@ -321,15 +321,33 @@ void rust_helper_page_pool_give_back(struct page_pool *pool, struct page *page)
 	page_pool_put_full_page(pool, page, false);
 }
 
+/* Gives @skb up to @len bytes of @buffer as its @nth fragment. Returns how many. */
+static __always_inline unsigned int add_buffer(struct sk_buff *skb, struct page_pool *pool, int nth,
+					       const struct rust_net_buffer *buffer,
+					       unsigned int len)
+{
+	unsigned int used = min(len, buffer->len);
+
+	page_pool_dma_sync_for_cpu(pool, buffer->page, buffer->offset, used);
+	skb_add_rx_frag(skb, nth, buffer->page, buffer->offset, used, buffer->truesize);
+	return used;
+}
+
+static noinline void add_later_buffers(struct sk_buff *skb, struct page_pool *pool,
+				       const struct rust_net_buffer *buffers, unsigned int len)
+{
+	for (int nth = 1; len; nth++)
+		len -= add_buffer(skb, pool, nth, &buffers[nth], len);
+}
+
 /*
- * Passes on a frame of @len bytes, with the offloads that are turned on. It
- * takes over as many of @buffers as that needs, unless it returns false.
+ * Passes on a frame of @len bytes. It takes over as many of @buffers as that
+ * needs, and at least one, unless it returns false.
  */
 bool rust_helper_napi_deliver(struct napi_struct *napi, struct page_pool *pool,
 			      const struct rust_net_buffer *buffers, unsigned int len,
 			      const struct rust_net_offloads *offloads, u16 queue)
 {
-	netdev_features_t features = READ_ONCE(napi->dev->features);
 	struct sk_buff *skb;
 
 	net_prefetch(page_address(buffers->page) + buffers->offset);
@@ -337,18 +355,14 @@ bool rust_helper_napi_deliver(struct napi_struct *napi, struct page_pool *pool,
 	if (unlikely(!skb))
 		return false;
 
-	for (int nth = 0; len; nth++, buffers++) {
-		unsigned int used = min(len, buffers->len);
-
-		page_pool_dma_sync_for_cpu(pool, buffers->page, buffers->offset, used);
-		skb_add_rx_frag(skb, nth, buffers->page, buffers->offset, used, buffers->truesize);
-		len -= used;
-	}
+	len -= add_buffer(skb, pool, 0, buffers, len);
+	if (len)
+		add_later_buffers(skb, pool, buffers, len);
 	skb_mark_for_recycle(skb);
 	skb_record_rx_queue(skb, queue);
-	if (offloads->checksum_ok && (features & NETIF_F_RXCSUM))
+	if (offloads->checksum_ok)
 		skb->ip_summed = CHECKSUM_UNNECESSARY;
-	if (offloads->hash_type != PKT_HASH_TYPE_NONE && (features & NETIF_F_RXHASH))
+	if (offloads->hash_type != PKT_HASH_TYPE_NONE)
 		skb_set_hash(skb, offloads->hash, offloads->hash_type);
 	else
 		skb_clear_hash(skb);

@@ -11,10 +11,7 @@ use crate::{
     napi::{Interrupt, Napi, Progress, Trigger},
     raw_device,
 };
-use core::{
-    ptr::{null_mut, NonNull},
-    slice,
-};
+use core::ptr::{null_mut, NonNull};
 use kernel::{error::from_err_ptr, page::PAGE_SIZE, prelude::*, sync::Arc};
 use kext::pci::Function;
 
@@ -211,7 +208,7 @@ pub struct Arrivals<'a> {
 }
 
 impl Arrivals<'_> {
-    /// The offloads that are on. [`Self::deliver`] ignores the others.
+    /// The offloads that are on. [`Self::deliver`] should be told nothing of the others.
     #[inline]
     pub fn features(&self) -> Features {
         // SAFETY: The instance holds its device, and readers of this word expect a race.
@@ -219,82 +216,99 @@ impl Arrivals<'_> {
     }
 
     /// Passes on the frame of `len` bytes in `slot`. `repost` gets the number and the DMA address of
-    /// each of the slot's buffers that has been replaced.
+    /// each of the slot's buffers that has been replaced. If there is no memory, nothing changes hands.
     #[inline(always)]
     pub fn deliver(
         &mut self,
         slot: u32,
         len: u32,
         offloads: &Offloads,
-        repost: impl FnMut(usize, u64),
+        mut repost: impl FnMut(usize, u64),
     ) -> Result<(), Dropped> {
-        let Self { pages, napi, index } = self;
-        let pool = pages.pool;
-        // SAFETY: By the type invariant. It is given fragments of ours that have room for `len` bytes.
-        let pass_on = |posted| unsafe {
-            bindings::napi_deliver(*napi, pool.as_ptr(), posted, len, &offloads.0, *index)
+        let Pages {
+            pool,
+            parts,
+            fragments,
+        } = self.pages;
+        let posted = fragments.get_mut((slot as usize).wrapping_mul(parts.len()));
+        let (Some(part), Some(posted)) = (parts.first_mut(), posted) else {
+            return Err(Dropped::BadLength);
         };
-        let first = (slot as usize).wrapping_mul(pages.parts.len());
-        let (parts, posted) = (pages.parts.as_mut_slice(), pages.fragments.get_mut(first..));
-        // SAFETY: By the type invariant. The parts are the first of a slot's, and so are the fragments.
+        if len < bindings::ETH_HLEN || len > part.next.len {
+            return self.deliver_parts(slot, len, offloads, repost);
+        }
+        // SAFETY: By the type invariant. The frame fits the slot's first fragment, which is replaced by the
+        // one that has just been supplied.
         unsafe {
-            match (parts, posted) {
-                _ if len < bindings::ETH_HLEN => Err(Dropped::BadLength),
-                // Most frames fit one buffer, and this compiles to no loop.
-                ([part, ..], Some([posted, ..])) if len <= part.next.len => exchange(
-                    pool,
-                    slice::from_mut(part),
-                    slice::from_mut(posted),
-                    pass_on,
-                    repost,
-                ),
-                (parts, posted) => {
-                    let mut left = len;
-                    let last = parts.iter().position(|part| {
-                        left = left.saturating_sub(part.next.len);
-                        left == 0
-                    });
-                    let count = last.ok_or(Dropped::BadLength)? + 1;
-                    let posted = posted.and_then(|posted| posted.get_mut(..count));
-                    exchange(
-                        pool,
-                        &mut parts[..count],
-                        posted.ok_or(Dropped::BadLength)?,
-                        pass_on,
-                        repost,
-                    )
-                }
+            if !part.supply(*pool, false)
+                || !bindings::napi_deliver(
+                    self.napi,
+                    pool.as_ptr(),
+                    posted,
+                    len,
+                    &offloads.0,
+                    self.index,
+                )
+            {
+                return Err(Dropped::NoMemory);
+            }
+            let (spare, address) = part.take();
+            *posted = spare;
+            repost(0, address);
+        }
+        Ok(())
+    }
+
+    /// The same for a frame of any length. Most fit one buffer, and take no loop.
+    #[inline(never)]
+    fn deliver_parts(
+        &mut self,
+        slot: u32,
+        len: u32,
+        offloads: &Offloads,
+        mut repost: impl FnMut(usize, u64),
+    ) -> Result<(), Dropped> {
+        let Pages {
+            pool,
+            parts,
+            fragments,
+        } = self.pages;
+        let (first, mut left) = ((slot as usize).wrapping_mul(parts.len()), len);
+        let last = parts.iter().position(|part| {
+            left = left.saturating_sub(part.next.len);
+            left == 0
+        });
+        let last = last
+            .filter(|_| len >= bindings::ETH_HLEN)
+            .ok_or(Dropped::BadLength)?;
+        let posted = fragments
+            .get_mut(first..)
+            .and_then(|posted| posted.get_mut(..=last));
+        let (parts, posted) = (&mut parts[..=last], posted.ok_or(Dropped::BadLength)?);
+        // SAFETY: By the type invariant. The frame ends in the last of these fragments, and each is replaced
+        // by one that has just been supplied.
+        unsafe {
+            let (first, offloads) = (posted.as_ptr(), &offloads.0);
+            if !parts.iter_mut().all(|part| part.supply(*pool, false))
+                || !bindings::napi_deliver(
+                    self.napi,
+                    pool.as_ptr(),
+                    first,
+                    len,
+                    offloads,
+                    self.index,
+                )
+            {
+                return Err(Dropped::NoMemory);
+            }
+            for (nth, (posted, part)) in posted.iter_mut().zip(parts).enumerate() {
+                let (spare, address) = part.take();
+                *posted = spare;
+                repost(nth, address);
             }
         }
+        Ok(())
     }
-}
-
-/// Has `pass_on` take over the `posted` fragments, and replaces each with one from its part. If there is
-/// no memory, nothing changes hands.
-///
-/// # Safety
-///
-/// As for [`Part::supply`]. The two slices have one length.
-#[inline(always)]
-unsafe fn exchange(
-    pool: NonNull<bindings::page_pool>,
-    parts: &mut [Part],
-    posted: &mut [Fragment],
-    pass_on: impl FnOnce(*const Fragment) -> bool,
-    mut repost: impl FnMut(usize, u64),
-) -> Result<(), Dropped> {
-    // SAFETY: By the safety requirement.
-    let supply = |part: &mut Part| unsafe { part.supply(pool, false) };
-    if !parts.iter_mut().all(supply) || !pass_on(posted.as_ptr()) {
-        return Err(Dropped::NoMemory);
-    }
-    for (nth, (posted, part)) in posted.iter_mut().zip(parts).enumerate() {
-        // SAFETY: It was supplied above.
-        let (spare, address) = unsafe { part.take() };
-        *posted = spare;
-        repost(nth, address);
-    }
-    Ok(())
 }
 
 /// Reads the completions of one receive queue.

@@ -50,7 +50,9 @@ impl net::rx::Receiver for Receiver {
     #[inline(always)]
     fn poll(&mut self, arrivals: &mut Arrivals<'_>, budget: u32) -> Progress {
         let (ring, counters) = (&self.ring, &*self.counters);
-        let uses_checksums = arrivals.features().has(Features::RX_CHECKSUM);
+        let features = arrivals.features();
+        let uses_checksums = features.has(Features::RX_CHECKSUM);
+        let uses_hashes = self.has_hashes && features.has(Features::RX_HASH);
         let mut timeline = None;
         let frames = self.cq.read(budget, |position, place| {
             let cqe = &place.read();
@@ -61,7 +63,7 @@ impl net::rx::Receiver for Receiver {
             let mut offloads = Offloads::default();
             let checksum_ok = arrival.checksum_ok && uses_checksums;
             offloads.set_checksum_ok(checksum_ok);
-            if self.has_hashes {
+            if uses_hashes {
                 offloads.set_hash(arrival.hash, arrival.hash_covers_ports);
             }
             if let Some((kind, tag)) = arrival.tag.filter(|_| self.strips_vlan) {
@@ -73,7 +75,7 @@ impl net::rx::Receiver for Receiver {
             }
             // The slot lies in the ring, so writing to it cannot fail.
             let slot = ring.slot(position);
-            let repost = |nth, address| _ = ring.set_buffer(slot, nth, address);
+            let repost = move |nth, address| _ = ring.set_buffer(slot, nth, address);
             match arrivals.deliver(slot, arrival.len, &offloads, repost) {
                 Ok(()) => {
                     counters.packets.add(1u32);
