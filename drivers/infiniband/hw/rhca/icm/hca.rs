@@ -216,7 +216,7 @@ impl Hca {
             plan,
             adapter,
             pd,
-            doorbells: Doorbells::new(doorbells, &engine.state)?,
+            doorbells: Doorbells::new(doorbells, &engine.state),
             uar,
             _watched: watched,
             _open: open,

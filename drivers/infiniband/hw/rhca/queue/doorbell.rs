@@ -3,12 +3,7 @@
 //! How the kernel tells a card of work: the doorbells in its UAR, and doorbell records in host memory.
 
 use crate::{pci::CardState, prelude::*, util::Ids};
-use kext::{
-    dma::Fixed,
-    io::{FixedRegisters, Registers},
-    lock::ReadSection,
-    ordering::dma_wmb,
-};
+use kext::{dma::Fixed, io::Registers, lock::ReadSection, ordering::dma_wmb};
 
 pub(crate) const RECORD_SIZE: u32 = 8;
 pub(crate) const RECORD_PAGE_SIZE: u32 = 4096;
@@ -19,16 +14,14 @@ const DOORBELLS_SIZE: usize = 4096;
 
 /// The UAR of the kernel's queues. No doorbell may be rung once the card has been stopped.
 pub(crate) struct Doorbells {
-    uar: FixedRegisters<DOORBELLS_SIZE>,
+    uar: Registers<DOORBELLS_SIZE>,
     pub(crate) state: Arc<CardState>,
 }
 
 impl Doorbells {
-    pub(crate) fn new(uar: Registers, state: &Arc<CardState>) -> Result<Self> {
-        Ok(Self {
-            uar: FixedRegisters::new(uar)?,
-            state: state.clone(),
-        })
+    pub(crate) fn new(uar: Registers<DOORBELLS_SIZE>, state: &Arc<CardState>) -> Self {
+        let state = state.clone();
+        Self { uar, state }
     }
 
     /// Whether doorbells may be rung until the end of `section`.

@@ -41,7 +41,7 @@ impl Uar {
     pub(super) fn map(&self) -> Result<Doorbells> {
         let state = &self.object.engine().state;
         let uar = Registers::map(&state.card.function, REGISTER_BAR, self.offset, UAR_SIZE)?;
-        Doorbells::new(uar, state)
+        Ok(Doorbells::new(uar, state))
     }
 }
 
