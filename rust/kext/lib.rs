@@ -3,9 +3,11 @@
 //! What a PCI driver needs and the `kernel` crate lacks. Nothing here knows of RDMA.
 
 pub mod completion;
+pub mod cyclic;
 pub mod debugfs;
 pub mod dma;
 pub mod driver;
+pub mod hint;
 pub mod io;
 pub mod irq;
 pub mod lock;

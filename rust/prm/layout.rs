@@ -263,6 +263,12 @@ pub trait Layout: Value + Debug + Default + PartialEq {
     /// high bits, so check [`Layout::overflow`] where one could be.
     #[inline]
     fn encode(&self) -> Self::Bytes {
+        self.encode_inline()
+    }
+
+    /// [`Layout::encode`] for a place in a data path where the compiler would leave a call.
+    #[inline(always)]
+    fn encode_inline(&self) -> Self::Bytes {
         let mut bytes = Self::Bytes::ZERO;
         self.encode_into(bytes.as_mut());
         bytes

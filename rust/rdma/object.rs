@@ -47,7 +47,7 @@ impl<C, D> Object<C, D> {
     /// `core` has been through [`Self::init`], and is not destroyed during `'a`.
     pub(crate) unsafe fn data<'a>(core: *mut C) -> &'a D {
         // SAFETY: By the safety requirement.
-        unsafe { &*Self::slot(core) }
+        unsafe { &(*core.cast::<Self>()).data }
     }
 
     /// The driver's part of an object that may be absent.

@@ -13,6 +13,7 @@ use crate::{
 };
 use core::{marker::PhantomData, ptr::NonNull};
 use kernel::{error::to_result, prelude::*};
+use kext::hint::cold_path;
 
 /// An entry of a scatter or gather list.
 #[derive(Clone, Copy)]
@@ -105,11 +106,12 @@ unsafe fn array<'a, T>(start: *const T, count: c_int) -> Result<&'a [T]> {
 /// # Safety
 ///
 /// `bad` is valid for writes.
-#[inline]
+#[inline(always)]
 unsafe fn finish<W>(result: Result, last: *const W, bad: *mut *const W) -> c_int {
     let Err(error) = result else { return 0 };
     // SAFETY: By the safety requirement.
     unsafe { bad.write(last) };
+    cold_path();
     error.to_errno()
 }
 

@@ -12,13 +12,13 @@ pub(crate) mod ring;
 pub(crate) mod send;
 pub(crate) mod wq;
 
-pub(crate) use counted::CountedRq;
+pub(crate) use counted::{CountedRq, CountedSrq};
 pub(crate) use cq::{ArmRequest, CqReader};
 pub(crate) use doorbell::{Doorbells, RecordPool, RECORDS_PER_PAGE, RECORD_PAGE_SIZE, RECORD_SIZE};
 pub(crate) use owners::{
     CompletionVector, CqOwner, ListedCq, Owners, PortChange, PortOwner, QueueOwner, QP_EVENTS,
 };
-pub(crate) use recv::{FreeList, RecvQueue, RecvSlot, RecvWqes};
+pub(crate) use recv::{FreeList, RecvQueue, RecvWqes};
 pub(crate) use ring::{Entry, OwnerFlag, PassParity, Ring, RingFormat};
 pub(crate) use send::{
     flags_and_immediate, hand_over, Address, Line, SendQueue, SendSlot, WqeWriter, WriteOrder,

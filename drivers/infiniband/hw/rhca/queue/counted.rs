@@ -2,17 +2,27 @@
 
 //! A kernel receive queue that needs no doorbell, as a doorbell record counts its WQEs.
 
-use super::{doorbell::Record, Batch, Doorbells, RecvQueue, RecvSlot, RecvWqes, WqLayout};
+use super::{doorbell::Record, Batch, Doorbells, RecvQueue, RecvWqes, WqLayout};
 use crate::prelude::*;
-use prm::wqe::{ReceiveRecord, SrqNextSegment};
+use kext::dma::Slot;
+use prm::wqe::{DataSegment, ReceiveRecord, SrqNextSegment};
 
-/// A QP's receive queue, which the card takes in order, or an SRQ, whose WQEs are linked.
-pub(crate) struct CountedRq<const IS_SRQ: bool> {
-    wqes: RecvWqes,
+/// A QP's receive queue, which the card takes in order.
+pub(crate) type CountedRq = Counted<0>;
+/// An SRQ, whose WQEs are linked.
+pub(crate) type CountedSrq = Counted<{ SrqNextSegment::SIZE }>;
+
+/// A WQE with a link of so many bytes, and one scatter entry.
+type Smallest<const LINK_SIZE: usize> = ([u8; LINK_SIZE], [u8; DataSegment::SIZE]);
+
+pub(crate) struct Counted<const LINK_SIZE: usize> {
+    wqes: RecvWqes<Smallest<LINK_SIZE>>,
     record: Record<()>,
 }
 
-impl<const IS_SRQ: bool> CountedRq<IS_SRQ> {
+impl<const LINK_SIZE: usize> Counted<LINK_SIZE> {
+    const IS_SRQ: bool = LINK_SIZE > 0;
+
     pub(crate) fn new(memory: &Arc<Buffer>, layout: WqLayout, record: Record<()>) -> Result<Self> {
         let wqes = RecvWqes::new(memory, layout)?;
         Ok(Self { wqes, record })
@@ -26,17 +36,19 @@ impl<const IS_SRQ: bool> CountedRq<IS_SRQ> {
     }
 }
 
-impl<const IS_SRQ: bool> RecvQueue for CountedRq<IS_SRQ> {
-    const HEADER_SIZE: usize = if IS_SRQ { SrqNextSegment::SIZE } else { 0 };
+impl<const LINK_SIZE: usize> RecvQueue for Counted<LINK_SIZE> {
+    const HEADER_SIZE: usize = LINK_SIZE;
+
+    type Smallest = Smallest<LINK_SIZE>;
 
     #[inline(always)]
-    fn wqes(&self) -> &RecvWqes {
+    fn wqes(&self) -> &RecvWqes<Self::Smallest> {
         &self.wqes
     }
 
     fn clear(&self) -> Result {
         let layout = &self.wqes.layout;
-        if IS_SRQ {
+        if Self::IS_SRQ {
             (0..layout.count).try_for_each(|index| self.link(index, layout.index(index + 1)))?;
             self.end_all_lists()?;
         }
@@ -52,7 +64,7 @@ impl<const IS_SRQ: bool> RecvQueue for CountedRq<IS_SRQ> {
     }
 
     #[inline(always)]
-    fn publish(&self, _previous: u32, _: RecvSlot<'_>, _size: u8) -> Result {
+    fn publish(&self, _previous: u32, _: Slot<'_, Self::Smallest>, _size: u8) -> Result {
         Ok(())
     }
 
@@ -63,6 +75,6 @@ impl<const IS_SRQ: bool> RecvQueue for CountedRq<IS_SRQ> {
 
     #[inline(always)]
     fn counter_of(&self, index: u32) -> Option<u32> {
-        IS_SRQ.then_some(index)
+        Self::IS_SRQ.then_some(index)
     }
 }

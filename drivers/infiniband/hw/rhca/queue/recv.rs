@@ -4,19 +4,21 @@
 
 use super::{Batch, Doorbells, WqLayout, WQE_UNIT};
 use crate::prelude::*;
-use kext::dma::{Slot, Slots};
+use kext::{
+    cyclic::Cyclic,
+    dma::{Slot, Slots},
+};
 use prm::wqe::{DataSegment, INVALID_LKEY};
-
-/// The smallest receive WQE.
-type Unit = [u8; WQE_UNIT as usize];
-pub(crate) type RecvSlot<'a> = Slot<'a, Unit>;
 
 /// A kernel receive queue: a QP's own, or an SRQ. One thread at a time posts.
 pub(crate) trait RecvQueue: Send + Sync {
     /// The bytes before the scatter list of each WQE.
     const HEADER_SIZE: usize;
 
-    fn wqes(&self) -> &RecvWqes;
+    /// A type of the size of its smallest WQE. A write within that needs no check.
+    type Smallest;
+
+    fn wqes(&self) -> &RecvWqes<Self::Smallest>;
 
     /// Empties the queue, which the card does not have now.
     fn clear(&self) -> Result;
@@ -25,7 +27,7 @@ pub(crate) trait RecvQueue: Send + Sync {
     fn link(&self, index: u32, next: u32) -> Result;
 
     /// Hands over `wqe`, which has `size` [`WQE_UNIT`]s and follows WQE `previous`.
-    fn publish(&self, previous: u32, wqe: RecvSlot<'_>, size: u8) -> Result;
+    fn publish(&self, previous: u32, wqe: Slot<'_, Self::Smallest>, size: u8) -> Result;
 
     /// Announces a batch, whose first WQE has that size. `total` counts all that were ever posted.
     fn ring_doorbell(&self, doorbells: &Doorbells, batch: &Batch<u8>, total: u32) -> Result;
@@ -44,7 +46,10 @@ pub(crate) trait RecvQueue: Send + Sync {
 
     /// Writes the scatter `list` of a `wqe`. Returns its size in [`WQE_UNIT`]s.
     #[inline(always)]
-    fn scatter(wqe: RecvSlot<'_>, list: impl Iterator<Item = DataSegment>) -> Result<u32> {
+    fn scatter(
+        wqe: Slot<'_, Self::Smallest>,
+        list: impl Iterator<Item = DataSegment>,
+    ) -> Result<u32> {
         let mut len = Self::HEADER_SIZE;
         for entry in list {
             wqe.write(len, &entry.encode())?;
@@ -58,7 +63,7 @@ pub(crate) trait RecvQueue: Send + Sync {
 
 /// Writes the entry that ends a scatter list.
 #[inline(always)]
-fn end_list(wqe: RecvSlot<'_>, offset: usize) -> Result {
+fn end_list<T>(wqe: Slot<'_, T>, offset: usize) -> Result {
     let end = DataSegment {
         lkey: INVALID_LKEY,
         ..Default::default()
@@ -67,12 +72,12 @@ fn end_list(wqe: RecvSlot<'_>, offset: usize) -> Result {
 }
 
 /// The WQEs of a receive queue.
-pub(crate) struct RecvWqes {
-    pub(crate) slots: Slots<Unit>,
+pub(crate) struct RecvWqes<T> {
+    pub(crate) slots: Slots<T>,
     pub(crate) layout: WqLayout,
 }
 
-impl RecvWqes {
+impl<T> RecvWqes<T> {
     pub(crate) fn new(memory: &Arc<Buffer>, layout: WqLayout) -> Result<Self> {
         Ok(Self {
             slots: layout.slots(memory)?,
@@ -93,7 +98,7 @@ struct SrqSlot {
 /// Which WQEs of an SRQ are free. They complete in any order. The card can write to the queue's
 /// memory, so this is kept apart from it.
 pub(crate) struct FreeList {
-    slots: KVVec<SrqSlot>,
+    slots: Cyclic<SrqSlot>,
     first: u32,
     /// The tail of the list. It is never posted, as the card reads a WQE's link when it takes the WQE.
     last: u32,
@@ -103,8 +108,10 @@ pub(crate) struct FreeList {
 
 impl FreeList {
     pub(crate) fn new(layout: &WqLayout) -> Result<Self> {
-        let mut slots = KVVec::with_capacity(layout.count as usize, GFP_KERNEL)?;
-        (1..=layout.count).try_for_each(|next| slots.push(SrqSlot { id: 0, next }, GFP_KERNEL))?;
+        let slots = Cyclic::new(layout.count, |index| SrqSlot {
+            id: 0,
+            next: index + 1,
+        })?;
         let last = layout.index(u32::MAX);
         Ok(Self {
             slots,
@@ -119,9 +126,11 @@ impl FreeList {
     #[inline(always)]
     pub(crate) fn post(&mut self, id: u64, write: impl FnOnce(u32, u32) -> Result) -> Result<u32> {
         let index = self.first;
-        let slot = self.slots.get_mut(index as usize);
-        let slot = slot.filter(|_| index != self.last).ok_or(ENOMEM)?;
+        if index == self.last {
+            return Err(ENOMEM);
+        }
         write(self.previous, index)?;
+        let slot = &mut self.slots[index];
         (self.first, self.previous) = (slot.next, index);
         *slot = SrqSlot { id, next: POSTED };
         Ok(index)
@@ -130,14 +139,12 @@ impl FreeList {
     /// Frees WQE `index`, if it is posted. Returns its id, and the WQE that must now link to it.
     #[inline(always)]
     pub(crate) fn retire(&mut self, index: u32) -> Option<(u64, u32)> {
-        let slot = self
-            .slots
-            .get_mut(index as usize)
-            .filter(|slot| slot.next == POSTED)?;
-        let id = slot.id;
-        slot.next = index;
+        let SrqSlot { id, next: POSTED } = self.slots[index] else {
+            return None;
+        };
+        self.slots[index].next = index;
         let before = core::mem::replace(&mut self.last, index);
-        self.slots.get_mut(before as usize)?.next = index;
+        self.slots[before].next = index;
         Some((id, before))
     }
 }

@@ -5,7 +5,6 @@
 use super::{Batch, Doorbells, WQE_UNIT};
 use crate::prelude::*;
 use kext::{dma::Slot, ordering::dma_wmb};
-use prm::layout::Value;
 
 /// The size of a WQE's first segment.
 pub(crate) const CONTROL_SIZE: u32 = WQE_UNIT;
@@ -65,14 +64,6 @@ pub(crate) trait WriteOrder {
 
 impl WriteOrder for () {}
 
-/// [`Layout::encode`], always inlined, so that the fields which are constant cost nothing.
-#[inline(always)]
-fn encode<S: Layout>(segment: &S) -> S::Bytes {
-    let mut bytes = S::Bytes::ZERO;
-    segment.encode_into(bytes.as_mut());
-    bytes
-}
-
 /// Appends segments to a send WQE. It fails if they do not fit.
 pub(crate) struct WqeWriter<'a, O> {
     slot: SendSlot<'a>,
@@ -129,7 +120,7 @@ impl<'a, O: WriteOrder> WqeWriter<'a, O> {
     /// Appends a `segment`, at a multiple of [`WQE_UNIT`].
     #[inline(always)]
     pub(crate) fn put<S: Layout>(&mut self, segment: &S) -> Result {
-        let bytes = encode(segment);
+        let bytes = segment.encode_inline();
         match S::SIZE <= UNIT {
             true => self.piece(bytes.as_ref()),
             false => self.bytes(bytes.as_ref()),
@@ -183,7 +174,7 @@ impl Address {
         &self,
         rest: &impl Layout<Bytes = [u8; ADDRESS_SIZE]>,
     ) -> [u8; ADDRESS_SIZE] {
-        let (mut whole, mut own) = (encode(rest), self.0.as_slice());
+        let (mut whole, mut own) = (rest.encode_inline(), self.0.as_slice());
         let mut left = whole.as_mut_slice();
         // Byte by byte, this would not compile to six stores.
         while let (Some((to, more)), Some((from, after))) =

@@ -4,7 +4,7 @@
 //! batches in which they are posted.
 
 use crate::prelude::*;
-use kext::dma::Slots;
+use kext::{cyclic::Cyclic, dma::Slots, hint::cold_path};
 
 /// The most WQEs that one doorbell announces. Its count has eight bits.
 const MAX_BATCH: u8 = u8::MAX;
@@ -118,7 +118,11 @@ pub(crate) fn in_batches<F: Default>(
                 batch.count = 0;
             }
             Some(Ok(())) => {}
-            other => break other.unwrap_or(Ok(())),
+            Some(Err(error)) => {
+                cold_path();
+                break Err(error);
+            }
+            None => break Ok(()),
         }
     };
     // What came before a bad request is still posted.
@@ -132,30 +136,20 @@ pub(crate) fn in_batches<F: Default>(
 pub(crate) struct Outstanding {
     head: Atomic<u32>,
     tail: Atomic<u32>,
-    ids: KVVec<Atomic<u64>>,
-    /// Turns a counter into an index.
-    mask: u32,
+    ids: Cyclic<Atomic<u64>>,
     max_wr: u32,
     max_sge: u32,
 }
 
 impl Outstanding {
     pub(crate) fn new(layout: WqLayout) -> Result<Self> {
-        let mut ids = KVVec::with_capacity(layout.count as usize, GFP_KERNEL)?;
-        (0..layout.count).try_for_each(|_| ids.push(Atomic::new(0), GFP_KERNEL))?;
         Ok(Self {
             head: Atomic::new(0),
             tail: Atomic::new(0),
-            ids,
-            mask: layout.index(u32::MAX),
+            ids: Cyclic::new(layout.count.max(1), |_| Atomic::new(0))?,
             max_wr: layout.max_wr,
             max_sge: layout.max_sge,
         })
-    }
-
-    #[inline(always)]
-    fn id(&self, counter: u32) -> Option<&Atomic<u64>> {
-        self.ids.get((counter & self.mask) as usize)
     }
 
     /// The counter of the next request, if there is room for one with `sges` entries.
@@ -170,10 +164,9 @@ impl Outstanding {
 
     /// Adds the request that [`Self::next`] gave `counter` for, before the card can see it.
     #[inline(always)]
-    pub(crate) fn add(&self, counter: u32, id: u64) -> Result {
-        self.id(counter).ok_or(EINVAL)?.write_once(id);
+    pub(crate) fn add(&self, counter: u32, id: u64) {
+        self.ids[counter].write_once(id);
         self.head.store_release(counter.wrapping_add(1));
-        Ok(())
     }
 
     /// Retires all requests up to the one at whose WQE `counter` stands, or just the oldest. Returns the
@@ -181,12 +174,12 @@ impl Outstanding {
     #[inline(always)]
     pub(crate) fn retire(&self, counter: Option<u32>) -> Option<(u64, u32)> {
         let tail = self.tail.read_once();
-        let skipped = counter.map_or(0, |counter| counter.wrapping_sub(tail) & self.mask);
+        let skipped = counter.map_or(0, |counter| self.ids.wrap(counter.wrapping_sub(tail)));
         if skipped >= self.head.load_acquire().wrapping_sub(tail) {
             return None;
         }
         let counter = tail.wrapping_add(skipped);
-        let id = self.id(counter)?.read_once();
+        let id = self.ids[counter].read_once();
         self.tail.store_release(counter.wrapping_add(1));
         Some((id, counter))
     }
@@ -230,7 +223,7 @@ mod tests {
     fn a_completion_retires_the_unsignaled_requests_before_it() -> Result {
         let queue = queue(u32::MAX - 2)?;
         for id in 0..6 {
-            queue.add(queue.next(2)?, id)?;
+            queue.add(queue.next(2)?, id);
         }
         assert_eq!(queue.next(0).err(), Some(ENOMEM));
         assert_eq!(queue.retire(Some(1)), Some((4, 1)));
@@ -243,7 +236,7 @@ mod tests {
     fn a_completion_for_no_request_gives_no_id() -> Result {
         let queue = queue(0)?;
         assert_eq!(queue.retire(None), None);
-        queue.add(queue.next(0)?, 7)?;
+        queue.add(queue.next(0)?, 7);
         assert!((1..8).all(|index| queue.retire(Some(index)).is_none()));
         assert_eq!(queue.retire(Some(0)), Some((7, 0)));
         assert_eq!(queue.retire(Some(0)), None);

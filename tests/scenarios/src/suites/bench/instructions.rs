@@ -22,27 +22,17 @@ type Operations = BTreeMap<String, [Call; 2]>;
 const AGREEMENT: f64 = 0.01;
 
 /// The operations that miss their bounds, and the ratio that each must not pass.
-const MISSES: [(&str, &str, f64); 21] = [
-    ("tavor", "poll_cq: 16 CQEs", 1.02),
-    ("tavor", "post_recv: list of 16", 0.97),
-    ("tavor", "post_recv: one", 0.92),
-    ("tavor", "post_send: UD", 1.01),
-    ("tavor", "post_srq_recv: list of 16", 1.05),
-    ("tavor", "post_srq_recv: one", 0.92),
+const MISSES: [(&str, &str, f64); 11] = [
+    ("tavor", "poll_cq: 16 CQEs", 1.0),
+    ("tavor", "post_send: UD", 0.98),
+    ("tavor", "post_srq_recv: list of 16", 1.0),
     ("tavor", "req_notify_cq", 2.8),
     ("sinai", "interrupt: all", 1.13),
-    ("sinai", "poll_cq: 16 CQEs", 1.02),
-    ("sinai", "post_send: UD", 0.92),
-    ("sinai", "post_srq_recv: list of 16", 0.96),
+    ("sinai", "poll_cq: 16 CQEs", 1.0),
     ("sinai", "req_notify_cq", 1.54),
-    ("connectx3", "post_send: registration and send", 0.93),
-    ("connectx3", "post_srq_recv: list of 16", 1.1),
-    ("connectx3", "post_srq_recv: one", 0.95),
+    ("connectx3", "post_srq_recv: list of 16", 1.02),
     ("connectx3", "req_notify_cq", 1.86),
-    ("connectx5-ib", "poll_cq: 16 CQEs", 0.93),
-    ("connectx5-ib", "post_srq_recv: list of 16", 0.98),
-    ("connectx3-en", "64-byte frame: receive", 1.02),
-    ("connectx3-en", "GRO burst", 1.07),
+    ("connectx5-ib", "poll_cq: 16 CQEs", 0.92),
     ("connectx3-en", "TSO send", 1.02),
 ];
 

@@ -50,7 +50,7 @@ impl QpOps for Mlx4 {
     type QpContext = QpContext;
     type QpMemory = QpMemory;
     type Sq = Sq;
-    type Rq = CountedRq<false>;
+    type Rq = CountedRq;
 }
 
 impl MgmOps for Mlx4 {

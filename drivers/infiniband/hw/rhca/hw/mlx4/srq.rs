@@ -6,24 +6,24 @@ use super::{queue::Mapping, Mlx4, QueueMemory};
 use crate::{
     icm::{commands::QuerySrq, Number, SrqOps, SrqRequest},
     prelude::*,
-    queue::{CountedRq, WqLayout},
+    queue::{CountedSrq, WqLayout},
 };
 use core::marker::PhantomData;
 use prm::connectx::SrqContext;
 
 impl SrqOps for Mlx4 {
     type SrqMemory = QueueMemory;
-    type SrqQueue = CountedRq<true>;
+    type SrqQueue = CountedSrq;
 
     fn kernel_srq(
         &self,
         _srqn: u32,
         _pd: &Arc<Number>,
         layout: WqLayout,
-    ) -> Result<(QueueMemory, Mapping, CountedRq<true>)> {
+    ) -> Result<(QueueMemory, Mapping, CountedSrq)> {
         let buffer = self.hca.queue_buffer(layout.size())?;
         let (memory, mapping, record) = self.map_with_record(&buffer)?;
-        Ok((memory, mapping, CountedRq::new(&buffer, layout, record)?))
+        Ok((memory, mapping, CountedSrq::new(&buffer, layout, record)?))
     }
 
     fn srq_context(

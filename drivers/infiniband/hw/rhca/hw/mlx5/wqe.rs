@@ -13,7 +13,7 @@ use crate::{
         WriteOrder, WQE_UNIT,
     },
 };
-use kext::dma::Slots;
+use kext::{cyclic::Cyclic, dma::Slots};
 use prm::{
     mlx5::{self as hw, ControlSegment, QueueRecord, SendDoorbell, SEND_BLOCK_SIZE as BLOCK},
     wqe::SendOpcode,
@@ -48,12 +48,11 @@ impl Summary {
 pub(crate) struct Sq {
     qpn: u32,
     blocks: Slots<Line>,
-    /// Turns a count of blocks into an index.
-    mask: u32,
+
     /// The most bytes in a WQE. The queue has room for its requests if each is so long.
     max_wqe_size: usize,
     /// For each block, the counter of the request that last started there.
-    requests: KVVec<Atomic<u32>>,
+    requests: Cyclic<Atomic<u32>>,
     /// The running count of the blocks that have been posted.
     head: Atomic<u32>,
     /// The first bytes of the last WQE, which are its doorbell.
@@ -97,14 +96,12 @@ impl Sq {
         record: RecordWords,
         blueflame_size: u32,
     ) -> Result<Self> {
-        let mut requests = KVVec::with_capacity(blocks.count as usize, GFP_KERNEL)?;
-        (0..blocks.count).try_for_each(|_| requests.push(Atomic::new(0), GFP_KERNEL))?;
         Ok(Self {
             qpn,
             blocks: blocks.slots(memory)?,
-            mask: blocks.index(u32::MAX),
+
             max_wqe_size: max_wqe_size as usize,
-            requests,
+            requests: Cyclic::new(blocks.count.max(1), |_| Atomic::new(0))?,
             head: Atomic::new(0),
             last: Atomic::new(0),
             has_registered: Atomic::new(false),
@@ -126,16 +123,10 @@ impl Sq {
         self.has_registered.read_once()
     }
 
-    #[inline(always)]
-    fn request(&self, block: u32) -> Option<&Atomic<u32>> {
-        self.requests.get((block & self.mask) as usize)
-    }
-
     /// Whether the UMR that a CQE names by `block` was an invalidation.
     #[inline(always)]
     pub(crate) fn invalidated(&self, block: u32) -> bool {
-        self.request(block)
-            .is_some_and(|request| request.read_once() & INVALIDATES != 0)
+        self.requests[block].read_once() & INVALIDATES != 0
     }
 
     #[inline(always)]
@@ -182,7 +173,7 @@ impl SendQueue for Sq {
         slot.write(0, &start)?;
 
         let request = (counter & !INVALIDATES) | (u32::from(wqe.invalidates) * INVALIDATES);
-        self.request(head).ok_or(EINVAL)?.write_once(request);
+        self.requests[head].write_once(request);
         let blocks = (u32::from(wqe.size) * WQE_UNIT).div_ceil(BLOCK as u32);
         self.head.write_once(head.wrapping_add(blocks));
         self.last.write_once(u64::from_ne_bytes(start));
@@ -204,7 +195,6 @@ impl SendQueue for Sq {
 
     #[inline(always)]
     fn counter_of(&self, block: u32) -> u32 {
-        self.request(block)
-            .map_or(0, |request| request.read_once() & !INVALIDATES)
+        self.requests[block].read_once() & !INVALIDATES
     }
 }

@@ -9,11 +9,11 @@ use super::queue::RecordMode;
 use crate::{
     prelude::*,
     queue::{
-        hand_over, Address, Batch, Doorbells, Line, RecvQueue, RecvSlot, RecvWqes, SendQueue,
-        SendSlot, WqLayout, WqeWriter, CONTROL_SIZE,
+        hand_over, Address, Batch, Doorbells, Line, RecvQueue, RecvWqes, SendQueue, SendSlot,
+        WqLayout, WqeWriter, CONTROL_SIZE,
     },
 };
-use kext::dma::Slots;
+use kext::dma::{Slot, Slots};
 use prm::{
     infinihost::Link,
     qp::AddressVector,
@@ -40,6 +40,8 @@ pub(crate) struct Summary {
 
 /// The card reads no WQE before it is linked, so the order of the writes does not matter.
 pub(super) type Writer<'a> = WqeWriter<'a, ()>;
+
+pub(crate) type RecvSlot<'a> = Slot<'a, Line>;
 
 /// The part of a mode that runs work queues. See [`SendQueue`] and [`RecvQueue`].
 pub(crate) trait WqeMode: RecordMode {
@@ -112,7 +114,7 @@ impl<M: RecordMode> Sq<M> {
         };
         hand_over(
             self.slots.at(counter.wrapping_sub(1)),
-            &link.encode(),
+            &link.encode_inline(),
             SIZE_WORD,
         )
     }
@@ -125,7 +127,7 @@ pub(super) fn end_list(slot: SendSlot<'_>, address: u32) -> Result {
         address,
         ..Default::default()
     };
-    slot.write(0, &link.encode())
+    slot.write(0, &link.encode_inline())
 }
 
 impl<M: WqeMode> SendQueue for Sq<M> {
@@ -167,7 +169,7 @@ pub(crate) struct Rq<M: RecordMode> {
     /// The QPN or the SRQN.
     pub(super) number: u32,
     pub(super) is_srq: bool,
-    pub(super) wqes: RecvWqes,
+    pub(super) wqes: RecvWqes<Line>,
     pub(super) record: M::Record,
 }
 
@@ -197,8 +199,10 @@ impl<M: WqeMode> Rq<M> {
 impl<M: WqeMode> RecvQueue for Rq<M> {
     const HEADER_SIZE: usize = CONTROL_SIZE as usize;
 
+    type Smallest = Line;
+
     #[inline(always)]
-    fn wqes(&self) -> &RecvWqes {
+    fn wqes(&self) -> &RecvWqes<Line> {
         &self.wqes
     }
 

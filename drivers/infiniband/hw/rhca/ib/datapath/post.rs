@@ -8,7 +8,7 @@ use crate::{
     queue::{in_batches, Batch, Doorbells},
 };
 use kext::lock::ReadSection;
-use rdma::wr::Requests;
+use rdma::wr::{RecvList, RecvWr, Requests};
 
 /// A device, as its kernel queues need it.
 pub(crate) trait Device {
@@ -38,6 +38,29 @@ pub(super) fn post<L: Requests, S: Default>(
     list.apart(move |list| post_any(device, section, list, add, ring))
 }
 
+/// The same for receives. `add` is given each request.
+#[inline(always)]
+pub(super) fn post_receives(
+    device: (&impl Device, ReadSection<'_>),
+    list: &mut RecvList<'_>,
+    mut add: impl FnMut(&RecvWr<'_>, &mut Batch<u8>) -> Result,
+    ring: impl Fn(&Doorbells, &Batch<u8>) -> Result,
+) -> Result {
+    post(
+        device,
+        list,
+        #[inline(always)]
+        move |list, plain, batch| {
+            list.with_next(
+                plain,
+                #[inline(always)]
+                |request| add(request, batch),
+            )
+        },
+        ring,
+    )
+}
+
 #[inline(never)]
 fn post_any<L: Requests, S: Default>(
     device: &impl Device,
@@ -50,7 +73,9 @@ fn post_any<L: Requests, S: Default>(
         #[inline(always)]
         |list| {
             in_batches(
-                #[inline(always)]
+                // With `inline(always)` its several forms of a WQE would enter the loop before they have been
+                // simplified, which more than doubles the time of the module's build.
+                #[inline]
                 |batch| add(list, false, batch),
                 #[inline(always)]
                 |batch| announce(device, section, batch, &ring),

@@ -2,7 +2,7 @@
 
 //! The layout of an SRQ, and posting to one of the kernel's.
 
-use super::{post::post, segments::data_segments, Device};
+use super::{post::post_receives, segments::data_segments, Device};
 use crate::{
     prelude::*,
     queue::{Batch, FreeList, RecvQueue, WqLayout, WQE_UNIT},
@@ -51,17 +51,11 @@ impl<Q: RecvQueue> SharedQueue<Q> {
         self.free.with(
             #[inline(always)]
             |free, section| {
-                post(
+                post_receives(
                     (device, section),
                     requests,
                     #[inline(always)]
-                    move |list, plain, batch| {
-                        list.with_next(
-                            plain,
-                            #[inline(always)]
-                            |request| self.add(free, request, batch),
-                        )
-                    },
+                    move |request, batch| self.add(free, request, batch),
                     #[inline(always)]
                     move |doorbells, batch| {
                         let total = self.total.read_once().wrapping_add(batch.count.into());

@@ -3,7 +3,11 @@
 //! The two work queues of a kernel QP: posting to them, and retiring their WQEs. Only making and
 //! dropping them may sleep.
 
-use super::{post::post, segments::data_segments, DataPath, Device, SharedQueue};
+use super::{
+    post::{post, post_receives},
+    segments::data_segments,
+    DataPath, Device, SharedQueue,
+};
 use crate::{
     ib::{completion::PolledCqe, qp_state::QpSetup},
     prelude::*,
@@ -107,7 +111,7 @@ impl<F: DataPath> WorkQueues<F> {
                                 let counter = self.sends.next(request.sges.count())?;
                                 let (slot, mut wqe) = (self.sq.slot(counter), Default::default());
                                 write(state, (counter, slot), (request, list), &mut wqe)?;
-                                self.sends.add(counter, request.id)?;
+                                self.sends.add(counter, request.id);
                                 self.sq.publish(slot, counter, &wqe, batch.count == 0)?;
                                 batch.add(counter, wqe);
                                 Ok(())
@@ -126,17 +130,11 @@ impl<F: DataPath> WorkQueues<F> {
         self.recv_lock.with(
             #[inline(always)]
             |(), section| {
-                post(
+                post_receives(
                     (device, section),
                     requests,
                     #[inline(always)]
-                    move |list, plain, batch| {
-                        list.with_next(
-                            plain,
-                            #[inline(always)]
-                            |request| self.add_receive(request, batch),
-                        )
-                    },
+                    move |request, batch| self.add_receive(request, batch),
                     #[inline(always)]
                     move |doorbells, batch| {
                         self.rq
@@ -152,7 +150,7 @@ impl<F: DataPath> WorkQueues<F> {
         let counter = self.receives.next(request.sges.count())?;
         let wqe = self.rq.wqes().slots.at(counter);
         let size = F::Rq::scatter(wqe, data_segments(request.sges))? as u8;
-        self.receives.add(counter, request.id)?;
+        self.receives.add(counter, request.id);
         self.rq.publish(counter.wrapping_sub(1), wqe, size)?;
         batch.add(counter, size);
         Ok(())

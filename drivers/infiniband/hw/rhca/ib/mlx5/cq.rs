@@ -17,7 +17,7 @@ use crate::{
         reply_number,
     },
     prelude::*,
-    queue::{ring::Place, ArmRequest, CountedRq, Doorbells, Ring},
+    queue::{ring::Place, ArmRequest, CountedRq, CountedSrq, Doorbells, Ring},
     util::Listed,
 };
 use core::mem::offset_of;
@@ -70,8 +70,8 @@ impl DataPath for Mlx5 {
     type Cqes = Cqes;
     type CqRecords = Record;
     type Sq = Sq;
-    type Rq = CountedRq<false>;
-    type SrqQueue = CountedRq<true>;
+    type Rq = CountedRq;
+    type SrqQueue = CountedSrq;
     type SendState = ();
 
     #[inline(always)]

@@ -16,7 +16,7 @@ use crate::{
         reply_number,
     },
     prelude::*,
-    queue::CountedRq,
+    queue::CountedSrq,
 };
 use core::mem::offset_of;
 use rdma::{
@@ -31,7 +31,7 @@ const MIN_WQE_SIZE: u32 = 32;
 
 enum Backing {
     User { _ring: Pinned, _record: UserRecord },
-    Kernel(Arc<SharedQueue<CountedRq<true>>>),
+    Kernel(Arc<SharedQueue<CountedSrq>>),
 }
 
 pub(crate) struct Srq {
@@ -44,7 +44,7 @@ pub(crate) struct Srq {
 impl Srq {
     /// `None` for a process's SRQ.
     #[inline(always)]
-    pub(super) fn queue(&self) -> Option<&Arc<SharedQueue<CountedRq<true>>>> {
+    pub(super) fn queue(&self) -> Option<&Arc<SharedQueue<CountedSrq>>> {
         match &self.backing {
             Backing::Kernel(queue) => Some(queue),
             Backing::User { .. } => None,
@@ -75,7 +75,7 @@ impl Mlx5Device {
         let memory = Arc::new(self.hw.buffer(request.layout.size() as usize)?, GFP_KERNEL)?;
         let (pages, record) = (PageList::of_buffer(&memory)?, self.hw.record()?);
         (request.record, request.user_index) = (record.dma_address()?, user_index(&self.hw, None)?);
-        let queue = SharedQueue::new(CountedRq::new(&memory, request.layout, record)?)?;
+        let queue = SharedQueue::new(CountedSrq::new(&memory, request.layout, record)?)?;
         Ok((Backing::Kernel(queue), pages))
     }
 }

@@ -5,11 +5,11 @@
 use super::{records::set_counter, MemFree};
 use crate::{
     hw::mthca::{
-        wqe::{end_list, Rq, WqeMode, Writer},
+        wqe::{end_list, RecvSlot, Rq, WqeMode, Writer},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Address, Batch, Doorbells, RecvQueue, RecvSlot, RecvWqes, SendSlot},
+    queue::{Address, Batch, Doorbells, Line, RecvQueue, RecvWqes, SendSlot},
 };
 use prm::{
     infinihost::Link,
@@ -18,7 +18,7 @@ use prm::{
 };
 
 /// Links the WQEs of a QP's own receive queue, which all have the size of the longest scatter list.
-fn link_own_queue(wqes: &RecvWqes) -> Result {
+fn link_own_queue(wqes: &RecvWqes<Line>) -> Result {
     let RecvWqes { slots, layout } = wqes;
     (0..layout.count).try_for_each(|index| {
         let link = Link {

@@ -5,11 +5,11 @@
 use super::Tavor;
 use crate::{
     hw::mthca::{
-        wqe::{end_list, Rq, WqeMode, Writer, LINK_WORD},
+        wqe::{end_list, RecvSlot, Rq, WqeMode, Writer, LINK_WORD},
         Sq, Summary, LINK_SHIFT,
     },
     prelude::*,
-    queue::{Address, Batch, Doorbells, RecvQueue, RecvSlot, SendSlot},
+    queue::{Address, Batch, Doorbells, RecvQueue, SendSlot},
 };
 use prm::{
     infinihost::{Link, TavorDatagramSegment},
