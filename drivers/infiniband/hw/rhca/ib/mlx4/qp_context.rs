@@ -88,9 +88,10 @@ fn message_sizes(hw: &Mlx4, t: &Transition<'_>) -> Result<(u8, u8)> {
 }
 
 impl QpContextVerbs for Mlx4 {
-    type PathEntries = PathEntries;
+    /// In a box, so that a QP on InfiniBand pays for a pointer only.
+    type PathEntries = KBox<PathEntries>;
 
-    fn path_entries(ports: &Ports<Self>, t: &Transition<'_>) -> Result<Option<PathEntries>> {
+    fn path_entries(ports: &Ports<Self>, t: &Transition<'_>) -> Result<Option<Self::PathEntries>> {
         roce::path_entries(ports, t)
     }
 
@@ -98,7 +99,7 @@ impl QpContextVerbs for Mlx4 {
         ports: &Ports<Self>,
         t: &Transition<'_>,
         memory: &QpMemory,
-        entries: Option<&PathEntries>,
+        entries: Option<&Self::PathEntries>,
     ) -> Result<(QpOptions, QpContext)> {
         let (setup, attr, QpLayout { send, recv }) = (t.setup, t.attr, t.setup.layout);
         let (mtu, log_max_message) = message_sizes(&ports.hw, t)?;
@@ -138,7 +139,7 @@ impl QpContextVerbs for Mlx4 {
             context.keep_vlan = setup.kind == QpType::RawPacket;
         }
         if ports.has_netdev(t.port) {
-            roce::finish_path(&mut context.primary, t, entries);
+            roce::finish_path(&mut context.primary, t, entries.map(|entries| &**entries));
             match t.opcode {
                 Opcode::INIT2RTR_QP => context.roce_mode = roce::mode(t),
                 Opcode::RTR2RTS_QP if ports.hw.features.has_roce_v2 => {

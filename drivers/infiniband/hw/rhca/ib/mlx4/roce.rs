@@ -175,7 +175,10 @@ pub(crate) struct PathEntries {
 }
 
 /// A connected QP takes both from its GID. A UD QP takes its netdev's address, and each send names a VLAN.
-pub(super) fn path_entries(ports: &Ports<Mlx4>, t: &Transition<'_>) -> Result<Option<PathEntries>> {
+pub(super) fn path_entries(
+    ports: &Ports<Mlx4>,
+    t: &Transition<'_>,
+) -> Result<Option<KBox<PathEntries>>> {
     let netdev = ports.get(t.port).ok().and_then(|port| port.netdev.as_ref());
     let (source, vlan) = match (t.attr.path.and_then(|path| path.ethernet), netdev) {
         (Some(route), _) => (route.source, route.vlan),
@@ -189,11 +192,12 @@ pub(super) fn path_entries(ports: &Ports<Mlx4>, t: &Transition<'_>) -> Result<Op
     let mac = port.macs.hold(mac_number(source))?;
     let global = t.attr.path.and_then(|path| path.grh);
     let gid_index = global.map_or(0, |route| port.gids.first_copy(route.sgid_index));
-    Ok(Some(PathEntries {
+    let entries = PathEntries {
         mac,
         vlan,
         gid_index,
-    }))
+    };
+    Ok(Some(KBox::new(entries, GFP_KERNEL)?))
 }
 
 /// Turns the InfiniBand form of the primary `path` of a QP on an Ethernet port into the right one.

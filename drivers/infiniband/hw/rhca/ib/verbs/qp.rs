@@ -90,6 +90,9 @@ struct KernelPart<F: Verbs> {
     attachments: Attachments<F>,
     queues: Arc<WorkQueues<F>>,
     _mapping: F::Mapping,
+    /// A QP sends in one version of RoCE. On a port that has both, QP1 has this second QP for v2, which
+    /// goes through the same states and completes as QP1.
+    v2_gsi: Option<KBox<Qp<F>>>,
 }
 
 enum Backing<F: Verbs> {
@@ -104,14 +107,12 @@ struct Changeable<F: Verbs> {
     link: Option<Loan<CloseIb>>,
 }
 
+/// A process may have many thousands, so this just fits one of kmalloc's sizes. `make bench` measures it.
 pub(crate) struct Qp<F: Verbs> {
     changeable: Pin<KBox<Mutex<Changeable<F>>>>,
     setup: QpSetup,
     handle: Arc<QpHandle>,
     qp: qp::Qp<F, Backing<F>>,
-    /// A QP sends in one version of RoCE. On a port that has both, QP1 has this second QP for v2, which
-    /// goes through the same states and completes as QP1.
-    v2_gsi: Option<KBox<Self>>,
 }
 
 /// The part of `cap` that a QP of this `kind` can use.
@@ -141,6 +142,10 @@ impl<F: Verbs> Qp<F> {
             Backing::Kernel(kernel) => Some(kernel),
             Backing::User { .. } => None,
         }
+    }
+
+    fn v2_gsi(&self) -> Option<&Self> {
+        self.kernel()?.v2_gsi.as_deref()
     }
 
     fn modify(&self, ports: &Ports<F>, flusher: &Flusher, change: &QpChange) -> Result {
@@ -290,6 +295,7 @@ fn kernel_backing<F: Verbs>(
         attachments: Attachments::new(&queues, cqs[0].poller()?, cqs[1].poller()?)?,
         queues,
         _mapping: new.mapping,
+        v2_gsi: None,
     };
     Ok((new.memory, Backing::Kernel(KBox::new(kernel, GFP_KERNEL)?)))
 }
@@ -374,7 +380,6 @@ impl<F: Verbs> IbDevice<F> {
             qp: qp::Qp::new(&self.hw, &self.owners, number, init.handle.clone(), backing)?,
             setup,
             handle: init.handle.clone(),
-            v2_gsi: None,
         };
         Ok(KBox::new(qp, GFP_KERNEL)?)
     }
@@ -389,8 +394,10 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
         user: Option<User<'_, F>>,
     ) -> Result<(Self::Qp, u32, QpCap)> {
         let mut qp = self.new_qp(&init, user.as_ref(), false)?;
-        if init.kind == QpType::Gsi && self.protocol(init.port) == Protocol::RoceV1V2 {
-            qp.v2_gsi = Some(self.new_qp(&init, None, true)?);
+        if let (QpType::Gsi, Backing::Kernel(kernel)) = (init.kind, &mut qp.qp.backing) {
+            if self.protocol(init.port) == Protocol::RoceV1V2 {
+                kernel.v2_gsi = Some(self.new_qp(&init, None, true)?);
+            }
         }
         let (shown_qpn, cap) = (qp.setup.shown_qpn(), qp.cap());
         Ok((qp, shown_qpn, cap))
@@ -398,8 +405,8 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
 
     fn modify_qp(&self, qp: &Self::Qp, change: &QpChange, data: Option<Udata<'_>>) -> Result {
         data.map_or(Ok(()), Udata::read_nothing)?;
-        let modify = |qp: &Self::Qp| qp.modify(&self.ports, &self.events.flusher, change);
-        match (modify(qp), qp.v2_gsi.as_ref().map(modify)) {
+        let modify = |qp: &Qp<F>| qp.modify(&self.ports, &self.events.flusher, change);
+        match (modify(qp), qp.v2_gsi().map(modify)) {
             (result, None) => result,
             // Only the one whose send has failed is in that state.
             (v1, Some(v2)) if change.attr.current_state == Some(QpState::Sqe) => v1.or(v2),
@@ -419,7 +426,7 @@ impl<F: Verbs> QueuePairs for IbDevice<F> {
         requests.apart(|requests| {
             let route = requests.next_address().and_then(|ah| ah.attr.ethernet);
             let is_v2 = route.is_some_and(|route| route.framing.is_v2());
-            let qp = qp.v2_gsi.as_ref().filter(|_| is_v2).unwrap_or(qp);
+            let qp = qp.v2_gsi().filter(|_| is_v2).unwrap_or(qp);
             send::post_mads(self, &qp.kernel().ok_or(EINVAL)?.queues, requests)
         })
     }
