@@ -2,7 +2,7 @@
 
 //! The plan of a subnet: its nodes, the links between them, and the names by which users mean them.
 //!
-//! [`read`] and [`write`] have `ibnetdiscover`'s format, [`shapes`] makes regular topologies, and
+//! [`read`] and [`mod@write`] have `ibnetdiscover`'s format, [`shapes`] makes regular topologies, and
 //! [`places`] puts cards in one.
 
 mod places;
